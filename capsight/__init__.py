@@ -1,0 +1,34 @@
+"""Captioned images in; an evaluated, registered and traceable vision backbone out."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from capsight.errors import CapsightError
+
+if TYPE_CHECKING:
+    from capsight.inference import Model
+
+__version__ = "0.1.0"
+__all__ = ["CapsightError", "__version__", "load"]
+
+
+def load(model: str | os.PathLike[str], *, device: str = "auto") -> Model:
+    """Open a bundle folder, or a registry address such as ``models:/capsight@candidate``.
+
+    ``device`` is ``auto`` (CUDA when present), ``cpu`` or ``cuda``.
+    """
+    # Imported here, so that `import capsight` and `capsight --help` never wait for torch.
+    from capsight.bundle import Bundle
+    from capsight.inference import Model
+
+    address = os.fspath(model)
+    if not address.startswith("models:/"):
+        return Model(Bundle.load(Path(address)), device)
+
+    from capsight.tracking.registry import downloaded_bundle
+
+    with downloaded_bundle(address) as folder:
+        return Model(Bundle.load(folder), device)

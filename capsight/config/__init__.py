@@ -1,0 +1,1 @@
+"""Typed, frozen, layered settings."""

@@ -1,0 +1,109 @@
+"""Layers settings (defaults, presets, params.yaml, overrides) and explains what is wrong."""
+
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from capsight.config.documents import apply_overrides, flatten, read_document
+from capsight.config.schema import Config
+from capsight.errors import CapsightError, suggestion
+
+_PRESETS = Path(__file__).parent / "presets"
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in _PRESETS.glob("*.yaml"))
+
+
+def preset_overrides(name: str) -> dict[str, Any]:
+    """A preset's differences as dotted keys, after those of the preset that it `extends`."""
+    if name not in preset_names():
+        raise CapsightError(f"There is no preset {name}. {suggestion(name, preset_names())}")
+    document = read_document(_PRESETS / f"{name}.yaml")
+    base = document.pop("extends", None)
+    return (preset_overrides(base) if base else {}) | flatten(document)
+
+
+def config_from_presets(
+    presets: Iterable[str], overrides: Mapping[str, Any] | None = None
+) -> Config:
+    document = Config().model_dump(mode="json")
+    for preset in presets:
+        apply_overrides(document, preset_overrides(preset))
+    apply_overrides(document, overrides or {})
+    return validate(document, "--set")
+
+
+def load_config(path: Path, overrides: Mapping[str, Any] | None = None) -> Config:
+    document = read_document(path, keep_comments=True)
+    config = validate(document, path)
+    if not overrides:
+        return config
+    document = config.model_dump(mode="json")
+    apply_overrides(document, overrides)
+    return validate(document, "Override")
+
+
+def validate(document: Mapping[str, Any], source: str | Path) -> Config:
+    try:
+        # Through JSON, where strict mode takes lists as tuples and still refuses "5" for 5.
+        return Config.model_validate_json(json.dumps(document, default=str))
+    except ValidationError as error:
+        problems = [_explain(problem, document, source) for problem in error.errors()]
+        raise CapsightError("\n".join(dict.fromkeys(problems))) from error
+
+
+def _explain(problem: ErrorDetails, document: Mapping[str, Any], source: str | Path) -> str:
+    keys, line = _locate(problem["loc"], document)
+    place = f"{source}, line {line}" if line else str(source)
+    dotted = ".".join(keys)
+    if problem["type"] == "extra_forbidden":
+        hint = suggestion(keys[-1], _keys_of_section(problem["loc"][:-1]))
+        return f"{place}: unknown parameter {dotted}. {hint}"
+    if problem["type"] == "missing":
+        return f"{place}: {dotted}.{problem['loc'][-1]} is required. Add it."
+    if problem["type"] == "value_error":
+        return f"{place}: {dotted}: {problem['ctx']['error']}."
+    if problem["type"] == "union_tag_not_found":
+        return f"{place}: {dotted} needs a kind. Add `kind: captions` or `kind: linear_probe`."
+    wanted = problem["msg"].replace("Input should", "It should")
+    wanted = wanted.replace("an object", "a section of `key: value` lines")
+    return f"{place}: {dotted} cannot be {json.dumps(problem['input'], default=str)}. {wanted}."
+
+
+def _locate(location: Iterable[int | str], document: Any) -> tuple[list[str], int | None]:
+    """The parts of pydantic's location that are keys in the document, and the last one's line."""
+    keys, line = [], None
+    for part in location:
+        if not isinstance(document, Mapping):
+            break
+        for key in document:
+            if str(key) == part:
+                keys.append(str(key))
+                position = getattr(getattr(document, "lc", None), "data", None) or {}
+                line = position[key][0] + 1 if key in position else line
+                document = document[key]
+                break
+    return keys, line
+
+
+def _keys_of_section(location: Iterable[int | str]) -> list[str]:
+    sections: list[type[BaseModel]] = [Config]
+    for part in location:
+        fields = [s.model_fields[str(part)] for s in sections if part in s.model_fields]
+        if fields:
+            sections = _sections_in(fields[0].annotation)
+        else:
+            kinds = {s: s.model_fields["kind"].default for s in sections if "kind" in s.model_fields}
+            sections = [s for s, kind in kinds.items() if kind == part] or sections
+    return [key for section in sections for key in section.model_fields]
+
+
+def _sections_in(annotation: Any) -> list[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return [annotation]
+    return [section for argument in get_args(annotation) for section in _sections_in(argument)]

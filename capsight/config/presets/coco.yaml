@@ -1,0 +1,3 @@
+# The published recipe on COCO 2017, which is the defaults.
+data:
+  format: coco
