@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+ERROR_PREFIX = "error: "
+
 
 class CapsightError(Exception):
     """Something the user can put right. The message names the place, cause and remedy."""

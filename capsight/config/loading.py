@@ -98,7 +98,9 @@ def _keys_of_section(location: Iterable[int | str]) -> list[str]:
         if fields:
             sections = _sections_in(fields[0].annotation)
         else:
-            kinds = {s: s.model_fields["kind"].default for s in sections if "kind" in s.model_fields}
+            kinds = {
+                s: s.model_fields["kind"].default for s in sections if "kind" in s.model_fields
+            }
             sections = [s for s, kind in kinds.items() if kind == part] or sections
     return [key for section in sections for key in section.model_fields]
 

@@ -26,32 +26,38 @@ class Section(BaseModel):
 
 
 class ScenesConfig(Section):
-    train_images: Count = 6000
+    train_images: Count = 4000
     val_images: Count = 300
-    probe_images: int = Field(600, ge=30, description="in each of the probe's two splits")
-    size: int = Field(32, ge=24, description="pixels")
+    probe_images: int = Field(default=600, ge=30, description="in each of the probe's two splits")
+    size: int = Field(default=48, ge=24, description="pixels")
     seed: Seed = 0
 
 
 class DataConfig(Section):
-    path: Location = Field("data/coco", description="folder that holds images and captions")
-    format: Literal["auto", "coco", "flickr"] = Field("auto", description="auto, coco or flickr")
-    validation_share: float = Field(0.1, gt=0, lt=1, description="if the data gives no split")
-    max_skipped_share: Share = Field(0.05, description="fail if more images are unusable")
+    path: Location = Field(default="data/coco", description="folder that holds images and captions")
+    format: Literal["auto", "coco", "flickr"] = Field(
+        default="auto", description="auto, coco or flickr"
+    )
+    validation_share: float = Field(
+        default=0.1, gt=0, lt=1, description="if the data gives no split"
+    )
+    max_skipped_share: Share = Field(default=0.05, description="fail if more images are unusable")
 
 
 class VocabularyConfig(Section):
-    size: int = Field(10000, ge=5, description="BPE pieces, four special ones included")
-    pad: bool = Field(False, description="fill up with unused pieces if the corpus is too small")
-    strip_accents: AccentRule = Field("latin", description="latin, all or none")
+    size: int = Field(default=10000, ge=5, description="BPE pieces, four special ones included")
+    pad: bool = Field(
+        default=False, description="fill up with unused pieces if the corpus is too small"
+    )
+    strip_accents: AccentRule = Field(default="latin", description="latin, all or none")
 
 
 class TokenizeConfig(Section):
-    max_length: int = Field(30, ge=3, description="tokens, start and end included")
+    max_length: int = Field(default=30, ge=3, description="tokens, start and end included")
 
 
 class ImagesConfig(Section):
-    size: int = Field(224, ge=16, description="side of the square that the backbone sees")
+    size: int = Field(default=224, ge=16, description="side of the square that the backbone sees")
     train_transforms: tuple[Transform, ...] = (
         "random_resized_crop",
         "horizontal_flip",
@@ -59,7 +65,7 @@ class ImagesConfig(Section):
         "normalize",
     )
     eval_transforms: tuple[EvalTransform, ...] = ("smallest_resize", "center_crop", "normalize")
-    min_crop_area: float = Field(0.2, gt=0, le=1, description="of random_resized_crop")
+    min_crop_area: float = Field(default=0.2, gt=0, le=1, description="of random_resized_crop")
 
     @model_validator(mode="after")
     def _lists_give_equal_squares(self) -> Self:
@@ -75,15 +81,18 @@ class ImagesConfig(Section):
 
 
 class BackboneConfig(Section):
-    name: str = Field("resnet50", description="a torchvision CNN, or narrow_resnet8")
+    name: str = Field(default="resnet50", description="a torchvision CNN, or narrow_resnet8")
 
 
 class HeadConfig(Section):
     layers: Count = 1
     width: Count = 2048
-    heads: Count = Field(32, description="must divide the width")
+    heads: Count = Field(default=32, description="must divide the width")
     feedforward: Count = 8192
-    dropout: float = Field(0.1, ge=0, lt=1)
+    dropout: float = Field(default=0.1, ge=0, lt=1)
+    init_std: float = Field(
+        default=0.02, gt=0, description="a narrow head needs about 1 / sqrt(width)"
+    )
 
     @model_validator(mode="after")
     def _heads_divide_width(self) -> Self:
@@ -100,29 +109,30 @@ class ModelConfig(Section):
 
 class LookaheadConfig(Section):
     enabled: bool = True
-    alpha: float = Field(0.5, gt=0, le=1)
+    alpha: float = Field(default=0.5, gt=0, le=1)
     steps: Count = 5
 
 
 class ScheduleConfig(Section):
     name: Literal["cosine", "linear", "multistep", "none"] = Field(
-        "cosine", description="cosine, linear, multistep or none"
+        default="cosine", description="cosine, linear, multistep or none"
     )
-    warmup_steps: int = Field(10000, ge=0)
-    milestones: tuple[Count, ...] = Field((), description="steps at which multistep drops")
-    gamma: float = Field(0.1, gt=0, description="multistep's factor")
+    warmup_steps: int = Field(default=10000, ge=0)
+    milestones: tuple[Count, ...] = Field(default=(), description="steps at which multistep drops")
+    gamma: float = Field(default=0.1, gt=0, description="multistep's factor")
 
 
 class OptimizerConfig(Section):
-    name: Literal["sgd", "adamw"] = Field("sgd", description="sgd or adamw")
-    backbone_lr: float = Field(0.2, ge=0)
-    lr: float = Field(0.001, ge=0, description="for all but the backbone")
-    momentum: float = Field(0.9, ge=0, lt=1, description="SGD only")
-    weight_decay: float = Field(1e-4, ge=0)
+    name: Literal["sgd", "adamw"] = Field(default="sgd", description="sgd or adamw")
+    backbone_lr: float = Field(default=0.2, ge=0)
+    lr: float = Field(default=0.001, ge=0, description="for all but the backbone")
+    momentum: float = Field(default=0.9, ge=0, lt=1, description="and AdamW's first beta")
+    beta2: float = Field(default=0.999, ge=0, lt=1, description="AdamW only")
+    weight_decay: float = Field(default=1e-4, ge=0)
     no_decay: str = Field(
-        r".*textual.(embedding|transformer).*(norm.*|bias)", description="parameter names"
+        default=r".*textual.(embedding|transformer).*(norm.*|bias)", description="parameter names"
     )
-    clip_norm: float | None = Field(10.0, gt=0, description="null turns clipping off")
+    clip_norm: float | None = Field(default=10.0, gt=0, description="null turns clipping off")
     lookahead: LookaheadConfig = LookaheadConfig()
     schedule: ScheduleConfig = ScheduleConfig()
 
@@ -137,11 +147,13 @@ class OptimizerConfig(Section):
 
 
 class TrainConfig(Section):
-    steps: Count = Field(500000, description="optimiser updates")
-    batch_size: int = Field(256, ge=2, description="images per update")
-    micro_batch_size: int = Field(32, ge=2, description="most images per pass, and per batch norm")
+    steps: Count = Field(default=500000, description="optimiser updates")
+    batch_size: int = Field(default=256, ge=2, description="images per update")
+    micro_batch_size: int = Field(
+        default=32, ge=2, description="most images per pass, and per batch norm"
+    )
     seed: Seed = 0
-    precision: Precision = Field("auto", description="auto, fp32, bf16 or fp16")
+    precision: Precision = Field(default="auto", description="auto, fp32, bf16 or fp16")
 
 
 class DecodingConfig(Section):
@@ -149,7 +161,7 @@ class DecodingConfig(Section):
 
 
 class CaptionsTask(Section):
-    kind: Literal["captions"] = Field("captions", description="validation loss and CIDEr-D")
+    kind: Literal["captions"] = Field(default="captions", description="validation loss and CIDEr-D")
     data: Location = "artifacts/prepared"
     decoding: DecodingConfig = DecodingConfig()
 
@@ -158,7 +170,7 @@ class ProbeTask(Section):
     kind: Literal["linear_probe"] = "linear_probe"
     data: Location = Field(description="train/CLASS/ and test/CLASS/, in a folder or a tar file")
     l2_grid: tuple[Annotated[float, Field(gt=0)], ...] = Field(
-        (0.1, 0.01, 0.001, 0.0001), min_length=1, description="chosen on a fifth of train"
+        default=(0.1, 0.01, 0.001, 0.0001), min_length=1, description="chosen on a fifth of train"
     )
 
 
@@ -166,21 +178,24 @@ Task = Annotated[CaptionsTask | ProbeTask, Field(discriminator="kind")]
 
 
 class RegisterConfig(Section):
-    name: Name = Field("capsight", description="the registered model")
+    name: Name = Field(default="capsight", description="the registered model")
 
 
 class RuntimeConfig(Section):
-    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto, cpu or cuda")
-    workers: Annotated[int, Field(ge=0)] | None = Field(None, description="null: from the cores")
-    log_every: Count = Field(50, description="steps")
-    validate_every: Count = Field(2000, description="steps")
+    device: Literal["auto", "cpu", "cuda"] = Field(default="auto", description="auto, cpu or cuda")
+    workers: Annotated[int, Field(ge=0)] | None = Field(
+        default=None, description="null: from the cores"
+    )
+    log_every: Count = Field(default=50, description="steps")
+    validate_every: Count = Field(default=2000, description="steps")
     eval_batch_size: Count = 64
-    experiment: Name = Field("capsight", description="in MLflow")
+    experiment: Name = Field(default="capsight", description="in MLflow")
 
 
 class Config(Section):
     generate: dict[Literal["scenes"], ScenesConfig] = Field(
-        {}, description="Synthetic data, written to data/scenes. With your own data, leave it {}."
+        default={},
+        description="Synthetic data, written to data/scenes. With your own data, leave it {}.",
     )
     data: DataConfig = DataConfig()
     vocabulary: VocabularyConfig = VocabularyConfig()
@@ -190,7 +205,11 @@ class Config(Section):
     optimizer: OptimizerConfig = OptimizerConfig()
     train: TrainConfig = TrainConfig()
     evaluate: dict[Name, Task] = Field(
-        {"captions": CaptionsTask()}, min_length=1, description="Each task is a stage of its own."
+        default={"captions": CaptionsTask()},
+        min_length=1,
+        description="Each task is a stage of its own.",
     )
     registry: RegisterConfig = RegisterConfig()
-    runtime: RuntimeConfig = Field(RuntimeConfig(), description="Changing these reruns nothing.")
+    runtime: RuntimeConfig = Field(
+        default=RuntimeConfig(), description="Changing these reruns nothing."
+    )

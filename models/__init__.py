@@ -1,0 +1,1 @@
+"""Backbones, text heads, objectives, decoding and weight formats: torch only."""

@@ -1,0 +1,53 @@
+"""Chooses the device and the precision."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from capsight.config.schema import Precision
+from capsight.errors import CapsightError
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    precision: str
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(
+            self.device.type, _DTYPES[self.precision], enabled=self.precision != "fp32"
+        )
+
+    def __str__(self) -> str:
+        if self.device.type == "cuda":
+            return f"{torch.cuda.get_device_name(self.device)}, {self.precision}"
+        return f"CPU, {torch.get_num_threads()} threads, {self.precision}"
+
+
+def choose_hardware(device: str = "auto", precision: Precision = "auto") -> Hardware:
+    if device not in ("auto", "cpu", "cuda"):
+        raise CapsightError(f"Unknown device {device}. Choose from: auto, cpu, cuda.")
+    if device == "cuda" and not torch.cuda.is_available():
+        raise CapsightError("The device is set to cuda, but torch sees no GPU. Set it to auto.")
+    on_gpu = device != "cpu" and torch.cuda.is_available()
+    if precision == "auto":
+        precision = (
+            gpu_precision(torch.cuda.get_device_capability()) if on_gpu else _cpu_precision()
+        )
+    return Hardware(torch.device("cuda" if on_gpu else "cpu"), precision)
+
+
+def gpu_precision(capability: tuple[int, int]) -> Precision:
+    """Ampere brought native bf16, and Volta fp16 tensor cores."""
+    if capability >= (8, 0):
+        return "bf16"
+    return "fp16" if capability >= (7, 0) else "fp32"
+
+
+def _cpu_precision() -> Precision:
+    # Emulated bf16 is slower than fp32.
+    return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"

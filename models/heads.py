@@ -1,0 +1,36 @@
+"""The text head: image projection, token embedding, decoder and tied output."""
+
+from torch import Tensor, nn
+
+from capsight.config.schema import HeadConfig
+from capsight.models.transformer import Decoder, new_linear
+
+
+class TokenEmbedding(nn.Module):
+    def __init__(self, config: HeadConfig, vocabulary_size: int, max_length: int) -> None:
+        super().__init__()
+        self.words = nn.Embedding(vocabulary_size, config.width)
+        self.positions = nn.Embedding(max_length, config.width)
+        self.layer_norm = nn.LayerNorm(config.width, eps=1e-8)
+        self.dropout = nn.Dropout(config.dropout)
+        nn.init.normal_(self.words.weight, std=config.init_std)
+        nn.init.normal_(self.positions.weight, std=config.init_std)
+
+    def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        return self.dropout(self.layer_norm(self.words(tokens) + self.positions(positions)))
+
+
+class TextHead(nn.Module):
+    def __init__(
+        self, config: HeadConfig, feature_size: int, vocabulary_size: int, max_length: int
+    ) -> None:
+        super().__init__()
+        self.visual_projection = new_linear(feature_size, config.width, config.init_std)
+        self.embedding = TokenEmbedding(config, vocabulary_size, max_length)
+        self.transformer = Decoder(config)
+        self.output = new_linear(config.width, vocabulary_size, config.init_std)
+        self.output.weight = self.embedding.words.weight
+
+    def project(self, feature_map: Tensor) -> Tensor:
+        """(images, positions, width). From a channels-last map, the reshaping copies nothing."""
+        return self.visual_projection(feature_map.permute(0, 2, 3, 1).flatten(1, 2))

@@ -1,0 +1,90 @@
+"""How flat rows of tokens are arranged for attention.
+
+Every linear layer of the text head works on a flat list of real tokens. Only attention needs to
+know which caption a token is in, and a layout tells it.
+"""
+
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+
+class Layout(Protocol):
+    def by_image(self, rows: Tensor) -> Tensor:
+        """(rows, width) to (images, queries, width)."""
+
+    def flat(self, grid: Tensor) -> Tensor:
+        """The inverse of `by_image`."""
+
+    def attend_to_text(self, qkv: Tensor, heads: int, dropout: float, layer: int) -> Tensor:
+        """Self-attention, from (rows, 3 * width) to (rows, width)."""
+
+
+def split_heads(grid: Tensor, heads: int) -> Tensor:
+    return grid.unflatten(-1, (heads, -1)).transpose(1, 2)
+
+
+def merge_heads(grid: Tensor) -> Tensor:
+    return grid.transpose(1, 2).flatten(2)
+
+
+class Packed(NamedTuple):
+    """Whole captions, end to end."""
+
+    is_real: Tensor
+    """(captions, longest): false where a shorter caption has ended."""
+    slots: Tensor
+    """Each token's place in that grid, flattened. Found on the host, so a GPU never waits."""
+
+    @property
+    def positions(self) -> Tensor:
+        return self.slots % self.is_real.shape[1]
+
+    def by_image(self, rows: Tensor) -> Tensor:
+        grid = rows.new_zeros(self.is_real.numel(), rows.shape[1])
+        return grid.index_copy_(0, self.slots, rows).unflatten(0, self.is_real.shape)
+
+    def flat(self, grid: Tensor) -> Tensor:
+        return grid.flatten(0, 1).index_select(0, self.slots)
+
+    def attend_to_text(self, qkv: Tensor, heads: int, dropout: float, layer: int) -> Tensor:
+        query, key, value = (split_heads(part, heads) for part in self.by_image(qkv).chunk(3, -1))
+        # Padding follows every real token, so causality alone hides it.
+        mixed = scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=True)
+        return self.flat(merge_heads(mixed))
+
+
+def pack(lengths: list[int]) -> Packed:
+    is_real = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+    return Packed(is_real, is_real.flatten().nonzero().squeeze(1))
+
+
+class KeyValueCache:
+    """One new token per hypothesis, with the keys and values of all the earlier ones."""
+
+    def __init__(self, images: int) -> None:
+        self._images = images
+        self._keys_and_values: dict[int, Tensor] = {}
+
+    def by_image(self, rows: Tensor) -> Tensor:
+        # An image's hypotheses are queries on one copy of its keys and values.
+        return rows.unflatten(0, (self._images, -1))
+
+    def flat(self, grid: Tensor) -> Tensor:
+        return grid.flatten(0, 1)
+
+    def attend_to_text(self, qkv: Tensor, heads: int, dropout: float, layer: int) -> Tensor:
+        width = qkv.shape[1] // 3
+        query, seen = qkv[:, None].split([width, 2 * width], dim=-1)
+        if layer in self._keys_and_values:
+            seen = torch.cat([self._keys_and_values[layer], seen], dim=1)
+        self._keys_and_values[layer] = seen
+        key, value = (split_heads(part, heads) for part in seen.chunk(2, -1))
+        mixed = scaled_dot_product_attention(split_heads(query, heads), key, value)
+        return merge_heads(mixed).squeeze(1)
+
+    def keep(self, rows: Tensor) -> None:
+        """Continue with these hypotheses, in this order."""
+        self._keys_and_values = {i: seen[rows] for i, seen in self._keys_and_values.items()}
