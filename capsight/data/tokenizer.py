@@ -1,0 +1,112 @@
+"""The SentencePiece vocabulary: training it, storing it and using it."""
+
+import io
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
+
+from capsight.config.schema import AccentRule, VocabularyConfig
+from capsight.config.tokens import END, SPECIAL_PIECES, START
+from capsight.data.text import mirror_caption, normalize_caption
+from capsight.errors import CapsightError
+from capsight.files import read_bytes, read_versioned, write_atomically, write_json
+
+FORMAT_VERSION = 1
+_MODEL, _SETTINGS = "tokenizer.model", "tokenizer.json"
+_LONGEST_WORD = 1000
+
+
+class Tokenizer:
+    def __init__(self, model: bytes, strip_accents: AccentRule) -> None:
+        self._model = model
+        self._pieces = SentencePieceProcessor(model_proto=model)
+        self.strip_accents = strip_accents
+
+    def __len__(self) -> int:
+        return self._pieces.get_piece_size()
+
+    def normalize(self, caption: str) -> str:
+        return normalize_caption(caption, self.strip_accents)
+
+    def encode(self, caption: str, max_length: int) -> list[int]:
+        """Start token, text, end token. A long caption is cut before its end token."""
+        return [START, *self._pieces.encode(self.normalize(caption))[: max_length - 2], END]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._pieces.decode(list(tokens))
+
+    def save(self, folder: Path) -> None:
+        write_atomically(folder / _MODEL, self._model)
+        settings = {"format_version": FORMAT_VERSION, "strip_accents": self.strip_accents}
+        write_json(folder / _SETTINGS, settings)
+
+    @classmethod
+    def load(cls, folder: Path) -> "Tokenizer":
+        settings = read_versioned(folder / _SETTINGS, FORMAT_VERSION)
+        return cls.from_model_file(folder / _MODEL, settings["strip_accents"])
+
+    @classmethod
+    def from_model_file(cls, path: Path, strip_accents: AccentRule) -> "Tokenizer":
+        try:
+            tokenizer = cls(read_bytes(path), strip_accents)
+            first_pieces = tuple(map(tokenizer._pieces.id_to_piece, range(len(SPECIAL_PIECES))))
+        except (RuntimeError, IndexError) as error:
+            raise CapsightError(f"{path}: not a SentencePiece model. Check the file.") from error
+        if first_pieces != SPECIAL_PIECES:
+            raise CapsightError(
+                f"{path}: its first pieces are {first_pieces}, not {SPECIAL_PIECES}. "
+                "Give the tokenizer that the model was trained with."
+            )
+        return tokenizer
+
+
+def train_tokenizer(captions: Iterable[str], config: VocabularyConfig) -> Tokenizer:
+    """BPE never crosses a space, so it learns from word counts, however large the corpus."""
+    words: Counter[str] = Counter()
+    for caption in captions:
+        words.update(
+            w[:_LONGEST_WORD] for w in normalize_caption(caption, config.strip_accents).split()
+        )
+    # A flip can put the other side's word into a caption; it must be spellable.
+    words.update(mirror_caption(word) for word in list(words) if mirror_caption(word) not in words)
+
+    tokenizer = _train(words, config, unused_pieces=0)
+    shortfall = config.size - len(tokenizer)
+    if shortfall and not config.pad:
+        raise CapsightError(
+            f"vocabulary.size is {config.size}, but the training captions yield only "
+            f"{len(tokenizer)} pieces. Set vocabulary.size to {len(tokenizer)} or less, "
+            "or set vocabulary.pad to true."
+        )
+    return _train(words, config, shortfall) if shortfall else tokenizer
+
+
+def _train(words: Counter[str], config: VocabularyConfig, unused_pieces: int) -> Tokenizer:
+    model = io.BytesIO()
+    try:
+        SentencePieceTrainer.train(
+            sentence_iterator=(f"{word}\t{count}" for word, count in sorted(words.items())),
+            input_format="tsv",
+            model_writer=model,
+            model_type="bpe",
+            vocab_size=config.size,
+            hard_vocab_limit=False,
+            character_coverage=1.0,
+            normalization_rule_name="identity",
+            bos_id=-1,
+            eos_id=-1,
+            control_symbols=[*SPECIAL_PIECES[1:], *(f"[UNUSED{i}]" for i in range(unused_pieces))],
+            minloglevel=2,
+        )
+    except (RuntimeError, ValueError) as error:
+        needed = re.search(r"smaller than required_chars\. \d+ vs (\d+)", str(error))
+        if not needed:
+            raise CapsightError(f"No vocabulary can be made of these captions: {error}") from error
+        raise CapsightError(
+            f"vocabulary.size is {config.size}, too small to hold every character of the "
+            f"training captions. Set it to {needed[1]} or more."
+        ) from error
+    return Tokenizer(model.getvalue(), config.strip_accents)
