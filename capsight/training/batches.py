@@ -1,0 +1,87 @@
+"""Batches for training and evaluation, each built whole by one worker."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from capsight.config.schema import TrainConfig
+from capsight.data.preparing import usable_cores
+from capsight.data.sampling import ExampleStream
+from capsight.data.transforms import stack_pixels
+from capsight.errors import CapsightError
+from capsight.models.targets import Targets, caption_targets
+
+Item = TypeVar("Item")
+
+
+class MicroBatch(NamedTuple):
+    pixels: Tensor
+    """uint8, (images, height, width, 3)."""
+    targets: Targets
+
+
+class TrainingBatches:
+    def __init__(self, stream: ExampleStream, config: TrainConfig) -> None:
+        self._stream, self._size = stream, config.batch_size
+        # Batch norm needs two images, so no pass gets one alone.
+        self._passes = min(math.ceil(self._size / config.micro_batch_size), self._size // 2)
+
+    def __call__(self, step: int) -> list[MicroBatch]:
+        batch = []
+        positions = np.arange(step * self._size, (step + 1) * self._size)
+        for part in np.array_split(positions, self._passes):
+            examples = [self._stream.example(position) for position in part.tolist()]
+            pixels = stack_pixels([example.image for example in examples])
+            batch.append(MicroBatch(pixels, caption_targets([e.tokens for e in examples])))
+        return batch
+
+
+def choose_workers(requested: int | None, device: torch.device) -> int:
+    """On a small CPU, workers would only take cores from the model."""
+    if requested is not None:
+        return requested
+    cores = usable_cores()
+    return min(cores - 1, 16) if device.type == "cuda" else cores // 8
+
+
+class _Items(Dataset[Any], Generic[Item]):
+    def __init__(self, build: Callable[[int], Item], count: int) -> None:
+        self._build, self._count = build, count
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int) -> Item | CapsightError:
+        try:
+            return self._build(index)
+        except CapsightError as error:
+            # Raised in a worker, it would reach the user wrapped in that worker's traceback.
+            return error
+
+
+def _unchanged(item: Item) -> Item:
+    return item
+
+
+def prefetch(
+    build: Callable[[int], Item], count: int, workers: int, device: torch.device
+) -> Iterator[Item]:
+    """`build(0)` to `build(count - 1)`, in order, made ahead of time by the workers."""
+    loader = DataLoader(
+        _Items(build, count),
+        batch_size=None,
+        collate_fn=_unchanged,
+        num_workers=min(workers, count),
+        pin_memory=device.type == "cuda",
+        # Its own generator: opening a loader must not shift the dropout that follows.
+        generator=torch.Generator(),
+    )
+    for item in loader:
+        if isinstance(item, CapsightError):
+            raise item
+        yield item
