@@ -1,0 +1,56 @@
+"""A training run's record as files, which DVC carries wherever it carries the model."""
+
+import csv
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from capsight.files import read_versioned, write_json
+
+FORMAT_VERSION = 1
+_HEADER = "record.json"
+
+
+@dataclass
+class TrainingRecord:
+    parameters: dict[str, str]
+    tags: dict[str, str]
+    run_id: str = ""
+    curves: dict[str, list[dict[str, float]]] = field(default_factory=lambda: defaultdict(list))
+    """Rows by group: the metric `val/loss` is the column `loss` of the group `val`."""
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        for name, value in metrics.items():
+            group, column = name.split("/")
+            rows = self.curves[group]
+            if not rows or rows[-1]["step"] != step:
+                rows.append({"step": step})
+            rows[-1][column] = value
+
+    def points(self) -> Iterator[tuple[str, int, float]]:
+        for group, rows in self.curves.items():
+            for row in rows:
+                for column in row.keys() - {"step"}:
+                    yield f"{group}/{column}", int(row["step"]), row[column]
+
+    def save(self, folder: Path) -> None:
+        header = {"run_id": self.run_id, "parameters": self.parameters, "tags": self.tags}
+        write_json(folder / _HEADER, {"format_version": FORMAT_VERSION, **header})
+        for group, rows in self.curves.items():
+            with (folder / f"{group}.csv").open("w", newline="") as file:
+                table = csv.DictWriter(file, list(dict.fromkeys(k for row in rows for k in row)))
+                table.writeheader()
+                table.writerows(rows)
+
+    @classmethod
+    def load(cls, folder: Path) -> "TrainingRecord":
+        header = read_versioned(folder / _HEADER, FORMAT_VERSION)
+        record = cls(header["parameters"], header["tags"], header["run_id"])
+        for path in sorted(folder.glob("*.csv")):
+            with path.open(newline="") as file:
+                record.curves[path.stem] = [
+                    {column: float(value) for column, value in row.items() if value}
+                    for row in csv.DictReader(file)
+                ]
+        return record

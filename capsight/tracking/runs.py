@@ -1,0 +1,78 @@
+"""One MLflow run per trained model."""
+
+import json
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import mlflow
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, Run
+
+from capsight.config.documents import flatten
+from capsight.tracking.record import TrainingRecord
+
+_ORIGIN_TAG = "capsight.first_run_id"
+_SECONDS_BETWEEN_SYSTEM_SAMPLES = 5
+
+
+def as_text(settings: Mapping[str, Any]) -> dict[str, str]:
+    """Dotted keys, and values spelled as in params.yaml."""
+    return {k: v if isinstance(v, str) else json.dumps(v) for k, v in flatten(settings).items()}
+
+
+class RunLogger:
+    def __init__(self, client: MlflowClient, run_id: str) -> None:
+        self._client, self._run_id = client, run_id
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        self.log_points((name, step, value) for name, value in metrics.items())
+
+    def log_points(self, points: Iterable[tuple[str, int, float]]) -> None:
+        now = int(time.time() * 1000)
+        batch = [Metric(name, value, now, step) for name, step, value in points]
+        self._client.log_batch(self._run_id, metrics=batch)
+
+
+@contextmanager
+def live_run(client: MlflowClient, record: TrainingRecord) -> Iterator[RunLogger]:
+    """Start the record's run, with system metrics, and end it as the block ends."""
+    if "MLFLOW_SYSTEM_METRICS_SAMPLING_INTERVAL" not in os.environ:
+        mlflow.set_system_metrics_sampling_interval(_SECONDS_BETWEEN_SYSTEM_SAMPLES)
+    name = os.environ.get("DVC_EXP_NAME")
+    with mlflow.start_run(run_name=name, tags=record.tags, log_system_metrics=True) as run:
+        record.run_id = run.info.run_id
+        client.set_tag(record.run_id, _ORIGIN_TAG, record.run_id)
+        _log_parameters(client, record.run_id, record)
+        yield RunLogger(client, record.run_id)
+
+
+def find_or_replay_run(client: MlflowClient, experiment_id: str, record: TrainingRecord) -> Run:
+    """The record's run. A store that lacks it, as after `dvc pull`, gets it from the record."""
+    experiments = [experiment.experiment_id for experiment in client.search_experiments()]
+    wanted = f"tags.`{_ORIGIN_TAG}` = '{int(record.run_id, 16):032x}'"
+    if found := client.search_runs(experiments, wanted, max_results=1):
+        return found[0]
+    run_id = client.create_run(experiment_id, tags=record.tags).info.run_id
+    _log_parameters(client, run_id, record)
+    RunLogger(client, run_id).log_points(record.points())
+    client.set_terminated(run_id)
+    # Last, so that an interrupted replay is not taken for a whole one.
+    client.set_tag(run_id, _ORIGIN_TAG, record.run_id)
+    return client.get_run(run_id)
+
+
+def log_evaluation(
+    client: MlflowClient, run: Run, metrics: Mapping[str, float], settings: Mapping[str, str]
+) -> None:
+    """Settings are tags, because a model may be evaluated again and parameters cannot change."""
+    changed = {name: v for name, v in metrics.items() if run.data.metrics.get(name) != v}
+    RunLogger(client, run.info.run_id).log(int(run.data.params["train.steps"]), changed)
+    for key, value in settings.items():
+        client.set_tag(run.info.run_id, key, value)
+
+
+def _log_parameters(client: MlflowClient, run_id: str, record: TrainingRecord) -> None:
+    client.log_batch(run_id, params=[Param(*item) for item in record.parameters.items()])

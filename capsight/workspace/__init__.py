@@ -1,0 +1,1 @@
+"""The folder a user works in, and its local servers."""

@@ -1,0 +1,44 @@
+"""What the three tools are told through the environment."""
+
+import os
+import sysconfig
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from capsight.workspace import layout
+
+NO_TELEMETRY = {
+    "DO_NOT_TRACK": "true",
+    "DVC_NO_ANALYTICS": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+}
+
+
+def scripts_folder() -> str:
+    """Where `capsight`, `dvc`, `prefect` and `mlflow` are installed."""
+    return sysconfig.get_path("scripts")
+
+
+def tool_environment() -> dict[str, str]:
+    """For child processes, which must find this installation even if it is not activated."""
+    path = os.pathsep.join([scripts_folder(), os.environ.get("PATH", os.defpath)])
+    return {**os.environ, **NO_TELEMETRY, "PATH": path}
+
+
+def embedded_prefect(root: Path) -> dict[str, str]:
+    home = root / layout.STATE / "prefect"
+    home.mkdir(parents=True, exist_ok=True)
+    return {"PREFECT_HOME": str(home)}
+
+
+def tracking_uri(root: Path) -> str:
+    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{root / layout.MLFLOW_DATABASE}"
+
+
+def without_credentials(uri: str) -> str:
+    parts = urlsplit(uri)
+    if not parts.netloc:
+        return uri
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"

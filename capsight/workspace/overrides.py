@@ -1,0 +1,85 @@
+"""Overrides that last for one run.
+
+DVC reads parameters from params.yaml alone, so they are written there and taken out afterwards.
+A journal lets the next run take them out if this one is killed.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from capsight.config.documents import apply_overrides, dump_yaml, read_document
+from capsight.config.loading import load_config
+from capsight.config.schema import Config
+from capsight.files import write_atomically
+from capsight.workspace import layout
+
+_BEFORE, _DURING = layout.STATE / "params.before.yaml", layout.STATE / "params.during.yaml"
+
+
+@contextmanager
+def exclusive_run(
+    root: Path, overrides: Mapping[str, Any], report: Callable[[str], None]
+) -> Iterator[Config]:
+    """Wait for the workspace, and hold it with the overrides in force."""
+    (root / layout.STATE).mkdir(exist_ok=True)
+    lock = FileLock(root / layout.STATE / "run.lock")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        report("Waiting for another run in this workspace to end.")
+        lock.acquire()
+    try:
+        _restore(root)
+        config = load_config(root / layout.PARAMS, overrides)
+        if overrides:
+            _apply(root, overrides, config)
+        yield config
+    finally:
+        try:
+            _restore(root)
+        finally:
+            lock.release()
+
+
+def _apply(root: Path, overrides: Mapping[str, Any], config: Config) -> None:
+    params = root / layout.PARAMS
+    document = read_document(params, keep_comments=True)
+    apply_overrides(document, overrides)
+    # A task that the overrides add needs the defaults that dvc.yaml refers to.
+    for name, task in config.evaluate.items():
+        document.setdefault("evaluate", {}).setdefault(name, {}).setdefault("data", task.data)
+    overridden = dump_yaml(document).encode()
+    write_atomically(root / _DURING, overridden)
+    write_atomically(root / _BEFORE, params.read_bytes())
+    write_atomically(params, overridden)
+
+
+def _restore(root: Path) -> None:
+    params, before, during = root / layout.PARAMS, root / _BEFORE, root / _DURING
+    if not before.exists():
+        return
+    if params.read_bytes() == during.read_bytes():
+        write_atomically(params, before.read_bytes())
+    elif params.read_bytes() != before.read_bytes():
+        edited = read_document(params, keep_comments=True)
+        _undo(edited, read_document(before), read_document(during))
+        write_atomically(params, dump_yaml(edited).encode())
+    before.unlink()
+    during.unlink()
+
+
+def _undo(edited: dict[str, Any], before: dict[str, Any], during: dict[str, Any]) -> None:
+    """Take the overrides out of a file that its user changed meanwhile, keeping those changes."""
+    for key in before.keys() | during.keys():
+        versions = [document.get(key) for document in (edited, before, during)]
+        if all(isinstance(version, dict) for version in versions):
+            _undo(edited[key], before[key], during[key])
+        elif edited.get(key) == during.get(key):
+            if key in before:
+                edited[key] = before[key]
+            else:
+                edited.pop(key, None)

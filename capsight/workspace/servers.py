@@ -1,0 +1,181 @@
+"""Prefect's server and worker, and the MLflow UI, on loopback."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from capsight.errors import CapsightError
+from capsight.files import read_json, write_json
+from capsight.workspace import layout
+from capsight.workspace.environment import (
+    embedded_prefect,
+    tool_environment,
+    tracking_uri,
+    without_credentials,
+)
+from capsight.workspace.processes import run_tool, stop_with_descendants
+
+_HOST = "127.0.0.1"
+_USUAL_PREFECT_PORT, _USUAL_MLFLOW_PORT = 4200, 5000
+_WORK_POOL = "capsight"
+_SECONDS_TO_START = 180
+_ADDRESSES, _LOCK = layout.STATE / "servers.json", layout.STATE / "servers.lock"
+
+
+@dataclass(frozen=True)
+class Addresses:
+    prefect_api: str
+    mlflow_ui: str
+
+    @property
+    def prefect_ui(self) -> str:
+        return self.prefect_api.removesuffix("/api")
+
+
+def running_servers(root: Path) -> Addresses | None:
+    """Those of a `capsight up` that is running in this workspace now."""
+    if not (root / _ADDRESSES).exists():
+        return None
+    try:
+        with FileLock(root / _LOCK, timeout=0):
+            return None
+    except Timeout:
+        return Addresses(**read_json(root / _ADDRESSES))
+
+
+def configured_prefect_api() -> str | None:
+    """The server that the environment names, if any. It must be listening."""
+    address = os.environ.get("PREFECT_API_URL")
+    if address and not _is_listening(address):
+        raise CapsightError(
+            f"PREFECT_API_URL is {without_credentials(address)}, but nothing answers there. "
+            "Start that server, or unset the variable to use an embedded one."
+        )
+    return address or None
+
+
+class Servers:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._children: dict[str, subprocess.Popen[bytes]] = {}
+        self._environment = {"CAPSIGHT_WORKSPACE": str(root), **embedded_prefect(root)}
+
+    @contextlib.contextmanager
+    def running(self, prefect_port: int | None, mlflow_port: int | None) -> Iterator[Addresses]:
+        """A server that the environment names is used, not started."""
+        (self._root / layout.STATE).mkdir(exist_ok=True)
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(FileLock(self._root / _LOCK, timeout=1))
+            except Timeout as error:
+                raise CapsightError(
+                    f"`capsight up` is running in {self._root} already. Use that one, or stop it."
+                ) from error
+            (self._root / _ADDRESSES).unlink(missing_ok=True)
+            stack.callback(self._stop)
+            addresses = Addresses(self._prefect(prefect_port), self._mlflow(mlflow_port))
+            self._deploy(addresses.prefect_api)
+            if "mlflow" in self._children:
+                self._await(f"{addresses.mlflow_ui}/health")
+            write_json(self._root / _ADDRESSES, vars(addresses))
+            yield addresses
+
+    def check(self) -> None:
+        for name, child in self._children.items():
+            if child.poll() is not None:
+                raise CapsightError(f"{name} stopped. The cause is in {self._log(name)}.")
+
+    def _prefect(self, port: int | None) -> str:
+        if address := configured_prefect_api():
+            return address
+        port = _choose_port(port, _USUAL_PREFECT_PORT, "--prefect-port")
+        address = f"http://{_HOST}:{port}/api"
+        self._environment["PREFECT_API_URL"] = address
+        self._start("prefect", "prefect", "server", "start", "--host", _HOST, "--port", str(port))
+        return address
+
+    def _mlflow(self, port: int | None) -> str:
+        store = tracking_uri(self._root)
+        if store.startswith(("http://", "https://")):
+            return without_credentials(store)
+        port = _choose_port(port, _USUAL_MLFLOW_PORT, "--mlflow-port")
+        # Through the environment, where a database password does not show in `ps`.
+        self._environment["MLFLOW_BACKEND_STORE_URI"] = store
+        self._environment["MLFLOW_SERVER_ENABLE_JOB_EXECUTION"] = "false"
+        options = ("--host", _HOST, "--port", str(port), "--workers", "1")
+        self._start("mlflow", "mlflow", "server", *options, "--no-serve-artifacts")
+        return f"http://{_HOST}:{port}"
+
+    def _deploy(self, api: str) -> None:
+        if "prefect" in self._children:
+            self._await(f"{api}/health")
+        for command in (
+            ("work-pool", "create", _WORK_POOL, "--type", "process", "--overwrite"),
+            ("deploy", "--all"),
+        ):
+            run_tool(
+                "prefect", "--no-prompt", *command, folder=self._root, environment=self._environment
+            )
+        self._environment["PREFECT_WORKER_QUERY_SECONDS"] = "3"
+        self._start("worker", "prefect", "worker", "start", "--pool", _WORK_POOL)
+
+    def _start(self, name: str, *command: str) -> None:
+        with self._log(name).open("wb") as log:
+            self._children[name] = subprocess.Popen(
+                command,
+                cwd=self._root,
+                env=tool_environment() | self._environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                # Out of Ctrl-C's reach, so that the worker can be stopped before its server.
+                start_new_session=True,
+            )
+
+    def _await(self, url: str) -> None:
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        deadline = time.monotonic() + _SECONDS_TO_START
+        while time.monotonic() < deadline:
+            self.check()
+            with contextlib.suppress(OSError), direct.open(url, timeout=5):
+                return
+            time.sleep(0.3)
+        raise CapsightError(f"{url} did not answer. See the logs in {self._root / layout.STATE}.")
+
+    def _stop(self) -> None:
+        (self._root / _ADDRESSES).unlink(missing_ok=True)
+        if worker := self._children.pop("worker", None):
+            stop_with_descendants(worker)
+        stop_with_descendants(*self._children.values())
+
+    def _log(self, name: str) -> Path:
+        return self._root / layout.STATE / f"{name}.log"
+
+
+def _choose_port(requested: int | None, usual: int, flag: str) -> int:
+    """The port asked for, or else the usual one, or else any that is free."""
+    for port in (usual, 0) if requested is None else (requested,):
+        with socket.socket() as probe, contextlib.suppress(OSError, OverflowError):
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind((_HOST, port))
+            return probe.getsockname()[1]
+    raise CapsightError(f"Port {requested} is taken or not allowed. Give another {flag}.")
+
+
+def _is_listening(url: str) -> bool:
+    try:
+        urllib.request.urlopen(f"{without_credentials(url)}/health", timeout=10).close()
+    except urllib.error.HTTPError:
+        return True  # It answered, if only to ask for credentials.
+    except (OSError, ValueError):
+        return False
+    return True

@@ -1,0 +1,40 @@
+"""Runs one evaluation task on the bundle."""
+
+from pathlib import Path
+
+from capsight.bundle import Bundle
+from capsight.config.schema import CaptionsTask, Config
+from capsight.data.readers.class_folders import read_class_folders
+from capsight.data.shards import Shards
+from capsight.errors import CapsightError, suggestion
+from capsight.evaluation.captions import evaluate_captions
+from capsight.evaluation.probe import evaluate_probe
+from capsight.evaluation.samples import write_samples
+from capsight.files import write_json
+from capsight.models.hardware import choose_hardware
+from capsight.steps import report
+from capsight.training.image_pass import ImagePass
+from capsight.workspace import layout
+
+
+def run(config: Config, name: str = "") -> None:
+    if name not in config.evaluate:
+        raise CapsightError(f"evaluate has no task {name}. {suggestion(name, config.evaluate)}")
+    task, folder = config.evaluate[name], layout.EVALUATION / name
+    bundle = Bundle.load(layout.MODEL)
+    device = choose_hardware(config.runtime.device).device
+    image_pass = ImagePass(bundle.preprocessing, config.runtime, device)
+
+    if isinstance(task, CaptionsTask):
+        shards = Shards(Path(task.data), "val")
+        report(f"Captioning {len(shards)} validation images")
+        metrics, predictions = evaluate_captions(bundle, shards, task.decoding, image_pass)
+        write_json(folder / "predictions.json", [entry._asdict() for entry in predictions])
+        write_samples(predictions, shards, folder)
+    else:
+        source = read_class_folders(Path(task.data))
+        metrics = evaluate_probe(bundle, source, task.l2_grid, image_pass, report)
+        sizes = {f"{split}_images": len(samples) for split, samples in source.splits.items()}
+        write_json(folder / "dataset.json", {"classes": source.classes, **sizes})
+    write_json(layout.task_metrics(name), metrics)
+    report("  ".join(f"{key} {value:.4g}" for key, value in metrics.items()))
