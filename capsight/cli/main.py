@@ -1,0 +1,75 @@
+"""Parses the command line. Each command is the module of its name, imported only when called."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from capsight import __version__
+from capsight.errors import ERROR_PREFIX, CapsightError
+
+STAGES = ("generate", "prepare", "vocabulary", "tokenize", "pretrain", "evaluate", "register")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="capsight", description="Turn captioned images into a traceable vision backbone."
+    )
+    parser.add_argument("--version", action="version", version=f"capsight {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    def add_set(to: argparse.ArgumentParser, effect: str) -> None:
+        to.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help=effect)
+
+    def add_json(to: argparse.ArgumentParser) -> None:
+        to.add_argument("--json", action="store_true", help="print one JSON document")
+
+    init = command("init", "make a workspace with git, DVC and the three YAML files")
+    init.add_argument("folder", nargs="?", default=".", metavar="DIR", help="default: here")
+    init.add_argument(
+        "--preset",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="scenes (the default), small (the default with --data), flickr8k or coco",
+    )
+    init.add_argument("--data", metavar="PATH", help="folder of captioned images")
+    init.add_argument("--probe", metavar="PATH", help="labelled images for the linear probe")
+    add_set(init, "write this value to params.yaml")
+
+    run = command("run", "run the pretrain flow in this workspace")
+    add_set(run, "change a value of params.yaml for this run only")
+    add_json(run)
+
+    up = command("up", "start Prefect, the deployment and the MLflow UI, until Ctrl-C")
+    up.add_argument("--prefect-port", type=int, metavar="PORT", help="default: 4200 if it is free")
+    up.add_argument("--mlflow-port", type=int, metavar="PORT", help="default: 5000 if it is free")
+
+    stage = command("stage", "run one stage, as dvc.yaml does")
+    stage.add_argument("name", choices=STAGES)
+    stage.add_argument("task", nargs="?", default="", help="for evaluate")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        importlib.import_module(f"capsight.cli.{arguments.command}").run(arguments)
+    except CapsightError as error:
+        print(f"{ERROR_PREFIX}{error}", file=sys.stderr)
+        return 1
+    except OSError as error:
+        if error.errno is None:
+            raise
+        place = f"{error.filename}: " if error.filename else ""
+        remedy = "Check the path, its permissions and the free disk space."
+        print(f"{ERROR_PREFIX}{place}{os.strerror(error.errno)}. {remedy}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    return 0

@@ -1,0 +1,89 @@
+"""`capsight run`."""
+
+import json
+import os
+import signal
+from argparse import Namespace
+from difflib import SequenceMatcher
+from pathlib import Path
+from typing import Any
+
+from capsight.config.documents import parse_assignments
+from capsight.config.loading import load_config
+from capsight.errors import CapsightError
+from capsight.files import read_json
+from capsight.workspace import checks, layout
+from capsight.workspace.environment import NO_TELEMETRY, embedded_prefect
+from capsight.workspace.servers import Addresses, configured_prefect_api, running_servers
+
+
+def run(arguments: Namespace) -> None:
+    root = layout.find_workspace()
+    os.chdir(root)
+    overrides = parse_assignments(arguments.set)
+    # The flow checks these too, but only once a server has started.
+    config = load_config(layout.PARAMS, overrides)
+    checks.check_source(root, config)
+    checks.check_training_and_evaluation(root, config)
+
+    servers = running_servers(root)
+    _choose_prefect(root, servers)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Prefect reads its settings when it is imported.
+    from capsight.flows.pretrain import pretrain_flow
+
+    state = pretrain_flow(overrides, return_state=True)
+    if not state.is_completed():
+        raise CapsightError(state.message)
+    results: Any = state.result()
+    print(json.dumps(results, indent=2) if arguments.json else _summary(results, servers))
+
+
+def _choose_prefect(root: Path, servers: Addresses | None) -> None:
+    os.environ.update(NO_TELEMETRY)
+    if configured_prefect_api():
+        return
+    os.environ.update(embedded_prefect(root))
+    if servers:
+        os.environ["PREFECT_API_URL"] = servers.prefect_api
+    else:
+        os.environ["PREFECT_SERVER_EPHEMERAL_ENABLED"] = "true"
+        os.environ.setdefault("PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS", "180")
+
+
+def _summary(results: dict[str, Any], servers: Addresses | None) -> str:
+    lines = ["", f"{results['model']} is version {results['version']}.", ""]
+    samples = []
+    for task, metrics in results["evaluate"].items():
+        if "top1" in metrics:
+            lines.append(
+                f"{task}: linear probe {metrics['top1']:.1%} top-1; "
+                f"the same backbone untrained {metrics['top1_untrained']:.1%}"
+            )
+            continue
+        lines.append(
+            f"{task}: validation loss {metrics['loss']:.3f}, CIDEr-D {metrics['cider_d']:.3f}, "
+            f"{metrics['exact_match']:.1%} equal to a reference word for word"
+        )
+        folder = layout.EVALUATION / task
+        for entry in read_json(folder / "predictions.json")[:3]:
+            lines.append(f"  {entry['image']}  said:  {entry['caption']}")
+            truth = max(entry["references"], key=lambda text: _likeness(text, entry["caption"]))
+            lines.append(f"  {' ' * len(entry['image'])}  truth: {truth}")
+        samples.append(f"Pictures   {folder / 'samples.html'}")
+    page = f"/#/experiments/{results['experiment_id']}/runs/{results['run_id']}"
+    record = servers.mlflow_ui + page if servers else "capsight up"
+    return "\n".join(
+        [
+            *lines,
+            "",
+            *samples,
+            "Curves     dvc plots show",
+            f"MLflow     {record}",
+            f'In Python  capsight.load("{results["model"]}")',
+        ]
+    )
+
+
+def _likeness(first: str, second: str) -> float:
+    return SequenceMatcher(None, first.lower(), second).ratio()

@@ -1,0 +1,16 @@
+"""`capsight stage`: the command behind each stage of dvc.yaml."""
+
+import importlib
+import os
+from argparse import Namespace
+
+from capsight.config.loading import load_config
+from capsight.workspace import layout
+
+
+def run(arguments: Namespace) -> None:
+    os.chdir(layout.find_workspace())
+    # Every section is checked by every stage, so the first one to run finds any mistake.
+    config = load_config(layout.PARAMS)
+    step = importlib.import_module(f"capsight.steps.{arguments.name}")
+    step.run(config, *([arguments.task] if arguments.name == "evaluate" else []))
