@@ -1,0 +1,90 @@
+# Synthetic data, written to data/scenes. With your own data, leave it {}.
+generate:
+  scenes:
+    train_images: 4000
+    val_images: 300
+    probe_images: 600           # in each of the probe's two splits
+    size: 48                    # pixels
+    seed: 0
+
+data:
+  path: data/scenes/captioned   # folder that holds images and captions
+  format: auto                  # auto, coco or flickr
+  validation_share: 0.1         # if the data gives no split
+  max_skipped_share: 0.05       # fail if more images are unusable
+
+vocabulary:
+  size: 100                     # BPE pieces, four special ones included
+  pad: false                    # fill up with unused pieces if the corpus is too small
+  strip_accents: latin          # latin, all or none
+
+tokenize:
+  max_length: 30                # tokens, start and end included
+
+images:
+  size: 48                      # side of the square that the backbone sees
+  train_transforms: [global_resize, horizontal_flip, normalize]
+  eval_transforms: [smallest_resize, center_crop, normalize]
+  min_crop_area: 0.2            # of random_resized_crop
+
+model:
+  objective: bicaptioning
+  backbone:
+    name: narrow_resnet8        # a torchvision CNN, or narrow_resnet8
+  head:
+    layers: 1
+    width: 64
+    heads: 8                    # must divide the width
+    feedforward: 128
+    dropout: 0.0
+    init_std: 0.125             # a narrow head needs about 1 / sqrt(width)
+
+optimizer:
+  name: adamw                   # sgd or adamw
+  backbone_lr: 0.004
+  lr: 0.008                     # for all but the backbone
+  momentum: 0.9                 # and AdamW's first beta
+  beta2: 0.95                   # AdamW only
+  weight_decay: 0.05
+  no_decay: .*textual.(embedding|transformer).*(norm.*|bias) # parameter names
+  clip_norm: 10.0               # null turns clipping off
+  lookahead:
+    enabled: true
+    alpha: 0.5
+    steps: 5
+  schedule:
+    name: cosine                # cosine, linear, multistep or none
+    warmup_steps: 50
+    milestones: []              # steps at which multistep drops
+    gamma: 0.1                  # multistep's factor
+
+train:
+  steps: 1000                   # optimiser updates
+  batch_size: 32                # images per update
+  micro_batch_size: 32          # most images per pass, and per batch norm
+  seed: 0
+  precision: auto               # auto, fp32, bf16 or fp16
+
+# Each task is a stage of its own.
+evaluate:
+  captions:
+    kind: captions              # validation loss and CIDEr-D
+    data: artifacts/prepared
+    decoding:
+      beam_size: 5
+  shapes:
+    kind: linear_probe
+    data: data/scenes/labelled  # train/CLASS/ and test/CLASS/, in a folder or a tar file
+    l2_grid: [0.1, 0.01, 0.001, 0.0001] # chosen on a fifth of train
+
+registry:
+  name: capsight                # the registered model
+
+# Changing these reruns nothing.
+runtime:
+  device: auto                  # auto, cpu or cuda
+  workers: null                 # null: from the cores
+  log_every: 50                 # steps
+  validate_every: 200           # steps
+  eval_batch_size: 64
+  experiment: capsight          # in MLflow
