@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from capsight.errors import CapsightError
@@ -21,14 +20,7 @@ def load(model: str | os.PathLike[str], *, device: str = "auto") -> Model:
     ``device`` is ``auto`` (CUDA when present), ``cpu`` or ``cuda``.
     """
     # Imported here, so that `import capsight` and `capsight --help` never wait for torch.
-    from capsight.bundle import Bundle
     from capsight.inference import Model
+    from capsight.opening import open_bundle
 
-    address = os.fspath(model)
-    if not address.startswith("models:/"):
-        return Model(Bundle.load(Path(address)), device)
-
-    from capsight.tracking.registry import downloaded_bundle
-
-    with downloaded_bundle(address) as folder:
-        return Model(Bundle.load(folder), device)
+    return Model(open_bundle(os.fspath(model)).bundle, device)

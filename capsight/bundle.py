@@ -1,7 +1,8 @@
 """A bundle: weights, architecture, tokenizer and preprocessing, loadable with nothing else."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -11,70 +12,107 @@ from capsight.data.tokenizer import Tokenizer
 from capsight.data.transforms import Preprocessing
 from capsight.errors import CapsightError
 from capsight.files import read_versioned, write_json
-from capsight.models.network import Architecture, Network, build_network
+from capsight.models.architecture import Architecture
+from capsight.models.backbones import IMAGENET, PixelStatistics
+from capsight.models.network import Network, build_network
 from capsight.models.weights import load_strictly, read_safetensors, save_weights
 
 FORMAT_VERSION = 1
 _HEADER, _WEIGHTS = "bundle.json", "weights.safetensors"
 
 
-class _Header(Section):
+class Header(Section):
     format_version: int
     architecture: Architecture
     preprocessing: Preprocessing
     seed: int
+    has_tokenizer: bool = True
+    classes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Bundle:
     network: Network
-    tokenizer: Tokenizer
+    tokenizer: Tokenizer | None
     preprocessing: Preprocessing
     seed: int
-    """Of the starting weights, so that the untrained backbone can be built again."""
+    """Of the random weights, so that the untrained backbone can be built again."""
+    classes: tuple[str, ...] = ()
+    """The names of a multi-label head's outputs."""
 
     @classmethod
-    def untrained(cls, config: Config, tokenizer: Tokenizer) -> "Bundle":
+    def untrained(
+        cls, config: Config, tokenizer: Tokenizer, classes: Sequence[str] = ()
+    ) -> "Bundle":
+        if config.model.uses_labels:
+            return replace(cls.blank(config, len(classes)), classes=tuple(classes))
+        return replace(cls.blank(config, len(tokenizer)), tokenizer=tokenizer)
+
+    @classmethod
+    def blank(cls, config: Config, outputs: int) -> "Bundle":
+        """Random weights and no tokenizer. With no outputs, a backbone alone."""
         architecture = Architecture(
             model=config.model,
-            vocabulary_size=len(tokenizer),
+            vocabulary_size=outputs,
             max_length=config.tokenize.max_length,
             image_size=config.images.size,
         )
         preprocessing = Preprocessing(
-            size=config.images.size, transforms=config.images.eval_transforms
+            size=config.images.size,
+            transforms=config.images.eval_transforms,
+            **IMAGENET._asdict(),
         )
         seed = config.train.seed
-        return cls(build_network(architecture, seed), tokenizer, preprocessing, seed)
+        return cls(build_network(architecture, seed), None, preprocessing, seed)
+
+    def normalizing(self, statistics: PixelStatistics) -> "Bundle":
+        return replace(
+            self, preprocessing=self.preprocessing.model_copy(update=statistics._asdict())
+        )
+
+    def require_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise CapsightError(
+                "This model has no tokenizer. Import its checkpoint again, with --tokenizer."
+            )
+        return self.tokenizer
 
     def save(self, folder: Path) -> None:
         """The header goes last: a folder without it is not taken for a bundle."""
         folder.mkdir(parents=True, exist_ok=True)
         save_weights(self.network, folder / _WEIGHTS)
-        self.tokenizer.save(folder)
-        header = _Header(
+        if self.tokenizer:
+            self.tokenizer.save(folder)
+        header = Header(
             format_version=FORMAT_VERSION,
             architecture=self.network.architecture,
             preprocessing=self.preprocessing,
             seed=self.seed,
+            has_tokenizer=self.tokenizer is not None,
+            classes=self.classes,
         )
         write_json(folder / _HEADER, header.model_dump(mode="json"))
 
     @classmethod
     def load(cls, folder: Path) -> "Bundle":
-        header = _read_header(folder)
+        header = read_header(folder)
         network = build_network(header.architecture, header.seed)
         load_strictly(network, read_safetensors(folder / _WEIGHTS), folder / _WEIGHTS)
-        tokenizer = Tokenizer.load(folder)
-        if len(tokenizer) != header.architecture.vocabulary_size:
-            raise CapsightError(
-                f"{folder}: the tokenizer has {len(tokenizer)} pieces and the model "
-                f"{header.architecture.vocabulary_size}. Restore the bundle's own tokenizer."
-            )
-        return cls(network.eval(), tokenizer, header.preprocessing, header.seed)
+        tokenizer = Tokenizer.load(folder) if header.has_tokenizer else None
+        if tokenizer:
+            check_tokenizer_fits(tokenizer, header.architecture, folder)
+        return cls(network.eval(), tokenizer, header.preprocessing, header.seed, header.classes)
 
 
-def _read_header(folder: Path) -> _Header:
+def check_tokenizer_fits(tokenizer: Tokenizer, architecture: Architecture, source: Path) -> None:
+    if len(tokenizer) != architecture.vocabulary_size:
+        raise CapsightError(
+            f"{source}: the tokenizer has {len(tokenizer)} pieces and the model "
+            f"{architecture.vocabulary_size}. Use the tokenizer that the model was trained with."
+        )
+
+
+def read_header(folder: Path) -> Header:
     path = folder / _HEADER
     if not path.is_file():
         raise CapsightError(
@@ -82,7 +120,7 @@ def _read_header(folder: Path) -> _Header:
             "artifacts/model, or an address such as models:/capsight@candidate."
         )
     try:
-        return _Header.model_validate_json(json.dumps(read_versioned(path, FORMAT_VERSION)))
+        return Header.model_validate_json(json.dumps(read_versioned(path, FORMAT_VERSION)))
     except ValidationError as error:
         problem = error.errors()[0]
         place = ".".join(map(str, problem["loc"]))

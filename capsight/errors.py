@@ -11,7 +11,7 @@ class CapsightError(Exception):
 
 
 def suggestion(wrong: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice, or lists them when none is near."""
+    """Offers the nearest choice, or lists them all when they are few and none is near."""
     known = sorted(choices)
-    nearest = difflib.get_close_matches(wrong, known, n=1)
+    nearest = difflib.get_close_matches(wrong, known, n=1, cutoff=0.6 if len(known) < 30 else 0)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(known)}."

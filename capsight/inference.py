@@ -1,6 +1,7 @@
 """What `capsight.load` returns. Imports no training code."""
 
 import os
+import zlib
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
@@ -9,14 +10,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
+from pydantic import ValidationError
 from torch import Tensor, nn
 
 from capsight.bundle import Bundle
+from capsight.config.schema import DecodingConfig
 from capsight.data.images import ImageInput, open_image
 from capsight.data.transforms import stack_pixels
 from capsight.errors import CapsightError
 from capsight.models.backbones import pool
-from capsight.models.decoding import beam_search
+from capsight.models.decoding import Decoded, beam_search, nucleus_sampling
 from capsight.models.hardware import choose_hardware
 
 Images = ImageInput | Iterable[ImageInput]
@@ -28,6 +31,14 @@ class Caption(NamedTuple):
     log_prob: float
 
 
+class Seen(NamedTuple):
+    """A batch on its way through the backbone."""
+
+    crops: list[Image.Image]
+    images: Tensor
+    feature_map: Tensor
+
+
 class Model:
     """Images are paths, encoded bytes or PIL images; results come in the order given.
 
@@ -37,42 +48,75 @@ class Model:
     def __init__(self, bundle: Bundle, device: str = "auto") -> None:
         self._bundle = bundle
         self._device = choose_hardware(device).device
-        self._network = bundle.network.place(self._device).eval()
+        bundle.network.place(self._device).eval()
 
     @property
     def backbone(self) -> nn.Module:
         """From a normalised (N, 3, H, W) batch to its feature map."""
-        return self._network.backbone
+        return self._bundle.network.backbone
 
     def embed(self, images: Images, *, batch_size: int = 32) -> NDArray[np.float32]:
         """Average-pooled features, one row per image."""
-        pooled = [pool(maps).cpu() for maps in self._feature_maps(images, batch_size)]
-        return torch.cat([torch.empty(0, self._network.feature_size), *pooled]).numpy()
+        batches = see(self._bundle, images, batch_size, self._device)
+        pooled = [pool(batch.feature_map).cpu() for batch in batches]
+        return torch.cat([torch.empty(0, self._bundle.network.feature_size), *pooled]).numpy()
 
-    def caption(self, images: Images, *, beam_size: int = 5, batch_size: int = 32) -> list[str]:
-        scored = self.caption_with_scores(images, beam_size=beam_size, batch_size=batch_size)
-        return [caption.text for caption in scored]
+    def caption(
+        self, images: Images, *, batch_size: int = 32, **decoding: int | float | str | None
+    ) -> list[str]:
+        """Takes `beam_size`, or `nucleus_size` and `seed`; also `prompt` and `max_steps`."""
+        return [c.text for c in self.caption_with_scores(images, batch_size=batch_size, **decoding)]
 
     def caption_with_scores(
-        self, images: Images, *, beam_size: int = 5, batch_size: int = 32
+        self, images: Images, *, batch_size: int = 32, **decoding: int | float | str | None
     ) -> list[Caption]:
-        _require_positive("beam_size", beam_size)
-        max_length = self._network.architecture.max_length
+        config = decoding_config(**decoding)
         return [
-            Caption(self._bundle.tokenizer.decode(decoded.tokens), decoded.log_prob)
-            for maps in self._feature_maps(images, batch_size)
-            for decoded in beam_search(self._network.textual, maps, beam_size, max_length)
+            Caption(self._bundle.require_tokenizer().decode(tokens), log_prob)
+            for batch in see(self._bundle, images, batch_size, self._device)
+            for tokens, log_prob in write_captions(
+                self._bundle, batch.images, batch.feature_map, config
+            )
         ]
 
-    @torch.no_grad()
-    def _feature_maps(self, images: Images, batch_size: int) -> Iterator[Tensor]:
-        _require_positive("batch_size", batch_size)
-        preprocessing = self._bundle.preprocessing
-        remaining = iter([images] if isinstance(images, _ONE_IMAGE) else images)
-        while batch := [preprocessing.resize(open_image(i)) for i in islice(remaining, batch_size)]:
-            yield self.backbone(preprocessing.normalize(stack_pixels(batch), self._device))
+
+def decoding_config(**options: int | float | str | None) -> DecodingConfig:
+    """Giving a nucleus size is what chooses sampling."""
+    given = {key: value for key, value in options.items() if value is not None}
+    name = "nucleus_sampling" if "nucleus_size" in given else "beam_search"
+    try:
+        return DecodingConfig.model_validate({**given, "name": name}, strict=False)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise CapsightError(
+            f"{problem['loc'][0]} cannot be {problem['input']!r}. {problem['msg']}."
+        ) from error
 
 
-def _require_positive(name: str, value: int) -> None:
-    if value < 1:
-        raise CapsightError(f"{name} cannot be {value}. Give 1 or more.")
+@torch.no_grad()
+def see(bundle: Bundle, images: Images, batch_size: int, device: torch.device) -> Iterator[Seen]:
+    if batch_size < 1:
+        raise CapsightError(f"batch_size cannot be {batch_size}. Give 1 or more.")
+    preprocessing = bundle.preprocessing
+    remaining = iter([images] if isinstance(images, _ONE_IMAGE) else images)
+    while crops := [preprocessing.resize(open_image(i)) for i in islice(remaining, batch_size)]:
+        normalized = preprocessing.normalize(stack_pixels(crops), device)
+        yield Seen(crops, normalized, bundle.network.backbone(normalized))
+
+
+def write_captions(
+    bundle: Bundle, images: Tensor, feature_map: Tensor, config: DecodingConfig
+) -> list[Decoded]:
+    head, limit = bundle.network.captioner, bundle.network.architecture.max_length
+    prompt = bundle.require_tokenizer().encode_prompt(config.prompt)
+    if len(prompt) > limit - 2:
+        raise CapsightError(
+            f"The prompt has {len(prompt)} tokens, and a caption holds {limit - 2}. Shorten it."
+        )
+    if config.max_steps:
+        limit = min(limit, 1 + len(prompt) + config.max_steps)
+    if config.name == "beam_search":
+        return beam_search(head, feature_map, config.beam_size, limit, prompt)
+    # Seeded by its own pixels, an image gets the same sample wherever it stands in the list.
+    seeds = [zlib.crc32(image.cpu().numpy().tobytes(), config.seed) for image in images]
+    return nucleus_sampling(head, feature_map, config.nucleus_size, limit, seeds, prompt)

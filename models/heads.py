@@ -1,4 +1,4 @@
-"""The text head: image projection, token embedding, decoder and tied output."""
+"""The heads: a transformer over text and image, or a linear layer on pooled features."""
 
 from torch import Tensor, nn
 
@@ -34,3 +34,9 @@ class TextHead(nn.Module):
     def project(self, feature_map: Tensor) -> Tensor:
         """(images, positions, width). From a channels-last map, the reshaping copies nothing."""
         return self.visual_projection(feature_map.permute(0, 2, 3, 1).flatten(1, 2))
+
+
+class LinearHead(nn.Module):
+    def __init__(self, feature_size: int, outputs: int) -> None:
+        super().__init__()
+        self.output = nn.Linear(feature_size, outputs)

@@ -37,6 +37,7 @@ class Packed(NamedTuple):
     """(captions, longest): false where a shorter caption has ended."""
     slots: Tensor
     """Each token's place in that grid, flattened. Found on the host, so a GPU never waits."""
+    causal: bool
 
     @property
     def positions(self) -> Tensor:
@@ -52,13 +53,18 @@ class Packed(NamedTuple):
     def attend_to_text(self, qkv: Tensor, heads: int, dropout: float, layer: int) -> Tensor:
         query, key, value = (split_heads(part, heads) for part in self.by_image(qkv).chunk(3, -1))
         # Padding follows every real token, so causality alone hides it.
-        mixed = scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=True)
+        visible = None if self.causal else self.is_real[:, None, None, :]
+        mixed = scaled_dot_product_attention(query, key, value, visible, dropout, self.causal)
         return self.flat(merge_heads(mixed))
 
+    def to(self, device: torch.device) -> "Packed":
+        is_real, slots = (t.to(device, non_blocking=True) for t in (self.is_real, self.slots))
+        return Packed(is_real, slots, self.causal)
 
-def pack(lengths: list[int]) -> Packed:
+
+def pack(lengths: list[int], causal: bool = True) -> Packed:
     is_real = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
-    return Packed(is_real, is_real.flatten().nonzero().squeeze(1))
+    return Packed(is_real, is_real.flatten().nonzero().squeeze(1), causal)
 
 
 class KeyValueCache:

@@ -1,64 +1,107 @@
 """A backbone and its head, under the parameter names of the original VirTex."""
 
+from typing import Self
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from capsight.config.schema import ModelConfig, Section
-from capsight.models.backbones import build_backbone, feature_size
-from capsight.models.heads import TextHead
+from capsight.errors import CapsightError
+from capsight.models.architecture import Architecture
+from capsight.models.backbones import build_backbone, feature_size, pool
+from capsight.models.heads import LinearHead, TextHead
 from capsight.models.targets import Targets
 from capsight.models.transformer import Decoder
 
 
-class Architecture(Section):
-    """All that is needed to build a network again."""
-
-    model: ModelConfig
-    vocabulary_size: int
-    max_length: int
-    image_size: int
-
-
 class Network(nn.Module):
+    textual: TextHead | LinearHead | None
+
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.architecture = architecture
-        config = architecture.model
-        backbone = build_backbone(config.backbone)
+        config, outputs = architecture.model, architecture.vocabulary_size
+        backbone = build_backbone(config.backbone, architecture.image_size)
         self.feature_size = feature_size(backbone, architecture.image_size)
-        self.visual = nn.ModuleDict({"cnn": backbone})
-        self.textual = TextHead(
-            config.head, self.feature_size, architecture.vocabulary_size, architecture.max_length
-        )
+        self.visual = nn.ModuleDict({"cnn": backbone.requires_grad_(not config.backbone.frozen)})
+        if not outputs:
+            self.textual = None
+        elif config.classifies:
+            self.textual = LinearHead(self.feature_size, outputs)
+        else:
+            self.textual = TextHead(
+                config.head, self.feature_size, outputs, architecture.max_length
+            )
         # The backward direction shares the projection, embedding and output.
-        self.backward_textual = nn.ModuleDict({"transformer": Decoder(config.head)})
+        self.backward_textual = nn.ModuleDict()
+        if outputs and config.objective == "bicaptioning":
+            self.backward_textual["transformer"] = Decoder(config.head)
+        self.train()
 
     @property
     def backbone(self) -> nn.Module:
         return self.visual["cnn"]
+
+    @property
+    def captioner(self) -> TextHead:
+        if isinstance(self.textual, TextHead) and self.architecture.model.writes_captions:
+            return self.textual
+        kind = (
+            f"trained by {self.architecture.model.objective}"
+            if self.textual
+            else "a backbone alone"
+        )
+        raise CapsightError(f"This model is {kind}, so it writes no captions. It can embed images.")
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.architecture.model.backbone.frozen:
+            self.backbone.eval()  # Or its batch norm would keep drifting.
+        return self
 
     def forward(self, images: Tensor, targets: Targets) -> dict[str, Tensor]:
         return self.loss_sums(self.backbone(images), targets)
 
     def loss_sums(self, feature_map: Tensor, targets: Targets) -> dict[str, Tensor]:
         """Sums, to be divided by `targets.terms`: any split of a batch gives the same loss."""
-        decoders = {
-            "captioning_forward": self.textual.transformer,
-            "captioning_backward": self.backward_textual["transformer"],
-        }
-        image = self.textual.project(feature_map)
-        embedded = self.textual.embedding(targets.inputs, targets.layout.positions)
-        sums = {}
-        for direction, (name, decoder) in enumerate(decoders.items()):
-            assert isinstance(decoder, Decoder)
-            hidden = decoder(embedded[direction], targets.layout, decoder.memorize(image))
-            logits = self.textual.output(hidden)
-            sums[name] = cross_entropy(logits, targets.labels[direction], reduction="sum")
+        smoothing = self.architecture.model.label_smoothing if self.training else 0.0
+        parts, sums = self.logits(feature_map, targets), {}
+        for (name, logits), labels in zip(parts.items(), targets.labels, strict=True):
+            if targets.weights is None:
+                sums[name] = cross_entropy(
+                    logits, labels, reduction="sum", label_smoothing=smoothing
+                )
+            else:
+                each = cross_entropy(
+                    logits[targets.scored], labels, reduction="none", label_smoothing=smoothing
+                )
+                sums[name] = (each * targets.weights).sum()
         return sums
 
-    def place(self, device: torch.device) -> "Network":
-        self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    def logits(self, feature_map: Tensor, targets: Targets) -> dict[str, Tensor]:
+        """By part of the loss: a row per scored token, or for a classifier per image."""
+        head, layout = self.textual, targets.layout
+        if isinstance(head, LinearHead):
+            return {"classification": head.output(pool(feature_map))}
+        assert head is not None
+        assert layout is not None
+        names = ["captioning_forward", "captioning_backward"] if layout.causal else ["masked_lm"]
+        decoders = [head.transformer, *self.backward_textual.values()]
+        image = head.project(feature_map)
+        embedded = head.embedding(targets.inputs, layout.positions)
+        logits = {}
+        for name, decoder, rows in zip(names, decoders, embedded, strict=False):
+            assert isinstance(decoder, Decoder)
+            hidden = decoder(rows, layout, decoder.memorize(image))
+            logits[name] = head.output(hidden if targets.scored is None else hidden[targets.scored])
+        return logits
+
+    def place(self, device: torch.device) -> Self:
+        self.to(device)
+        # By hand, because `to(memory_format=...)` fails on models with five-dimensional tensors.
+        for module in self.modules():
+            if isinstance(module, nn.Conv2d):
+                module.weight.data = module.weight.data.to(memory_format=torch.channels_last)
         return self
 
 

@@ -1,5 +1,7 @@
 """A transformer decoder on flat tokens, with the parameter names of `nn.TransformerDecoder`."""
 
+import math
+from collections.abc import Callable
 from typing import cast
 
 import torch
@@ -52,6 +54,12 @@ class ImageAttention(_Attention):
         mixed = scaled_dot_product_attention(query, *memory, dropout_p=self.active_dropout)
         return self.out_proj(layout.flat(merge_heads(mixed)))
 
+    def weights(self, rows: Tensor, layout: Layout, memory: ImageMemory) -> Tensor:
+        """(rows, image positions), the mean of the heads: the fused kernel never writes these."""
+        query, key = self._queries(rows, layout), memory[0]
+        scores = query @ key.transpose(2, 3) / math.sqrt(query.shape[-1])
+        return layout.flat(scores.softmax(dim=-1).mean(dim=1))
+
     def _queries(self, rows: Tensor, layout: Layout) -> Tensor:
         query = linear(rows, self.in_proj_weight[: self.width], self.in_proj_bias[: self.width])
         return split_heads(layout.by_image(query), self.heads)
@@ -68,11 +76,19 @@ class DecoderLayer(nn.Module):
         self.norm2 = nn.LayerNorm(config.width)
         self.norm3 = nn.LayerNorm(config.width)
         self.dropout = nn.Dropout(config.dropout)
+        self._norm_first = config.norm == "pre"
 
     def forward(self, rows: Tensor, layout: Layout, memory: ImageMemory, layer: int) -> Tensor:
-        rows = self.norm1(rows + self.dropout(self.self_attn(rows, layout, layer)))
-        rows = self.norm2(rows + self.dropout(self.multihead_attn(rows, layout, memory)))
-        return self.norm3(rows + self.dropout(self._feed_forward(rows)))
+        rows = self._residual(rows, self.norm1, lambda x: self.self_attn(x, layout, layer))
+        rows = self._residual(rows, self.norm2, lambda x: self.multihead_attn(x, layout, memory))
+        return self._residual(rows, self.norm3, self._feed_forward)
+
+    def _residual(
+        self, rows: Tensor, norm: nn.Module, branch: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        if self._norm_first:
+            return rows + self.dropout(branch(norm(rows)))
+        return norm(rows + self.dropout(branch(rows)))
 
     def _feed_forward(self, rows: Tensor) -> Tensor:
         return self.linear2(self.dropout(gelu(self.linear1(rows))))
@@ -82,6 +98,7 @@ class Decoder(nn.Module):
     def __init__(self, config: HeadConfig) -> None:
         super().__init__()
         self.layers = nn.ModuleList(DecoderLayer(config) for _ in range(config.layers))
+        self.norm = nn.LayerNorm(config.width) if config.norm == "pre" else nn.Identity()
 
     def memorize(self, image: Tensor) -> list[ImageMemory]:
         return [cast(DecoderLayer, layer).multihead_attn.memorize(image) for layer in self.layers]
@@ -89,4 +106,4 @@ class Decoder(nn.Module):
     def forward(self, rows: Tensor, layout: Layout, memories: list[ImageMemory]) -> Tensor:
         for index, (layer, memory) in enumerate(zip(self.layers, memories, strict=True)):
             rows = layer(rows, layout, memory, index)
-        return rows
+        return self.norm(rows)

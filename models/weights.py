@@ -3,15 +3,11 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from capsight.errors import CapsightError
-
-_SHARED_BY_BOTH_DIRECTIONS = ("visual_projection.", "embedding.", "output.")
-_TIED_OUTPUT, _WORDS = "textual.output.weight", "textual.embedding.words.weight"
 
 
 def distinct_weights(module: nn.Module) -> dict[str, Tensor]:
@@ -22,8 +18,9 @@ def distinct_weights(module: nn.Module) -> dict[str, Tensor]:
     return dict(first_names.values())
 
 
-def load_strictly(module: nn.Module, weights: Mapping[str, Tensor], source: str | Path) -> None:
-    expected = distinct_weights(module)
+def check_fit(
+    expected: Mapping[str, Tensor], weights: Mapping[str, Tensor], source: str | Path
+) -> None:
     faults = {
         "missing": [name for name in expected if name not in weights],
         "extra": [name for name in weights if name not in expected],
@@ -37,6 +34,11 @@ def load_strictly(module: nn.Module, weights: Mapping[str, Tensor], source: str 
     if listed:
         heading = f"{source}: the weights do not fit the model. Check that its config is theirs."
         raise CapsightError("\n".join([heading, *listed]))
+
+
+def load_strictly(module: nn.Module, weights: Mapping[str, Tensor], source: str | Path) -> None:
+    expected = distinct_weights(module)
+    check_fit(expected, weights, source)
     for name, tensor in expected.items():
         tensor.copy_(weights[name])
 
@@ -50,24 +52,3 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
         return load_file(path)
     except (OSError, SafetensorError) as error:
         raise CapsightError(f"{path}: unreadable weights ({error}). Fetch them again.") from error
-
-
-def from_original(state: Mapping[str, Tensor], source: str | Path) -> dict[str, Tensor]:
-    """Drop the second names under which an original VirTex state dict repeats shared tensors."""
-    weights = {}
-    for name, tensor in state.items():
-        first_name = _first_name(name, tied_output=_WORDS in state)
-        if first_name == name or first_name not in state:
-            weights[name] = tensor
-        elif not torch.equal(tensor, state[first_name]):
-            raise CapsightError(
-                f"{source}: {name} differs from {first_name}, but VirTex shares the two. "
-                "This is not a checkpoint of that architecture."
-            )
-    return weights
-
-
-def _first_name(name: str, tied_output: bool) -> str:
-    if name.removeprefix("backward_textual.").startswith(_SHARED_BY_BOTH_DIRECTIONS):
-        name = name.removeprefix("backward_")
-    return _WORDS if tied_output and name == _TIED_OUTPUT else name

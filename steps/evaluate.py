@@ -27,7 +27,7 @@ def run(config: Config, name: str = "") -> None:
 
     if isinstance(task, CaptionsTask):
         shards = Shards(Path(task.data), "val")
-        report(f"Captioning {len(shards)} validation images")
+        report(f"Scoring {len(shards)} validation images")
         metrics, predictions = evaluate_captions(bundle, shards, task.decoding, image_pass)
         write_json(folder / "predictions.json", [entry._asdict() for entry in predictions])
         write_samples(predictions, shards, folder)

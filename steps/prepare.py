@@ -5,9 +5,9 @@ from pathlib import Path
 from capsight.config.schema import Config
 from capsight.data.preparing import prepare
 from capsight.data.readers import read_captioned
-from capsight.data.tokenizer import train_tokenizer
 from capsight.files import write_json
 from capsight.steps import report
+from capsight.steps.starting import choose_tokenizer
 from capsight.workspace import checks, layout
 
 
@@ -16,7 +16,7 @@ def run(config: Config) -> None:
     source = read_captioned(config.data)
     # A trial, which takes seconds: packing the images can take hours.
     captions = (caption for sample in source.splits["train"] for caption in sample.captions)
-    train_tokenizer(captions, config.vocabulary)
+    choose_tokenizer(config, captions)
 
     counts = prepare(source, layout.PREPARED, config.data.max_skipped_share, report)
     write_json(layout.PREPARE_METRICS, counts)

@@ -12,11 +12,13 @@ from capsight.data.tokenizer import Tokenizer
 from capsight.files import write_json
 from capsight.models.hardware import choose_hardware
 from capsight.steps import report
+from capsight.steps.starting import open_start
 from capsight.tracking.provenance import provenance_tags
 from capsight.tracking.record import TrainingRecord
 from capsight.tracking.runs import as_text, live_run
 from capsight.tracking.store import open_experiment
 from capsight.training.loggers import Progress
+from capsight.training.starting import continue_from, with_published_weights
 from capsight.training.trainer import train
 from capsight.workspace import checks, layout
 
@@ -29,9 +31,13 @@ def run(config: Config) -> None:
             read_class_folders(Path(task.data))
 
     hardware = choose_hardware(config.runtime.device, config.train.precision)
-    bundle = Bundle.untrained(config, Tokenizer.load(layout.VOCABULARY))
     images, tokens = Shards(layout.PREPARED, "train"), Shards(layout.TOKENS, "train")
-    stream = ExampleStream(images, tokens, config.images, config.train.seed)
+    stream = ExampleStream(images, tokens, config.images, config.train)
+    bundle = Bundle.untrained(config, Tokenizer.load(layout.VOCABULARY), images.classes)
+    if config.start_from:
+        bundle = continue_from(open_start(config.start_from), bundle, config.start_from)
+    elif config.model.backbone.pretrained:
+        bundle = with_published_weights(bundle)
     parameters = sum(parameter.numel() for parameter in bundle.network.parameters())
     report(f"Training {parameters:,} parameters on {stream.epoch_size:,} images ({hardware})")
 

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from capsight.config.documents import apply_overrides, flatten, read_document
+from capsight.config.original import from_original_file, is_original
 from capsight.config.schema import Config
 from capsight.errors import CapsightError, suggestion
 
@@ -28,18 +29,33 @@ def preset_overrides(name: str) -> dict[str, Any]:
     return (preset_overrides(base) if base else {}) | flatten(document)
 
 
-def config_from_presets(
-    presets: Iterable[str], overrides: Mapping[str, Any] | None = None
-) -> Config:
+def config_from_presets(presets: Iterable[str], *overrides: Mapping[str, Any]) -> Config:
     document = Config().model_dump(mode="json")
-    for preset in presets:
-        apply_overrides(document, preset_overrides(preset))
-    apply_overrides(document, overrides or {})
+    for layer in (*map(preset_overrides, presets), *overrides):
+        apply_overrides(document, layer)
     return validate(document, "--set")
+
+
+def file_overrides(path: Path) -> dict[str, Any]:
+    """What a params.yaml, or an original VirTex config, sets: checked, and as dotted keys."""
+    document = read_document(path, keep_comments=True)
+    if not is_original(document):
+        validate(document, path)
+        return flatten(read_document(path))
+    overrides = from_original_file(path)
+    nested: dict[str, Any] = Config().model_dump(mode="json")
+    apply_overrides(nested, overrides)
+    validate(nested, path)
+    return overrides
 
 
 def load_config(path: Path, overrides: Mapping[str, Any] | None = None) -> Config:
     document = read_document(path, keep_comments=True)
+    if is_original(document):
+        raise CapsightError(
+            f"{path}: this is an original VirTex config, whose keys DVC's stages do not know. "
+            "Make a workspace from it with `capsight init DIR --config FILE`."
+        )
     config = validate(document, path)
     if not overrides:
         return config
@@ -67,7 +83,7 @@ def _explain(problem: ErrorDetails, document: Mapping[str, Any], source: str | P
     if problem["type"] == "missing":
         return f"{place}: {dotted}.{problem['loc'][-1]} is required. Add it."
     if problem["type"] == "value_error":
-        return f"{place}: {dotted}: {problem['ctx']['error']}."
+        return ": ".join(filter(None, [place, dotted, f"{problem['ctx']['error']}."]))
     if problem["type"] == "union_tag_not_found":
         return f"{place}: {dotted} needs a kind. Add `kind: captions` or `kind: linear_probe`."
     wanted = problem["msg"].replace("Input should", "It should")

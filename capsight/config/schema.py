@@ -17,12 +17,26 @@ Name = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_-]*$")]
 Location = Annotated[str, Field(min_length=1)]
 AccentRule = Literal["latin", "all", "none"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
+Objective = Literal[
+    "bicaptioning", "captioning", "masked_lm", "token_classification", "multilabel_classification"
+]
 EvalTransform = Literal["smallest_resize", "center_crop", "global_resize", "normalize"]
 Transform = Literal["random_resized_crop", "horizontal_flip", "color_jitter", EvalTransform]
 
 
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class Pinned(Section):
+    """Something from outside the pipeline. DVC sees it change through its digest."""
+
+    path: Location
+    sha256: str = ""
+
+
+class StartConfig(Pinned):
+    backbone_only: bool = Field(default=False, description="else its head and tokenizer too")
 
 
 class ScenesConfig(Section):
@@ -42,6 +56,7 @@ class DataConfig(Section):
         default=0.1, gt=0, lt=1, description="if the data gives no split"
     )
     max_skipped_share: Share = Field(default=0.05, description="fail if more images are unusable")
+    labels: bool = Field(default=False, description="also read COCO's instances*.json")
 
 
 class VocabularyConfig(Section):
@@ -50,6 +65,7 @@ class VocabularyConfig(Section):
         default=False, description="fill up with unused pieces if the corpus is too small"
     )
     strip_accents: AccentRule = Field(default="latin", description="latin, all or none")
+    reuse: Pinned | None = Field(default=None, description="{path, sha256} of a ready tokenizer")
 
 
 class TokenizeConfig(Section):
@@ -81,7 +97,11 @@ class ImagesConfig(Section):
 
 
 class BackboneConfig(Section):
-    name: str = Field(default="resnet50", description="a torchvision CNN, or narrow_resnet8")
+    name: str = Field(
+        default="resnet50", description="a torchvision CNN, timm/NAME, narrow_resnet8 or blind"
+    )
+    pretrained: bool = Field(default=False, description="start from the publisher's weights")
+    frozen: bool = Field(default=False, description="batch norm too")
 
 
 class HeadConfig(Section):
@@ -89,6 +109,7 @@ class HeadConfig(Section):
     width: Count = 2048
     heads: Count = Field(default=32, description="must divide the width")
     feedforward: Count = 8192
+    norm: Literal["post", "pre"] = Field(default="post", description="post or pre")
     dropout: float = Field(default=0.1, ge=0, lt=1)
     init_std: float = Field(
         default=0.02, gt=0, description="a narrow head needs about 1 / sqrt(width)"
@@ -101,10 +122,39 @@ class HeadConfig(Section):
         return self
 
 
+class MaskingConfig(Section):
+    proportion: float = Field(default=0.15, gt=0, le=1, description="of tokens, for masked_lm")
+    mask_probability: Share = 0.85
+    replace_probability: Share = 0.1
+
+    @model_validator(mode="after")
+    def _probabilities_fit(self) -> Self:
+        if self.mask_probability + self.replace_probability > 1 + 1e-9:
+            raise ValueError("mask_probability and replace_probability must add up to 1 or less")
+        return self
+
+
 class ModelConfig(Section):
-    objective: Literal["bicaptioning"] = "bicaptioning"
+    objective: Objective = Field(
+        default="bicaptioning",
+        description="or captioning, masked_lm, token_classification, multilabel_classification",
+    )
+    label_smoothing: float = Field(default=0.0, ge=0, lt=1, description="in training only")
     backbone: BackboneConfig = BackboneConfig()
     head: HeadConfig = HeadConfig()
+    masking: MaskingConfig = MaskingConfig()
+
+    @property
+    def writes_captions(self) -> bool:
+        return self.objective in ("bicaptioning", "captioning")
+
+    @property
+    def classifies(self) -> bool:
+        return self.objective in ("token_classification", "multilabel_classification")
+
+    @property
+    def uses_labels(self) -> bool:
+        return self.objective == "multilabel_classification"
 
 
 class LookaheadConfig(Section):
@@ -154,10 +204,21 @@ class TrainConfig(Section):
     )
     seed: Seed = 0
     precision: Precision = Field(default="auto", description="auto, fp32, bf16 or fp16")
+    cudnn_deterministic: bool = False
+    cudnn_benchmark: bool = True
+    single_caption: bool = Field(default=False, description="one fixed caption per image")
+    percentage: float = Field(default=100.0, gt=0, le=100, description="of the training images")
 
 
 class DecodingConfig(Section):
+    name: Literal["beam_search", "nucleus_sampling"] = Field(
+        default="beam_search", description="or nucleus_sampling"
+    )
     beam_size: Count = 5
+    nucleus_size: float = Field(default=0.9, gt=0, le=1)
+    seed: Seed = Field(default=0, description="of the sampling")
+    max_steps: Count | None = Field(default=None, description="null: the caption limit")
+    prompt: str = Field(default="", description="words that every caption begins with")
 
 
 class CaptionsTask(Section):
@@ -198,6 +259,9 @@ class Config(Section):
         description="Synthetic data, written to data/scenes. With your own data, leave it {}.",
     )
     data: DataConfig = DataConfig()
+    start_from: StartConfig | None = Field(
+        default=None, description="A model to fine-tune: see `capsight init --start-from`."
+    )
     vocabulary: VocabularyConfig = VocabularyConfig()
     tokenize: TokenizeConfig = TokenizeConfig()
     images: ImagesConfig = ImagesConfig()
@@ -213,3 +277,11 @@ class Config(Section):
     runtime: RuntimeConfig = Field(
         default=RuntimeConfig(), description="Changing these reruns nothing."
     )
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        if self.model.uses_labels and not self.data.labels:
+            raise ValueError("multilabel_classification needs labels. Set data.labels to true")
+        if self.start_from and self.model.backbone.pretrained:
+            raise ValueError("start_from and model.backbone.pretrained both give weights. Drop one")
+        return self

@@ -1,7 +1,8 @@
-"""Decodes any image to upright 8-bit RGB."""
+"""Finds images, and decodes any of them to upright 8-bit RGB."""
 
 import io
 import os
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -9,6 +10,22 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from capsight.errors import CapsightError
 
 ImageInput = str | os.PathLike[str] | bytes | Image.Image
+# Not all that Pillow registers, which includes .pdf and .h5.
+_SUFFIXES = {
+    ".avif",
+    ".bmp",
+    ".gif",
+    ".jfif",
+    ".jpe",
+    ".jpeg",
+    ".jpg",
+    ".pgm",
+    ".png",
+    ".ppm",
+    ".tif",
+    ".tiff",
+    ".webp",
+}
 
 
 class UnreadableImageError(CapsightError):
@@ -18,6 +35,21 @@ class UnreadableImageError(CapsightError):
 
     def __str__(self) -> str:
         return f"{self.name}: {self.cause}. Replace or remove it."
+
+
+def is_image_name(name: PurePosixPath) -> bool:
+    is_litter = any(part.startswith((".", "__MACOSX")) for part in name.parts)
+    return not is_litter and name.suffix.lower() in _SUFFIXES
+
+
+def images_under(folder: Path) -> list[PurePosixPath]:
+    """Relative to the folder, and sorted."""
+    names = (
+        PurePosixPath(Path(parent, file).relative_to(folder).as_posix())
+        for parent, _, files in os.walk(folder, followlinks=True)
+        for file in files
+    )
+    return sorted(filter(is_image_name, names))
 
 
 def open_image(source: ImageInput, name: str | None = None) -> Image.Image:

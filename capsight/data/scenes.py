@@ -75,16 +75,23 @@ def _write_captioned(
     (folder / split).mkdir(parents=True, exist_ok=True)
     images: list[dict[str, Any]] = []
     annotations: list[dict[str, Any]] = []
+    instances: list[dict[str, Any]] = []
     for _ in range(count):
         alone = split == "train" and len(images) % _ALONE_ONE_IN == 0
         things, captions = _single(random) if alone else _pair(random, held_out=split == "val")
         image_id, name = len(images), f"{len(images):06}.png"
         _draw(things, size, random).save(folder / split / name)
         images.append({"id": image_id, "file_name": name, "width": size, "height": size})
+        for thing, _, _ in things:
+            category = SHAPES.index(thing.shape) + 1
+            instances.append({"id": len(instances), "image_id": image_id, "category_id": category})
         for caption in captions:
             annotations.append({"id": len(annotations), "image_id": image_id, "caption": caption})
     dataset = {"info": {"description": "generated"}, "images": images, "annotations": annotations}
     write_json(folder / "annotations" / f"captions_{split}.json", dataset)
+    categories = [{"id": number, "name": shape} for number, shape in enumerate(SHAPES, start=1)]
+    dataset |= {"annotations": instances, "categories": categories}
+    write_json(folder / "annotations" / f"instances_{split}.json", dataset)
 
 
 def _write_labelled(folder: Path, count: int, size: int, random: np.random.Generator) -> None:

@@ -34,7 +34,9 @@ class Shards:
     """One split's rows, by index. A shard is mapped when first touched; no row is kept."""
 
     def __init__(self, folder: Path, split: str) -> None:
-        entries = read_manifest(folder)["splits"][split]
+        manifest = read_manifest(folder)
+        entries = manifest["splits"][split]
+        self.classes: list[str] = manifest.get("classes", [])
         self._paths = [folder / entry["file"] for entry in entries]
         self._starts = [0, *accumulate(entry["rows"] for entry in entries)]
         self._mapped: dict[int, pa.RecordBatch] = {}

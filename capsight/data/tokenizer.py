@@ -9,7 +9,7 @@ from pathlib import Path
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 
 from capsight.config.schema import AccentRule, VocabularyConfig
-from capsight.config.tokens import END, SPECIAL_PIECES, START
+from capsight.config.tokens import END, SPECIAL_PIECES, START, UNKNOWN
 from capsight.data.text import mirror_caption, normalize_caption
 from capsight.errors import CapsightError
 from capsight.files import read_bytes, read_versioned, write_atomically, write_json
@@ -21,7 +21,7 @@ _LONGEST_WORD = 1000
 
 class Tokenizer:
     def __init__(self, model: bytes, strip_accents: AccentRule) -> None:
-        self._model = model
+        self.model_file = model
         self._pieces = SentencePieceProcessor(model_proto=model)
         self.strip_accents = strip_accents
 
@@ -35,11 +35,23 @@ class Tokenizer:
         """Start token, text, end token. A long caption is cut before its end token."""
         return [START, *self._pieces.encode(self.normalize(caption))[: max_length - 2], END]
 
+    def encode_prompt(self, prompt: str) -> list[int]:
+        tokens = self._pieces.encode(self.normalize(prompt))
+        if UNKNOWN in tokens:
+            raise CapsightError(
+                f"The prompt {prompt!r} has characters that were in no training caption. Reword it."
+            )
+        return tokens
+
+    def piece(self, token: int) -> str:
+        """As text, with a space before it if it begins a word."""
+        return self._pieces.id_to_piece(token).replace("\u2581", " ")
+
     def decode(self, tokens: Sequence[int]) -> str:
         return self._pieces.decode(list(tokens))
 
     def save(self, folder: Path) -> None:
-        write_atomically(folder / _MODEL, self._model)
+        write_atomically(folder / _MODEL, self.model_file)
         settings = {"format_version": FORMAT_VERSION, "strip_accents": self.strip_accents}
         write_json(folder / _SETTINGS, settings)
 

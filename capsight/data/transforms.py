@@ -11,8 +11,6 @@ from torchvision.transforms import functional
 
 from capsight.config.schema import EvalTransform, ImagesConfig, Section
 
-IMAGENET_MEAN = (0.485, 0.456, 0.406)
-IMAGENET_STD = (0.229, 0.224, 0.225)
 _FILTER = Image.Resampling.BILINEAR
 _WIDEST_ASPECT = 4 / 3
 _JITTER_PROBABILITY = 0.8
@@ -29,8 +27,8 @@ class Preprocessing(Section):
 
     size: int
     transforms: tuple[EvalTransform, ...]
-    mean: tuple[float, float, float] = IMAGENET_MEAN
-    std: tuple[float, float, float] = IMAGENET_STD
+    mean: tuple[float, float, float]
+    std: tuple[float, float, float]
 
     def resize(self, image: Image.Image) -> Image.Image:
         for name in self.transforms:

@@ -17,7 +17,7 @@ _HEAD = (
     "<!doctype html><meta charset=utf-8><title>Sample captions</title>"
     "<style>body{font:15px sans-serif;background:#fff}"
     "td,th{padding:6px 14px;text-align:left}</style>"
-    "<table><tr><th>Image<th>The model's caption<th>References\n"
+    "<table><tr><th>Image<th>The model says<th>References\n"
 )
 
 

@@ -1,4 +1,4 @@
-"""A bundle as an MLflow model: encoded images in; captions and embeddings out."""
+"""A bundle as an MLflow model: encoded images in; embeddings out, and captions if it writes any."""
 
 import shutil
 import tempfile
@@ -14,18 +14,13 @@ from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, Schema
 from mlflow.types.schema import Array, DataType
 
-import capsight
+from capsight.bundle import Bundle, read_header
+from capsight.inference import Model
+from capsight.models.catalog import is_timm
 
-_SIGNATURE = ModelSignature(
-    inputs=Schema([ColSpec(DataType.binary, "image")]),
-    outputs=Schema(
-        [
-            ColSpec(DataType.string, "caption"),
-            ColSpec(DataType.double, "log_prob"),
-            ColSpec(Array(DataType.float), "embedding"),
-        ]
-    ),
-)
+_INPUTS = Schema([ColSpec(DataType.binary, "image")])
+_CAPTION = [ColSpec(DataType.string, "caption"), ColSpec(DataType.double, "log_prob")]
+_EMBEDDING = ColSpec(Array(DataType.float), "embedding")
 _LIBRARIES = (
     "mlflow",
     "numpy",
@@ -39,15 +34,18 @@ _LIBRARIES = (
 
 
 class _Predictor:
-    def __init__(self, bundle: str) -> None:
-        self._model = capsight.load(bundle)
+    def __init__(self, folder: str) -> None:
+        bundle = Bundle.load(Path(folder))
+        self._model = Model(bundle)
+        self._writes_captions = bundle.network.architecture.model.writes_captions
 
     def predict(self, model_input: pd.DataFrame, params: Any = None) -> pd.DataFrame:
         images = [bytes(image) for image in model_input["image"]]
-        table = pd.DataFrame(
-            self._model.caption_with_scores(images), columns=["caption", "log_prob"]
-        )
-        return table.assign(embedding=list(self._model.embed(images)))
+        table = pd.DataFrame({"embedding": list(self._model.embed(images))})
+        if not self._writes_captions:
+            return table
+        captions = self._model.caption_with_scores(images)
+        return pd.DataFrame(captions, columns=["caption", "log_prob"]).join(table)
 
 
 def _load_pyfunc(data_path: str) -> _Predictor:
@@ -57,6 +55,9 @@ def _load_pyfunc(data_path: str) -> _Predictor:
 
 def log_bundle(bundle: Path, run_id: str) -> str:
     """Log the bundle to the run, with the code that reads it. Gives the model's address."""
+    model = read_header(bundle).architecture.model
+    outputs = Schema([*(_CAPTION if model.writes_captions else []), _EMBEDDING])
+    libraries = [*_LIBRARIES, *(["timm"] if is_timm(model.backbone.name) else [])]
     # Given an example, MLflow would load and run the whole model again while registering it.
     warnings.filterwarnings("ignore", message=".*An input example was not provided")
     with tempfile.TemporaryDirectory() as scratch, mlflow.start_run(run_id=run_id):
@@ -65,8 +66,8 @@ def log_bundle(bundle: Path, run_id: str) -> str:
             loader_module=__name__,
             data_path=str(bundle),
             code_paths=[str(_copy_package(Path(scratch)))],
-            signature=_SIGNATURE,
-            pip_requirements=[f"{name}=={version(name).split('+')[0]}" for name in _LIBRARIES],
+            signature=ModelSignature(_INPUTS, outputs),
+            pip_requirements=[f"{name}=={version(name).split('+')[0]}" for name in libraries],
         ).model_uri
 
 

@@ -14,7 +14,8 @@ from capsight.data.preparing import usable_cores
 from capsight.data.sampling import ExampleStream
 from capsight.data.transforms import stack_pixels
 from capsight.errors import CapsightError
-from capsight.models.targets import Targets, caption_targets
+from capsight.models.architecture import Architecture
+from capsight.models.targets import Annotation, Targets, make_targets
 
 Item = TypeVar("Item")
 
@@ -26,7 +27,10 @@ class MicroBatch(NamedTuple):
 
 
 class TrainingBatches:
-    def __init__(self, stream: ExampleStream, config: TrainConfig) -> None:
+    def __init__(
+        self, stream: ExampleStream, config: TrainConfig, architecture: Architecture
+    ) -> None:
+        self._architecture = architecture
         self._stream, self._size = stream, config.batch_size
         # Batch norm needs two images, so no pass gets one alone.
         self._passes = min(math.ceil(self._size / config.micro_batch_size), self._size // 2)
@@ -37,7 +41,8 @@ class TrainingBatches:
         for part in np.array_split(positions, self._passes):
             examples = [self._stream.example(position) for position in part.tolist()]
             pixels = stack_pixels([example.image for example in examples])
-            batch.append(MicroBatch(pixels, caption_targets([e.tokens for e in examples])))
+            notes = [Annotation(e.tokens, e.labels, e.seed) for e in examples]
+            batch.append(MicroBatch(pixels, make_targets(self._architecture, notes)))
         return batch
 
 

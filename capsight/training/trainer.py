@@ -51,13 +51,19 @@ def train(
 ) -> None:
     """Train the bundle's network in place."""
     device, runtime, steps = hardware.device, config.runtime, config.train.steps
-    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.deterministic = config.train.cudnn_deterministic
+    # Benchmarking may pick other kernels on another run, which would undo determinism.
+    torch.backends.cudnn.benchmark = (
+        config.train.cudnn_benchmark and not config.train.cudnn_deterministic
+    )
     torch.manual_seed(config.train.seed)
     network = bundle.network.place(device).train()
     optimizer = Optimizer(network, config.optimizer, steps, hardware)
     image_pass = ImagePass(bundle.preprocessing, runtime, device)
     workers = choose_workers(runtime.workers, device)
-    batches = prefetch(TrainingBatches(stream, config.train), steps, workers, device)
+    batches = prefetch(
+        TrainingBatches(stream, config.train, network.architecture), steps, workers, device
+    )
 
     window = _Window(config.train.batch_size)
     for step, batch in enumerate(batches, start=1):

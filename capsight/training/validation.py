@@ -7,8 +7,20 @@ from torch import Tensor
 
 from capsight.bundle import Bundle
 from capsight.data.shards import Shards
-from capsight.models.targets import caption_targets
+from capsight.models.targets import Annotation, make_targets
 from capsight.training.image_pass import ImagePass
+
+
+def annotations(bundle: Bundle, shards: Shards, row: int) -> list[Annotation]:
+    """All that an image is scored on. Masks are fixed, so that any two runs can be compared."""
+    architecture = bundle.network.architecture
+    if architecture.model.uses_labels:
+        return [Annotation([], shards.value(row, "labels"), (row,))]
+    tokenizer = bundle.require_tokenizer()
+    return [
+        Annotation(tokenizer.encode(caption, architecture.max_length), [], (row, number))
+        for number, caption in enumerate(shards.value(row, "captions"))
+    ]
 
 
 class ValidationLoss:
@@ -20,19 +32,17 @@ class ValidationLoss:
         self._terms = 0
 
     def add(self, rows: range, feature_map: Tensor) -> None:
-        network, tokenizer = self._bundle.network, self._bundle.tokenizer
-        owners, captions = [], []
-        for owner, row in enumerate(rows):
-            for caption in self._shards.value(row, "captions"):
-                owners.append(owner)
-                captions.append(tokenizer.encode(caption, network.architecture.max_length))
-        targets = caption_targets(captions).to(feature_map.device)
+        network = self._bundle.network
+        notes = [annotations(self._bundle, self._shards, row) for row in rows]
+        owners = [owner for owner, own in enumerate(notes) for _ in own]
+        targets = make_targets(network.architecture, [note for own in notes for note in own])
+        targets = targets.to(feature_map.device)
         for name, loss_sum in network.loss_sums(feature_map[owners], targets).items():
             self._sums[name] += loss_sum.item()
         self._terms += targets.terms
 
     def result(self) -> dict[str, float]:
-        parts = {f"loss_{name}": total / self._terms for name, total in self._sums.items()}
+        parts = {f"loss_{name}": total / max(1, self._terms) for name, total in self._sums.items()}
         return {"loss": sum(parts.values()), **parts}
 
 

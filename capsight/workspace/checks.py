@@ -4,8 +4,9 @@ from pathlib import Path
 
 from capsight.config.schema import Config
 from capsight.errors import CapsightError
-from capsight.models.catalog import check_backbone_name
+from capsight.models.catalog import check_backbone
 from capsight.workspace import layout
+from capsight.workspace.environment import is_registry_address
 
 
 def check_source(root: Path, config: Config) -> None:
@@ -15,7 +16,11 @@ def check_source(root: Path, config: Config) -> None:
 def check_training_and_evaluation(root: Path, config: Config) -> None:
     for name, task in config.evaluate.items():
         _require(root, config, f"evaluate.{name}.data", task.data)
-    check_backbone_name(config.model.backbone.name)
+    if config.vocabulary.reuse:
+        _require(root, config, "vocabulary.reuse.path", config.vocabulary.reuse.path)
+    if config.start_from and not is_registry_address(config.start_from.path):
+        _require(root, config, "start_from.path", config.start_from.path)
+    check_backbone(config.model.backbone)
 
 
 def _require(root: Path, config: Config, key: str, location: str) -> None:

@@ -37,6 +37,10 @@ def tracking_uri(root: Path) -> str:
     return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{root / layout.MLFLOW_DATABASE}"
 
 
+def is_registry_address(model: str) -> bool:
+    return model.startswith("models:/")
+
+
 def without_credentials(uri: str) -> str:
     parts = urlsplit(uri)
     if not parts.netloc:

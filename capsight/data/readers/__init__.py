@@ -4,6 +4,7 @@ from pathlib import Path
 
 from capsight.config.schema import DataConfig
 from capsight.data.readers import coco, flickr
+from capsight.data.readers.coco_labels import add_labels
 from capsight.data.samples import Source, stable_fraction
 from capsight.errors import CapsightError
 
@@ -39,6 +40,8 @@ def detect_format(config: DataConfig) -> str:
 
 def read_captioned(config: DataConfig) -> Source:
     source = _FORMATS[detect_format(config)][1](Path(config.path))
+    if config.labels:
+        add_labels(source, Path(config.path))
     if "val" not in source.splits:
         _hold_out_validation(source, config.validation_share)
     for split in ("train", "val"):

@@ -1,13 +1,11 @@
 """Labelled images as `train/CLASS/IMAGE` and `test/CLASS/IMAGE`, in a folder or a tar file."""
 
-import os
 import tarfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-from PIL import Image
-
+from capsight.data.images import images_under, is_image_name
 from capsight.data.samples import Sample, Source
 from capsight.errors import CapsightError
 
@@ -42,15 +40,8 @@ def read_class_folders(path: Path) -> Source:
     return Source("class_folders", splits, classes)
 
 
-def _is_image(name: PurePosixPath) -> bool:
-    is_litter = any(part.startswith((".", "__MACOSX")) for part in name.parts)
-    return not is_litter and name.suffix.lower() in Image.registered_extensions()
-
-
 def _folder_entries(folder: Path) -> Iterator[tuple[PurePosixPath, Path | bytes]]:
-    for parent, _, files in os.walk(folder, followlinks=True):
-        relative = PurePosixPath(Path(parent).relative_to(folder).as_posix())
-        yield from ((relative / f, Path(parent, f)) for f in files if _is_image(relative / f))
+    return ((name, folder / name) for name in images_under(folder))
 
 
 def _tar_entries(path: Path) -> Iterator[tuple[PurePosixPath, Path | bytes]]:
@@ -58,7 +49,11 @@ def _tar_entries(path: Path) -> Iterator[tuple[PurePosixPath, Path | bytes]]:
         with tarfile.open(path) as archive:
             for member in archive:
                 name = PurePosixPath(member.name)
-                if member.isfile() and _is_image(name) and (file := archive.extractfile(member)):
+                if (
+                    member.isfile()
+                    and is_image_name(name)
+                    and (file := archive.extractfile(member))
+                ):
                     yield name, file.read()
     except (tarfile.TarError, EOFError, OSError, zlib.error) as error:
         raise CapsightError(f"{path}: this is not a whole tar file. {_LAYOUT}") from error

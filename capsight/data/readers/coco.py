@@ -4,6 +4,7 @@ import contextlib
 import io
 from collections import Counter
 from pathlib import Path
+from typing import TypeVar
 
 from pycocotools.coco import COCO
 from pydantic import TypeAdapter, ValidationError
@@ -14,8 +15,10 @@ from capsight.data.samples import Problem, Source
 from capsight.errors import CapsightError
 from capsight.files import read_json
 
+_Shape = TypeVar("_Shape")
 
-class _Image(TypedDict):
+
+class CocoImage(TypedDict):
     id: int | str
     file_name: str
 
@@ -26,7 +29,7 @@ class _Annotation(TypedDict):
 
 
 class _Captions(TypedDict):
-    images: list[_Image]
+    images: list[CocoImage]
     annotations: list[_Annotation]
 
 
@@ -35,7 +38,7 @@ def caption_files(folder: Path) -> list[Path]:
     return [path for path in files if "test" not in path.stem]
 
 
-def read(folder: Path) -> Source:
+def files_by_split(folder: Path) -> dict[str, Path]:
     files: dict[str, Path] = {}
     for path in caption_files(folder):
         split = "val" if "val" in path.stem and "train" not in path.stem else "train"
@@ -45,11 +48,24 @@ def read(folder: Path) -> Source:
                 "Move one of them away."
             )
         files[split] = path
+    # A lone file is all the data there is, whatever it is called.
+    return {"train": files["val"]} if set(files) == {"val"} else files
+
+
+def read(folder: Path) -> Source:
     source = Source("coco")
-    for split, path in files.items():
-        # A lone file is all the data there is, whatever it is called.
-        _read_split(source, split if len(files) > 1 else "train", folder, path)
+    for split, path in files_by_split(folder).items():
+        _read_split(source, split, folder, path)
     return source
+
+
+def read_checked(path: Path, shape: type[_Shape], needs: str) -> _Shape:
+    try:
+        return TypeAdapter(shape).validate_python(read_json(path))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = ".".join(str(part) for part in problem["loc"][:3]) or "top level"
+        raise CapsightError(f"{path}, {place}: {problem['msg']}. It needs {needs}.") from error
 
 
 def _read_split(source: Source, split: str, folder: Path, path: Path) -> None:
@@ -73,15 +89,8 @@ def _read_split(source: Source, split: str, folder: Path, path: Path) -> None:
 
 
 def _index(path: Path) -> COCO:
-    try:
-        dataset = TypeAdapter(_Captions).validate_python(read_json(path))
-    except ValidationError as error:
-        problem = error.errors()[0]
-        place = ".".join(str(part) for part in problem["loc"][:3]) or "top level"
-        raise CapsightError(
-            f"{path}, {place}: {problem['msg']}. COCO captions need `images` (id, file_name) "
-            "and `annotations` (image_id, caption)."
-        ) from error
+    needs = "`images` (id, file_name) and `annotations` (image_id, caption)"
+    dataset = read_checked(path, _Captions, needs)
     for image_id, uses in Counter(image["id"] for image in dataset["images"]).most_common(1):
         if uses > 1:
             raise CapsightError(f"{path}: {uses} images have id {image_id!r}. Make ids unique.")

@@ -1,0 +1,3 @@
+# The language-only control.
+model:
+  backbone: {name: blind}

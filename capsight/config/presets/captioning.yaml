@@ -1,0 +1,3 @@
+# Task ablation: the forward decoder alone.
+model:
+  objective: captioning

@@ -1,0 +1,4 @@
+# Depth ablation.
+extends: width1024
+model:
+  head: {layers: 3}

@@ -1,0 +1,3 @@
+# Task ablation: fill in masked tokens.
+model:
+  objective: masked_lm

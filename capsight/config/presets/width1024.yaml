@@ -1,0 +1,3 @@
+# Width ablation.
+model:
+  head: {width: 1024, heads: 16, feedforward: 4096}

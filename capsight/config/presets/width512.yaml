@@ -1,0 +1,3 @@
+# Width ablation.
+model:
+  head: {width: 512, heads: 8, feedforward: 2048}

@@ -1,0 +1,3 @@
+# Width ablation.
+model:
+  head: {width: 768, heads: 12, feedforward: 3072}

@@ -1,0 +1,11 @@
+"""All that is needed to build a network again."""
+
+from capsight.config.schema import ModelConfig, Section
+
+
+class Architecture(Section):
+    model: ModelConfig
+    vocabulary_size: int
+    """The head's outputs: pieces, or classes. 0 for a backbone with no head."""
+    max_length: int
+    image_size: int
