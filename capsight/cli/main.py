@@ -35,10 +35,15 @@ def _parser() -> argparse.ArgumentParser:
         action="append",
         default=[],
         metavar="NAME",
-        help="scenes (the default), small (the default with --data), flickr8k or coco",
+        help="scenes (the default), small (the default with --data), flickr8k or coco; "
+        "give it again to add an ablation, such as masked_lm",
     )
     init.add_argument("--data", metavar="PATH", help="folder of captioned images")
     init.add_argument("--probe", metavar="PATH", help="labelled images for the linear probe")
+    init.add_argument(
+        "--config", metavar="YAML", help="an original VirTex config, or a params.yaml"
+    )
+    init.add_argument("--start-from", metavar="MODEL", help="fine-tune this bundle or version")
     add_set(init, "write this value to params.yaml")
 
     run = command("run", "run the pretrain flow in this workspace")
@@ -48,6 +53,45 @@ def _parser() -> argparse.ArgumentParser:
     up = command("up", "start Prefect, the deployment and the MLflow UI, until Ctrl-C")
     up.add_argument("--prefect-port", type=int, metavar="PORT", help="default: 4200 if it is free")
     up.add_argument("--mlflow-port", type=int, metavar="PORT", help="default: 5000 if it is free")
+
+    def add_model(to: argparse.ArgumentParser, images: bool) -> None:
+        to.add_argument("model", metavar="MODEL", help="a bundle folder, or models:/NAME@ALIAS")
+        if images:
+            to.add_argument("images", nargs="+", metavar="IMAGE", help="files and folders")
+            to.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
+
+    caption = command("caption", "caption images")
+    add_model(caption, images=True)
+    method = caption.add_mutually_exclusive_group()
+    method.add_argument("--beam-size", type=int, default=5, metavar="N", help="default: 5")
+    method.add_argument("--nucleus-size", type=float, metavar="P", help="sample instead, e.g. 0.9")
+    caption.add_argument("--seed", type=int, default=0, help="of the sampling")
+    caption.add_argument("--prompt", default="", metavar="TEXT", help="the captions' first words")
+    caption.add_argument("--max-steps", type=int, metavar="N", help="most tokens to write")
+    caption.add_argument("--attention", metavar="DIR", help="draw where each word looked")
+    add_json(caption)
+
+    embed = command("embed", "write pooled features, in the order given")
+    add_model(embed, images=True)
+    embed.add_argument("--out", required=True, metavar="FILE.npy")
+    add_json(embed)
+
+    bring = command("import", "make a bundle from original VirTex, torchvision or timm weights")
+    bring.set_defaults(command="import_")
+    bring.add_argument("checkpoint", metavar="CHECKPOINT")
+    bring.add_argument("--out", required=True, metavar="DIR")
+    bring.add_argument("--config", metavar="YAML", help="default: read from the weights' shapes")
+    bring.add_argument("--tokenizer", metavar="FILE", help="the SentencePiece model")
+    add_set(bring, "what the weights cannot say, such as model.backbone.name=timm/NAME")
+    add_json(bring)
+
+    export = command("export", "write a model for another library")
+    add_model(export, images=False)
+    export.add_argument(
+        "--format", required=True, choices=("torchvision", "detectron2", "virtex", "onnx")
+    )
+    export.add_argument("--out", required=True, metavar="PATH")
+    add_json(export)
 
     stage = command("stage", "run one stage, as dvc.yaml does")
     stage.add_argument("name", choices=STAGES)

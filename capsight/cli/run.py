@@ -61,16 +61,19 @@ def _summary(results: dict[str, Any], servers: Addresses | None) -> str:
                 f"the same backbone untrained {metrics['top1_untrained']:.1%}"
             )
             continue
-        lines.append(
-            f"{task}: validation loss {metrics['loss']:.3f}, CIDEr-D {metrics['cider_d']:.3f}, "
+        lines.append(f"{task}: validation loss {metrics['loss']:.3f}")
+        folder = layout.EVALUATION / task
+        samples.append(f"Pictures   {folder / 'samples.html'}")
+        if "cider_d" not in metrics:
+            continue
+        lines[-1] += (
+            f", CIDEr-D {metrics['cider_d']:.3f}, "
             f"{metrics['exact_match']:.1%} equal to a reference word for word"
         )
-        folder = layout.EVALUATION / task
         for entry in read_json(folder / "predictions.json")[:3]:
             lines.append(f"  {entry['image']}  said:  {entry['caption']}")
             truth = max(entry["references"], key=lambda text: _likeness(text, entry["caption"]))
             lines.append(f"  {' ' * len(entry['image'])}  truth: {truth}")
-        samples.append(f"Pictures   {folder / 'samples.html'}")
     page = f"/#/experiments/{results['experiment_id']}/runs/{results['run_id']}"
     record = servers.mlflow_ui + page if servers else "capsight up"
     return "\n".join(

@@ -1,0 +1,21 @@
+"""`capsight export`."""
+
+import json
+from argparse import Namespace
+from pathlib import Path
+
+from capsight.interchange.exporting import export
+from capsight.opening import open_bundle
+
+
+def run(arguments: Namespace) -> None:
+    bundle = open_bundle(arguments.model).bundle
+    files = [str(path) for path in export(bundle, arguments.format, Path(arguments.out))]
+    preprocessing = bundle.preprocessing
+    if arguments.json:
+        print(json.dumps({"files": files, "preprocessing": preprocessing.model_dump()}, indent=2))
+        return
+    scaling = "scaled to 0..1"
+    if "normalize" in preprocessing.transforms:
+        scaling += f", mean {preprocessing.mean}, deviation {preprocessing.std}"
+    print(f"Wrote {', '.join(files)}.\nInput: RGB, {preprocessing.size} pixels, {scaling}.")

@@ -1,0 +1,1 @@
+"""Weights in from other libraries, and out to them."""
