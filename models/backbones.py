@@ -92,7 +92,8 @@ def feature_size(backbone: nn.Module, image_size: int) -> int:
             channels = backbone.eval()(torch.zeros(1, 3, image_size, image_size)).shape[1]
     except (RuntimeError, AssertionError) as error:
         raise CapsightError(
-            f"images.size is {image_size}, which this backbone cannot take ({error}). Try 224."
+            f"images.resolution is {image_size}, which this backbone cannot take ({error}). "
+            "Try 224."
         ) from error
     backbone.train(was_training)
     return channels
@@ -106,7 +107,10 @@ def _body(classifier: nn.Module) -> nn.Module:
     body = OrderedDict((name, part) for name, part in children if name not in AUXILIARY_PARTS)
     if isinstance(classifier, torchvision.models.DenseNet):
         body["relu"] = nn.ReLU()  # It has this one in `forward` only.
-    return nn.Sequential(body)
+    backbone = nn.Sequential(body)
+    # Saved with the state dict; without it, torchvision takes an MNASNet for an older design.
+    backbone._version = classifier._version
+    return backbone
 
 
 def pool(feature_map: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ class TimmBackbone(nn.Module):
             )
         except (AssertionError, TypeError) as error:
             raise CapsightError(
-                f"images.size is {image_size}, which {name} cannot take ({error}). "
+                f"images.resolution is {image_size}, which {name} cannot take ({error}). "
                 f"Try {self.description['input_size'][-1]}."
             ) from error
 

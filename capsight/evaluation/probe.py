@@ -34,14 +34,21 @@ class LinearClassifier:
     def __init__(self, train: Labelled, classes: int) -> None:
         self._mean = train.features.mean(dim=0)
         self._std = train.features.std(dim=0, correction=0).clamp(min=1e-6)
-        self._train = Labelled(self._standardize(train.features), train.labels)
-        self._weight = train.features.new_zeros(classes, len(self._mean), requires_grad=True)
-        self._bias = train.features.new_zeros(classes, requires_grad=True)
+        standard = (train.features - self._mean) / self._std
+        variances, axes = torch.linalg.eigh((standard.T @ standard).double() / len(standard))
+        self._variances, self._axes = variances.clamp(min=0).float(), axes.float()
+        self._train = Labelled(standard @ self._axes, train.labels)
+        self._weight = standard.new_zeros(classes, len(self._mean))
+        self._bias = standard.new_zeros(classes, requires_grad=True)
 
     def fit(self, l2: float) -> "LinearClassifier":
         """Minimise mean cross-entropy + l2 / 2 * |weight|^2, starting from the last fit."""
+        # Pooled features are so correlated that L-BFGS stalls. Scaling each principal axis by
+        # its curvature leaves the optimum where it is, and brings it within reach.
+        scale = (self._variances / len(self._bias) + l2).rsqrt()
+        scaled = (self._weight / scale).requires_grad_()
         solver = torch.optim.LBFGS(
-            [self._weight, self._bias],
+            [scaled, self._bias],
             max_iter=_MAX_ITERATIONS,
             history_size=20,
             tolerance_change=1e-7,
@@ -50,21 +57,21 @@ class LinearClassifier:
 
         def objective() -> Tensor:
             solver.zero_grad()
-            logits = linear(self._train.features, self._weight, self._bias)
-            loss = cross_entropy(logits, self._train.labels) + l2 / 2 * self._weight.square().sum()
+            weight = scaled * scale
+            logits = linear(self._train.features, weight, self._bias)
+            loss = cross_entropy(logits, self._train.labels) + l2 / 2 * weight.square().sum()
             loss.backward()
             return loss.detach()
 
         solver.step(objective)
+        self._weight = scaled.detach() * scale
         return self
 
     @torch.no_grad()
     def accuracy(self, data: Labelled) -> float:
-        logits = linear(self._standardize(data.features), self._weight, self._bias)
+        standard = (data.features - self._mean) / self._std
+        logits = linear(standard, self._weight @ self._axes.T, self._bias)
         return (logits.argmax(dim=1) == data.labels).sum().item() / len(data.labels)
-
-    def _standardize(self, features: Tensor) -> Tensor:
-        return (features - self._mean) / self._std
 
 
 def choose_l2(train: Labelled, classes: int, grid: Sequence[float]) -> float:

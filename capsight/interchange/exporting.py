@@ -47,7 +47,9 @@ def _refuse(bundle: Bundle, consumer: str) -> CapsightError:
 
 def _backbone_state(bundle: Bundle) -> State:
     state = library_module(bundle.network.backbone).state_dict()
-    return {name: tensor.contiguous() for name, tensor in state.items()}
+    # In place, to keep the modules' versions, which ride on this very dict.
+    state.update({name: tensor.contiguous() for name, tensor in state.items()})
+    return state
 
 
 def _saved(content: Any) -> bytes:
@@ -94,7 +96,7 @@ def _virtex(bundle: Bundle, path: Path) -> Files:
         "model.backbone.pretrained": False,
         "data.labels": architecture.model.uses_labels,
         "tokenize.max_length": architecture.max_length,
-        "images.size": architecture.image_size,
+        "images.resolution": architecture.image_size,
     }
     document = to_original_document(config_from_presets([], settings), network.feature_size)
     document["DATA"]["VOCAB_SIZE"] = architecture.vocabulary_size

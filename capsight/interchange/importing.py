@@ -63,7 +63,7 @@ def _import_whole(
     # No data is read here, so a multi-label model needs no labels.
     config = config_from_presets([], settings, overrides, {"data.labels": True})
     sized = [state[name] for name in (WORDS, "textual.output.weight") if name in state]
-    outputs = len(sized[0]) if sized and sized[0].ndim else config.vocabulary.size
+    outputs = len(sized[0]) if sized and sized[0].ndim else config.vocabulary.pieces
     bundle = Bundle.blank(config, outputs)
 
     network = bundle.network.eval()
@@ -94,7 +94,7 @@ def _import_backbone(path: Path, state: State, settings: dict[str, Any]) -> Bund
         description = timm_description(name)
         classifier = description["classifier"] or ()
         state = _without(state, (classifier,) if isinstance(classifier, str) else classifier)
-        defaults["images.size"] = description["input_size"][-1]
+        defaults["images.resolution"] = description["input_size"][-1]
     else:
         state = _without(state, (*CLASSIFIER_PARTS, *AUXILIARY_PARTS))
         state = {_OLD_DENSENET_NAME.sub(r"\1\2", key): tensor for key, tensor in state.items()}
