@@ -17,7 +17,7 @@ stages:
   vocabulary:
     cmd: capsight stage vocabulary
     deps: [artifacts/prepared]
-    params: [vocabulary]
+    params: [vocabulary, start_from]
     outs: [artifacts/vocabulary]
 
   tokenize:
@@ -29,7 +29,7 @@ stages:
   pretrain:
     cmd: capsight stage pretrain
     deps: [artifacts/prepared, artifacts/vocabulary, artifacts/tokens]
-    params: [tokenize, images, model, optimizer, train]
+    params: [start_from, tokenize, images, model, optimizer, train]
     outs: [artifacts/model, artifacts/training]
     metrics: [artifacts/pretrain.json]
 

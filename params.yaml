@@ -4,7 +4,7 @@ generate:
     train_images: 4000
     val_images: 300
     probe_images: 600           # in each of the probe's two splits
-    size: 48                    # pixels
+    resolution: 48              # pixels
     seed: 0
 
 data:
@@ -12,32 +12,45 @@ data:
   format: auto                  # auto, coco or flickr
   validation_share: 0.1         # if the data gives no split
   max_skipped_share: 0.05       # fail if more images are unusable
+  labels: false                 # also read COCO's instances*.json
+
+# A model to fine-tune: see `capsight init --start-from`.
+start_from: null
 
 vocabulary:
-  size: 100                     # BPE pieces, four special ones included
+  pieces: 100                   # its size, four special pieces included
   pad: false                    # fill up with unused pieces if the corpus is too small
   strip_accents: latin          # latin, all or none
+  reuse: null                   # {path, sha256} of a ready tokenizer
 
 tokenize:
   max_length: 30                # tokens, start and end included
 
 images:
-  size: 48                      # side of the square that the backbone sees
+  resolution: 48                # side of the square that the backbone sees
   train_transforms: [global_resize, horizontal_flip, normalize]
   eval_transforms: [smallest_resize, center_crop, normalize]
   min_crop_area: 0.2            # of random_resized_crop
 
 model:
-  objective: bicaptioning
+  objective: bicaptioning       # or captioning, masked_lm, token_classification, multilabel_classification
+  label_smoothing: 0.0          # in training only
   backbone:
-    name: narrow_resnet8        # a torchvision CNN, or narrow_resnet8
+    name: narrow_resnet8        # a torchvision CNN, timm/NAME, narrow_resnet8 or blind
+    pretrained: false           # start from the publisher's weights
+    frozen: false               # batch norm too
   head:
     layers: 1
     width: 64
     heads: 8                    # must divide the width
     feedforward: 128
+    norm: post                  # post or pre
     dropout: 0.0
     init_std: 0.125             # a narrow head needs about 1 / sqrt(width)
+  masking:
+    proportion: 0.15            # of tokens, for masked_lm
+    mask_probability: 0.85
+    replace_probability: 0.1
 
 optimizer:
   name: adamw                   # sgd or adamw
@@ -64,6 +77,10 @@ train:
   micro_batch_size: 32          # most images per pass, and per batch norm
   seed: 0
   precision: auto               # auto, fp32, bf16 or fp16
+  cudnn_deterministic: false
+  cudnn_benchmark: true
+  single_caption: false         # one fixed caption per image
+  percentage: 100.0             # of the training images
 
 # Each task is a stage of its own.
 evaluate:
@@ -71,11 +88,16 @@ evaluate:
     kind: captions              # validation loss and CIDEr-D
     data: artifacts/prepared
     decoding:
+      name: beam_search         # or nucleus_sampling
       beam_size: 5
+      nucleus_size: 0.9
+      seed: 0                   # of the sampling
+      max_steps: null           # null: the caption limit
+      prompt: ''                # words that every caption begins with
   shapes:
     kind: linear_probe
     data: data/scenes/labelled  # train/CLASS/ and test/CLASS/, in a folder or a tar file
-    l2_grid: [0.1, 0.01, 0.001, 0.0001] # chosen on a fifth of train
+    l2_grid: [0.1, 0.01, 0.001, 0.0001, 1e-05, 1e-06] # chosen on a fifth of train
 
 registry:
   name: capsight                # the registered model

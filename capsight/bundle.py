@@ -55,10 +55,10 @@ class Bundle:
             model=config.model,
             vocabulary_size=outputs,
             max_length=config.tokenize.max_length,
-            image_size=config.images.size,
+            image_size=config.images.resolution,
         )
         preprocessing = Preprocessing(
-            size=config.images.size,
+            size=config.images.resolution,
             transforms=config.images.eval_transforms,
             **IMAGENET._asdict(),
         )

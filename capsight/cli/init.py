@@ -66,7 +66,7 @@ def _starting_from(model: str, root: Path) -> dict[str, Any]:
             "pretrained": False,
             "frozen": False,
         },
-        "images.size": architecture.image_size,
+        "images.resolution": architecture.image_size,
     }
 
 

@@ -16,8 +16,8 @@ _RENAMED = {
     "CUDNN_DETERMINISTIC": "train.cudnn_deterministic",
     "CUDNN_BENCHMARK": "train.cudnn_benchmark",
     "DATA.ROOT": "data.path",
-    "DATA.VOCAB_SIZE": "vocabulary.size",
-    "DATA.IMAGE_CROP_SIZE": "images.size",
+    "DATA.VOCAB_SIZE": "vocabulary.pieces",
+    "DATA.IMAGE_CROP_SIZE": "images.resolution",
     "DATA.MAX_CAPTION_LENGTH": "tokenize.max_length",
     "DATA.USE_SINGLE_CAPTION": "train.single_caption",
     "DATA.USE_PERCENTAGE": "train.percentage",
@@ -96,7 +96,7 @@ def from_original_file(path: Path) -> dict[str, Any]:
         raise CapsightError(f"{source}: MODEL.TEXTUAL.NAME is none, but {objective} needs a head.")
     if objective == "multilabel_classification":
         # There it counts categories, which we find in the data.
-        overrides.pop("vocabulary.size", None)
+        overrides.pop("vocabulary.pieces", None)
         overrides |= {"data.labels": True, "vocabulary.pad": True}
     if overrides.get("optimizer.name") == "adamw":
         # The original's AdamW never sees SGD_MOMENTUM.
@@ -158,7 +158,7 @@ def to_original_document(config: Config, feature_size: int) -> dict[str, Any]:
     """The keys that describe the model, which is what the original needs to load its weights."""
     ours, model, head = flatten(config.model_dump(mode="json")), config.model, config.model.head
     wanted = [
-        k for k, v in _RENAMED.items() if v.startswith(("model.", "tokenize.", "images.size"))
+        k for k, v in _RENAMED.items() if v.startswith(("model.", "tokenize.", "images.resolution"))
     ]
     sizes = f"L{head.layers}_H{head.width}_A{head.heads}_F{head.feedforward}"
     document: dict[str, Any] = {}

@@ -2,6 +2,9 @@
 
 Descriptions become the comments in params.yaml. Each top-level section belongs to the stages
 that list it in dvc.yaml; `runtime` belongs to none.
+
+No key may be named `size` or `nfiles`: DVC's run cache ignores those at any depth, and would
+answer a changed value with the old outputs.
 """
 
 import re
@@ -43,7 +46,7 @@ class ScenesConfig(Section):
     train_images: Count = 4000
     val_images: Count = 300
     probe_images: int = Field(default=600, ge=30, description="in each of the probe's two splits")
-    size: int = Field(default=48, ge=24, description="pixels")
+    resolution: int = Field(default=48, ge=24, description="pixels")
     seed: Seed = 0
 
 
@@ -60,7 +63,7 @@ class DataConfig(Section):
 
 
 class VocabularyConfig(Section):
-    size: int = Field(default=10000, ge=5, description="BPE pieces, four special ones included")
+    pieces: int = Field(default=10000, ge=5, description="its size, four special pieces included")
     pad: bool = Field(
         default=False, description="fill up with unused pieces if the corpus is too small"
     )
@@ -73,7 +76,9 @@ class TokenizeConfig(Section):
 
 
 class ImagesConfig(Section):
-    size: int = Field(default=224, ge=16, description="side of the square that the backbone sees")
+    resolution: int = Field(
+        default=224, ge=16, description="side of the square that the backbone sees"
+    )
     train_transforms: tuple[Transform, ...] = (
         "random_resized_crop",
         "horizontal_flip",
@@ -231,7 +236,9 @@ class ProbeTask(Section):
     kind: Literal["linear_probe"] = "linear_probe"
     data: Location = Field(description="train/CLASS/ and test/CLASS/, in a folder or a tar file")
     l2_grid: tuple[Annotated[float, Field(gt=0)], ...] = Field(
-        default=(0.1, 0.01, 0.001, 0.0001), min_length=1, description="chosen on a fifth of train"
+        default=(0.1, 0.01, 1e-3, 1e-4, 1e-5, 1e-6),
+        min_length=1,
+        description="chosen on a fifth of train",
     )
 
 

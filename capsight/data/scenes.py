@@ -63,10 +63,16 @@ _Scene = tuple[list[_Placed], list[str]]
 def generate_scenes(config: ScenesConfig, folder: Path) -> None:
     """Write `captioned/` and `labelled/` under the folder."""
     streams = np.random.default_rng(config.seed).spawn(4)
-    _write_captioned(folder / "captioned", "train", config.train_images, config.size, streams[0])
-    _write_captioned(folder / "captioned", "val", config.val_images, config.size, streams[1])
-    _write_labelled(folder / "labelled" / "train", config.probe_images, config.size, streams[2])
-    _write_labelled(folder / "labelled" / "test", config.probe_images, config.size, streams[3])
+    _write_captioned(
+        folder / "captioned", "train", config.train_images, config.resolution, streams[0]
+    )
+    _write_captioned(folder / "captioned", "val", config.val_images, config.resolution, streams[1])
+    _write_labelled(
+        folder / "labelled" / "train", config.probe_images, config.resolution, streams[2]
+    )
+    _write_labelled(
+        folder / "labelled" / "test", config.probe_images, config.resolution, streams[3]
+    )
 
 
 def _write_captioned(

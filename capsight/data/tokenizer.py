@@ -86,11 +86,11 @@ def train_tokenizer(captions: Iterable[str], config: VocabularyConfig) -> Tokeni
     words.update(mirror_caption(word) for word in list(words) if mirror_caption(word) not in words)
 
     tokenizer = _train(words, config, unused_pieces=0)
-    shortfall = config.size - len(tokenizer)
+    shortfall = config.pieces - len(tokenizer)
     if shortfall and not config.pad:
         raise CapsightError(
-            f"vocabulary.size is {config.size}, but the training captions yield only "
-            f"{len(tokenizer)} pieces. Set vocabulary.size to {len(tokenizer)} or less, "
+            f"vocabulary.pieces is {config.pieces}, but the training captions yield only "
+            f"{len(tokenizer)} pieces. Set vocabulary.pieces to {len(tokenizer)} or less, "
             "or set vocabulary.pad to true."
         )
     return _train(words, config, shortfall) if shortfall else tokenizer
@@ -104,7 +104,7 @@ def _train(words: Counter[str], config: VocabularyConfig, unused_pieces: int) ->
             input_format="tsv",
             model_writer=model,
             model_type="bpe",
-            vocab_size=config.size,
+            vocab_size=config.pieces,
             hard_vocab_limit=False,
             character_coverage=1.0,
             normalization_rule_name="identity",
@@ -118,7 +118,7 @@ def _train(words: Counter[str], config: VocabularyConfig, unused_pieces: int) ->
         if not needed:
             raise CapsightError(f"No vocabulary can be made of these captions: {error}") from error
         raise CapsightError(
-            f"vocabulary.size is {config.size}, too small to hold every character of the "
+            f"vocabulary.pieces is {config.pieces}, too small to hold every character of the "
             f"training captions. Set it to {needed[1]} or more."
         ) from error
     return Tokenizer(model.getvalue(), config.strip_accents)

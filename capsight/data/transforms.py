@@ -56,14 +56,14 @@ def augment(
     for name in config.train_transforms:
         if name == "random_resized_crop":
             box = random_crop_box(*image.size, config.min_crop_area, random)
-            image = image.resize((config.size, config.size), _FILTER, box)
+            image = image.resize((config.resolution, config.resolution), _FILTER, box)
         elif name == "horizontal_flip":
             if random.random() < 0.5:
                 image, mirrored = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT), not mirrored
         elif name == "color_jitter":
             image = _jitter(image, random)
         else:
-            image = _fixed_transform(name, image, config.size)
+            image = _fixed_transform(name, image, config.resolution)
     return image, mirrored
 
 

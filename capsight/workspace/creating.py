@@ -8,9 +8,13 @@ from capsight.errors import CapsightError
 from capsight.workspace import layout
 from capsight.workspace.processes import run_tool
 
-TEMPLATES = Path(__file__).parent / "templates"
 _COPIED = ("dvc.yaml", "prefect.yaml")
 _STAND_IN_IDENTITY = ("-c", "user.name=capsight", "-c", "user.email=capsight@localhost")
+
+
+def template(name: str) -> bytes:
+    # Under another name, because DVC loads every dvc.yaml that it finds below its root.
+    return (Path(__file__).parent / "templates" / f"{name}.template").read_bytes()
 
 
 def create_workspace(root: Path, config: Config) -> bool:
@@ -30,10 +34,10 @@ def create_workspace(root: Path, config: Config) -> bool:
         run_tool("dvc", "config", setting, "false", folder=root)
 
     for name in _COPIED:
-        (root / name).write_bytes((TEMPLATES / name).read_bytes())
+        (root / name).write_bytes(template(name))
     (root / layout.PARAMS).write_text(render_params(config), encoding="utf-8")
     with (root / ".gitignore").open("ab") as ignored:
-        ignored.write(b"\n" * (ignored.tell() > 0) + (TEMPLATES / "gitignore").read_bytes())
+        ignored.write(b"\n" * (ignored.tell() > 0) + template("gitignore"))
 
     if needs_git:
         # `dvc exp run` and the record in MLflow both need a commit.

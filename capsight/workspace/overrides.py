@@ -51,7 +51,8 @@ def _apply(root: Path, overrides: Mapping[str, Any], config: Config) -> None:
     apply_overrides(document, overrides)
     # A task that the overrides add needs the defaults that dvc.yaml refers to.
     for name, task in config.evaluate.items():
-        document.setdefault("evaluate", {}).setdefault(name, {}).setdefault("data", task.data)
+        if name in document.get("evaluate", {}):
+            document["evaluate"][name].setdefault("data", task.data)
     overridden = dump_yaml(document).encode()
     write_atomically(root / _DURING, overridden)
     write_atomically(root / _BEFORE, params.read_bytes())

@@ -4,9 +4,9 @@ generate:
 data:
   path: data/scenes/captioned
 vocabulary:
-  size: 100
+  pieces: 100
 images:
-  size: 48
+  resolution: 48
   # Crops and colour jitter would make these captions untrue.
   train_transforms: [global_resize, horizontal_flip, normalize]
 model:

@@ -1,8 +1,8 @@
 # A small model for some thousands of photographs on a CPU.
 vocabulary:
-  size: 2000
+  pieces: 2000
 images:
-  size: 64
+  resolution: 64
   min_crop_area: 0.4
 model:
   backbone: {name: resnet18}
