@@ -1,0 +1,45 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from capsight.workspace.environment import NO_TELEMETRY
+
+# Tests never touch the servers or the DVC state of the person who runs them.
+for name in list(os.environ):
+    if name.startswith(("MLFLOW_", "PREFECT_", "DVC_")):
+        del os.environ[name]
+os.environ.update(NO_TELEMETRY)
+_SCRATCH = tempfile.TemporaryDirectory()
+os.environ["DVC_SITE_CACHE_DIR"] = f"{_SCRATCH.name}/dvc"
+os.environ["PREFECT_HOME"] = f"{_SCRATCH.name}/prefect"
+os.environ["OMP_NUM_THREADS"] = "1"
+for role in ("AUTHOR", "COMMITTER"):
+    os.environ[f"GIT_{role}_NAME"] = "capsight tests"
+    os.environ[f"GIT_{role}_EMAIL"] = "tests@localhost"
+
+import support  # noqa: E402
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = support.SHARED / "data"
+    if not folder.is_dir():
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop(f"real data is not in {folder}; set CAPSIGHT_SHARED")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """A few generated scenes, taken as far as token shards."""
+    return support.Corpus.generate(Path(tmp_path_factory.mktemp("corpus")))

@@ -1,0 +1,85 @@
+import io
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torchvision import transforms
+
+from capsight.config.schema import ImagesConfig
+from capsight.data.images import open_image
+from capsight.data.transforms import Preprocessing, augment, random_crop_box, stack_pixels
+from capsight.errors import CapsightError
+from capsight.models.backbones import IMAGENET
+
+
+def encoded(image, kind="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+def noise(height, width):
+    return Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8))
+
+
+@pytest.mark.parametrize(
+    ("image", "kind", "colour"),
+    [
+        (Image.new("L", (4, 4), 90), "PNG", (90, 90, 90)),
+        (Image.new("I;16", (4, 4), 0x8000), "PNG", (128, 128, 128)),
+        (Image.new("RGBA", (4, 4), (0, 0, 0, 0)), "PNG", (255, 255, 255)),
+        (Image.new("CMYK", (4, 4), (0, 255, 255, 0)), "TIFF", (255, 0, 0)),
+        (Image.new("RGB", (4, 4), "blue").convert("P"), "GIF", (0, 0, 255)),
+    ],
+)
+def test_every_mode_becomes_rgb(image, kind, colour):
+    assert open_image(encoded(image, kind)).getpixel((0, 0)) == colour
+
+
+def test_a_phone_photo_is_turned_upright():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    assert open_image(encoded(noise(4, 8), "JPEG", exif=exif)).size == (4, 8)
+
+
+def test_an_unreadable_image_is_named(tmp_path):
+    (tmp_path / "text.jpg").write_text("hello")
+    for name, cause in {"text.jpg": "not an image", "gone.jpg": "No such file"}.items():
+        with pytest.raises(CapsightError, match=f"{name}: {cause}"):
+            open_image(tmp_path / name)
+
+
+def test_evaluation_preprocessing_equals_torchvision():
+    ours = Preprocessing(size=32, transforms=ImagesConfig().eval_transforms, **IMAGENET._asdict())
+    normalize = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    steps = [transforms.Resize(32), transforms.CenterCrop(32), transforms.ToTensor(), normalize]
+    image = noise(50, 81)
+    batch = ours.normalize(stack_pixels([ours.resize(image)] * 2), torch.device("cpu"))
+    torch.testing.assert_close(batch[0], transforms.Compose(steps)(image))
+    assert batch.is_contiguous(memory_format=torch.channels_last)
+
+
+def test_crops_keep_to_the_published_ranges():
+    random, areas = np.random.default_rng(0), []
+    for width, height in [(100, 100)] * 500 + [(640, 427), (1000, 10), (3, 900)] * 20:
+        left, top, right, bottom = random_crop_box(width, height, 0.2, random)
+        assert 0 <= left < right <= width
+        assert 0 <= top < bottom <= height
+        assert 0.7499 <= (right - left) / (bottom - top) <= 1.3334
+        areas.append((right - left) * (bottom - top) / (width * height))
+    assert 0.2 <= min(areas[:500]) < 0.22
+    assert max(areas[:500]) > 0.93
+
+
+def test_flip_and_jitter_have_the_published_probabilities():
+    image, random = noise(16, 16), np.random.default_rng(0)
+    config = ImagesConfig(
+        resolution=16,
+        train_transforms=("center_crop", "horizontal_flip", "color_jitter", "normalize"),
+    )
+    plain = {False: image, True: image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)}
+    views = [augment(image, config, random) for _ in range(600)]
+    jittered = [view.tobytes() != plain[mirrored].tobytes() for view, mirrored in views]
+    assert np.mean([mirrored for _, mirrored in views]) == pytest.approx(0.5, abs=0.06)
+    assert np.mean(jittered) == pytest.approx(0.8, abs=0.05)

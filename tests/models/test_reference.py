@@ -1,0 +1,58 @@
+"""Every reference case, through `capsight import` and the trainer's own step."""
+
+import numpy as np
+import pytest
+import torch
+
+import reference_cases
+from capsight.bundle import Bundle
+from capsight.cli.main import main
+from capsight.config.loading import config_from_presets, file_overrides
+from capsight.config.tokens import MASK
+from capsight.models.backbones import pool
+from capsight.models.hardware import choose_hardware
+from capsight.models.targets import Annotation, make_targets, masked_targets
+from capsight.training.optimizer import Optimizer
+from capsight.training.trainer import training_step
+from reference_cases import CASES
+
+
+def case_targets(inputs, architecture):
+    if "masked_positions" in inputs:
+        shown = [dict.fromkeys(positions, MASK) for positions in inputs["masked_positions"]]
+        return masked_targets(inputs["captions"], shown)
+    pairs = zip(inputs.get("captions", [[]] * 4), inputs.get("labels", [[]] * 4), strict=True)
+    return make_targets(architecture, [Annotation(*pair, seed=[0]) for pair in pairs])
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", CASES)
+def test_equals_the_original(name, device, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    checkpoint, yaml = reference_cases.write_original(CASES[name], tmp_path)
+    out, expected = tmp_path / "bundle", CASES[name]["expected"]
+    assert main(["import", str(checkpoint), "--config", str(yaml), "--out", str(out)]) == 0
+    hardware = choose_hardware(device, "fp32")
+    network = Bundle.load(out).network.place(hardware.device)
+    images = reference_cases.images().to(device)
+    targets = case_targets(CASES[name]["inputs"], network.architecture).to(hardware.device)
+
+    with torch.no_grad():
+        feature_map = network.backbone(images)
+        parts = {k: total.item() / targets.terms for k, total in network(images, targets).items()}
+        logits = next(iter(network.logits(feature_map, targets).values()))
+    features = pool(feature_map)[:, :8].cpu()
+    np.testing.assert_allclose(features, expected["pooled_features_first_8"], rtol=1e-4)
+    assert parts == pytest.approx(expected["eval_loss_parts"], rel=1e-4)
+    assert sum(parts.values()) == pytest.approx(expected["eval_loss"], rel=1e-4)
+    if "next_token_log_probs" in expected:
+        # One row of logits per real token: none is computed for padding.
+        true = logits.log_softmax(1).gather(1, targets.labels[0][:, None])[:, 0].cpu()
+        np.testing.assert_allclose(true, np.concatenate(expected["next_token_log_probs"]), 1e-4)
+
+    config = config_from_presets([], file_overrides(yaml))
+    optimizer = Optimizer(network.train(), config.optimizer, config.train.steps, hardware)
+    steps = [training_step(network, optimizer, [(images, targets)], hardware) for _ in range(12)]
+    assert [s["loss"].item() for s in steps] == pytest.approx(expected["train_losses"], rel=2e-3)
+    norm = steps[0]["gradient_norm"].item()
+    assert norm == pytest.approx(expected["first_gradient_norm"], rel=2e-3)

@@ -1,0 +1,64 @@
+"""The installed package, away from the checkout."""
+
+import json
+import sys
+import sysconfig
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from support import copy_checkout, sh
+
+pytestmark = [pytest.mark.pipeline, pytest.mark.xdist_group("installed")]
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return copy_checkout(tmp_path_factory.mktemp("source"))
+
+
+@pytest.fixture(scope="module")
+def wheel(source, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    sh(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, cwd=source)
+    return next(folder.glob("*.whl"))
+
+
+def install(requirement, folder):
+    """A new environment that borrows our libraries, but not our editable capsight."""
+    venv.create(folder)
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
+    (packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    options = ("--no-deps", "--no-build-isolation", "--ignore-installed", "--no-compile")
+    sh(folder / "bin/python", "-m", "pip", "install", *options, requirement, cwd=folder)
+    return packages
+
+
+def test_the_wheel_and_a_git_url_install_the_same_single_package(source, wheel, tmp_path):
+    with zipfile.ZipFile(wheel) as archive:
+        files = {n: archive.read(n) for n in archive.namelist() if ".dist-info/" not in n}
+    tracked = sh(
+        "git", "ls-files", "capsight", "flows", "models", "steps", cwd=source
+    ).stdout.split()
+    assert set(files) == {"capsight/" + name.removeprefix("capsight/") for name in tracked}
+    packages = install(f"git+{source.as_uri()}", tmp_path)
+    assert {name: (packages / name).read_bytes() for name in files} == files
+
+
+def test_the_default_run_visibly_learns_beside_a_users_own_models(wheel, tmp_path):
+    install(wheel, tmp_path / "venv")
+    capsight, root = tmp_path / "venv/bin/capsight", tmp_path / "project"
+    root.mkdir()
+    (root / "models.py").write_text("raise SystemExit('the wrong models was imported')\n")
+    on_the_path = {"PYTHONPATH": str(root)}
+    sh(capsight, "init", cwd=root, env=on_the_path)
+    done = sh(capsight, "run", "--json", cwd=root, env=on_the_path)
+
+    results = json.loads(done.stdout)
+    assert "step 500/1000" in done.stderr
+    assert (results["model"], results["version"]) == ("models:/capsight@candidate", 1)
+    assert results["evaluate"]["captions"]["exact_match"] > 0.8
+    probe = results["evaluate"]["shapes"]
+    assert probe["top1"] > probe["top1_untrained"] + 0.4

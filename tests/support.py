@@ -1,0 +1,139 @@
+"""What several test files need."""
+
+import json
+import os
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from PIL import Image
+
+from capsight.config.loading import config_from_presets
+from capsight.workspace.environment import tool_environment
+
+CHECKOUT = Path(__file__).parent.parent
+FIXTURES = Path(__file__).parent / "fixtures"
+SHARED = (CHECKOUT / os.environ.get("CAPSIGHT_SHARED", "../shared")).resolve()
+
+TINY = {
+    "generate.scenes.train_images": 48,
+    "generate.scenes.val_images": 10,
+    "generate.scenes.probe_images": 30,
+    "vocabulary.pieces": 90,
+    "train.steps": 6,
+    "train.batch_size": 8,
+    "optimizer.schedule.warmup_steps": 1,
+    "runtime.log_every": 2,
+    "runtime.validate_every": 3,
+}
+
+
+def tiny_config(overrides=None):
+    return config_from_presets(["scenes"], TINY | (overrides or {}))
+
+
+def set_flags(overrides):
+    return [part for key, v in overrides.items() for part in ("--set", f"{key}={json.dumps(v)}")]
+
+
+def sh(*command, cwd, env=None, succeeds=True):
+    """Run a command as a user would, and check how it ended."""
+    done = subprocess.run(
+        [str(part) for part in command],
+        cwd=cwd,
+        env=tool_environment() | (env or {}),
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    done.output = done.stdout + done.stderr
+    assert (done.returncode == 0) == succeeds, done.output
+    assert "Traceback" not in done.output, done.output
+    return done
+
+
+def copy_checkout(folder):
+    """A repository with what a clone of the working tree would hold."""
+    listed = sh("git", "ls-files", "-co", "--exclude-standard", cwd=CHECKOUT).stdout.splitlines()
+    for name in listed:
+        if (CHECKOUT / name).is_file() and name != "dvc.lock":
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(CHECKOUT / name, folder / name)
+    sh("git", "init", "-q", cwd=folder)
+    commit_all(folder)
+    return folder
+
+
+def commit_all(folder):
+    sh("git", "add", "-A", cwd=folder)
+    sh("git", "commit", "-qm", "Test", "--allow-empty", cwd=folder)
+
+
+def write_image(path, colour="red", size=(20, 12)):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.new("RGB", size, colour).save(path)
+    return path
+
+
+@dataclass
+class Corpus:
+    folder: Path
+
+    @classmethod
+    def generate(cls, folder):
+        from capsight.data.preparing import prepare
+        from capsight.data.readers import read_captioned
+        from capsight.data.scenes import generate_scenes
+        from capsight.data.tokenizer import train_tokenizer
+        from capsight.data.tokenizing import tokenize
+
+        config = tiny_config({"data.path": str(folder / "captioned")})
+        generate_scenes(config.generate["scenes"], folder)
+        source = read_captioned(config.data)
+        prepare(source, folder / "prepared", 0, print)
+        captions = [text for sample in source.splits["train"] for text in sample.captions]
+        tokenizer = train_tokenizer(captions, config.vocabulary)
+        tokenizer.save(folder / "vocabulary")
+        tokenize(folder / "prepared", tokenizer, 30, folder / "tokens")
+        return cls(folder)
+
+    def shards(self, split, kind="prepared"):
+        from capsight.data.shards import Shards
+
+        return Shards(self.folder / kind, split)
+
+    def stream(self, config):
+        from capsight.data.sampling import ExampleStream
+
+        images, tokens = self.shards("train"), self.shards("train", "tokens")
+        return ExampleStream(images, tokens, config.images, config.train)
+
+    def bundle(self, config=None):
+        from capsight.bundle import Bundle
+        from capsight.data.tokenizer import Tokenizer
+
+        return Bundle.untrained(config or tiny_config(), Tokenizer.load(self.folder / "vocabulary"))
+
+    def train(self, overrides=None):
+        """The trained bundle and its curves."""
+        from capsight.models.hardware import choose_hardware
+        from capsight.training.trainer import train
+
+        config = tiny_config(
+            {"runtime.device": "cpu", "train.precision": "fp32", **(overrides or {})}
+        )
+        bundle, curves = self.bundle(config), Curves()
+        hardware = choose_hardware(config.runtime.device, config.train.precision)
+        train(bundle, self.stream(config), self.shards("val"), config, hardware, [curves])
+        return bundle, curves
+
+    def val_images(self):
+        return sorted((self.folder / "captioned" / "val").glob("*.png"))
+
+
+class Curves(dict):
+    def log(self, step, metrics):
+        for name, value in metrics.items():
+            self.setdefault(name, {})[step] = value

@@ -1,0 +1,38 @@
+"""What each released format version stored still opens, and means the same."""
+
+import json
+
+import pytest
+import torch
+
+import capsight
+from capsight.bundle import Bundle
+from capsight.config.schema import RuntimeConfig
+from capsight.data.shards import Shards
+from capsight.tracking.record import TrainingRecord
+from capsight.training.image_pass import ImagePass
+from capsight.training.validation import validation_loss
+from support import FIXTURES
+
+
+@pytest.mark.parametrize("folder", sorted((FIXTURES / "formats").iterdir()), ids=lambda p: p.name)
+def test_stored_files_open_whole(folder):
+    expected = json.loads((folder / "expected.json").read_text())
+    model, validation = (
+        capsight.load(folder / "bundle", device="cpu"),
+        Shards(folder / "prepared", "val"),
+    )
+    ((text, log_prob),) = model.caption_with_scores(validation.image(0))
+    assert (text, log_prob) == (expected["caption"], pytest.approx(expected["log_prob"], abs=1e-3))
+    assert model.embed(validation.image(0))[0, :4] == pytest.approx(expected["embedding"], abs=1e-4)
+
+    bundle = Bundle.load(folder / "bundle")
+    image_pass = ImagePass(bundle.preprocessing, RuntimeConfig(), torch.device("cpu"))
+    loss = pytest.approx(expected["val_loss"], rel=1e-4)
+    assert validation_loss(bundle, validation, image_pass)["loss"] == loss
+    assert TrainingRecord.load(folder / "training").curves["val"][-1]["loss"] == loss
+
+    captions, tokens = Shards(folder / "prepared", "train"), Shards(folder / "tokens", "train")
+    for row in range(len(captions)):
+        decoded = [bundle.tokenizer.decode(ids) for ids in tokens.value(row, "tokens")]
+        assert decoded == captions.value(row, "captions")

@@ -1,0 +1,63 @@
+import pytest
+
+from capsight.cli.main import main
+from capsight.config.loading import config_from_presets, load_config
+from capsight.config.rendering import render_params
+from capsight.workspace.creating import template
+from support import CHECKOUT, sh
+
+
+def test_the_checkout_is_the_default_workspace():
+    for name in ("dvc.yaml", "prefect.yaml"):
+        assert (CHECKOUT / name).read_bytes() == template(name)
+    committed = sh("git", "show", ":params.yaml", cwd=CHECKOUT).stdout
+    assert committed == render_params(config_from_presets(["scenes"]))
+
+
+def test_help_does_not_import_torch(tmp_path):
+    done = sh("capsight", "--help", cwd=tmp_path, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert "usage: capsight" in done.stdout
+    assert "capsight.cli.main" in done.stderr
+    assert "torch" not in done.stderr
+
+
+def test_init_commits_its_own_files_only_and_never_overwrites(tmp_path, corpus, capsys):
+    (tmp_path / "models.py").write_text("mine = True\n")
+    (tmp_path / ".gitignore").write_text("secrets")
+    data, probe = corpus.folder / "captioned", corpus.folder / "labelled"
+    assert main(["init", str(tmp_path), "--data", str(data), "--probe", str(probe)]) == 0
+    assert sh("git", "status", "--porcelain", cwd=tmp_path).stdout == "?? models.py\n"
+    assert (tmp_path / ".gitignore").read_text().startswith("secrets\n/")
+    assert sh("dvc", "config", "core.analytics", cwd=tmp_path).stdout == "false\n"
+    config = load_config(tmp_path / "params.yaml")
+    assert (config.generate, config.data.path) == ({}, str(data))
+    assert config.evaluate["probe"].data == str(probe)
+
+    assert main(["init", str(tmp_path)]) == 1
+    assert "exists already" in capsys.readouterr().err
+    assert load_config(tmp_path / "params.yaml") == config
+
+
+def test_init_inside_a_repository_commits_nothing(tmp_path):
+    sh("git", "init", "-q", cwd=tmp_path)
+    assert main(["init", str(tmp_path / "inner")]) == 0
+    assert (tmp_path / "inner" / ".dvc").is_dir()
+    assert not (tmp_path / "inner" / ".git").exists()
+    assert sh("git", "rev-list", "--all", cwd=tmp_path).stdout == ""
+
+
+def test_the_flickr8k_preset_finds_cifar_beside_the_data(tmp_path, shared_data):
+    data = str(shared_data / "flickr8k")
+    assert main(["init", str(tmp_path), "--preset", "flickr8k", "--data", data]) == 0
+    probe = load_config(tmp_path / "params.yaml").evaluate["cifar10"]
+    assert probe.data == str(shared_data / "cifar10.tar.gz")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [("--data", "absent"), ("--probe", "absent"), ("--preset", "absent"), ("--set", "absent=1")],
+)
+def test_a_refused_init_leaves_nothing(tmp_path, capsys, flags):
+    assert main(["init", str(tmp_path / "new"), *flags]) == 1
+    assert "absent" in capsys.readouterr().err
+    assert not (tmp_path / "new").exists()

@@ -1,0 +1,70 @@
+import sys
+import threading
+
+import pytest
+
+from capsight.config.loading import load_config
+from capsight.errors import CapsightError
+from capsight.workspace.overrides import exclusive_run
+from support import sh
+
+PARAMS = b"# mine\r\ntrain:\r\n    steps: 5   # few\r\n    seed: 1\r\n"
+
+
+@pytest.fixture
+def params(tmp_path):
+    (tmp_path / "params.yaml").write_bytes(PARAMS)
+    return tmp_path / "params.yaml"
+
+
+def test_overrides_last_for_the_run_even_if_it_fails(params):
+    def fail():
+        with exclusive_run(params.parent, {"train.steps": 9}, print) as config:
+            assert config == load_config(params)
+            assert config.train.steps == 9
+            raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        fail()
+    assert params.read_bytes() == PARAMS
+
+
+def test_a_wrong_override_touches_nothing(params):
+    with pytest.raises(CapsightError), exclusive_run(params.parent, {"train.stpes": 9}, print):
+        pass
+    assert params.read_bytes() == PARAMS
+
+
+def test_edits_made_during_a_run_are_kept(params):
+    with exclusive_run(params.parent, {"train.steps": 9, "images.resolution": 64}, print):
+        params.write_text(params.read_text().replace("seed: 1", "seed: 2"))
+    config = load_config(params)
+    assert (config.train.steps, config.train.seed, config.images.resolution) == (5, 2, 224)
+
+
+def test_the_next_run_cleans_up_after_a_killed_one(params):
+    program = """
+import os, pathlib
+from capsight.workspace.overrides import exclusive_run
+with exclusive_run(pathlib.Path.cwd(), {"train.steps": 9}, print):
+    os._exit(1)
+"""
+    sh(sys.executable, "-c", program, cwd=params.parent, succeeds=False)
+    assert load_config(params).train.steps == 9
+    with exclusive_run(params.parent, {}, print) as config:
+        assert config.train.steps == 5
+
+
+def test_a_second_run_waits_and_sees_none_of_the_firsts_overrides(params):
+    waiting, seen = threading.Event(), []
+
+    def second():
+        with exclusive_run(params.parent, {}, lambda _: waiting.set()) as config:
+            seen.append(config.train.steps)
+
+    thread = threading.Thread(target=second)
+    with exclusive_run(params.parent, {"train.steps": 9}, print):
+        thread.start()
+        assert waiting.wait(60)
+    thread.join()
+    assert seen == [5]
