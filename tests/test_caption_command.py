@@ -9,6 +9,7 @@ from PIL import Image
 import capsight
 from capsight.cli.main import main
 from capsight.evaluation.attention import draw_attention, maps_by_word
+from support import sh
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +54,12 @@ def test_a_sample_depends_on_the_seed_and_not_on_its_place(caption, corpus):
     images = corpus.val_images()
     assert sample(images, 1)[::-1] == sample(images[::-1], 1)
     assert sample(images, 1) != sample(images, 2)
+
+
+def test_a_terminal_that_lacks_a_script_does_not_end_the_command(bundle, corpus, tmp_path):
+    shutil.copy(corpus.val_images()[0], tmp_path / "犬.png")
+    done = sh("capsight", "caption", bundle, ".", cwd=tmp_path, env={"PYTHONIOENCODING": "ascii"})
+    assert done.stdout.startswith("\\u72ac.png\ta ")
 
 
 def test_a_prompt_and_a_limit(caption, corpus):

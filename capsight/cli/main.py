@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -101,6 +102,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A caption must not end the command because the terminal lacks its script.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         importlib.import_module(f"capsight.cli.{arguments.command}").run(arguments)
     except CapsightError as error:

@@ -88,7 +88,8 @@ def _explain(problem: ErrorDetails, document: Mapping[str, Any], source: str | P
         return f"{place}: {dotted} needs a kind. Add `kind: captions` or `kind: linear_probe`."
     wanted = problem["msg"].replace("Input should", "It should")
     wanted = wanted.replace("an object", "a section of `key: value` lines")
-    return f"{place}: {dotted} cannot be {json.dumps(problem['input'], default=str)}. {wanted}."
+    given = json.dumps(problem["input"], default=str, ensure_ascii=False)
+    return f"{place}: {dotted} cannot be {given}. {wanted}."
 
 
 def _locate(location: Iterable[int | str], document: Any) -> tuple[list[str], int | None]:

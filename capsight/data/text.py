@@ -5,6 +5,7 @@ import unicodedata
 
 from capsight.config.schema import AccentRule
 
+_CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 _SIDE = re.compile(r"\b(left|right)\b")
 
 
@@ -12,7 +13,7 @@ def normalize_caption(caption: str, strip_accents: AccentRule) -> str:
     """Lower-case, with single spaces, and without accents where the rule says so."""
     if not caption.isascii():
         caption = _without_accents(caption, strip_accents)
-    return " ".join(caption.lower().split())
+    return " ".join(_CONTROL.sub(" ", caption).lower().split())
 
 
 def _without_accents(text: str, rule: AccentRule) -> str:

@@ -54,6 +54,15 @@ def test_flickr_however_it_was_saved(flickr, encoding, newline):
     }
 
 
+def test_flickr_from_a_spreadsheet(flickr):
+    lines = ['"a.jpg#0"\t"Two ""dogs"", running"\t', 'b.jpg#0\t"Stop" means "stop"']
+    (flickr / "Flickr8k.token.txt").write_text("\n".join(lines))
+    assert captions(read(flickr)) == {
+        "train": {"a.jpg": ('Two "dogs", running',)},
+        "val": {"b.jpg": ('"Stop" means "stop"',)},
+    }
+
+
 def test_flickr_reports_what_it_leaves_out(flickr):
     (flickr / "Flickr8k.token.txt").write_text(TOKENS + "a.jpg#2\t\nd.jpg#0\tStray\n", "utf-8")
     (flickr / "Flickr_8k.trainImages.txt").write_text("a.jpg\ne.jpg\n")
@@ -72,6 +81,7 @@ def test_flickr_reports_what_it_leaves_out(flickr):
         ("Flickr8k.token.txt", b"z.jpg#0\tfine\n", "z.jpg, were not found"),
         ("Flickr8k.token.txt", b"", "lists no images"),
         ("Flickr8k.token.txt", "a.jpg#0\té\n".encode() + b"b.jpg#0\t\xe9", "line 2.*not valid"),
+        ("Flickr_8k.trainImages.txt", b"", "this list is empty"),
         ("Flickr_8k.devImages.txt", b"a.jpg\n", "Keep each image in one split"),
     ],
 )

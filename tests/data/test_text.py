@@ -19,6 +19,10 @@ def test_accents_go_from_latin_letters_only():
     assert normalize_caption("Cafe\u0301", "none") == "café"
 
 
+def test_control_characters_are_white_space():
+    assert normalize_caption("a\0dog\n\x1b", "none") == "a dog"
+
+
 def test_a_flip_swaps_whole_words_only():
     assert mirror_caption("bright leftovers, left to right.") == "bright leftovers, right to left."
 

@@ -10,6 +10,7 @@ from capsight.errors import CapsightError
 from capsight.files import read_text
 
 _LINE = re.compile(r"(?P<image>[^\t]+?)#\d+(?:\s+(?P<caption>.*))?")
+_QUOTED = re.compile(r'"(?! )(?:[^"]|"")*"')
 _SPLIT_LISTS = {"train": "*trainImages.txt", "val": "*devImages.txt", "test": "*testImages.txt"}
 
 
@@ -44,7 +45,12 @@ def read(folder: Path) -> Source:
 def _numbered_lines(path: Path) -> Iterator[tuple[str, str]]:
     for number, line in enumerate(read_text(path).split("\n"), start=1):
         if line.strip():
-            yield f"{path}, line {number}", line.strip()
+            yield f"{path}, line {number}", "\t".join(map(_unquoted, line.strip().split("\t")))
+
+
+def _unquoted(cell: str) -> str:
+    """Spreadsheets wrap some cells in quotes, and double the quotes inside."""
+    return cell[1:-1].replace('""', '"') if _QUOTED.fullmatch(cell) else cell
 
 
 def _read_tokens(path: Path) -> tuple[dict[str, list[str]], dict[str, str]]:
@@ -67,7 +73,10 @@ def _read_split_lists(folder: Path) -> tuple[dict[str, str], dict[str, str]]:
     origins: dict[str, str] = {}
     for split, pattern in _SPLIT_LISTS.items():
         for path in visible_files(folder, pattern):
-            for origin, name in _numbered_lines(path):
+            lines = list(_numbered_lines(path))
+            if not lines:
+                raise CapsightError(f"{path}: this list is empty. Fill it, or remove the file.")
+            for origin, name in lines:
                 if splits.setdefault(name, split) != split:
                     raise CapsightError(
                         f"{origin}: {name} is also listed in {origins[name]}. "
