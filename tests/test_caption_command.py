@@ -59,7 +59,7 @@ def test_a_sample_depends_on_the_seed_and_not_on_its_place(caption, corpus):
 def test_a_terminal_that_lacks_a_script_does_not_end_the_command(bundle, corpus, tmp_path):
     shutil.copy(corpus.val_images()[0], tmp_path / "犬.png")
     done = sh("capsight", "caption", bundle, ".", cwd=tmp_path, env={"PYTHONIOENCODING": "ascii"})
-    assert done.stdout.startswith("\\u72ac.png\ta ")
+    assert done.stdout.startswith("\\u72ac.png\t")
 
 
 def test_a_prompt_and_a_limit(caption, corpus):

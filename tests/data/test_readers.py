@@ -79,6 +79,7 @@ def test_flickr_reports_what_it_leaves_out(flickr):
     [
         ("Flickr8k.token.txt", b"a.jpg#0\tfine\nnonsense\n", "line 2: expected IMAGE#NUMBER"),
         ("Flickr8k.token.txt", b"z.jpg#0\tfine\n", "z.jpg, were not found"),
+        ("Flickr8k.token.txt", b"a.jpg#0\tfine\tremark", "line 1: expected IMAGE#NUMBER"),
         ("Flickr8k.token.txt", b"", "lists no images"),
         ("Flickr8k.token.txt", "a.jpg#0\té\n".encode() + b"b.jpg#0\t\xe9", "line 2.*not valid"),
         ("Flickr_8k.trainImages.txt", b"", "this list is empty"),

@@ -9,7 +9,7 @@ from capsight.data.samples import Problem, Source
 from capsight.errors import CapsightError
 from capsight.files import read_text
 
-_LINE = re.compile(r"(?P<image>[^\t]+?)#\d+(?:\s+(?P<caption>.*))?")
+_LINE = re.compile(r"(?P<image>[^\t]+?)#\d+(?:\s+(?P<caption>[^\t]*))?")
 _QUOTED = re.compile(r'"(?! )(?:[^"]|"")*"')
 _SPLIT_LISTS = {"train": "*trainImages.txt", "val": "*devImages.txt", "test": "*testImages.txt"}
 
@@ -60,7 +60,8 @@ def _read_tokens(path: Path) -> tuple[dict[str, list[str]], dict[str, str]]:
         match = _LINE.fullmatch(line)
         if not match:
             raise CapsightError(
-                f"{origin}: expected IMAGE#NUMBER, a tab and a caption, but found {line[:60]!r}. "
+                f"{origin}: expected IMAGE#NUMBER, a tab, a caption and no more, "
+                f"but found {line[:60]!r}. "
                 "Correct or remove the line."
             )
         captions.setdefault(match["image"], []).append(match["caption"] or "")
