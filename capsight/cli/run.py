@@ -1,8 +1,9 @@
 """`capsight run`."""
 
+import atexit
 import json
 import os
-import signal
+import sys
 from argparse import Namespace
 from difflib import SequenceMatcher
 from pathlib import Path
@@ -14,7 +15,8 @@ from capsight.errors import CapsightError
 from capsight.files import read_json
 from capsight.workspace import checks, layout
 from capsight.workspace.environment import NO_TELEMETRY, embedded_prefect
-from capsight.workspace.servers import Addresses, configured_prefect_api, running_servers
+from capsight.workspace.processes import interrupt_once
+from capsight.workspace.servers import Addresses, Servers, configured_prefect_api, running_servers
 
 
 def run(arguments: Namespace) -> None:
@@ -27,8 +29,8 @@ def run(arguments: Namespace) -> None:
     checks.check_training_and_evaluation(root, config)
 
     servers = running_servers(root)
+    interrupt_once()
     _choose_prefect(root, servers)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     # Prefect reads its settings when it is imported.
     from capsight.flows.pretrain import pretrain_flow
 
@@ -46,9 +48,12 @@ def _choose_prefect(root: Path, servers: Addresses | None) -> None:
     os.environ.update(embedded_prefect(root))
     if servers:
         os.environ["PREFECT_API_URL"] = servers.prefect_api
-    else:
-        os.environ["PREFECT_SERVER_EPHEMERAL_ENABLED"] = "true"
-        os.environ.setdefault("PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS", "180")
+        return
+    # Not Prefect's own temporary server, which Ctrl-C ends while the flow still reports to it.
+    print("Starting Prefect...", file=sys.stderr, flush=True)
+    private = Servers(root)
+    atexit.register(private.stop)  # At exit, after Prefect has delivered its last events.
+    os.environ["PREFECT_API_URL"] = private.start_prefect_alone()
 
 
 def _summary(results: dict[str, Any], servers: Addresses | None) -> str:
@@ -74,8 +79,8 @@ def _summary(results: dict[str, Any], servers: Addresses | None) -> str:
             lines.append(f"  {entry['image']}  said:  {entry['caption']}")
             truth = max(entry["references"], key=lambda text: _likeness(text, entry["caption"]))
             lines.append(f"  {' ' * len(entry['image'])}  truth: {truth}")
-    page = f"/#/experiments/{results['experiment_id']}/runs/{results['run_id']}"
-    record = servers.mlflow_ui + page if servers else "capsight up"
+    page = f"/experiments/{results['experiment_id']}/runs/{results['run_id']}"
+    record = servers.mlflow_page(page) if servers else "capsight up"
     return "\n".join(
         [
             *lines,

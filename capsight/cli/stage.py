@@ -6,9 +6,11 @@ from argparse import Namespace
 
 from capsight.config.loading import load_config
 from capsight.workspace import layout
+from capsight.workspace.processes import interrupt_once
 
 
 def run(arguments: Namespace) -> None:
+    interrupt_once()
     os.chdir(layout.find_workspace())
     # Every section is checked by every stage, so the first one to run finds any mistake.
     config = load_config(layout.PARAMS)

@@ -2,23 +2,19 @@
 
 import contextlib
 import shlex
-import signal
 import sys
 import time
 from argparse import Namespace
-from types import FrameType
 
 from capsight.workspace import layout
 from capsight.workspace.environment import scripts_folder, without_credentials
+from capsight.workspace.processes import interrupt_once
 from capsight.workspace.servers import Addresses, Servers
-
-_STOP_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
 
 
 def run(arguments: Namespace) -> None:
     servers = Servers(layout.find_workspace())
-    for number in _STOP_SIGNALS:
-        signal.signal(number, _stop_once)
+    interrupt_once()
     print("Starting Prefect and MLflow...", file=sys.stderr, flush=True)
     with (
         contextlib.suppress(KeyboardInterrupt),
@@ -30,17 +26,10 @@ def run(arguments: Namespace) -> None:
             time.sleep(1)
 
 
-def _stop_once(number: int, frame: FrameType | None) -> None:
-    # A second Ctrl-C must not cut the stopping short and leave servers behind.
-    for other in _STOP_SIGNALS:
-        signal.signal(other, signal.SIG_IGN)
-    raise KeyboardInterrupt
-
-
 def _instructions(addresses: Addresses) -> str:
     return f"""
 Prefect  {without_credentials(addresses.prefect_ui)}
-MLflow   {addresses.mlflow_ui}
+MLflow   {addresses.mlflow_page("/experiments")}
 
 In a second terminal:
 

@@ -43,5 +43,7 @@ def open_experiment(name: str) -> Iterator[tuple[MlflowClient, str]]:
         if client.get_experiment_by_name(name) is None:
             is_server = uri.startswith(("http://", "https://"))
             files = None if is_server else (root / layout.MLFLOW_ARTIFACTS / name).as_uri()
-            client.create_experiment(name, artifact_location=files)
+            client.create_experiment(
+                name, files, {"mlflow.experimentKind": "custom_model_development"}
+            )
         yield client, mlflow.set_experiment(name).experiment_id

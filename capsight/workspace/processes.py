@@ -1,9 +1,11 @@
 """Running and stopping child processes."""
 
 import contextlib
+import signal
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
+from types import FrameType
 
 import psutil
 
@@ -11,6 +13,21 @@ from capsight.errors import CapsightError
 from capsight.workspace.environment import tool_environment
 
 _SECONDS_TO_EXIT = 10
+_STOP_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
+
+
+def interrupt_once() -> None:
+    """The first request to stop raises KeyboardInterrupt; later ones must not cut the clean-up."""
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        for other in _STOP_SIGNALS:
+            signal.signal(other, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    for number in _STOP_SIGNALS:
+        # `nohup` ignores hang-ups, and means it.
+        if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, interrupt)
 
 
 def run_tool(*command: str, folder: Path, environment: Mapping[str, str] | None = None) -> str:

@@ -40,6 +40,10 @@ class Addresses:
     def prefect_ui(self) -> str:
         return self.prefect_api.removesuffix("/api")
 
+    def mlflow_page(self, route: str) -> str:
+        # Else the UI opens on its views for language models.
+        return f"{self.mlflow_ui}/#{route}?workflowType=machine_learning"
+
 
 def running_servers(root: Path) -> Addresses | None:
     """Those of a `capsight up` that is running in this workspace now."""
@@ -81,13 +85,21 @@ class Servers:
                     f"`capsight up` is running in {self._root} already. Use that one, or stop it."
                 ) from error
             (self._root / _ADDRESSES).unlink(missing_ok=True)
-            stack.callback(self._stop)
+            stack.callback(self.stop)
+            stack.callback((self._root / _ADDRESSES).unlink, missing_ok=True)
             addresses = Addresses(self._prefect(prefect_port), self._mlflow(mlflow_port))
             self._deploy(addresses.prefect_api)
             if "mlflow" in self._children:
                 self._await(f"{addresses.mlflow_ui}/health")
             write_json(self._root / _ADDRESSES, vars(addresses))
             yield addresses
+
+    def start_prefect_alone(self) -> str:
+        """Its API on any free port, for one run."""
+        self._environment["PREFECT_SERVER_UI_ENABLED"] = "false"
+        address = self._prefect(port=0)
+        self._await(f"{address}/health")
+        return address
 
     def check(self) -> None:
         for name, child in self._children.items():
@@ -100,6 +112,7 @@ class Servers:
         port = _choose_port(port, _USUAL_PREFECT_PORT, "--prefect-port")
         address = f"http://{_HOST}:{port}/api"
         self._environment["PREFECT_API_URL"] = address
+        self._environment["PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT"] = "false"
         self._start("prefect", "prefect", "server", "start", "--host", _HOST, "--port", str(port))
         return address
 
@@ -151,8 +164,7 @@ class Servers:
             time.sleep(0.3)
         raise CapsightError(f"{url} did not answer. See the logs in {self._root / layout.STATE}.")
 
-    def _stop(self) -> None:
-        (self._root / _ADDRESSES).unlink(missing_ok=True)
+    def stop(self) -> None:
         if worker := self._children.pop("worker", None):
             stop_with_descendants(worker)
         stop_with_descendants(*self._children.values())

@@ -44,7 +44,7 @@ def up(tmp_path_factory):
                 line = process.stdout.readline()
                 assert line, printed
                 printed += line
-            prefect, mlflow = re.findall(r"^\w+ +(http\S+)$", printed, re.MULTILINE)
+            prefect, mlflow = re.findall(r"^\w+ +(http://[\d.:]+)", printed, re.MULTILINE)
             yield SimpleNamespace(
                 root=root,
                 process=process,
