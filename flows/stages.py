@@ -29,7 +29,7 @@ def stage_graph(root: Path) -> dict[str, list[str]]:
     """Each stage of dvc.yaml with those that it needs, in an order in which they can run."""
     try:
         with Repo(str(root)) as repo:
-            # Relative to the root, as `dvc repro` is given them; `dvc add`ed data is no stage.
+            # Only the root's dvc.yaml: the graph also holds `dvc add`ed data and other files.
             names = {
                 stage: stage.name
                 for stage in repo.index.graph

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from capsight.config.documents import parse_assignments
-from capsight.config.loading import config_from_presets, file_overrides
+from capsight.config.loading import config_from_presets, file_overrides, preset_overrides
 from capsight.config.schema import Config, DataConfig, Pinned, ProbeTask, Task
 from capsight.data.readers import detect_format
 from capsight.data.readers.class_folders import read_class_folders
 from capsight.errors import CapsightError
 from capsight.files import file_digest
+from capsight.workspace.checks import check_apart
 from capsight.workspace.creating import create_workspace
 from capsight.workspace.environment import is_registry_address
 
@@ -22,13 +23,20 @@ def run(arguments: Namespace) -> None:
     data = _absolute(arguments.data) if arguments.data else None
     presets = arguments.preset or ([] if arguments.config else ["small" if data else "scenes"])
     overrides = file_overrides(Path(arguments.config)) if arguments.config else {}
+    assignments = parse_assignments(arguments.set)
     if arguments.start_from:
-        overrides |= _starting_from(arguments.start_from, root)
+        new_head = assignments.get("start_from.backbone_only") is True
+        overrides |= _starting_from(arguments.start_from, root, new_head)
+        # An objective that was asked for by its preset outranks the bundle's.
+        for preset in presets:
+            if objective := preset_overrides(preset).get("model.objective"):
+                assignments = {"model.objective": objective} | assignments
     if data:
         overrides |= {"generate": {}, "data.path": _as_parameter(data, root)}
-    config = config_from_presets(presets, overrides, parse_assignments(arguments.set))
+    config = config_from_presets(presets, overrides, assignments)
     config = _with_pinned_tokenizer(config, root)
     if data:
+        check_apart(root, "--data", data)
         detect_format(DataConfig(path=str(data), format=config.data.format))
     if data or arguments.probe:
         tasks = _with_probe(config, root, arguments.probe, data)
@@ -44,13 +52,13 @@ def run(arguments: Namespace) -> None:
     print(f"Next: {change_folder}capsight run")
 
 
-def _starting_from(model: str, root: Path) -> dict[str, Any]:
+def _starting_from(model: str, root: Path, new_head: bool) -> dict[str, Any]:
     """The model's shape, and its place and digest."""
     from capsight.opening import open_bundle
 
     bundle, digest = open_bundle(model)
     architecture = bundle.network.architecture
-    backbone_only = bundle.tokenizer is None
+    backbone_only = new_head or bundle.tokenizer is None
     if is_registry_address(model) and not os.environ.get("MLFLOW_TRACKING_URI"):
         raise CapsightError(
             f"{model} is in this workspace's own registry, which a new workspace cannot see. "
@@ -92,6 +100,7 @@ def _with_probe(
     tasks: dict[str, Task] = {n: task for n, task in config.evaluate.items() if n not in probes}
     if probe:
         path = _absolute(probe)
+        check_apart(root, "--probe", path)
         read_class_folders(path)
         return tasks | {"probe": ProbeTask(data=_as_parameter(path, root))}
     for name, task in probes.items():

@@ -13,6 +13,8 @@ from capsight.errors import CapsightError
 from capsight.workspace import layout
 from capsight.workspace.environment import tracking_uri, without_credentials
 
+_OPENS_ON_TRAINING_RUNS = {"mlflow.experimentKind": "custom_model_development"}
+
 
 def store_root() -> Path:
     """The user's workspace, even from the temporary copy that `dvc exp run --temp` works in."""
@@ -43,7 +45,5 @@ def open_experiment(name: str) -> Iterator[tuple[MlflowClient, str]]:
         if client.get_experiment_by_name(name) is None:
             is_server = uri.startswith(("http://", "https://"))
             files = None if is_server else (root / layout.MLFLOW_ARTIFACTS / name).as_uri()
-            client.create_experiment(
-                name, files, {"mlflow.experimentKind": "custom_model_development"}
-            )
+            client.create_experiment(name, files, _OPENS_ON_TRAINING_RUNS)
         yield client, mlflow.set_experiment(name).experiment_id

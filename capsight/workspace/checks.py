@@ -23,8 +23,17 @@ def check_training_and_evaluation(root: Path, config: Config) -> None:
     check_backbone(config.model.backbone)
 
 
+def check_apart(root: Path, key: str, data: Path) -> None:
+    if root.resolve().is_relative_to(data.resolve()):
+        raise CapsightError(
+            f"{key} is {data}, which holds the workspace, so every run would change its own "
+            "input. Keep the data in a folder inside the workspace, or beside it."
+        )
+
+
 def _require(root: Path, config: Config, key: str, location: str) -> None:
     path = Path(location)
+    check_apart(root, key, root / path)
     made_by_a_stage = path == layout.PREPARED or (
         config.generate and path in (layout.SCENES / "captioned", layout.SCENES / "labelled")
     )

@@ -1,4 +1,5 @@
 from capsight.config.schema import DataConfig, ScenesConfig
+from capsight.data import sampling
 from capsight.data.readers import read_captioned
 from capsight.data.scenes import generate_scenes
 from capsight.data.text import mirror_caption
@@ -20,6 +21,18 @@ def test_an_example_depends_on_seed_and_position_alone(corpus):
         used.example(position)
     assert used.example(70) == fresh.example(70)
     assert corpus.stream(tiny_config({"train.seed": 1})).example(70) != fresh.example(70)
+
+
+def test_no_two_visits_share_an_augmentation_seed(corpus, monkeypatch):
+    draws = []
+
+    def recording(image, config, random):
+        draws.append(random.random())
+        return image, False
+
+    monkeypatch.setattr(sampling, "augment", recording)
+    stream = corpus.stream(tiny_config())
+    assert len({stream.example(position).seed for position in range(150)}) == len(set(draws)) == 150
 
 
 def test_the_caption_is_mirrored_exactly_when_the_image_is(corpus):

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+import capsight
 from capsight.workspace.environment import tool_environment
 from capsight.workspace.processes import stop_with_descendants
 from support import TINY, set_flags, sh
@@ -78,6 +79,22 @@ def test_the_deployment_runs_each_stage_as_a_task(up, tmp_path):
     version = call(f"{up.mlflow}/registered-models/alias?name=capsight&alias=candidate")
     record = call(f"{up.mlflow}/runs/get?run_id={version['model_version']['run_id']}")["run"]
     assert {"key": "train.steps", "value": "4"} in record["data"]["params"]
+
+
+def test_the_environment_points_a_run_at_other_servers(up, monkeypatch, tmp_path):
+    store = up.mlflow.removesuffix("/api/2.0/mlflow")
+    servers = {"MLFLOW_TRACKING_URI": store, "PREFECT_API_URL": up.api}
+    done = sh("capsight", "run", "--json", "--set", "train.steps=4", cwd=up.root, env=servers)
+    results = json.loads(done.stdout)
+    assert (results["store"], results["version"]) == (store, 1)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", store)
+    image = up.root / "data/scenes/captioned/val/000000.png"
+    local = capsight.load(up.root / "artifacts/model")
+    assert capsight.load(results["model"]).caption_with_scores(image) == local.caption_with_scores(
+        image
+    )
 
 
 def test_a_failed_stage_fails_the_flow_with_its_cause(up, tmp_path):

@@ -61,3 +61,21 @@ def test_a_refused_init_leaves_nothing(tmp_path, capsys, flags):
     assert main(["init", str(tmp_path / "new"), *flags]) == 1
     assert "absent" in capsys.readouterr().err
     assert not (tmp_path / "new").exists()
+
+
+def test_data_that_holds_the_workspace_is_refused(corpus, capsys):
+    data = corpus.folder / "captioned"
+    assert main(["init", str(data / "inside"), "--data", str(data)]) == 1
+    assert "holds the workspace" in capsys.readouterr().err
+    assert not (data / "inside").exists()
+
+
+@pytest.mark.parametrize(("backbone_only", "width"), [("false", 64), ("true", 192)])
+def test_a_new_head_and_an_objective_come_from_the_presets(tmp_path, corpus, backbone_only, width):
+    corpus.bundle().save(tmp_path / "start")
+    flags = ["--preset", "small", "--preset", "masked_lm", "--start-from", str(tmp_path / "start")]
+    flags += ["--set", f"start_from.backbone_only={backbone_only}"]
+    assert main(["init", str(tmp_path), *flags]) == 0
+    model = load_config(tmp_path / "params.yaml").model
+    assert (model.objective, model.backbone.name) == ("masked_lm", "narrow_resnet8")
+    assert model.head.width == width
