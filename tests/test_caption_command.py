@@ -62,6 +62,13 @@ def test_a_terminal_that_lacks_a_script_does_not_end_the_command(bundle, corpus,
     assert done.stdout.startswith("\\u72ac.png\t")
 
 
+def test_a_reader_that_stops_early_is_no_error(bundle, corpus):
+    done = sh(
+        "sh", "-c", 'capsight caption "$0" . | true', bundle, cwd=corpus.val_images()[0].parent
+    )
+    assert done.stderr == ""
+
+
 def test_a_prompt_and_a_limit(caption, corpus):
     image = corpus.val_images()[0]
     assert caption(image, "--prompt", "A Red")[0]["caption"].startswith("a red")

@@ -110,6 +110,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except CapsightError as error:
         print(f"{ERROR_PREFIX}{error}", file=sys.stderr)
         return 1
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python must not flush to it again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except OSError as error:
         if error.errno is None:
             raise
