@@ -23,4 +23,4 @@ def load(model: str | os.PathLike[str], *, device: str = "auto") -> Model:
     from capsight.inference import Model
     from capsight.opening import open_bundle
 
-    return Model(open_bundle(os.fspath(model)).bundle, device)
+    return Model(open_bundle(os.fspath(model)), device)

@@ -2,24 +2,26 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import NamedTuple
 
 from capsight.bundle import Bundle
 from capsight.files import folder_digest
 from capsight.workspace.environment import is_registry_address
 
 
-class Opened(NamedTuple):
-    bundle: Bundle
-    sha256: str
+def open_bundle(model: str) -> Bundle:
+    with _bundle_folder(model) as folder:
+        return Bundle.load(folder)
 
 
-def open_bundle(model: str) -> Opened:
-    place: AbstractContextManager[Path] = nullcontext(Path(model))
-    if is_registry_address(model):
-        # Only here, so that a folder opens where MLflow is not installed.
-        from capsight.tracking.registry import downloaded_bundle
+def open_with_digest(model: str) -> tuple[Bundle, str]:
+    with _bundle_folder(model) as folder:
+        return Bundle.load(folder), folder_digest(folder)
 
-        place = downloaded_bundle(model)
-    with place as folder:
-        return Opened(Bundle.load(folder), folder_digest(folder))
+
+def _bundle_folder(model: str) -> AbstractContextManager[Path]:
+    if not is_registry_address(model):
+        return nullcontext(Path(model))
+    # Only here, so that a folder opens where MLflow is not installed.
+    from capsight.tracking.registry import downloaded_bundle
+
+    return downloaded_bundle(model)

@@ -17,9 +17,9 @@ if TYPE_CHECKING:
 
 def open_start(start: Pinned) -> Bundle:
     # Only here, so that the early stages seldom wait for torch.
-    from capsight.opening import open_bundle
+    from capsight.opening import open_with_digest
 
-    bundle, digest = open_bundle(start.path)
+    bundle, digest = open_with_digest(start.path)
     _check_pin("start_from", start, digest)
     return bundle
 

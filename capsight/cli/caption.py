@@ -18,7 +18,7 @@ def run(arguments: Namespace) -> None:
     paths = image_paths(arguments.images)
     options = ("beam_size", "nucleus_size", "seed", "prompt", "max_steps")
     decoding = decoding_config(**{name: getattr(arguments, name) for name in options})
-    bundle, device = open_bundle(arguments.model).bundle, choose_hardware(arguments.device).device
+    bundle, device = open_bundle(arguments.model), choose_hardware(arguments.device).device
     head, tokenizer = bundle.network.place(device).captioner, bundle.require_tokenizer()
 
     results: list[dict[str, str | float]] = []

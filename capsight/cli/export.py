@@ -9,7 +9,7 @@ from capsight.opening import open_bundle
 
 
 def run(arguments: Namespace) -> None:
-    bundle = open_bundle(arguments.model).bundle
+    bundle = open_bundle(arguments.model)
     files = [str(path) for path in export(bundle, arguments.format, Path(arguments.out))]
     preprocessing = bundle.preprocessing
     if arguments.json:

@@ -54,9 +54,9 @@ def run(arguments: Namespace) -> None:
 
 def _starting_from(model: str, root: Path, new_head: bool) -> dict[str, Any]:
     """The model's shape, and its place and digest."""
-    from capsight.opening import open_bundle
+    from capsight.opening import open_with_digest
 
-    bundle, digest = open_bundle(model)
+    bundle, digest = open_with_digest(model)
     architecture = bundle.network.architecture
     backbone_only = new_head or bundle.tokenizer is None
     if is_registry_address(model) and not os.environ.get("MLFLOW_TRACKING_URI"):
