@@ -11,7 +11,7 @@ stages:
     cmd: capsight stage prepare
     deps: ["${data.path}"]
     params: [data]
-    outs: [artifacts/prepared]
+    outs: [artifacts/prepared, artifacts/data_report]
     metrics: [artifacts/prepare.json]
 
   vocabulary:

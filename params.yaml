@@ -8,10 +8,18 @@ generate:
     seed: 0
 
 data:
-  path: data/scenes/captioned   # folder that holds images and captions
-  format: auto                  # auto, coco or flickr
+  path: data/scenes/captioned   # a folder, a file or a URL
+  files: null                   # only these in it: part-{000..099}.tar
+  images: null                  # their folder, if it lies elsewhere
+  format: auto                  # `capsight inspect` says what auto finds
+  encoding: null                # null: Unicode or Windows-1252
+  image_column: null            # null: by the usual names
+  caption_column: null
+  split_column: null
+  classes: null                 # SequenceFiles: drop labels above it
   validation_share: 0.1         # if the data gives no split
   max_skipped_share: 0.05       # fail if more images are unusable
+  shrink_to: null               # store images with at most this shorter side
   labels: false                 # also read COCO's instances*.json
 
 # A model to fine-tune: see `capsight init --start-from`.
@@ -81,6 +89,9 @@ train:
   cudnn_benchmark: true
   single_caption: false         # one fixed caption per image
   percentage: 100.0             # of the training images
+  pooling:
+    enabled: false              # batch captions of like length together
+    batches: 1000               # sorted at a time
 
 # Each task is a stage of its own.
 evaluate:
@@ -109,4 +120,6 @@ runtime:
   log_every: 50                 # steps
   validate_every: 200           # steps
   eval_batch_size: 64
+  test_batch_size: null         # null: eval_batch_size
+  cache: mapped                 # the shards: mapped or ram
   experiment: capsight          # in MLflow

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from capsight.config.schema import Config, Section
+from capsight.config.base import Section
+from capsight.config.schema import Config
 from capsight.data.tokenizer import Tokenizer
 from capsight.data.transforms import Preprocessing
 from capsight.errors import CapsightError

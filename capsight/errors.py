@@ -1,9 +1,11 @@
 """The one exception that users see."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 ERROR_PREFIX = "error: "
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 class CapsightError(Exception):
@@ -15,3 +17,8 @@ def suggestion(wrong: str, choices: Iterable[str]) -> str:
     known = sorted(choices)
     nearest = difflib.get_close_matches(wrong, known, n=1, cutoff=0.6 if len(known) < 30 else 0)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(known)}."
+
+
+def printable(text: str) -> str:
+    """Text from a dataset must not add lines to a list, or steer a terminal."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)

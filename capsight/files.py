@@ -1,22 +1,13 @@
 """Reading text as people save it, and writing files that are whole or absent."""
 
-import codecs
 import hashlib
 import json
 import os
 from pathlib import Path
 from typing import Any
 
+from capsight.charsets import decode
 from capsight.errors import CapsightError
-
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
 
 
 def read_bytes(path: Path) -> bytes:
@@ -27,32 +18,24 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_text(path: Path) -> str:
-    """Decode UTF-8, marked UTF-16 or UTF-32, or Windows-1252; every line ends in a bare LF."""
     raw = read_bytes(path)
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if raw.startswith(mark)), None)
-    if encoding is None:
-        # One valid multi-byte character shows a damaged UTF-8 file, not a Windows-1252 one.
-        encoding = "cp1252" if raw.decode("utf-8", errors="ignore").isascii() else "utf-8"
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise CapsightError(
-            f"{path}, line {line}: the text is not valid {encoding}. Save the file as UTF-8."
-        ) from error
-    if "\0" in text:
-        raise CapsightError(f"{path}: this is not a text file. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return "".join(decode(lambda: [raw], path))
 
 
 def read_json(path: Path) -> Any:
+    return parse_json(read_text(path), path)
+
+
+def parse_json(text: str, name: object) -> Any:
     try:
-        return json.loads(read_text(path))
+        return json.loads(text)
     except json.JSONDecodeError as error:
         raise CapsightError(
-            f"{path}, line {error.lineno}, column {error.colno}: invalid JSON ({error.msg}). "
+            f"{name}, line {error.lineno}, column {error.colno}: invalid JSON ({error.msg}). "
             "Correct the file, or fetch it again if it was cut short."
         ) from error
+    except (ValueError, RecursionError) as error:
+        raise CapsightError(f"{name}: invalid JSON ({error}). Correct the file.") from error
 
 
 def read_versioned(path: Path, newest_version: int) -> dict[str, Any]:
@@ -80,7 +63,8 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_atomically(path, (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode())
+    text = json.dumps(value, indent=2, ensure_ascii=False) + "\n"
+    write_atomically(path, text.encode(errors="backslashreplace"))
 
 
 def file_digest(path: Path) -> str:

@@ -1,6 +1,7 @@
 """All that is needed to build a network again."""
 
-from capsight.config.schema import ModelConfig, Section
+from capsight.config.base import Section
+from capsight.config.schema import ModelConfig
 
 
 class Architecture(Section):

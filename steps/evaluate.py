@@ -1,11 +1,15 @@
 """Runs one evaluation task on the bundle."""
 
+import tempfile
 from pathlib import Path
 
 from capsight.bundle import Bundle
 from capsight.config.schema import CaptionsTask, Config
-from capsight.data.readers.class_folders import read_class_folders
+from capsight.config.sources import SourceConfig
+from capsight.data.preparing import prepare
+from capsight.data.readers import open_source
 from capsight.data.shards import Shards
+from capsight.data.splitting import with_splits
 from capsight.errors import CapsightError, suggestion
 from capsight.evaluation.captions import evaluate_captions
 from capsight.evaluation.probe import evaluate_probe
@@ -32,9 +36,13 @@ def run(config: Config, name: str = "") -> None:
         write_json(folder / "predictions.json", [entry._asdict() for entry in predictions])
         write_samples(predictions, shards, folder)
     else:
-        source = read_class_folders(Path(task.data))
-        metrics = evaluate_probe(bundle, source, task.l2_grid, image_pass, report)
-        sizes = {f"{split}_images": len(samples) for split, samples in source.splits.items()}
-        write_json(folder / "dataset.json", {"classes": source.classes, **sizes})
+        options = SourceConfig()
+        source = with_splits(open_source(task.data, options, labelled=True), 0.1)
+        with tempfile.TemporaryDirectory() as scratch:
+            counts = prepare(source, Path(scratch, "prepared"), options, report)
+            metrics = evaluate_probe(
+                bundle, Path(scratch, "prepared"), task.l2_grid, image_pass, report
+            )
+        write_json(folder / "dataset.json", {"classes": source.classes, **counts})
     write_json(layout.task_metrics(name), metrics)
     report("  ".join(f"{key} {value:.4g}" for key, value in metrics.items()))

@@ -1,25 +1,40 @@
-"""Reads the source and packs it into shards."""
+"""Reads the source, packs it into shards, and reports on it."""
 
 from pathlib import Path
 
 from capsight.config.schema import Config
-from capsight.data.preparing import prepare
-from capsight.data.readers import read_captioned
+from capsight.data.data_report import write_data_report
+from capsight.data.preparing import PROBLEMS, prepare
+from capsight.data.readers import open_source
+from capsight.data.splitting import first_captions, with_background, with_splits
 from capsight.files import write_json
 from capsight.steps import report
 from capsight.steps.starting import choose_tokenizer
 from capsight.workspace import checks, layout
+from capsight.workspace.watching import warning_of_unwatched
 
 
 def run(config: Config) -> None:
     checks.check_training_and_evaluation(Path.cwd(), config)
-    source = read_captioned(config.data)
-    # A trial, which takes seconds: packing the images can take hours.
-    captions = (caption for sample in source.splits["train"] for caption in sample.captions)
-    choose_tokenizer(config, captions)
+    data = config.data
+    source = with_background(with_splits(open_source(data.path, data), data.validation_share))
+    checks.check_objective(config, source.kind)
+    # A trial, which takes seconds: packing the images can take hours. Only a small dataset can
+    # be too small for its vocabulary.
+    captions, are_all = first_captions(source)
+    if captions and are_all:
+        choose_tokenizer(config, captions)
 
-    counts = prepare(source, layout.PREPARED, config.data.max_skipped_share, report)
+    source = warning_of_unwatched(source, Path.cwd(), data, report)
+    workers = config.runtime.workers
+    prepare(source, layout.PREPARED, data, report, drafts=layout.PREPARING, workers=workers)
+    counts = write_data_report(layout.PREPARED, layout.DATA_REPORT)
     write_json(layout.PREPARE_METRICS, counts)
     report(f"{counts['train_images']} training and {counts['val_images']} validation images")
     if counts["problems"]:
-        report(f"Left out: {counts['problems']}, listed in {layout.PREPARED / 'problems.txt'}")
+        report(
+            f"{counts['skipped_images']} images were left out, and "
+            f"{counts['duplicates_across_splits']} are in two splits. "
+            f"All {counts['problems']} problems are listed in {layout.PREPARED / PROBLEMS}"
+        )
+    report(f"Data report: {layout.DATA_REPORT / 'report.html'}")

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from capsight.bundle import Bundle
 from capsight.config.schema import Config, ProbeTask
-from capsight.data.readers.class_folders import read_class_folders
+from capsight.config.sources import SourceConfig
+from capsight.data.readers import recognize
 from capsight.data.sampling import ExampleStream
 from capsight.data.shards import Shards
 from capsight.data.tokenizer import Tokenizer
@@ -28,10 +29,11 @@ def run(config: Config) -> None:
     for task in config.evaluate.values():
         if isinstance(task, ProbeTask):
             # A wrong layout should show now, not after the training.
-            read_class_folders(Path(task.data))
+            recognize(task.data, SourceConfig(), labelled=True)
 
     hardware = choose_hardware(config.runtime.device, config.train.precision)
-    images, tokens = Shards(layout.PREPARED, "train"), Shards(layout.TOKENS, "train")
+    in_memory = config.runtime.cache == "ram"
+    images, tokens = (Shards(path, "train", in_memory) for path in (layout.PREPARED, layout.TOKENS))
     stream = ExampleStream(images, tokens, config.images, config.train)
     bundle = Bundle.untrained(config, Tokenizer.load(layout.VOCABULARY), images.classes)
     if config.start_from:

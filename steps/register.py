@@ -30,6 +30,8 @@ def run(config: Config) -> None:
         log_evaluation(client, run, metrics, settings)
         for task in config.evaluate:
             client.log_artifacts(run.info.run_id, str(layout.EVALUATION / task), f"eval/{task}")
+        if layout.DATA_REPORT.exists():
+            client.log_artifacts(run.info.run_id, str(layout.DATA_REPORT), "data")
         tags = record.tags | {metric: f"{value:.6g}" for metric, value in metrics.items()}
         version = register_candidate(client, name, layout.MODEL, run, tags)
 

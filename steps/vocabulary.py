@@ -8,8 +8,6 @@ from capsight.workspace import layout
 
 
 def run(config: Config) -> None:
-    shards = Shards(layout.PREPARED, "train").column_by_shard("captions")
-    captions = (caption for shard in shards for image in shard for caption in image)
-    tokenizer = choose_tokenizer(config, captions)
+    tokenizer = choose_tokenizer(config, Shards(layout.PREPARED, "train").captions())
     tokenizer.save(layout.VOCABULARY)
     report(f"{len(tokenizer)} pieces")

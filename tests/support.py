@@ -4,12 +4,17 @@ import json
 import os
 import shutil
 import subprocess
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from threading import Thread
 
 from PIL import Image
 
 from capsight.config.loading import config_from_presets
+from capsight.config.sources import DataConfig
 from capsight.workspace.environment import tool_environment
 
 CHECKOUT = Path(__file__).parent.parent
@@ -77,23 +82,62 @@ def write_image(path, colour="red", size=(20, 12)):
     return path
 
 
+def prepare_from(path, folder, workers=None, **settings):
+    from capsight.data.preparing import prepare
+    from capsight.data.readers import open_source
+    from capsight.data.splitting import with_background, with_splits
+
+    config = DataConfig(path=str(path), **settings)
+    source = with_splits(open_source(config.path, config), config.validation_share)
+    return prepare(with_background(source), folder, config, print, workers=workers)
+
+
+def inspected(path, **settings):
+    from capsight.data.inspecting import inspect
+
+    return inspect(str(path), DataConfig(**settings), print)
+
+
+def captions_by_image(path, **settings):
+    return {s["image"]: s["captions"] for s in inspected(path, **settings)["samples"]}
+
+
+@contextmanager
+def serving(handler):
+    """A web server on loopback. Gives its URL."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+class _QuietFiles(SimpleHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+
+def serving_folder(folder):
+    return serving(partial(_QuietFiles, directory=folder))
+
+
 @dataclass
 class Corpus:
     folder: Path
 
     @classmethod
     def generate(cls, folder):
-        from capsight.data.preparing import prepare
-        from capsight.data.readers import read_captioned
         from capsight.data.scenes import generate_scenes
+        from capsight.data.shards import Shards
         from capsight.data.tokenizer import train_tokenizer
         from capsight.data.tokenizing import tokenize
 
-        config = tiny_config({"data.path": str(folder / "captioned")})
+        config = tiny_config()
         generate_scenes(config.generate["scenes"], folder)
-        source = read_captioned(config.data)
-        prepare(source, folder / "prepared", 0, print)
-        captions = [text for sample in source.splits["train"] for text in sample.captions]
+        prepare_from(folder / "captioned", folder / "prepared")
+        prepare_from(folder / "labelled", folder / "classes")
+        captions = Shards(folder / "prepared", "train").captions()
         tokenizer = train_tokenizer(captions, config.vocabulary)
         tokenizer.save(folder / "vocabulary")
         tokenize(folder / "prepared", tokenizer, 30, folder / "tokens")

@@ -6,11 +6,13 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from capsight.cli.init_data import absolute, as_parameter, fitting_vocabulary, read_data
+from capsight.cli.source_arguments import source_overrides
 from capsight.config.documents import parse_assignments
 from capsight.config.loading import config_from_presets, file_overrides, preset_overrides
-from capsight.config.schema import Config, DataConfig, Pinned, ProbeTask, Task
-from capsight.data.readers import detect_format
-from capsight.data.readers.class_folders import read_class_folders
+from capsight.config.schema import Config, Pinned, ProbeTask, Task
+from capsight.config.sources import SourceConfig
+from capsight.data.readers import open_source
 from capsight.errors import CapsightError
 from capsight.files import file_digest
 from capsight.workspace.checks import check_apart
@@ -19,11 +21,11 @@ from capsight.workspace.environment import is_registry_address
 
 
 def run(arguments: Namespace) -> None:
-    root = _absolute(arguments.folder)
-    data = _absolute(arguments.data) if arguments.data else None
+    root = absolute(arguments.folder)
+    data = arguments.data
     presets = arguments.preset or ([] if arguments.config else ["small" if data else "scenes"])
     overrides = file_overrides(Path(arguments.config)) if arguments.config else {}
-    assignments = parse_assignments(arguments.set)
+    assignments = parse_assignments(arguments.set) | source_overrides(arguments)
     if arguments.start_from:
         new_head = assignments.get("start_from.backbone_only") is True
         overrides |= _starting_from(arguments.start_from, root, new_head)
@@ -32,14 +34,17 @@ def run(arguments: Namespace) -> None:
             if objective := preset_overrides(preset).get("model.objective"):
                 assignments = {"model.objective": objective} | assignments
     if data:
-        overrides |= {"generate": {}, "data.path": _as_parameter(data, root)}
-    config = config_from_presets(presets, overrides, assignments)
-    config = _with_pinned_tokenizer(config, root)
-    if data:
-        check_apart(root, "--data", data)
-        detect_format(DataConfig(path=str(data), format=config.data.format))
+        overrides |= {"generate": {}, "data.path": data}
+        config = config_from_presets(presets, overrides, assignments)
+        source, places = read_data(config.data, root)
+        print(f"Found {source.kind} in the format {source.format}.")
+        assignments |= places
+        is_chosen = arguments.preset or arguments.config or "vocabulary.pieces" in assignments
+        if not is_chosen:
+            assignments["vocabulary.pieces"] = fitting_vocabulary(source, config)
+    config = _with_pinned_tokenizer(config_from_presets(presets, overrides, assignments), root)
     if data or arguments.probe:
-        tasks = _with_probe(config, root, arguments.probe, data)
+        tasks = _with_probe(config, root, arguments.probe, absolute(data) if data else None)
         config = config.model_copy(update={"evaluate": tasks})
 
     committed = create_workspace(root, config)
@@ -64,7 +69,7 @@ def _starting_from(model: str, root: Path, new_head: bool) -> dict[str, Any]:
             f"{model} is in this workspace's own registry, which a new workspace cannot see. "
             "Give its bundle folder, or set MLFLOW_TRACKING_URI to a store that both use."
         )
-    path = model if is_registry_address(model) else _as_parameter(_absolute(model), root)
+    path = model if is_registry_address(model) else as_parameter(absolute(model), root)
     shape = architecture.model.model_dump(mode="json")
     head = {} if backbone_only else {"model": shape, "tokenize.max_length": architecture.max_length}
     return head | {
@@ -82,10 +87,10 @@ def _with_pinned_tokenizer(config: Config, root: Path) -> Config:
     reuse = config.vocabulary.reuse
     if reuse is None or reuse.sha256:
         return config
-    path = _absolute(reuse.path)
+    path = absolute(reuse.path)
     pinned = None
     if path.exists():
-        pinned = Pinned(path=_as_parameter(path, root), sha256=file_digest(path))
+        pinned = Pinned(path=as_parameter(path, root), sha256=file_digest(path))
     else:
         print(f"There is no tokenizer at {reuse.path}, so one will be trained.")
     vocabulary = config.vocabulary.model_copy(update={"reuse": pinned})
@@ -99,21 +104,12 @@ def _with_probe(
     probes = {name: task for name, task in config.evaluate.items() if isinstance(task, ProbeTask)}
     tasks: dict[str, Task] = {n: task for n, task in config.evaluate.items() if n not in probes}
     if probe:
-        path = _absolute(probe)
+        path = absolute(probe)
         check_apart(root, "--probe", path)
-        read_class_folders(path)
-        return tasks | {"probe": ProbeTask(data=_as_parameter(path, root))}
+        open_source(str(path), SourceConfig(), labelled=True)
+        return tasks | {"probe": ProbeTask(data=as_parameter(path, root))}
     for name, task in probes.items():
         places = [root / task.data, *([data.parent / Path(task.data).name] if data else [])]
         if found := next((place for place in places if place.exists()), None):
-            tasks[name] = task.model_copy(update={"data": _as_parameter(found, root)})
+            tasks[name] = task.model_copy(update={"data": as_parameter(found, root)})
     return tasks
-
-
-def _absolute(path: str) -> Path:
-    """Without following links: a link in the workspace is the path that its user means."""
-    return Path(os.path.abspath(os.path.expanduser(path)))
-
-
-def _as_parameter(path: Path, root: Path) -> str:
-    return (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()

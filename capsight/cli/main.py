@@ -10,7 +10,21 @@ from collections.abc import Sequence
 from capsight import __version__
 from capsight.errors import ERROR_PREFIX, CapsightError
 
-STAGES = ("generate", "prepare", "vocabulary", "tokenize", "pretrain", "evaluate", "register")
+STAGES = (
+    "generate",
+    "survey",
+    "prepare",
+    "vocabulary",
+    "tokenize",
+    "pretrain",
+    "evaluate",
+    "register",
+)
+_DATASET = "a file, a folder, a pattern such as 'part-{000..099}.tar', or a URL"
+_FORMATS = (
+    "coco, karpathy, flickr, csv, jsonl, parquet, webdataset, sidecars, class_folders, "
+    "coco_instances, lvis, voc, inaturalist, cifar10, sequence_files"
+)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -29,6 +43,26 @@ def _parser() -> argparse.ArgumentParser:
     def add_json(to: argparse.ArgumentParser) -> None:
         to.add_argument("--json", action="store_true", help="print one JSON document")
 
+    def add_source(to: argparse.ArgumentParser) -> None:
+        to.add_argument("--images", metavar="DIR", help="the images' folder, if it lies elsewhere")
+        to.add_argument("--format", metavar="NAME", help=f"if not recognised: {_FORMATS}")
+        to.add_argument("--encoding", metavar="NAME", help="if not Unicode or Windows-1252")
+        for role in ("image", "caption", "split"):
+            to.add_argument(f"--{role}-column", metavar="NAME", help="if it has no usual name")
+
+    inspect = command("inspect", "read a dataset as prepare would, and say what is in it")
+    inspect.add_argument("path", metavar="PATH", help=_DATASET)
+    add_source(inspect)
+    add_set(inspect, "a value of the section data, such as data.validation_share=0.2")
+    add_json(inspect)
+
+    download = command("download", "fetch, verify and unpack a public dataset")
+    download.add_argument("dataset", metavar="NAME", help="coco2017, voc2007 or cifar10")
+    download.add_argument("--out", metavar="DIR", help="default: data/NAME")
+    download.add_argument("--mirror", metavar="URL", help="a folder that serves the same archives")
+    download.add_argument("--checksums", metavar="FILE", help="the mirror's own, as from sha256sum")
+    add_json(download)
+
     init = command("init", "make a workspace with git, DVC and the three YAML files")
     init.add_argument("folder", nargs="?", default=".", metavar="DIR", help="default: here")
     init.add_argument(
@@ -39,7 +73,8 @@ def _parser() -> argparse.ArgumentParser:
         help="scenes (the default), small (the default with --data), flickr8k or coco; "
         "give it again to add an ablation, such as masked_lm",
     )
-    init.add_argument("--data", metavar="PATH", help="folder of captioned images")
+    init.add_argument("--data", metavar="PATH", help=_DATASET)
+    add_source(init)
     init.add_argument("--probe", metavar="PATH", help="labelled images for the linear probe")
     init.add_argument(
         "--config", metavar="YAML", help="an original VirTex config, or a params.yaml"

@@ -1,6 +1,7 @@
 """YAML documents and dotted keys. YAML 1.2, as DVC reads it, so `1e-4` is a number."""
 
 import io
+import re
 from collections.abc import Iterable, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,17 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from capsight.errors import CapsightError
 from capsight.files import read_text
+from capsight.limits import MAX_NESTING, MAX_YAML_VALUES, TOO_DEEP
 
 
 def parse_yaml(text: str, source: str | Path, *, keep_comments: bool = False) -> Any:
+    # The parser would take minutes to get as far as its own limit.
+    if re.search(rf"(?:[\[{{]\s*){{{MAX_NESTING + 1}}}", text):
+        raise CapsightError(f"{source}: {TOO_DEEP}. Flatten it.")
     try:
-        return YAML(typ="rt" if keep_comments else "safe", pure=True).load(text)
+        document = YAML(typ="rt" if keep_comments else "safe", pure=True).load(text)
+    except RecursionError as error:
+        raise CapsightError(f"{source}: {TOO_DEEP}. Flatten it.") from error
     except MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise CapsightError(
@@ -22,6 +29,21 @@ def parse_yaml(text: str, source: str | Path, *, keep_comments: bool = False) ->
         ) from error
     except (YAMLError, ValueError) as error:
         raise CapsightError(f"{source}: invalid YAML ({error}). Correct the file.") from error
+    _check_size(document, source)
+    return document
+
+
+def _check_size(document: Any, source: str | Path) -> None:
+    """With its aliases spelled out, of which a few lines can make billions of values."""
+    level, count = [document], 0
+    for _ in range(MAX_NESTING + 1):
+        holders = [value for value in level if isinstance(value, Mapping | list)]
+        if not holders:
+            return
+        if (count := count + sum(map(len, holders))) > MAX_YAML_VALUES:
+            raise CapsightError(f"{source}: over the limit of {MAX_YAML_VALUES:,} values. Cut it.")
+        level = [v for h in holders for v in (h.values() if isinstance(h, Mapping) else h)]
+    raise CapsightError(f"{source}: {TOO_DEEP}. Flatten it.")
 
 
 def read_document(path: Path, *, keep_comments: bool = False) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from capsight.config.documents import apply_overrides, flatten, read_document
+from capsight.config.leniency import respell
 from capsight.config.original import from_original_file, is_original
 from capsight.config.schema import Config
 from capsight.errors import CapsightError, suggestion
@@ -65,10 +66,22 @@ def load_config(path: Path, overrides: Mapping[str, Any] | None = None) -> Confi
 
 
 def validate(document: Mapping[str, Any], source: str | Path) -> Config:
+    # Through JSON, where strict mode takes lists as tuples and still refuses true for 1.
     try:
-        # Through JSON, where strict mode takes lists as tuples and still refuses "5" for 5.
-        return Config.model_validate_json(json.dumps(document, default=str))
+        text = json.dumps(document, default=str)
+    except TypeError as error:
+        raise CapsightError(
+            f"{source}: a key is a date or a list. Put quotes around it."
+        ) from error
+    return _validate(text, document, source)
+
+
+def _validate(text: str, document: Mapping[str, Any], source: str | Path) -> Config:
+    try:
+        return Config.model_validate_json(text)
     except ValidationError as error:
+        if respell(plain := json.loads(text), error.errors()):
+            return _validate(json.dumps(plain), document, source)
         problems = [_explain(problem, document, source) for problem in error.errors()]
         raise CapsightError("\n".join(dict.fromkeys(problems))) from error
 
@@ -82,6 +95,8 @@ def _explain(problem: ErrorDetails, document: Mapping[str, Any], source: str | P
         return f"{place}: unknown parameter {dotted}. {hint}"
     if problem["type"] == "missing":
         return f"{place}: {dotted}.{problem['loc'][-1]} is required. Add it."
+    if problem["type"] == "string_type" and isinstance(problem["input"], int | float):
+        return f"{place}: {dotted} is read as the number {problem['input']}. Put quotes around it."
     if problem["type"] == "value_error":
         return ": ".join(filter(None, [place, dotted, f"{problem['ctx']['error']}."]))
     if problem["type"] == "union_tag_not_found":

@@ -10,14 +10,11 @@ answer a changed value with the old outputs.
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-Share = Annotated[float, Field(ge=0, le=1)]
-Count = Annotated[int, Field(ge=1)]
-Seed = Annotated[int, Field(ge=0, lt=2**32)]
-# Such names become file names, stage names and parts of shell commands.
-Name = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_-]*$")]
-Location = Annotated[str, Field(min_length=1)]
+from capsight.config.base import Count, Name, Section, Seed, Share, Text
+from capsight.config.sources import DataConfig, Place
+
 AccentRule = Literal["latin", "all", "none"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Objective = Literal[
@@ -27,14 +24,10 @@ EvalTransform = Literal["smallest_resize", "center_crop", "global_resize", "norm
 Transform = Literal["random_resized_crop", "horizontal_flip", "color_jitter", EvalTransform]
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
-
-
 class Pinned(Section):
     """Something from outside the pipeline. DVC sees it change through its digest."""
 
-    path: Location
+    path: Text
     sha256: str = ""
 
 
@@ -48,18 +41,6 @@ class ScenesConfig(Section):
     probe_images: int = Field(default=600, ge=30, description="in each of the probe's two splits")
     resolution: int = Field(default=48, ge=24, description="pixels")
     seed: Seed = 0
-
-
-class DataConfig(Section):
-    path: Location = Field(default="data/coco", description="folder that holds images and captions")
-    format: Literal["auto", "coco", "flickr"] = Field(
-        default="auto", description="auto, coco or flickr"
-    )
-    validation_share: float = Field(
-        default=0.1, gt=0, lt=1, description="if the data gives no split"
-    )
-    max_skipped_share: Share = Field(default=0.05, description="fail if more images are unusable")
-    labels: bool = Field(default=False, description="also read COCO's instances*.json")
 
 
 class VocabularyConfig(Section):
@@ -201,6 +182,11 @@ class OptimizerConfig(Section):
         return pattern
 
 
+class PoolingConfig(Section):
+    enabled: bool = Field(default=False, description="batch captions of like length together")
+    batches: Count = Field(default=1000, description="sorted at a time")
+
+
 class TrainConfig(Section):
     steps: Count = Field(default=500000, description="optimiser updates")
     batch_size: int = Field(default=256, ge=2, description="images per update")
@@ -213,6 +199,7 @@ class TrainConfig(Section):
     cudnn_benchmark: bool = True
     single_caption: bool = Field(default=False, description="one fixed caption per image")
     percentage: float = Field(default=100.0, gt=0, le=100, description="of the training images")
+    pooling: PoolingConfig = PoolingConfig()
 
 
 class DecodingConfig(Section):
@@ -228,13 +215,13 @@ class DecodingConfig(Section):
 
 class CaptionsTask(Section):
     kind: Literal["captions"] = Field(default="captions", description="validation loss and CIDEr-D")
-    data: Location = "artifacts/prepared"
+    data: Place = "artifacts/prepared"
     decoding: DecodingConfig = DecodingConfig()
 
 
 class ProbeTask(Section):
     kind: Literal["linear_probe"] = "linear_probe"
-    data: Location = Field(description="train/CLASS/ and test/CLASS/, in a folder or a tar file")
+    data: Place = Field(description="train/CLASS/ and test/CLASS/, in a folder or a tar file")
     l2_grid: tuple[Annotated[float, Field(gt=0)], ...] = Field(
         default=(0.1, 0.01, 1e-3, 1e-4, 1e-5, 1e-6),
         min_length=1,
@@ -257,6 +244,10 @@ class RuntimeConfig(Section):
     log_every: Count = Field(default=50, description="steps")
     validate_every: Count = Field(default=2000, description="steps")
     eval_batch_size: Count = 64
+    test_batch_size: Count | None = Field(default=None, description="null: eval_batch_size")
+    cache: Literal["mapped", "ram"] = Field(
+        default="mapped", description="the shards: mapped or ram"
+    )
     experiment: Name = Field(default="capsight", description="in MLflow")
 
 

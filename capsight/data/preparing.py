@@ -1,93 +1,149 @@
-"""Packs a source's images, still encoded, into shards."""
+"""Streams a source's images, still encoded, into shards."""
 
-import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import shutil
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
-import pyarrow as pa
-
-from capsight.data.images import UnreadableImageError, open_image
-from capsight.data.samples import Problem, Sample, Source
-from capsight.data.shards import FORMAT_VERSION, MANIFEST, write_shard
+from capsight.config.sources import SourceConfig
+from capsight.data.checking import Rules
+from capsight.data.duplicates import duplicates_across
+from capsight.data.packing import Packed, chunks, pack
+from capsight.data.parallel import in_processes, usable_cores
+from capsight.data.samples import SPLITS, Problem, Source
+from capsight.data.shards import FORMAT_VERSION, MANIFEST, Shards, read_manifest
 from capsight.errors import CapsightError
 from capsight.files import write_json
 
-IMAGES_PER_SHARD = 1024
-_SCHEMA = pa.schema(
-    {
-        "key": pa.string(),
-        "image": pa.large_binary(),
-        "captions": pa.list_(pa.string()),
-        "labels": pa.list_(pa.int32()),
-    }
-)
+PROBLEMS = "problems.txt"
+_CHUNKS_NOT_WORTH_PROCESSES = 3
+_SECONDS_BETWEEN_REPORTS = 5
+_LOSSES_SHOWN = 10
+
+Report = Callable[[str], None]
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+@dataclass
+class _Tally:
+    listing: TextIO
+    problems: int = 0
+    lost: int = 0
+    first_lost: list[Problem] = field(default_factory=list)
+
+    def add(self, problems: Iterable[Problem]) -> int:
+        before = self.problems
+        for problem in problems:
+            print(problem, file=self.listing)
+            self.problems += 1
+            self.lost += problem.loses_image
+            if problem.loses_image and self.lost <= _LOSSES_SHOWN:
+                self.first_lost.append(problem)
+        return self.problems - before
 
 
 def prepare(
-    source: Source, folder: Path, max_skipped_share: float, report: Callable[[str], None]
-) -> dict[str, Any]:
-    """Write the shards, the list of what was left out, and last the manifest. Gives the counts."""
-    problems = list(source.problems)
-    total = sum(map(len, source.splits.values())) + sum(p.loses_image for p in problems)
-    missing = [
-        Problem(sample.origin, f"{sample.image} does not exist", loses_image=True)
-        for samples in source.splits.values()
-        for sample in samples
-        if isinstance(sample.image, Path) and not sample.image.exists()
-    ]
-    _check_losses(problems + missing, total, max_skipped_share)
-
+    source: Source,
+    folder: Path,
+    config: SourceConfig,
+    report: Report,
+    *,
+    drafts: Path | None = None,
+    workers: int | None = None,
+) -> dict[str, int]:
+    """Gives the counts. Until all is well the shards lie in `drafts`, for the next try."""
+    drafts = drafts or folder.with_name(f"{folder.name}.drafts")
+    counts, first_lost = pack_all(
+        source, drafts, Rules(source.kind, config.shrink_to), report, workers
+    )
+    if refusal := objection(counts, first_lost, config):
+        raise CapsightError(f"{refusal}\nAll problems are listed in {drafts / PROBLEMS}.")
     folder.mkdir(parents=True, exist_ok=True)
-    splits: dict[str, list[dict[str, Any]]] = {}
-    # Pillow and Arrow release the GIL, so threads use every core.
-    with ThreadPoolExecutor(usable_cores()) as pool:
-        for split, samples in source.splits.items():
-            starts = range(0, len(samples), IMAGES_PER_SHARD)
-            paths = [folder / f"{split}-{number:05}.arrow" for number in range(len(starts))]
-            chunks = [samples[start : start + IMAGES_PER_SHARD] for start in starts]
-            splits[split] = []
-            for entry, left_out in pool.map(_pack, paths, chunks):
-                splits[split].append(entry)
-                problems.extend(left_out)
-                report(f"{split}: packed {len(splits[split])} of {len(paths)} shards")
-    _check_losses(problems, total, max_skipped_share)
-
-    counts = {f"{split}_images": sum(e["rows"] for e in shards) for split, shards in splits.items()}
-    if not all(counts.values()):
-        raise CapsightError(f"A split has no readable image. Last problem: {problems[-1]}.")
-    counts["skipped_images"] = sum(problem.loses_image for problem in problems)
-    counts["problems"] = len(problems)
-    (folder / "problems.txt").write_text("".join(f"{p}\n" for p in problems), encoding="utf-8")
-    manifest = {"source_format": source.format, "classes": source.classes, "splits": splits}
-    write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **manifest, "counts": counts})
+    splits = read_manifest(drafts)["splits"].values()
+    # The manifest goes last: without it, the folder is not taken for prepared data.
+    for name in (*(shard["file"] for shards in splits for shard in shards), PROBLEMS, MANIFEST):
+        shutil.move(drafts / name, folder / name)
+    shutil.rmtree(drafts)
     return counts
 
 
-def _pack(path: Path, samples: Sequence[Sample]) -> tuple[dict[str, Any], list[Problem]]:
-    rows, problems = [], []
-    for sample in samples:
-        try:
-            open_image(sample.image)
-        except UnreadableImageError as error:
-            problems.append(Problem(sample.origin, f"{sample.key}: {error.cause}", True))
-            continue
-        encoded = sample.image if isinstance(sample.image, bytes) else sample.image.read_bytes()
-        values = (sample.key, encoded, sample.captions, sample.labels)
-        rows.append(dict(zip(_SCHEMA.names, values, strict=True)))
-    return write_shard(path, rows, _SCHEMA), problems
-
-
-def _check_losses(problems: Sequence[Problem], total: int, max_share: float) -> None:
-    lost = [problem for problem in problems if problem.loses_image]
-    if len(lost) > max_share * total:
-        listed = "".join(f"\n  {problem}" for problem in lost[:10])
-        raise CapsightError(
-            f"{len(lost)} of {total} images are unusable, more than data.max_skipped_share "
-            f"({max_share}) allows. Repair them, or raise that share. The first are:{listed}"
+def pack_all(
+    source: Source, folder: Path, rules: Rules, report: Report, workers: int | None = None
+) -> tuple[dict[str, int], list[Problem]]:
+    """Whatever the source's state. Gives the counts, and the first images that were lost."""
+    folder.mkdir(parents=True, exist_ok=True)
+    splits: dict[str, list[dict[str, Any]]] = {s: [] for s in SPLITS if s in source.splits}
+    manifest = {"format_version": FORMAT_VERSION, "source_format": source.format}
+    images = captions = reused = 0
+    last_report = time.monotonic()
+    with (folder / PROBLEMS).open("w", encoding="utf-8") as listing:
+        tally = _Tally(listing)
+        for packed in _packed_chunks(source, folder, rules, workers):
+            splits[packed.split] += packed.shards
+            tally.add(packed.problems)
+            rows = sum(shard["rows"] for shard in packed.shards)
+            images, captions = images + rows, captions + packed.captions
+            reused += rows * packed.was_done
+            if time.monotonic() - last_report > _SECONDS_BETWEEN_REPORTS:
+                report(f"{images:,} images read, {tally.lost:,} unusable")
+                last_report = time.monotonic()
+        if reused:
+            report(f"{reused:,} images were packed by an earlier run")
+        contents = {"kind": source.kind, "classes": source.classes, "categories": source.categories}
+        write_json(folder / MANIFEST, manifest | contents | {"splits": splits})
+        duplicates = tally.add(
+            duplicates_across({split: Shards(folder, split) for split in splits})
         )
+
+    counts = {f"{split}_images": sum(e["rows"] for e in shards) for split, shards in splits.items()}
+    counts |= {"captions": captions} if source.kind == "captions" else {}
+    counts |= {"skipped_images": tally.lost, "duplicates_across_splits": duplicates}
+    counts |= {"problems": tally.problems}
+    write_json(folder / MANIFEST, manifest | contents | {"splits": splits, "counts": counts})
+    return counts, tally.first_lost
+
+
+def _packed_chunks(
+    source: Source, folder: Path, rules: Rules, workers: int | None
+) -> Iterator[Packed]:
+    workers = usable_cores() if workers is None else workers
+    rest = chunks(source.records())
+    first = list(islice(rest, _CHUNKS_NOT_WORTH_PROCESSES + 1))
+    is_small = len(first) <= _CHUNKS_NOT_WORTH_PROCESSES
+    all_chunks = chain((first.pop(0) for _ in range(len(first))), rest)
+    if is_small or workers < 2:
+        # Pillow releases the GIL, so threads share the work on large images.
+        return (pack(chunk, folder, rules, max(1, workers)) for chunk in all_chunks)
+    return in_processes(partial(pack, folder=folder, rules=rules, threads=1), all_chunks, workers)
+
+
+def objection(counts: dict[str, int], first_lost: list[Problem], config: SourceConfig) -> str:
+    """Why this data cannot be trained on, if it cannot."""
+    sizes = {split: counts[f"{split}_images"] for split in SPLITS if f"{split}_images" in counts}
+    lost, listed = counts["skipped_images"], "".join(f"\n  {problem}" for problem in first_lost)
+    total = sum(sizes.values()) + lost
+    if lost == total > 0:
+        return (
+            f"None of the {total} images is usable. If they lie elsewhere, name their folder with "
+            f"--images or data.images. The first are:{listed}"
+        )
+    if lost > config.max_skipped_share * total:
+        return (
+            f"{lost} of {total} images are unusable, more than max_skipped_share "
+            f"({config.max_skipped_share}) allows. Repair them, or raise that share. "
+            f"The first are:{listed}"
+        )
+    if empty := [split for split, size in sizes.items() if not size]:
+        return (
+            f"No image is left for the {empty[0]} split. Add images, or change "
+            f"validation_share.{listed}"
+        )
+    return ""
+
+
+def first_problems(folder: Path, count: int) -> list[str]:
+    with (folder / PROBLEMS).open(encoding="utf-8") as listing:
+        return [line.rstrip("\n") for line in islice(listing, count)]

@@ -1,20 +1,25 @@
 """Arrow IPC shards with a manifest, read through memory maps."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import psutil
 import pyarrow as pa
+from numpy.typing import NDArray
 from PIL import Image
 
 from capsight.data.images import open_image
-from capsight.errors import CapsightError
+from capsight.errors import CapsightError, suggestion
 from capsight.files import read_versioned
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+# Linux allows a process 65,530 maps in all.
+MOST_MAPPED = 16_000
 
 
 def write_shard(path: Path, rows: list[dict[str, Any]], schema: pa.Schema) -> dict[str, Any]:
@@ -31,41 +36,92 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 class Shards:
-    """One split's rows, by index. A shard is mapped when first touched; no row is kept."""
+    """One split's rows, by index. No row is kept as a Python object.
 
-    def __init__(self, folder: Path, split: str) -> None:
+    A shard is mapped when first touched. With `in_memory`, all are read now, and forked workers
+    share that copy.
+    """
+
+    def __init__(self, folder: Path, split: str, in_memory: bool = False) -> None:
         manifest = read_manifest(folder)
+        if split not in manifest["splits"]:
+            raise CapsightError(
+                f"{folder} has no {split} split. {suggestion(split, manifest['splits'])}"
+            )
         entries = manifest["splits"][split]
+        self.kind: str = manifest.get("kind", "captions")
         self.classes: list[str] = manifest.get("classes", [])
-        self._paths = [folder / entry["file"] for entry in entries]
+        self.categories: list[dict[str, Any]] = manifest.get("categories", [])
+        self._folder, self._files = folder, [entry["file"] for entry in entries]
         self._starts = [0, *accumulate(entry["rows"] for entry in entries)]
-        self._mapped: dict[int, pa.RecordBatch] = {}
+        self._open: dict[int, pa.RecordBatch] = {}
+        if in_memory:
+            _check_memory(sum((folder / file).stat().st_size for file in self._files), folder)
+            self._open = {index: self._read(index, pa.OSFile) for index in range(len(entries))}
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker maps the files itself, rather than receiving copies.
-        return self.__dict__ | {"_mapped": {}}
+        return self.__dict__ | {"_open": {}}
 
     def value(self, row: int, column: str) -> Any:
         shard = bisect_right(self._starts, row) - 1
         return self._shard(shard).column(column)[row - self._starts[shard]].as_py()
 
+    def has(self, column: str) -> bool:
+        """The first release wrote `key`, `image`, `captions` and `labels` only."""
+        return column in self._shard(0).schema.names
+
     def image(self, row: int) -> Image.Image:
         return open_image(self.value(row, "image"))
 
     def column_by_shard(self, column: str) -> Iterator[list[Any]]:
-        for shard in range(len(self._paths)):
+        for shard in range(len(self._files)):
             yield self._shard(shard).column(column).to_pylist()
 
+    def captions(self) -> Iterator[str]:
+        return (text for shard in self.column_by_shard("captions") for own in shard for text in own)
+
+    def list_sizes(
+        self, column: str, rows: NDArray[np.int64], inner: NDArray[np.int64] | None = None
+    ) -> NDArray[np.int64]:
+        """The length of each row's list, or of one of the lists inside it, without reading them."""
+        sizes, starts = np.empty(len(rows), np.int64), np.array(self._starts)
+        shards = np.searchsorted(starts, rows, "right") - 1
+        order = np.argsort(shards)
+        for own in np.split(order, np.flatnonzero(np.diff(shards[order])) + 1):
+            shard = int(shards[own[0]])
+            lists, places = self._shard(shard).column(column), rows[own] - starts[shard]
+            if inner is not None:
+                lists, places = lists.values, lists.offsets.to_numpy()[places] + inner[own]
+            offsets = lists.offsets.to_numpy()
+            sizes[own] = offsets[places + 1] - offsets[places]
+        return sizes
+
     def _shard(self, index: int) -> pa.RecordBatch:
-        if index not in self._mapped:
-            path = self._paths[index]
-            try:
-                self._mapped[index] = pa.ipc.open_file(pa.memory_map(str(path))).get_batch(0)
-            except (OSError, pa.ArrowInvalid) as error:
-                raise CapsightError(
-                    f"{path}: this shard is missing or damaged. Run `dvc checkout --force`."
-                ) from error
-        return self._mapped[index]
+        if index not in self._open:
+            if len(self._open) >= MOST_MAPPED:
+                del self._open[next(iter(self._open))]
+            self._open[index] = self._read(index, pa.memory_map)
+        return self._open[index]
+
+    def _read(self, index: int, open_file: Callable[[str], Any]) -> pa.RecordBatch:
+        path = self._folder / self._files[index]
+        try:
+            # A map outlives its file descriptor, of which a process may have only 1024.
+            with open_file(str(path)) as file:
+                return pa.ipc.open_file(file).get_batch(0)
+        except (OSError, pa.ArrowInvalid) as error:
+            raise CapsightError(
+                f"{path}: this shard is missing or damaged. Run `dvc checkout --force`."
+            ) from error
+
+
+def _check_memory(size: int, folder: Path) -> None:
+    if size > (free := psutil.virtual_memory().available):
+        raise CapsightError(
+            f"{folder} needs {size / 2**30:.1f} GiB of memory, and {free / 2**30:.1f} are free. "
+            "Set runtime.cache to mapped."
+        )

@@ -16,7 +16,7 @@ from capsight.files import read_bytes, read_versioned, write_atomically, write_j
 
 FORMAT_VERSION = 1
 _MODEL, _SETTINGS = "tokenizer.model", "tokenizer.json"
-_LONGEST_WORD = 1000
+_LONGEST_WORD, _MOST_WORDS = 1000, 250_000
 
 
 class Tokenizer:
@@ -75,16 +75,29 @@ class Tokenizer:
         return tokenizer
 
 
-def train_tokenizer(captions: Iterable[str], config: VocabularyConfig) -> Tokenizer:
+def _word_counts(captions: Iterable[str], rule: AccentRule) -> Counter[str]:
     """BPE never crosses a space, so it learns from word counts, however large the corpus."""
     words: Counter[str] = Counter()
     for caption in captions:
-        words.update(
-            w[:_LONGEST_WORD] for w in normalize_caption(caption, config.strip_accents).split()
-        )
+        words.update(word[:_LONGEST_WORD] for word in normalize_caption(caption, rule).split())
+        if len(words) > 2 * _MOST_WORDS:
+            # Rare words go, but their characters must stay spellable.
+            characters = set().union(*words)
+            words = Counter(dict(words.most_common(_MOST_WORDS))) | Counter(characters)
     # A flip can put the other side's word into a caption; it must be spellable.
     words.update(mirror_caption(word) for word in list(words) if mirror_caption(word) not in words)
+    return words
 
+
+def largest_tokenizer(captions: Iterable[str], config: VocabularyConfig) -> Tokenizer:
+    """As near to `config.pieces` as the captions allow, from below or above."""
+    words = _word_counts(captions, config.strip_accents) or Counter("a")
+    needed = len(set().union(*words)) + len(SPECIAL_PIECES) + 1
+    return _train(words, config.model_copy(update={"pieces": max(config.pieces, needed)}), 0)
+
+
+def train_tokenizer(captions: Iterable[str], config: VocabularyConfig) -> Tokenizer:
+    words = _word_counts(captions, config.strip_accents)
     tokenizer = _train(words, config, unused_pieces=0)
     shortfall = config.pieces - len(tokenizer)
     if shortfall and not config.pad:

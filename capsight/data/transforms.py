@@ -9,7 +9,8 @@ from PIL import Image
 from torch import Tensor
 from torchvision.transforms import functional
 
-from capsight.config.schema import EvalTransform, ImagesConfig, Section
+from capsight.config.base import Section
+from capsight.config.schema import EvalTransform, ImagesConfig
 
 _FILTER = Image.Resampling.BILINEAR
 _WIDEST_ASPECT = 4 / 3

@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from capsight.evaluation.contact_sheet import contact_sheet
+from capsight.contact_sheet import contact_sheet
 
 _SIDE = 192
 _DIMMEST = 0.12

@@ -33,7 +33,7 @@ def evaluate_captions(
     network = bundle.network.place(image_pass.device).eval()
     writes_captions = network.architecture.model.writes_captions
     loss, texts = ValidationLoss(bundle, shards), []
-    for rows, images in image_pass.batches(shards.image, len(shards)):
+    for rows, images in image_pass.batches(shards.image, range(len(shards))):
         feature_map = network.backbone(images)
         loss.add(rows, feature_map)
         if writes_captions:

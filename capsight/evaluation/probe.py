@@ -1,17 +1,15 @@
 """A linear probe on frozen features, beside the same backbone untrained."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from PIL import Image
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, linear
 
 from capsight.bundle import Bundle
-from capsight.data.images import open_image
-from capsight.data.samples import Sample, Source
+from capsight.data.shards import Shards
 from capsight.models.backbones import pool
 from capsight.models.network import build_network
 from capsight.training.image_pass import ImagePass
@@ -84,7 +82,7 @@ def choose_l2(train: Labelled, classes: int, grid: Sequence[float]) -> float:
 
 def evaluate_probe(
     bundle: Bundle,
-    source: Source,
+    prepared: Path,
     l2_grid: Sequence[float],
     image_pass: ImagePass,
     report: Callable[[str], None],
@@ -94,34 +92,32 @@ def evaluate_probe(
         "_untrained": build_network(bundle.network.architecture, bundle.seed),
     }
     backbones = [network.place(image_pass.device).eval().backbone for network in networks.values()]
-    trains = _features(backbones, source.splits["train"], image_pass, report)
-    tests = _features(backbones, source.splits["test"], image_pass, report)
-    metrics = {}
+    trains = _features(
+        backbones, [Shards(prepared, "train"), Shards(prepared, "val")], image_pass, report
+    )
+    tests = _features(backbones, [Shards(prepared, "test")], image_pass, report)
+    metrics, classes = {}, len(Shards(prepared, "test").classes)
     for suffix, train, test in zip(networks, trains, tests, strict=True):
-        l2 = choose_l2(train, len(source.classes), l2_grid)
-        metrics[f"top1{suffix}"] = (
-            LinearClassifier(train, len(source.classes)).fit(l2).accuracy(test)
-        )
+        l2 = choose_l2(train, classes, l2_grid)
+        metrics[f"top1{suffix}"] = LinearClassifier(train, classes).fit(l2).accuracy(test)
         metrics[f"l2{suffix}"] = l2
     return metrics
-
-
-def _image_at(samples: Sequence[Sample], row: int) -> Image.Image:
-    return open_image(samples[row].image, samples[row].origin)
 
 
 @torch.no_grad()
 def _features(
     backbones: Sequence[nn.Module],
-    samples: Sequence[Sample],
+    splits: Sequence[Shards],
     image_pass: ImagePass,
     report: Callable[[str], None],
 ) -> list[Labelled]:
     """Each image is decoded once, for all the backbones."""
-    pooled = []
-    for rows, images in image_pass.batches(partial(_image_at, samples), len(samples)):
-        pooled.append([pool(backbone(images)) for backbone in backbones])
-        if len(pooled) % 100 == 0 or rows.stop == len(samples):
-            report(f"features of {rows.stop} of {len(samples)} images")
-    labels = torch.tensor([sample.labels[0] for sample in samples], device=image_pass.device)
-    return [Labelled(torch.cat(batches), labels) for batches in zip(*pooled, strict=True)]
+    pooled, labels = [], []
+    for shards in splits:
+        for rows, images in image_pass.batches(shards.image, range(len(shards))):
+            pooled.append([pool(backbone(images)) for backbone in backbones])
+            labels += [shards.value(row, "labels")[0] for row in rows]
+            if len(pooled) % 100 == 0:
+                report(f"features of {len(labels)} images")
+    classes = torch.tensor(labels, device=image_pass.device)
+    return [Labelled(torch.cat(batches), classes) for batches in zip(*pooled, strict=True)]

@@ -16,10 +16,13 @@ _PACKAGES = ("capsight", "torch", "torchvision", "pillow", "sentencepiece")
 def provenance_tags(root: Path, config: Config) -> dict[str, str]:
     data: dict[str, tuple[str, str | Path]] = {
         "source": ("prepare", config.data.path),
+        "survey": ("prepare", layout.SURVEY),
         "prepared": ("prepare", layout.PREPARED),
         "vocabulary": ("vocabulary", layout.VOCABULARY),
         "tokens": ("tokenize", layout.TOKENS),
     }
+    if config.data.images:
+        data["images"] = ("prepare", config.data.images)
     packages = {f"package.{name}": version(name) for name in _PACKAGES}
     return _git_tags(root) | _hash_tags(root, data) | packages
 

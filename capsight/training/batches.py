@@ -10,12 +10,13 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from capsight.config.schema import TrainConfig
-from capsight.data.preparing import usable_cores
+from capsight.data.parallel import usable_cores
 from capsight.data.sampling import ExampleStream
 from capsight.data.transforms import stack_pixels
 from capsight.errors import CapsightError
 from capsight.models.architecture import Architecture
 from capsight.models.targets import Annotation, Targets, make_targets
+from capsight.training.ranks import ALONE, Rank
 
 Item = TypeVar("Item")
 
@@ -24,25 +25,35 @@ class MicroBatch(NamedTuple):
     pixels: Tensor
     """uint8, (images, height, width, 3)."""
     targets: Targets
+    rows: list[int]
 
 
 class TrainingBatches:
     def __init__(
-        self, stream: ExampleStream, config: TrainConfig, architecture: Architecture
+        self,
+        stream: ExampleStream,
+        config: TrainConfig,
+        architecture: Architecture,
+        rank: Rank = ALONE,
     ) -> None:
         self._architecture = architecture
         self._stream, self._size = stream, config.batch_size
+        self._share = rank.share(self._size)
         # Batch norm needs two images, so no pass gets one alone.
-        self._passes = min(math.ceil(self._size / config.micro_batch_size), self._size // 2)
+        if self._size < 2 * rank.of:
+            raise CapsightError(f"train.batch_size must be {2 * rank.of} or more, 2 for each rank.")
+        own = len(self._share)
+        self._passes = min(math.ceil(own / config.micro_batch_size), own // 2)
 
     def __call__(self, step: int) -> list[MicroBatch]:
         batch = []
-        positions = np.arange(step * self._size, (step + 1) * self._size)
+        positions = step * self._size + np.array(self._share)
         for part in np.array_split(positions, self._passes):
             examples = [self._stream.example(position) for position in part.tolist()]
             pixels = stack_pixels([example.image for example in examples])
             notes = [Annotation(e.tokens, e.labels, e.seed) for e in examples]
-            batch.append(MicroBatch(pixels, make_targets(self._architecture, notes)))
+            targets = make_targets(self._architecture, notes)
+            batch.append(MicroBatch(pixels, targets, [example.row for example in examples]))
         return batch
 
 

@@ -1,7 +1,6 @@
 """One ordered pass over a dataset's images, for validation and evaluation."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,6 +11,9 @@ from torch import Tensor
 from capsight.config.schema import RuntimeConfig
 from capsight.data.transforms import Preprocessing, stack_pixels
 from capsight.training.batches import choose_workers, prefetch
+from capsight.training.ranks import ALONE, Rank
+
+ImageAt = Callable[[int], Image.Image]
 
 
 @dataclass(frozen=True)
@@ -19,22 +21,26 @@ class ImagePass:
     preprocessing: Preprocessing
     runtime: RuntimeConfig
     device: torch.device
+    rank: Rank = ALONE
+
+    def row_batches(self, rows: Sequence[int], split: str) -> list[Sequence[int]]:
+        """This rank's share of the rows, in batches of the split's size."""
+        size = (split == "test" and self.runtime.test_batch_size) or self.runtime.eval_batch_size
+        share = self.rank.share(len(rows))
+        own = rows[share.start : share.stop]
+        return [own[start : start + size] for start in range(0, len(own), size)]
 
     def batches(
-        self, image_at: Callable[[int], Image.Image], count: int
-    ) -> Iterator[tuple[range, Tensor]]:
+        self, image_at: ImageAt, rows: Sequence[int], split: str = "val"
+    ) -> Iterator[tuple[Sequence[int], Tensor]]:
         """Rows in order, with their normalised images on the device."""
-        batches = math.ceil(count / self.runtime.eval_batch_size)
+        batches = self.row_batches(rows, split)
         workers = choose_workers(self.runtime.workers, self.device)
-        build = partial(self._pixels, image_at, count)
-        for batch, pixels in enumerate(prefetch(build, batches, workers, self.device)):
-            rows = self._rows(count, batch)
-            yield rows, self.preprocessing.normalize(pixels, self.device)
+        loaded = prefetch(
+            partial(self._pixels, image_at, batches), len(batches), workers, self.device
+        )
+        for own, pixels in zip(batches, loaded, strict=True):
+            yield own, self.preprocessing.normalize(pixels, self.device)
 
-    def _rows(self, count: int, batch: int) -> range:
-        size = self.runtime.eval_batch_size
-        return range(batch * size, min((batch + 1) * size, count))
-
-    def _pixels(self, image_at: Callable[[int], Image.Image], count: int, batch: int) -> Tensor:
-        images = map(image_at, self._rows(count, batch))
-        return stack_pixels([self.preprocessing.resize(image) for image in images])
+    def _pixels(self, image_at: ImageAt, batches: list[Sequence[int]], batch: int) -> Tensor:
+        return stack_pixels([self.preprocessing.resize(image_at(row)) for row in batches[batch]])

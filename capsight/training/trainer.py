@@ -67,7 +67,7 @@ def train(
 
     window = _Window(config.train.batch_size)
     for step, batch in enumerate(batches, start=1):
-        passes = [(bundle.preprocessing.normalize(p, device), t.to(device)) for p, t in batch]
+        passes = [(bundle.preprocessing.normalize(p, device), t.to(device)) for p, t, _ in batch]
         window.add(training_step(network, optimizer, passes, hardware))
 
         metrics: dict[str, float] = {}

@@ -1,6 +1,7 @@
 """Validation loss over every caption of every image, whatever the batch size."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -31,7 +32,7 @@ class ValidationLoss:
         self._sums: dict[str, float] = defaultdict(float)
         self._terms = 0
 
-    def add(self, rows: range, feature_map: Tensor) -> None:
+    def add(self, rows: Sequence[int], feature_map: Tensor) -> None:
         network = self._bundle.network
         notes = [annotations(self._bundle, self._shards, row) for row in rows]
         owners = [owner for owner, own in enumerate(notes) for _ in own]
@@ -51,7 +52,7 @@ def validation_loss(bundle: Bundle, shards: Shards, image_pass: ImagePass) -> di
     network, loss = bundle.network, ValidationLoss(bundle, shards)
     was_training = network.training
     network.eval()
-    for rows, images in image_pass.batches(shards.image, len(shards)):
+    for rows, images in image_pass.batches(shards.image, range(len(shards))):
         loss.add(rows, network.backbone(images))
     network.train(was_training)
     return loss.result()

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from capsight.config.schema import Config
+from capsight.config.sources import is_url
 from capsight.errors import CapsightError
 from capsight.models.catalog import check_backbone
 from capsight.workspace import layout
@@ -11,6 +12,14 @@ from capsight.workspace.environment import is_registry_address
 
 def check_source(root: Path, config: Config) -> None:
     _require(root, config, "data.path", config.data.path)
+    if config.data.images:
+        _require(root, config, "data.images", config.data.images)
+
+
+def check_objective(config: Config, kind: str) -> None:
+    """`kind` is that of the source."""
+    if kind != "captions":
+        raise CapsightError(f"{config.data.path} has no captions.")
 
 
 def check_training_and_evaluation(root: Path, config: Config) -> None:
@@ -27,18 +36,22 @@ def check_apart(root: Path, key: str, data: Path) -> None:
     if root.resolve().is_relative_to(data.resolve()):
         raise CapsightError(
             f"{key} is {data}, which holds the workspace, so every run would change its own "
-            "input. Keep the data in a folder inside the workspace, or beside it."
+            "input. Make the workspace beside that folder, or keep the data in a folder inside it."
         )
 
 
 def _require(root: Path, config: Config, key: str, location: str) -> None:
+    if is_url(location):
+        return
     path = Path(location)
     check_apart(root, key, root / path)
     made_by_a_stage = path == layout.PREPARED or (
         config.generate and path in (layout.SCENES / "captioned", layout.SCENES / "labelled")
     )
     if not made_by_a_stage and not (root / path).exists():
-        raise CapsightError(
-            f"{layout.PARAMS}: {key} is {location}, which does not exist. "
-            f"Give an absolute path, or one relative to {root}."
-        )
+        remedy = f"Give an absolute path, or one relative to {root}."
+        if "\\" in location:
+            remedy = "Write it with forward slashes."
+        elif "{" in location or "*" in location:
+            remedy = "DVC cannot watch a pattern: give its folder here, and the rest in `files`."
+        raise CapsightError(f"{layout.PARAMS}: {key} is {location}, which does not exist. {remedy}")

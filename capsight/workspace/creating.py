@@ -7,6 +7,7 @@ from capsight.config.schema import Config
 from capsight.errors import CapsightError
 from capsight.workspace import layout
 from capsight.workspace.processes import run_tool
+from capsight.workspace.watching import watching
 
 _COPIED = ("dvc.yaml", "prefect.yaml")
 _STAND_IN_IDENTITY = ("-c", "user.name=capsight", "-c", "user.email=capsight@localhost")
@@ -34,7 +35,8 @@ def create_workspace(root: Path, config: Config) -> bool:
         run_tool("dvc", "config", setting, "false", folder=root)
 
     for name in _COPIED:
-        (root / name).write_bytes(template(name))
+        text = template(name).decode()
+        (root / name).write_text(watching(text, config.data), encoding="utf-8", newline="")
     (root / layout.PARAMS).write_text(render_params(config), encoding="utf-8")
     with (root / ".gitignore").open("ab") as ignored:
         ignored.write(b"\n" * (ignored.tell() > 0) + template("gitignore"))

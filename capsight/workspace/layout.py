@@ -10,6 +10,8 @@ SCENES = Path("data/scenes")
 ARTIFACTS = Path("artifacts")
 PREPARED = ARTIFACTS / "prepared"
 PREPARE_METRICS = ARTIFACTS / "prepare.json"
+DATA_REPORT = ARTIFACTS / "data_report"
+SURVEY = ARTIFACTS / "survey.json"
 VOCABULARY = ARTIFACTS / "vocabulary"
 TOKENS = ARTIFACTS / "tokens"
 MODEL = ARTIFACTS / "model"
@@ -23,6 +25,8 @@ MLFLOW_DATABASE = Path("mlflow.db")
 MLFLOW_ARTIFACTS = Path("mlruns")
 
 STATE = Path(".capsight")
+# Outside the outputs, which DVC deletes before it runs a stage.
+PREPARING = STATE / "preparing"
 
 
 def task_metrics(task: str) -> Path:

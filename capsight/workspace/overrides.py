@@ -35,7 +35,7 @@ def exclusive_run(
     try:
         _restore(root)
         config = load_config(root / layout.PARAMS, overrides)
-        if overrides:
+        if overrides or not _is_utf8(root / layout.PARAMS):
             _apply(root, overrides, config)
         yield config
     finally:
@@ -43,6 +43,12 @@ def exclusive_run(
             _restore(root)
         finally:
             lock.release()
+
+
+def _is_utf8(path: Path) -> bool:
+    """DVC reads nothing else."""
+    raw = path.read_bytes()
+    return b"\0" not in raw and raw.decode(errors="ignore").encode() == raw
 
 
 def _apply(root: Path, overrides: Mapping[str, Any], config: Config) -> None:

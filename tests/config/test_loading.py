@@ -41,13 +41,35 @@ def test_exponent_notation_is_a_number(tmp_path, encoding):
     assert parse_assignments(["optimizer.lr=1e-4"]) == {"optimizer.lr": 1e-4}
 
 
+def test_values_mean_what_people_mean_by_them(tmp_path):
+    typed = """
+train: {steps: 5e5, seed: '7', batch_size: 1_024, single_caption: yes, cudnn_benchmark: Off}
+optimizer: {lr: "1e-4", clip_norm: None, no_decay: "no", schedule: {milestones: [1e3, 2000.0]}}
+"""
+    clean = """
+train: {steps: 500000, seed: 7, batch_size: 1024, single_caption: true, cudnn_benchmark: false}
+optimizer: {lr: 0.0001, clip_norm: null, no_decay: "no", schedule: {milestones: [1000, 2000]}}
+"""
+    assert load(tmp_path, typed) == load(tmp_path, clean)
+
+
+ALIASES = "n0: &n0 [1]\n" + "".join(f"n{i + 1}: &n{i + 1} [{f'*n{i}, ' * 9}]\n" for i in range(12))
+
+
 @pytest.mark.parametrize(
     ("text", "mentions"),
     [
         ("train:\n  seed: 1\n  stpes: 5", ["line 3", "train.stpes", "Did you mean steps?"]),
         ("trian: {}", ["line 1", "Did you mean train?"]),
         ("train:\n  steps: many", ["line 2", "train.steps", '"many"', "integer"]),
-        ("train: {steps: '5'}", ["train.steps", "integer"]),
+        ("train: {steps: 5.5}", ["train.steps", "integer"]),
+        ("optimizer:\n  lr: 0,01", ["line 2", "optimizer.lr", '"0,01"', "number"]),
+        ("data: {path: 2024}", ["data.path", "quotes"]),
+        ("data: {encoding: rot13}", ["data.encoding", "no encoding rot13"]),
+        ("data: {path: 'ftp://me:secret@host/a'}", ["data.path", "password"]),
+        ("data: " + "[" * 70 + "]" * 70, ["nested deeper"]),
+        ("data: " + "[" * 100_000, ["nested deeper"]),
+        (ALIASES, ["100,000 values"]),
         ("train: {steps: true}", ["train.steps", "integer"]),
         ("train: {steps: 0}", ["train.steps", "greater than or equal to 1"]),
         ("optimizer: {lr: .nan}", ["optimizer.lr", "finite"]),
@@ -63,6 +85,7 @@ def test_exponent_notation_is_a_number(tmp_path, encoding):
         ("train: {steps: 1, steps: 2}", ["duplicate key"]),
         ("", ["key: value"]),
     ],
+    ids=lambda value: str(value)[:40],
 )
 def test_a_mistake_gets_one_line_with_its_place_and_cause(tmp_path, text, mentions):
     with pytest.raises(CapsightError) as error:

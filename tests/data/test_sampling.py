@@ -1,10 +1,10 @@
-from capsight.config.schema import DataConfig, ScenesConfig
+from capsight.config.schema import ScenesConfig
 from capsight.data import sampling
-from capsight.data.readers import read_captioned
 from capsight.data.scenes import generate_scenes
+from capsight.data.shards import Shards
 from capsight.data.text import mirror_caption
 from capsight.files import folder_digest
-from support import tiny_config
+from support import prepare_from, tiny_config
 
 
 def test_each_epoch_visits_every_image_once_in_a_new_order(corpus):
@@ -53,6 +53,6 @@ def test_scenes_are_reproducible_and_validation_scenes_are_unseen(tmp_path):
     for name in "ab":
         generate_scenes(config, tmp_path / name)
     assert folder_digest(tmp_path / "a") == folder_digest(tmp_path / "b")
-    splits = read_captioned(DataConfig(path=str(tmp_path / "a" / "captioned"))).splits
-    train, val = ({c for s in splits[split] for c in s.captions} for split in ("train", "val"))
+    prepare_from(tmp_path / "a" / "captioned", tmp_path / "out")
+    train, val = (set(Shards(tmp_path / "out", split).captions()) for split in ("train", "val"))
     assert not val & (train | set(map(mirror_caption, train)))

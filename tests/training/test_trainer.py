@@ -45,7 +45,7 @@ def test_any_split_of_a_batch_gives_the_same_update(corpus):
         bundle, hardware = corpus.bundle(config), choose_hardware("cpu", "fp32")
         batch = TrainingBatches(corpus.stream(config), config.train, bundle.network.architecture)(0)
         assert {part.pixels.dtype for part in batch} == {torch.uint8}
-        passes = [(bundle.preprocessing.normalize(pixels, CPU), t) for pixels, t in batch]
+        passes = [(bundle.preprocessing.normalize(pixels, CPU), t) for pixels, t, _ in batch]
         # In eval mode, because batch norm does see the split.
         optimizer = Optimizer(bundle.network.eval(), config.optimizer, 6, hardware)
         return len(passes), training_step(bundle.network, optimizer, passes, hardware)

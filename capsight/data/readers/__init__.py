@@ -1,62 +1,83 @@
-"""Recognises a captioned dataset and reads it into training and validation samples."""
+"""One small reader for each format, all giving the same records."""
 
-from pathlib import Path
+import os
+from collections.abc import Callable
+from functools import partial
 
-from capsight.config.schema import DataConfig
-from capsight.data.readers import coco, flickr
-from capsight.data.readers.coco_labels import add_labels
-from capsight.data.samples import Source, stable_fraction
+from capsight.config.sources import DataConfig, SourceConfig, is_url
+from capsight.data.access.locations import Location
+from capsight.data.readers import (
+    cifar,
+    class_folders,
+    coco,
+    flickr,
+    instances,
+    karpathy,
+    parquet,
+    sequence_files,
+    sidecars,
+    tables,
+    voc,
+    webdataset,
+)
+from capsight.data.readers.coco_labels import with_labels
+from capsight.data.readers.recognizing import find_in_folder, format_of_file
+from capsight.data.readers.request import Request
+from capsight.data.samples import Source
 from capsight.errors import CapsightError
 
-_FORMATS = {
-    "coco": (coco.caption_files, coco.read, "COCO captions (annotations/captions*.json)"),
-    "flickr": (flickr.token_files, flickr.read, "a Flickr token file (*.token.txt or *.token)"),
+_READERS: dict[str, Callable[[Request], Source]] = {
+    "coco": coco.read,
+    "flickr": flickr.read,
+    "karpathy": karpathy.read,
+    "webdataset": webdataset.read,
+    "parquet": parquet.read,
+    "csv": tables.read_csv,
+    "jsonl": tables.read_jsonl,
+    "sidecars": sidecars.read,
+    "voc": voc.read,
+    "cifar10": cifar.read,
+    "sequence_files": sequence_files.read,
+    "class_folders": class_folders.read,
+    **{f: partial(instances.read, format=f) for f in ("coco_instances", "lvis", "inaturalist")},
 }
 
 
-def detect_format(config: DataConfig) -> str:
-    folder = Path(config.path)
-    if not folder.exists():
-        raise CapsightError(
-            f"data.path: {folder} does not exist. Set it to the folder of your images and captions."
-        )
-    if not folder.is_dir():
-        raise CapsightError(
-            f"data.path: {folder} is a file. Give the folder that holds both the captions and "
-            "the images, so that both are versioned."
-        )
-    wanted = list(_FORMATS) if config.format == "auto" else [config.format]
-    found = [name for name in wanted if _FORMATS[name][0](folder)]
-    if not found:
-        expected = " or ".join(_FORMATS[name][2] for name in wanted)
-        raise CapsightError(f"data.path: {folder} does not hold {expected}. Check the path.")
-    if len(found) > 1:
-        raise CapsightError(
-            f"data.path: {folder} holds both {' and '.join(found)} captions. "
-            "Set data.format to one of them."
-        )
-    return found[0]
+def is_pattern(path: str) -> bool:
+    return ("{" in path or "*" in path) and not os.path.exists(path)
 
 
-def read_captioned(config: DataConfig) -> Source:
-    source = _FORMATS[detect_format(config)][1](Path(config.path))
-    if config.labels:
-        add_labels(source, Path(config.path))
-    if "val" not in source.splits:
-        _hold_out_validation(source, config.validation_share)
-    for split in ("train", "val"):
-        if not source.splits.get(split):
-            first = f" First problem: {source.problems[0]}." if source.problems else ""
-            raise CapsightError(
-                f"{config.path}: no captioned image is left for the {split} split.{first} "
-                "Add images, or change data.validation_share."
-            )
+def recognize(path: str, config: SourceConfig, labelled: bool = False) -> tuple[str, Request]:
+    """The format, and the files to read. `labelled` passes over a folder's captions."""
+    place = Location.of(path)
+    if config.images and not is_url(config.images) and not Location.of(config.images).is_dir():
+        raise CapsightError(f"{config.images} is not a folder. Give the folder of the images.")
+    if not config.files and not is_pattern(path) and place.is_dir():
+        format, files, root = find_in_folder(place, config, labelled)
+        return format, Request(files, root, config)
+    if config.files:
+        files = place.within(config.files).expand()
+    elif is_pattern(path):
+        files = place.expand()
+    elif place.is_file():
+        files = [place]
+    else:
+        state = "does not exist, or cannot be reached" if place.fs else "does not exist"
+        raise CapsightError(f"{place} {state}. Give the file, folder or URL of a dataset.")
+    format = format_of_file(files[0], config) if config.format == "auto" else config.format
+    if format in ("voc", "sidecars"):
+        raise CapsightError(
+            f"{files[0]} is a file, but the format {format} is a folder. Give that."
+        )
+    root = files[0].parent
+    return format, Request(files, root if files[-1].parent == root else root.parent, config)
+
+
+def open_source(path: str, config: SourceConfig, labelled: bool = False) -> Source:
+    format, request = recognize(path, config, labelled)
+    source = _READERS[format](request)
+    if labelled and source.kind == "captions":
+        raise CapsightError(f"{path} holds captions, but labelled images are needed. Give those.")
+    if isinstance(config, DataConfig) and config.labels and source.kind == "captions":
+        return with_labels(source, request)
     return source
-
-
-def _hold_out_validation(source: Source, share: float) -> None:
-    """By a hash of the name, so that an image keeps its split as the dataset grows."""
-    samples = source.splits.get("train", [])
-    source.splits = {"train": [], "val": []}
-    for sample in samples:
-        source.splits["val" if stable_fraction(sample.key) < share else "train"].append(sample)

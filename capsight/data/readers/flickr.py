@@ -2,86 +2,90 @@
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
+from itertools import chain
 
-from capsight.data.readers.locating import image_folder, image_path, visible_files
-from capsight.data.samples import Problem, Source
+from capsight.data.access.delimited import split_rows
+from capsight.data.access.groups import Groups
+from capsight.data.access.lines import numbered_lines
+from capsight.data.access.locations import Location
+from capsight.data.readers.request import Request, joined
+from capsight.data.samples import Problem, Record, Sample, Source, Split
 from capsight.errors import CapsightError
-from capsight.files import read_text
 
-_LINE = re.compile(r"(?P<image>[^\t]+?)#\d+(?:\s+(?P<caption>[^\t]*))?")
-_QUOTED = re.compile(r'"(?! )(?:[^"]|"")*"')
-_SPLIT_LISTS = {"train": "*trainImages.txt", "val": "*devImages.txt", "test": "*testImages.txt"}
+NAMES = ("*.token.txt", "*.token")
+_LINE = re.compile(r'\s*"?(?P<image>[^\t]+?)#\d+"?(?: *(?P<separator>[\t,;|])| +|$)(?P<rest>.*)')
+_LONGEST_TITLE = 10
+_SPLIT_LISTS: dict[Split, str] = {
+    "train": "*trainImages.txt",
+    "val": "*devImages.txt",
+    "test": "*testImages.txt",
+}
+
+_Entry = tuple[str, Split | None, str]
+"""Its origin, and the split that it lists an image in, or else a caption."""
 
 
-def token_files(folder: Path) -> list[Path]:
+def find(root: Location) -> list[Location]:
     # Flickr8k ships a lemmatised copy beside the real captions.
-    return [p for p in visible_files(folder, "*.token.txt", "*.token") if "lemma" not in p.name]
-
-
-def read(folder: Path) -> Source:
-    path, *others = token_files(folder)
-    if others:
+    files = [file for file in root.files(*NAMES) if "lemma" not in file.name]
+    if len(files) > 1:
         raise CapsightError(
-            f"{folder}: both {path.name} and {others[0].name} are token files. Keep one."
+            f"{root}: both {files[0].name} and {files[1].name} are token files. Keep one."
         )
-    captions, origins = _read_tokens(path)
-    subfolders = sorted(child for child in folder.iterdir() if child.is_dir())
-    images = image_folder([folder / "images", *subfolders, folder], captions, path)
-    splits, listed_at = _read_split_lists(folder)
-
-    source = Source("flickr")
-    has_train_list = "train" in splits.values()
-    for name, origin in (listed_at | origins).items():
-        split = splits.get(name, None if has_train_list else "train")
-        if split is None:
-            source.problems.append(Problem(origin, f"{name} is in no split list", False))
-        elif split != "test":
-            texts = captions.get(name, [])
-            source.add_captioned(split, name, image_path(images, name), origin, texts)
-    return source
+    return files
 
 
-def _numbered_lines(path: Path) -> Iterator[tuple[str, str]]:
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
-        if line.strip():
-            yield f"{path}, line {number}", "\t".join(map(_unquoted, line.strip().split("\t")))
+def read(request: Request) -> Source:
+    encoding, first = request.config.encoding, request.files[0]
+    lists = [(s, file) for s, name in _SPLIT_LISTS.items() for file in first.parent.files(name)]
+    listed = (entry for split, file in lists for entry in _listed(file, split, encoding))
+    captions = (entry for file in request.files for entry in _captions(file, encoding))
+    images: Groups[_Entry] = Groups(chain(listed, captions))
+    finder, splits = request.finder(first, "images"), frozenset(split for split, _ in lists)
+
+    def records() -> Iterator[Record]:
+        for name, entries in images:
+            places = {split: origin for origin, split, _ in entries if split}
+            if len(places) > 1:
+                one, other, *_ = places.values()
+                raise CapsightError(
+                    f"{other}: {name} is also listed in {one}. Keep each image in one split."
+                )
+            if not places and "train" in splits:
+                yield Problem(entries[0][0], f"{name} is in no split list", loses_image=False)
+                continue
+            sample = Sample(name, finder.find(name), entries[0][0], next(iter(places), "train"))
+            rows = [sample._replace(origin=o, captions=(text,)) for o, s, text in entries if not s]
+            yield from joined(rows or [sample])
+
+    files = request.files + [file for _, file in lists]
+    return Source("flickr", records, splits | {"train"}, files)
 
 
-def _unquoted(cell: str) -> str:
-    """Spreadsheets wrap some cells in quotes, and double the quotes inside."""
-    return cell[1:-1].replace('""', '"') if _QUOTED.fullmatch(cell) else cell
-
-
-def _read_tokens(path: Path) -> tuple[dict[str, list[str]], dict[str, str]]:
-    captions: dict[str, list[str]] = {}
-    origins: dict[str, str] = {}
-    for origin, line in _numbered_lines(path):
-        match = _LINE.fullmatch(line)
-        if not match:
+def _captions(file: Location, encoding: str | None) -> Iterator[tuple[str, _Entry]]:
+    has_begun = False
+    for number, line in numbered_lines(file, encoding):
+        origin, match = f"{file}, line {number}", _LINE.fullmatch(line)
+        is_title = not match and not has_begun and number <= _LONGEST_TITLE
+        if is_title or not line.strip(' \t,;|"'):
+            continue
+        rest, separator = (match["rest"], match["separator"] or "\t") if match else ("", "\t")
+        cells = [cell for row in split_rows([(number, rest)], separator) for cell in row.cells]
+        if not match or (len(cells) > 1 and (separator == "\t" or rest.startswith('"'))):
             raise CapsightError(
                 f"{origin}: expected IMAGE#NUMBER, a tab, a caption and no more, "
-                f"but found {line[:60]!r}. "
-                "Correct or remove the line."
+                f"but found {line[:60]!r}. Correct or remove the line."
             )
-        captions.setdefault(match["image"], []).append(match["caption"] or "")
-        origins.setdefault(match["image"], origin)
-    return captions, origins
+        has_begun = True
+        yield match["image"], (origin, None, rest if len(cells) > 1 else "".join(cells))
+    if not has_begun:
+        raise CapsightError(f"{file}: this file lists no images. Check that it is complete.")
 
 
-def _read_split_lists(folder: Path) -> tuple[dict[str, str], dict[str, str]]:
-    splits: dict[str, str] = {}
-    origins: dict[str, str] = {}
-    for split, pattern in _SPLIT_LISTS.items():
-        for path in visible_files(folder, pattern):
-            lines = list(_numbered_lines(path))
-            if not lines:
-                raise CapsightError(f"{path}: this list is empty. Fill it, or remove the file.")
-            for origin, name in lines:
-                if splits.setdefault(name, split) != split:
-                    raise CapsightError(
-                        f"{origin}: {name} is also listed in {origins[name]}. "
-                        "Keep each image in one split."
-                    )
-                origins.setdefault(name, origin)
-    return splits, origins
+def _listed(file: Location, split: Split, encoding: str | None) -> Iterator[tuple[str, _Entry]]:
+    is_empty = True
+    for row in split_rows(numbered_lines(file, encoding), "\t"):
+        is_empty = False
+        yield row.cells[0], (f"{file}, line {row.line}", split, "")
+    if is_empty:
+        raise CapsightError(f"{file}: this list is empty. Fill it, or remove the file.")

@@ -1,0 +1,26 @@
+"""`capsight download`."""
+
+import json
+import sys
+from argparse import Namespace
+from functools import partial
+from pathlib import Path
+
+from capsight.data.downloading import DATASETS, download, read_checksums
+from capsight.errors import CapsightError, suggestion
+
+_OTHER_NAMES = {"coco": "coco2017", "voc07": "voc2007", "cifar-10": "cifar10"}
+
+
+def run(arguments: Namespace) -> None:
+    name = _OTHER_NAMES.get(arguments.dataset.lower(), arguments.dataset.lower())
+    if name not in DATASETS:
+        raise CapsightError(f"There is no dataset {name} to fetch. {suggestion(name, DATASETS)}")
+    folder = download(
+        DATASETS[name],
+        Path(arguments.out or f"data/{name}"),
+        partial(print, file=sys.stderr, flush=True),
+        arguments.mirror,
+        read_checksums(Path(arguments.checksums)) if arguments.checksums else None,
+    )
+    print(json.dumps({"path": str(folder)}) if arguments.json else f"{name} is in {folder}.")

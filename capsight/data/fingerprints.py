@@ -1,0 +1,27 @@
+"""Tells whether a dataset has changed, without reading it."""
+
+import hashlib
+from concurrent.futures import ThreadPoolExecutor
+
+from capsight.config.sources import SourceConfig
+from capsight.data.access.locations import Location
+from capsight.data.readers import is_pattern
+
+_REQUESTS_AT_ONCE = 16
+
+
+def fingerprint(path: str, config: SourceConfig) -> str:
+    """A digest of the files' names, sizes and versions."""
+    place = Location.of(path)
+    place = place.within(config.files) if config.files else place
+    places = place.expand() if config.files or is_pattern(path) else [place]
+    places += [Location.of(config.images)] if config.images else []
+    digest = hashlib.sha256()
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        for place in places:
+            for prefix, names in place.walk() if place.is_dir() else [("", [""])]:
+                files = [place / (prefix + name) if name else place for name in names]
+                stamps = pool.map(Location.stamp, files) if place.fs else map(Location.stamp, files)
+                for file, stamp in zip(files, stamps, strict=True):
+                    digest.update(ascii((str(file), stamp)).encode())
+    return digest.hexdigest()

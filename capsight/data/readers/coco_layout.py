@@ -1,0 +1,82 @@
+"""The layout that COCO, LVIS and iNaturalist share: `images`, and `annotations` that name them."""
+
+import re
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any, NotRequired
+
+from typing_extensions import TypedDict
+
+from capsight.data.access.groups import Groups
+from capsight.data.access.json_files import JsonFile
+from capsight.data.access.locations import Location
+from capsight.data.readers.request import Request
+from capsight.data.samples import Problem, Sample
+from capsight.errors import CapsightError
+
+
+class CocoImage(TypedDict):
+    id: int | str
+    file_name: NotRequired[str]
+    coco_url: NotRequired[str | None]
+    width: NotRequired[int | None]
+    height: NotRequired[int | None]
+    neg_category_ids: NotRequired[list[int | str]]
+    not_exhaustive_category_ids: NotRequired[list[int | str]]
+
+
+def json_files(root: Location, *patterns: str) -> list[Location]:
+    return [*root.files(*patterns), *(root / "annotations").files(*patterns)]
+
+
+class AnnotatedImages:
+    """One file's images, each with its annotations, whatever their order in the file."""
+
+    def __init__(self, request: Request, document: JsonFile, annotation: type[Any]) -> None:
+        self._file = file = document.file
+        self._split = request.split_of(file)
+        subset = re.sub(r"^(captions|instances)[_-]?", "", file.stem)
+        self._finder = request.finder(file, subset)
+        if not document.first("images"):
+            raise CapsightError(
+                f"{file}, top level: this file lists no images. It needs `images` (id, file_name) "
+                "and `annotations` (image_id)."
+            )
+        images = ((str(i["id"]), (True, i)) for i in self._named_images(document))
+        notes = (
+            (str(a["image_id"]), (False, a)) for a in document.checked("annotations", annotation)
+        )
+        self._groups: Groups[tuple[bool, Any]] = Groups(chain(images, notes))
+
+    def _named_images(self, document: JsonFile) -> Iterator[CocoImage]:
+        for index, image in enumerate(document.checked("images", CocoImage)):
+            url = image.get("coco_url")
+            # LVIS has no file names, or those of COCO 2014; the URL has the right one.
+            if url and ("neg_category_ids" in image or "file_name" not in image):
+                image["file_name"] = "/".join(url.split("/")[-2:])
+            if "file_name" not in image:
+                raise CapsightError(
+                    f"{self._file}, images.{index}.file_name: Field required. Add it."
+                )
+            yield image
+
+    def __iter__(self) -> Iterator[tuple[Sample, CocoImage, list[Any]] | Problem]:
+        for _, entries in self._groups:
+            images = [entry for is_image, entry in entries if is_image]
+            notes = [entry for is_image, entry in entries if not is_image]
+            if not images:
+                origin = f"{self._file}, image id {notes[0]['image_id']!r}"
+                yield Problem(origin, "it is annotated but is not in `images`")
+            if len({image["id"] for image in images}) < len(images):
+                raise CapsightError(
+                    f"{self._file}: {len(images)} images have id {images[0]['id']!r}. "
+                    "Make ids unique."
+                )
+            for image in images:
+                # 7 and "7" are one id, unless the file has an image of each.
+                own = [
+                    note for note in notes if len(images) == 1 or note["image_id"] == image["id"]
+                ]
+                name, origin = image["file_name"], f"{self._file}, image id {image['id']!r}"
+                found = self._finder.find(name)
+                yield Sample(name, found, origin, self._split, id=image["id"]), image, own

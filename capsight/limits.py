@@ -1,0 +1,14 @@
+"""What capsight refuses to read, so that one odd file cannot exhaust a machine."""
+
+MAX_PIXELS = 100_000_000
+MAX_CAPTION_CHARACTERS = 10_000
+MAX_RECORD_BYTES = 256 * 2**20
+"""One image, archive member or compressed block."""
+MAX_LINE_CHARACTERS = 16 * 2**20
+MAX_NESTING = 64
+MAX_CLASSES = 1_000_000
+MAX_FILES_IN_A_PATTERN = 1_000_000
+MAX_YAML_VALUES = 100_000
+
+TOO_LARGE = f"it is over the limit of {MAX_RECORD_BYTES // 2**20} MiB for one record"
+TOO_DEEP = f"it is nested deeper than the limit of {MAX_NESTING} levels"

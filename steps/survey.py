@@ -1,0 +1,10 @@
+"""Asks a remote source whether it has changed."""
+
+from capsight.config.schema import Config
+from capsight.data.fingerprints import fingerprint
+from capsight.files import write_json
+from capsight.workspace import layout
+
+
+def run(config: Config) -> None:
+    write_json(layout.SURVEY, {"sha256": fingerprint(config.data.path, config.data)})

@@ -1,0 +1,126 @@
+"""The same data gives the same result in every format, however it was saved, wherever it lies."""
+
+import json
+import shutil
+
+import fsspec
+import pytest
+
+from capsight.cli.main import main
+from capsight.data.access import json_files, locations
+from capsight.errors import CapsightError
+from support import SHARED, captions_by_image, inspected, serving_folder, write_image
+from writers import CAPTIONED, CAPTIONS
+
+EXPECTED = SHARED / "inputs" / "expected.json"
+CASES = json.loads(EXPECTED.read_text("utf-8")) if EXPECTED.exists() else {"absent": None}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_files_as_users_bring_them(shared_data, name, capsys):
+    case = dict(CASES[name])
+    status = main(["inspect", str(EXPECTED.parent / case.pop("path")), "--json"])
+    out, said = capsys.readouterr()
+    assert status == ("error_mentions" in case), said
+    if status:
+        assert all(word in said for word in case["error_mentions"])
+        return
+    found = json.loads(out)
+    samples = found["samples"]
+    found["texts"] = [text for sample in samples for text in sample["captions"]]
+    found["sizes"] = [[sample["width"], sample["height"]] for sample in samples]
+    found["labels"] = list({label for sample in samples for label in sample["labels"]})
+    assert all(word in str(found["problems"]) for word in case.pop("problems_mention", []))
+    for key, right in case.items():
+        assert (
+            found[key] == right if isinstance(right, int) else sorted(found[key]) == sorted(right)
+        )
+
+
+@pytest.mark.parametrize("name", CAPTIONED)
+def test_by_its_file_by_its_folder_and_inside_a_wrapper(tmp_path, name):
+    path = CAPTIONED[name](tmp_path / "set")
+    (tmp_path / "set" / ".DS_Store").write_text("litter")
+    (tmp_path / "set" / "README.txt").write_text("About")
+    (tmp_path / "set" / "scores.csv").write_text("epoch,loss\n1,0.5\n")
+    for place in {path, tmp_path / "set", tmp_path}:
+        found = inspected(place)
+        assert (found["format"], found["problems"], found["objection"]) == (name, [], None)
+        by_name = {s["image"].removeprefix("set/"): s["captions"] for s in found["samples"]}
+        assert by_name == CAPTIONS
+
+
+@pytest.mark.parametrize("name", CAPTIONED)
+def test_behind_a_url(tmp_path, name):
+    path = CAPTIONED[name](tmp_path / "my set").relative_to(tmp_path).as_posix()
+    fsspec.filesystem("memory").put(str(tmp_path / "my set"), f"/{name}/my set", recursive=True)
+    archive = shutil.make_archive(tmp_path / "all", "zip", tmp_path, "my set")
+    with serving_folder(tmp_path) as url:
+        for place in (
+            f"{url}/{path.replace(' ', '%20')}",
+            f"{url}/my%20set/",
+            f"memory://{name}/{path}",
+            f"file://{tmp_path}/{path}",
+            f"zip://my set::{archive}",
+        ):
+            assert captions_by_image(place) == CAPTIONS, place
+
+
+def test_a_url_that_cannot_be_read_is_explained(tmp_path):
+    with serving_folder(tmp_path) as url, pytest.raises(CapsightError) as error:
+        inspected(f"{url}/absent.csv?signature=secret")
+    assert "absent.csv does not exist" in str(error.value)
+    assert "secret" not in str(error.value)
+    with pytest.raises(CapsightError, match="install the fsspec package"):
+        inspected("nosuchprotocol://bucket/data")
+
+
+@pytest.mark.parametrize("name", ["coco", "karpathy", "flickr", "csv", "jsonl"])
+@pytest.mark.parametrize(
+    ("encoding", "newline"),
+    [
+        ("utf-8-sig", "\r\n"),
+        ("utf-16", "\r\n"),
+        ("utf-16-be", "\n"),
+        ("utf-32", "\n"),
+        ("cp1252", "\r"),
+    ],
+)
+def test_however_the_text_was_saved(tmp_path, monkeypatch, name, encoding, newline):
+    # Characters and line endings then straddle the pieces in which a file is read.
+    monkeypatch.setattr(locations, "_PIECE", 9)
+    monkeypatch.setattr(json_files, "LARGEST_READ_WHOLE", 30)
+    path = CAPTIONED[name](tmp_path)
+    path.write_text(path.read_text("utf-8"), encoding=encoding, newline=newline)
+    assert captions_by_image(path) == CAPTIONS
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"), [("cp1251", "собака на пляже"), ("shift_jis", "ボールを追いかける犬")]
+)
+def test_another_code_page_must_be_named(tmp_path, encoding, text):
+    write_image(tmp_path / "a.png")
+    (tmp_path / "data.csv").write_text(f"image,text\na.png,{text}\n", encoding=encoding)
+    with pytest.raises(CapsightError, match=r"data\.csv.*UTF-8"):
+        inspected(tmp_path / "data.csv")
+    assert captions_by_image(tmp_path / "data.csv", encoding=encoding) == {"a.png": [text]}
+
+
+def test_a_wrong_path_is_explained(tmp_path):
+    with pytest.raises(CapsightError, match="does not hold captioned or labelled images"):
+        inspected(tmp_path)
+    for name, message in {
+        "absent": "absent does not exist",
+        "part-{0..1}.tar": r"part-0\.tar does not exist",
+        "part-{0..1.tar": "brace is not closed",
+        write_image(tmp_path / "a.png"): "no dataset that capsight knows",
+    }.items():
+        with pytest.raises(CapsightError, match=message):
+            inspected(tmp_path / name)
+
+
+@pytest.mark.parametrize(("name", "train", "val"), [("flickr8k", 5997, 1000), ("coco", 50, 50)])
+def test_real_datasets(shared_data, name, train, val):
+    found = inspected(shared_data / name)
+    assert (found["splits"], found["skipped"]) == ({"train": train, "val": val}, 0)
+    assert found["captions"] >= 5 * (train + val)

@@ -1,0 +1,75 @@
+"""`capsight init --data`, and what DVC then watches."""
+
+import json
+import shutil
+
+import pytest
+
+from capsight.cli.main import main
+from capsight.config.loading import load_config
+from support import TINY, serving_folder, set_flags, sh, write_image
+from writers import CAPTIONED, table
+
+SMALL = {k: v for k, v in TINY.items() if k.startswith(("train", "optimizer", "runtime"))} | {
+    "model.backbone.name": "narrow_resnet8",
+    "images.resolution": 16,
+}
+
+
+@pytest.fixture(scope="module")
+def dvc_repository(tmp_path_factory):
+    """Made once, since it takes longer than all the rest."""
+    root = tmp_path_factory.mktemp("empty")
+    sh("git", "init", "-q", cwd=root)
+    sh("dvc", "init", cwd=root)
+    return root
+
+
+@pytest.mark.parametrize("name", CAPTIONED)
+def test_every_format_gets_a_workspace_that_watches_all_of_it(
+    tmp_path, monkeypatch, capsys, dvc_repository, name
+):
+    monkeypatch.setattr("capsight.cli.stage.interrupt_once", lambda: None)
+    monkeypatch.chdir(tmp_path)
+    path = CAPTIONED[name](tmp_path / "set").relative_to(tmp_path)
+    shutil.copytree(dvc_repository, "model")
+    assert main(["init", "model", "--data", str(path)]) == 0
+    monkeypatch.chdir("model")
+    for stage in ("prepare", "vocabulary", "tokenize"):
+        assert main(["stage", stage]) == 0
+    assert "Warning" not in capsys.readouterr().err
+    counts = json.loads((tmp_path / "model/artifacts/prepare.json").read_text())
+    assert (counts["problems"], counts["val_images"] > 0) == (0, True)
+
+
+@pytest.mark.pipeline
+def test_a_table_trains_and_a_changed_image_makes_it_stale(tmp_path):
+    table(tmp_path)
+    sh("capsight", "init", "model", "--data", "data.csv", *set_flags(SMALL), cwd=tmp_path)
+    root = tmp_path / "model"
+    assert load_config(root / "params.yaml").data.images == str(tmp_path / "images")
+    sh("dvc", "repro", "pretrain", cwd=root)
+    assert (root / "artifacts/model/bundle.json").exists()
+    assert (root / "artifacts/data_report/report.html").exists()
+    assert json.loads(sh("dvc", "status", "--json", "prepare", cwd=root).stdout) == {}
+    write_image(tmp_path / "images" / "a.png", "blue")
+    assert "prepare" in json.loads(sh("dvc", "status", "--json", "prepare", cwd=root).stdout)
+
+    pipeline = (root / "dvc.yaml").read_text()
+    (root / "dvc.yaml").write_text(pipeline.replace(', "${data.images}"', ""))
+    assert "DVC does not watch" in sh("capsight", "stage", "prepare", cwd=root).stderr
+
+
+@pytest.mark.pipeline
+def test_a_url_is_prepared_again_only_when_it_changes(tmp_path):
+    table(tmp_path / "set")
+    root = tmp_path / "model"
+
+    def prepares():
+        return "Running stage 'prepare'" in sh("dvc", "repro", "prepare", cwd=root).output
+
+    with serving_folder(tmp_path / "set") as url:
+        sh("capsight", "init", root, "--data", f"{url}/data.csv", cwd=tmp_path)
+        assert [prepares(), prepares()] == [True, False]
+        write_image(tmp_path / "set/images/a.png", "blue", (30, 30))
+        assert prepares()
