@@ -39,12 +39,17 @@ images:
   train_transforms: [global_resize, horizontal_flip, normalize]
   eval_transforms: [smallest_resize, center_crop, normalize]
   min_crop_area: 0.2            # of random_resized_crop
+  crop_padding: 4               # of padded_crop
+  resize_to: null               # smallest_resize; null: resolution
+  statistics: imagenet          # of normalize: imagenet, bgr_128 or per_pixel
 
 model:
-  objective: bicaptioning       # or captioning, masked_lm, token_classification, multilabel_classification
+  objective: bicaptioning       # or captioning, masked_lm, classification, token_ or multilabel_classification
   label_smoothing: 0.0          # in training only
   backbone:
-    name: narrow_resnet8        # a torchvision CNN, timm/NAME, narrow_resnet8 or blind
+    name: narrow_resnet8        # a torchvision CNN, timm/NAME, or one of capsight's own
+    depth: null                 # of cifar_resnet or imagenet_resnet
+    shortcut: null              # of the same: A, B or C
     pretrained: false           # start from the publisher's weights
     frozen: false               # batch norm too
   head:
@@ -59,15 +64,21 @@ model:
     proportion: 0.15            # of tokens, for masked_lm
     mask_probability: 0.85
     replace_probability: 0.1
+  classifier:
+    hidden: 0                   # width of a dense layer before the output
+    dropout: 0.0                # before each of the two
 
 optimizer:
   name: adamw                   # sgd or adamw
-  backbone_lr: 0.004
-  lr: 0.008                     # for all but the backbone
+  backbone_lr: 0.004            # null: lr
+  lr: 0.008                     # for all else
   momentum: 0.9                 # and AdamW's first beta
+  dampening: 0.0                # SGD only
+  nesterov: false               # SGD only
   beta2: 0.95                   # AdamW only
   weight_decay: 0.05
   no_decay: .*textual.(embedding|transformer).*(norm.*|bias) # parameter names
+  double_rate: ''               # parameter names
   clip_norm: 10.0               # null turns clipping off
   lookahead:
     enabled: true
@@ -76,11 +87,16 @@ optimizer:
   schedule:
     name: cosine                # cosine, linear, multistep or none
     warmup_steps: 50
+    warmup_epochs: null         # in place of warmup_steps
+    max_lr: null                # warm up from lr to this, not from 0
     milestones: []              # steps at which multistep drops
+    drop_epochs: []             # the same, in epochs
+    drop_every_epochs: null
     gamma: 0.1                  # multistep's factor
 
 train:
   steps: 1000                   # optimiser updates
+  epochs: null                  # in place of steps
   batch_size: 32                # images per update
   micro_batch_size: 32          # most images per pass, and per batch norm
   seed: 0
@@ -92,12 +108,22 @@ train:
   pooling:
     enabled: false              # batch captions of like length together
     batches: 1000               # sorted at a time
+  recompute: false              # activations: slower, in less memory
+  compile: false                # the backbone, with torch.compile
+  keep_optimizer: false         # store its state in the bundle
+  checks:
+    every: 2000                 # steps
+    tasks: {}                   # as in evaluate; scored on val
+    keep_best: null             # {metric, better}; null keeps the last weights
 
 # Each task is a stage of its own.
 evaluate:
   captions:
-    kind: captions              # validation loss and CIDEr-D
+    kind: captions              # loss, CIDEr-D, BLEU, ROUGE-L
     data: artifacts/prepared
+    reading: null               # keys as in the section data
+    split: null                 # null: val for captions, test for labels
+    step_limit: null            # steps of 64 images from each split
     decoding:
       name: beam_search         # or nucleus_sampling
       beam_size: 5
@@ -107,8 +133,16 @@ evaluate:
       prompt: ''                # words that every caption begins with
   shapes:
     kind: linear_probe
-    data: data/scenes/labelled  # train/CLASS/ and test/CLASS/, in a folder or a tar file
+    data: data/scenes/labelled
+    reading: null               # keys as in the section data
+    split: null                 # null: val for captions, test for labels
+    step_limit: null            # steps of 64 images from each split
+    resolution: null            # null: the model's own
+    resize_to: null             # the shorter side, before the crop
     l2_grid: [0.1, 0.01, 0.001, 0.0001, 1e-05, 1e-06] # chosen on a fifth of train
+    rates: []                   # if any: SGD, on this grid instead
+    epochs: 30                  # of SGD
+    untrained: true             # also probe the backbone untrained
 
 registry:
   name: capsight                # the registered model

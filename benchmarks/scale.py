@@ -111,7 +111,7 @@ def run_epoch(root: Path) -> dict[str, float]:
         ExampleStream(images, tokens, config.images, config.train), config.train, model
     )
     steps, visits, figures = len(images) // BATCH_SIZE, np.zeros(len(images), int), {}
-    for step, batch in enumerate(prefetch(build, steps, WORKERS, torch.device("cpu"))):
+    for step, batch in enumerate(prefetch(build, range(steps), WORKERS, torch.device("cpu"))):
         np.add.at(visits, batch[0].rows, 1)
         if step == 0:
             figures["first_batch_seconds"] = time.perf_counter() - started

@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pydantic import ValidationError
+from safetensors.torch import save_file
+from torch import Tensor
 
 from capsight.config.base import Section
 from capsight.config.schema import Config
 from capsight.data.tokenizer import Tokenizer
-from capsight.data.transforms import Preprocessing
+from capsight.data.transforms import PerPixel, Preprocessing
 from capsight.errors import CapsightError
 from capsight.files import read_versioned, write_json
 from capsight.models.architecture import Architecture
@@ -18,8 +20,11 @@ from capsight.models.backbones import IMAGENET, PixelStatistics
 from capsight.models.network import Network, build_network
 from capsight.models.weights import load_strictly, read_safetensors, save_weights
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _HEADER, _WEIGHTS = "bundle.json", "weights.safetensors"
+_OPTIMIZER = "optimizer.safetensors"
+# BigDL's: BGR minus (104, 117, 123), times 1/128.
+_BGR_128 = PixelStatistics((104 / 255, 117 / 255, 123 / 255), (128 / 255,) * 3)
 
 
 class Header(Section):
@@ -39,14 +44,16 @@ class Bundle:
     seed: int
     """Of the random weights, so that the untrained backbone can be built again."""
     classes: tuple[str, ...] = ()
-    """The names of a multi-label head's outputs."""
+    """The names of a classifier's outputs."""
+    optimizer_state: dict[str, Tensor] | None = None
 
     @classmethod
     def untrained(
-        cls, config: Config, tokenizer: Tokenizer, classes: Sequence[str] = ()
+        cls, config: Config, tokenizer: Tokenizer | None, classes: Sequence[str] = ()
     ) -> "Bundle":
         if config.model.uses_labels:
             return replace(cls.blank(config, len(classes)), classes=tuple(classes))
+        assert tokenizer is not None
         return replace(cls.blank(config, len(tokenizer)), tokenizer=tokenizer)
 
     @classmethod
@@ -58,18 +65,26 @@ class Bundle:
             max_length=config.tokenize.max_length,
             image_size=config.images.resolution,
         )
+        bgr = config.images.statistics == "bgr_128"
         preprocessing = Preprocessing(
             size=config.images.resolution,
             transforms=config.images.eval_transforms,
-            **IMAGENET._asdict(),
+            resize_to=config.images.resize_to,
+            bgr=bgr,
+            **(_BGR_128 if bgr else IMAGENET)._asdict(),
         )
         seed = config.train.seed
         return cls(build_network(architecture, seed), None, preprocessing, seed)
 
-    def normalizing(self, statistics: PixelStatistics) -> "Bundle":
-        return replace(
-            self, preprocessing=self.preprocessing.model_copy(update=statistics._asdict())
-        )
+    def normalizing(
+        self, statistics: PixelStatistics, bgr: bool = False, per_pixel: PerPixel | None = None
+    ) -> "Bundle":
+        changes = statistics._asdict() | {"bgr": bgr, "per_pixel": per_pixel}
+        return replace(self, preprocessing=self.preprocessing.model_copy(update=changes))
+
+    def as_untrained(self) -> "Bundle":
+        """With the random weights that its seed gives."""
+        return replace(self, network=build_network(self.network.architecture, self.seed).eval())
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -84,6 +99,8 @@ class Bundle:
         save_weights(self.network, folder / _WEIGHTS)
         if self.tokenizer:
             self.tokenizer.save(folder)
+        if self.optimizer_state:
+            save_file(self.optimizer_state, folder / _OPTIMIZER)
         header = Header(
             format_version=FORMAT_VERSION,
             architecture=self.network.architecture,
@@ -102,7 +119,10 @@ class Bundle:
         tokenizer = Tokenizer.load(folder) if header.has_tokenizer else None
         if tokenizer:
             check_tokenizer_fits(tokenizer, header.architecture, folder)
-        return cls(network.eval(), tokenizer, header.preprocessing, header.seed, header.classes)
+        state = read_safetensors(folder / _OPTIMIZER) if (folder / _OPTIMIZER).exists() else None
+        return cls(
+            network.eval(), tokenizer, header.preprocessing, header.seed, header.classes, state
+        )
 
 
 def check_tokenizer_fits(tokenizer: Tokenizer, architecture: Architecture, source: Path) -> None:

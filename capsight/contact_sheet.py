@@ -6,20 +6,22 @@ from collections.abc import Sequence
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-_SIDE, _MARGIN, _LINE_HEIGHT, _FONT_SIZE, _CHARACTERS_PER_LINE = 192, 14, 17, 13, 30
+_MARGIN, _LINE_HEIGHT, _FONT_SIZE, _CHARACTER_WIDTH = 14, 17, 13, 6.4
 
 
-def contact_sheet(tiles: Sequence[tuple[Image.Image, str]], columns: int = 6) -> Image.Image:
-    texts = [textwrap.wrap(text, _CHARACTERS_PER_LINE, max_lines=5) for _, text in tiles]
+def contact_sheet(
+    tiles: Sequence[tuple[Image.Image, str]], columns: int = 6, side: int = 192
+) -> Image.Image:
+    texts = [textwrap.wrap(text, round(side / _CHARACTER_WIDTH), max_lines=5) for _, text in tiles]
     columns = min(columns, len(tiles))
-    width = _SIDE + _MARGIN
-    height = _SIDE + _MARGIN + 4 + _LINE_HEIGHT * max(map(len, texts))
+    width = side + _MARGIN
+    height = side + _MARGIN + 4 + _LINE_HEIGHT * max(map(len, texts))
     size = (columns * width + _MARGIN, math.ceil(len(tiles) / columns) * height + _MARGIN)
     sheet = Image.new("RGB", size, "white")
     pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(_FONT_SIZE)
     for index, ((image, _), lines) in enumerate(zip(tiles, texts, strict=True)):
         left, top = _MARGIN + index % columns * width, _MARGIN + index // columns * height
-        sheet.paste(ImageOps.pad(image, (_SIDE, _SIDE), color="white"), (left, top))
+        sheet.paste(ImageOps.pad(image, (side, side), color="white"), (left, top))
         for number, line in enumerate(lines):
-            pen.text((left, top + _SIDE + 4 + number * _LINE_HEIGHT), line, "black", font)
+            pen.text((left, top + side + 4 + number * _LINE_HEIGHT), line, "black", font)
     return sheet

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from torch import Tensor, nn
 
 from capsight.bundle import Bundle
-from capsight.config.schema import DecodingConfig
+from capsight.config.tasks import DecodingConfig
 from capsight.data.images import ImageInput, open_image
 from capsight.data.transforms import stack_pixels
 from capsight.errors import CapsightError

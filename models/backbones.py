@@ -9,10 +9,13 @@ import torchvision
 from torch import Tensor, nn
 from torchvision.models.resnet import BasicBlock
 
+from capsight.config.displacing import RESNET_FAMILY
 from capsight.config.schema import BackboneConfig
 from capsight.errors import CapsightError
-from capsight.models.catalog import BLIND, NARROW_RESNET, check_backbone, is_timm
+from capsight.models.catalog import BLIND, NARROW_RESNET, VGG, check_backbone, is_timm
+from capsight.models.resnet_family import build_resnet
 from capsight.models.timm_backbone import TimmBackbone
+from capsight.models.vgg import build_vgg
 from capsight.models.weights import distinct_weights, load_strictly
 
 CLASSIFIER_PARTS = ("avgpool", "fc", "classifier")
@@ -41,6 +44,10 @@ def build_backbone(config: BackboneConfig, image_size: int) -> nn.Module:
     check_backbone(config)
     if config.name == NARROW_RESNET:
         return _narrow_resnet()
+    if config.name in RESNET_FAMILY:
+        return build_resnet(config)
+    if config.name == VGG:
+        return build_vgg()
     if config.name == BLIND:
         return _Blind()
     if is_timm(config.name):

@@ -2,11 +2,12 @@
 
 from types import ModuleType
 
+from capsight.config.displacing import RESNET_FAMILY
 from capsight.config.schema import BackboneConfig
 from capsight.errors import CapsightError, suggestion
 
-NARROW_RESNET, BLIND = "narrow_resnet8", "blind"
-OWN_BACKBONES = (NARROW_RESNET, BLIND)
+NARROW_RESNET, VGG, BLIND = "narrow_resnet8", "cifar_vgg", "blind"
+OWN_BACKBONES = (NARROW_RESNET, *RESNET_FAMILY, VGG, BLIND)
 TIMM_PREFIX = "timm/"
 _TRANSFORMERS = ("vit_", "swin_", "maxvit_")
 

@@ -2,13 +2,14 @@
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from capsight.config.schema import Precision
 from capsight.errors import CapsightError
 
+_Module = TypeVar("_Module", bound=torch.nn.Module)
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -51,3 +52,12 @@ def gpu_precision(capability: tuple[int, int]) -> Precision:
 def _cpu_precision() -> Precision:
     # Emulated bf16 is slower than fp32.
     return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
+
+
+def place(network: _Module, device: torch.device) -> _Module:
+    network.to(device)
+    # By hand, because `to(memory_format=...)` fails on models with five-dimensional tensors.
+    for module in network.modules():
+        if isinstance(module, torch.nn.Conv2d):
+            module.weight.data = module.weight.data.to(memory_format=torch.channels_last)
+    return network

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from capsight.config.schema import HeadConfig
+from capsight.config.schema import ClassifierConfig, HeadConfig
 from capsight.models.transformer import Decoder, new_linear
 
 
@@ -37,6 +37,14 @@ class TextHead(nn.Module):
 
 
 class LinearHead(nn.Module):
-    def __init__(self, feature_size: int, outputs: int) -> None:
+    def __init__(self, config: ClassifierConfig, feature_size: int, outputs: int) -> None:
         super().__init__()
-        self.output = nn.Linear(feature_size, outputs)
+        self.dropout = nn.Dropout(config.dropout)
+        self.dense = nn.Linear(feature_size, config.hidden) if config.hidden else None
+        self.norm = nn.BatchNorm1d(config.hidden) if config.hidden else nn.Identity()
+        self.output = nn.Linear(config.hidden or feature_size, outputs)
+
+    def forward(self, pooled: Tensor) -> Tensor:
+        if self.dense:
+            pooled = self.norm(self.dense(self.dropout(pooled))).relu()
+        return self.output(self.dropout(pooled))

@@ -9,6 +9,7 @@ from torch.nn.functional import cross_entropy
 from capsight.errors import CapsightError
 from capsight.models.architecture import Architecture
 from capsight.models.backbones import build_backbone, feature_size, pool
+from capsight.models.hardware import place
 from capsight.models.heads import LinearHead, TextHead
 from capsight.models.targets import Targets
 from capsight.models.transformer import Decoder
@@ -27,7 +28,7 @@ class Network(nn.Module):
         if not outputs:
             self.textual = None
         elif config.classifies:
-            self.textual = LinearHead(self.feature_size, outputs)
+            self.textual = LinearHead(config.classifier, self.feature_size, outputs)
         else:
             self.textual = TextHead(
                 config.head, self.feature_size, outputs, architecture.max_length
@@ -82,7 +83,7 @@ class Network(nn.Module):
         """By part of the loss: a row per scored token, or for a classifier per image."""
         head, layout = self.textual, targets.layout
         if isinstance(head, LinearHead):
-            return {"classification": head.output(pool(feature_map))}
+            return {"classification": head(pool(feature_map))}
         assert head is not None
         assert layout is not None
         names = ["captioning_forward", "captioning_backward"] if layout.causal else ["masked_lm"]
@@ -97,12 +98,7 @@ class Network(nn.Module):
         return logits
 
     def place(self, device: torch.device) -> Self:
-        self.to(device)
-        # By hand, because `to(memory_format=...)` fails on models with five-dimensional tensors.
-        for module in self.modules():
-            if isinstance(module, nn.Conv2d):
-                module.weight.data = module.weight.data.to(memory_format=torch.channels_last)
-        return self
+        return place(self, device)
 
 
 def build_network(architecture: Architecture, seed: int) -> Network:

@@ -60,6 +60,8 @@ def make_targets(architecture: Architecture, notes: Sequence[Annotation]) -> Tar
             return class_targets(captions, first_scored=len(SPECIAL_PIECES))
         case "multilabel_classification":
             return class_targets([note.labels for note in notes], first_scored=1)
+        case "classification":
+            return class_targets([note.labels for note in notes], first_scored=0)
 
 
 def caption_targets(captions: Sequence[Ids], both_ways: bool = True) -> Targets:

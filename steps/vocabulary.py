@@ -2,12 +2,16 @@
 
 from capsight.config.schema import Config
 from capsight.data.shards import Shards
-from capsight.steps import report
+from capsight.steps import leave_empty, report
 from capsight.steps.starting import choose_tokenizer
 from capsight.workspace import layout
 
 
 def run(config: Config) -> None:
-    tokenizer = choose_tokenizer(config, Shards(layout.PREPARED, "train").captions())
+    train = Shards(layout.PREPARED, "train")
+    if train.kind != "captions":
+        leave_empty(layout.VOCABULARY)
+        return
+    tokenizer = choose_tokenizer(config, train.captions())
     tokenizer.save(layout.VOCABULARY)
     report(f"{len(tokenizer)} pieces")

@@ -92,6 +92,35 @@ def prepare_from(path, folder, workers=None, **settings):
     return prepare(with_background(source), folder, config, print, workers=workers)
 
 
+def setting(cache, config=None):
+    from capsight.evaluation.setting import Setting
+    from capsight.models.hardware import choose_hardware
+
+    config = config or tiny_config({"runtime.device": "cpu", "train.precision": "fp32"})
+    hardware = choose_hardware(config.runtime.device, config.train.precision)
+    return Setting(config.runtime, hardware, cache, print)
+
+
+def evaluated(bundle, task, folder, overrides=None):
+    """One task's metrics. Its details go to `folder / "task"`."""
+    from capsight.evaluation.building import build_task
+    from capsight.evaluation.evaluator import Evaluator
+
+    settings = {"runtime.device": "cpu", "train.precision": "fp32", **(overrides or {})}
+    config = tiny_config({"evaluate.task": task | {"data": str(task["data"])}} | settings)
+    built = build_task(config.evaluate["task"], setting(folder / "cache", config))
+    return Evaluator({"task": built}).evaluate(bundle, folder)["task"]
+
+
+def validation_loss(bundle, prepared):
+    from capsight.evaluation.evaluator import Evaluator
+    from capsight.evaluation.setting import Part
+    from capsight.evaluation.tasks.loss import Loss
+
+    task = Loss(Part.of(prepared, ["val"]), setting(cache=None))
+    return Evaluator({"val": task}).evaluate(bundle)["val"]["loss"]
+
+
 def inspected(path, **settings):
     from capsight.data.inspecting import inspect
 
@@ -160,17 +189,19 @@ class Corpus:
 
         return Bundle.untrained(config or tiny_config(), Tokenizer.load(self.folder / "vocabulary"))
 
-    def train(self, overrides=None):
+    def train(self, overrides=None, keeper=None):
         """The trained bundle and its curves."""
-        from capsight.models.hardware import choose_hardware
-        from capsight.training.trainer import train
+        from capsight.evaluation.building import training_checks
+        from capsight.training.trainer import Job, train
 
         config = tiny_config(
             {"runtime.device": "cpu", "train.precision": "fp32", **(overrides or {})}
         )
         bundle, curves = self.bundle(config), Curves()
-        hardware = choose_hardware(config.runtime.device, config.train.precision)
-        train(bundle, self.stream(config), self.shards("val"), config, hardware, [curves])
+        own = setting(self.folder / "cache", config)
+        checks = training_checks(bundle, self.folder / "prepared", config.train.checks, own, keeper)
+        job = Job.of(bundle, self.stream(config), config.train, config.optimizer)
+        train(job, config.runtime, own.hardware, [curves], checks)
         return bundle, curves
 
     def val_images(self):

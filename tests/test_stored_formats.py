@@ -3,16 +3,12 @@
 import json
 
 import pytest
-import torch
 
 import capsight
 from capsight.bundle import Bundle
-from capsight.config.schema import RuntimeConfig
 from capsight.data.shards import Shards
 from capsight.tracking.record import TrainingRecord
-from capsight.training.image_pass import ImagePass
-from capsight.training.validation import validation_loss
-from support import FIXTURES
+from support import FIXTURES, validation_loss
 
 
 @pytest.mark.parametrize("folder", sorted((FIXTURES / "formats").iterdir()), ids=lambda p: p.name)
@@ -27,9 +23,8 @@ def test_stored_files_open_whole(folder):
     assert model.embed(validation.image(0))[0, :4] == pytest.approx(expected["embedding"], abs=1e-4)
 
     bundle = Bundle.load(folder / "bundle")
-    image_pass = ImagePass(bundle.preprocessing, RuntimeConfig(), torch.device("cpu"))
     loss = pytest.approx(expected["val_loss"], rel=1e-4)
-    assert validation_loss(bundle, validation, image_pass)["loss"] == loss
+    assert validation_loss(bundle, folder / "prepared") == loss
     assert TrainingRecord.load(folder / "training").curves["val"][-1]["loss"] == loss
 
     captions, tokens = Shards(folder / "prepared", "train"), Shards(folder / "tokens", "train")

@@ -1,11 +1,10 @@
 """`capsight download`."""
 
 import json
-import sys
 from argparse import Namespace
-from functools import partial
 from pathlib import Path
 
+from capsight.cli import report
 from capsight.data.downloading import DATASETS, download, read_checksums
 from capsight.errors import CapsightError, suggestion
 
@@ -19,7 +18,7 @@ def run(arguments: Namespace) -> None:
     folder = download(
         DATASETS[name],
         Path(arguments.out or f"data/{name}"),
-        partial(print, file=sys.stderr, flush=True),
+        report,
         arguments.mirror,
         read_checksums(Path(arguments.checksums)) if arguments.checksums else None,
     )

@@ -18,4 +18,7 @@ def run(arguments: Namespace) -> None:
     scaling = "scaled to 0..1"
     if "normalize" in preprocessing.transforms:
         scaling += f", mean {preprocessing.mean}, deviation {preprocessing.std}"
-    print(f"Wrote {', '.join(files)}.\nInput: RGB, {preprocessing.size} pixels, {scaling}.")
+    if preprocessing.per_pixel:
+        scaling = "scaled to 0..1, then standardised by the per_pixel values that --json gives"
+    order = "BGR" if preprocessing.bgr else "RGB"
+    print(f"Wrote {', '.join(files)}.\nInput: {order}, {preprocessing.size} pixels, {scaling}.")

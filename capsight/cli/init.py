@@ -8,48 +8,61 @@ from typing import Any
 
 from capsight.cli.init_data import absolute, as_parameter, fitting_vocabulary, read_data
 from capsight.cli.source_arguments import source_overrides
-from capsight.config.documents import parse_assignments
+from capsight.config.documents import flatten, parse_assignments
 from capsight.config.loading import config_from_presets, file_overrides, preset_overrides
-from capsight.config.schema import Config, Pinned, ProbeTask, Task
+from capsight.config.schema import Config, Pinned
 from capsight.config.sources import SourceConfig
+from capsight.config.tasks import ProbeTask, Task
 from capsight.data.readers import open_source
+from capsight.data.samples import Source
 from capsight.errors import CapsightError
 from capsight.files import file_digest
-from capsight.workspace.checks import check_apart
+from capsight.workspace.checks import check_apart, check_objective
 from capsight.workspace.creating import create_workspace
 from capsight.workspace.environment import is_registry_address
+
+_PRESETS_FOR = {
+    "captions": ["small"],
+    "classes": ["small_supervised"],
+    "objects": ["small", "multilabel_classification"],
+}
 
 
 def run(arguments: Namespace) -> None:
     root = absolute(arguments.folder)
     data = arguments.data
-    presets = arguments.preset or ([] if arguments.config else ["small" if data else "scenes"])
+    is_chosen = bool(arguments.preset or arguments.config)
+    presets = arguments.preset or ([] if is_chosen or data else ["scenes"])
     overrides = file_overrides(Path(arguments.config)) if arguments.config else {}
     assignments = parse_assignments(arguments.set) | source_overrides(arguments)
+    source = None
+    if data:
+        overrides |= {"generate": {}, "data.path": data}
+        own = {key: value for key, value in flatten(assignments).items() if key.startswith("data.")}
+        source, places = read_data(config_from_presets(presets, overrides, own).data, root)
+        print(f"Found {source.kind} in the format {source.format}.")
+        assignments |= places
+        presets = presets if is_chosen else _PRESETS_FOR[source.kind]
     if arguments.start_from:
         new_head = assignments.get("start_from.backbone_only") is True
-        overrides |= _starting_from(arguments.start_from, root, new_head)
+        overrides |= _starting_from(arguments.start_from, root, new_head, source)
         # An objective that was asked for by its preset outranks the bundle's.
         for preset in presets:
             if objective := preset_overrides(preset).get("model.objective"):
                 assignments = {"model.objective": objective} | assignments
-    if data:
-        overrides |= {"generate": {}, "data.path": data}
-        config = config_from_presets(presets, overrides, assignments)
-        source, places = read_data(config.data, root)
-        print(f"Found {source.kind} in the format {source.format}.")
-        assignments |= places
-        is_chosen = arguments.preset or arguments.config or "vocabulary.pieces" in assignments
-        if not is_chosen:
-            assignments["vocabulary.pieces"] = fitting_vocabulary(source, config)
+    if source and source.kind == "captions" and not is_chosen:
+        pieces = fitting_vocabulary(source, config_from_presets(presets, overrides, assignments))
+        overrides["vocabulary.pieces"] = pieces
     config = _with_pinned_tokenizer(config_from_presets(presets, overrides, assignments), root)
+    if source:
+        check_objective(config, source.kind)
     if data or arguments.probe:
         tasks = _with_probe(config, root, arguments.probe, absolute(data) if data else None)
         config = config.model_copy(update={"evaluate": tasks})
 
     committed = create_workspace(root, config)
     print(f"Made a workspace in {root}.")
-    if not any(isinstance(task, ProbeTask) for task in config.evaluate.values()):
+    if all(task.kind == "captions" for task in config.evaluate.values()):
         print("It has no linear probe: that needs labelled images, given with --probe.")
     if not committed:
         print("It lies in a git repository of yours, where nothing was committed.")
@@ -57,13 +70,18 @@ def run(arguments: Namespace) -> None:
     print(f"Next: {change_folder}capsight run")
 
 
-def _starting_from(model: str, root: Path, new_head: bool) -> dict[str, Any]:
+def _starting_from(model: str, root: Path, new_head: bool, source: Source | None) -> dict[str, Any]:
     """The model's shape, and its place and digest."""
     from capsight.opening import open_with_digest
 
     bundle, digest = open_with_digest(model)
     architecture = bundle.network.architecture
-    backbone_only = new_head or bundle.tokenizer is None
+    is_classifier = architecture.model.objective == "classification"
+    if source and source.kind != "captions":
+        head_fits = is_classifier and bundle.classes == tuple(source.classes)
+    else:
+        head_fits = bundle.tokenizer is not None
+    backbone_only = new_head or not head_fits
     if is_registry_address(model) and not os.environ.get("MLFLOW_TRACKING_URI"):
         raise CapsightError(
             f"{model} is in this workspace's own registry, which a new workspace cannot see. "
@@ -74,11 +92,7 @@ def _starting_from(model: str, root: Path, new_head: bool) -> dict[str, Any]:
     head = {} if backbone_only else {"model": shape, "tokenize.max_length": architecture.max_length}
     return head | {
         "start_from": {"path": path, "sha256": digest, "backbone_only": backbone_only},
-        "model.backbone": {
-            "name": architecture.model.backbone.name,
-            "pretrained": False,
-            "frozen": False,
-        },
+        "model.backbone": shape["backbone"] | {"pretrained": False, "frozen": False},
         "images.resolution": architecture.image_size,
     }
 

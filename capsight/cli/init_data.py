@@ -33,9 +33,9 @@ def read_data(config: DataConfig, root: Path) -> tuple[Source, dict[str, Any]]:
     if "path" in local:
         check_apart(root, "--data", Path(config.path))
     source = open_source(config.path, config)
-    config = hashable(config, source)
+    path, config = hashable(config.path, config, source)
     places = {"data.files": config.files}
-    for key, place in {"path": config.path, "images": config.images}.items():
+    for key, place in {"path": path, "images": config.images}.items():
         if place and not is_url(place):
             check_apart(root, f"The data's {key.replace('path', 'folder')}", absolute(place))
             place = as_parameter(absolute(place), root)

@@ -1,11 +1,10 @@
 """`capsight inspect`."""
 
 import json
-import sys
 from argparse import Namespace
-from functools import partial
 from typing import Any
 
+from capsight.cli import report
 from capsight.cli.source_arguments import source_overrides
 from capsight.config.documents import parse_assignments
 from capsight.config.loading import config_from_presets
@@ -18,7 +17,7 @@ _SAMPLES_PRINTED, _PROBLEMS_PRINTED = 5, 20
 def run(arguments: Namespace) -> None:
     given = {"data.path": arguments.path} | source_overrides(arguments)
     config = config_from_presets([], parse_assignments(arguments.set), given).data
-    found = inspect(config.path, config, partial(print, file=sys.stderr, flush=True))
+    found = inspect(config.path, config, report)
     print(json.dumps(found, indent=2) if arguments.json else _summary(found))
 
 

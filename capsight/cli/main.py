@@ -70,7 +70,8 @@ def _parser() -> argparse.ArgumentParser:
         action="append",
         default=[],
         metavar="NAME",
-        help="scenes (the default), small (the default with --data), flickr8k or coco; "
+        help="scenes (the default), small (the default with --data), flickr8k, coco, resnet20, "
+        "resnet50_imagenet or vgg; "
         "give it again to add an ablation, such as masked_lm",
     )
     init.add_argument("--data", metavar="PATH", help=_DATASET)
@@ -111,6 +112,20 @@ def _parser() -> argparse.ArgumentParser:
     add_model(embed, images=True)
     embed.add_argument("--out", required=True, metavar="FILE.npy")
     add_json(embed)
+
+    evaluate = command("evaluate", "run evaluation tasks on any models, and print one table")
+    evaluate.add_argument(
+        "models", nargs="+", metavar="MODEL", help="bundles or models:/ addresses"
+    )
+    evaluate.add_argument("--tasks", metavar="YAML", help="default: this workspace's params.yaml")
+    evaluate.add_argument(
+        "--task", action="append", default=[], metavar="NAME", help="only this one"
+    )
+    evaluate.add_argument("--untrained", action="store_true", help="add the first model, untrained")
+    evaluate.add_argument("--out", metavar="DIR", help="keep plots, predictions and the table here")
+    evaluate.add_argument("--cache", metavar="DIR", help="for prepared data and features")
+    add_set(evaluate, "change or add a task, as in 'evaluate.NAME={kind: knn, data: PATH}'")
+    add_json(evaluate)
 
     bring = command("import", "make a bundle from original VirTex, torchvision or timm weights")
     bring.set_defaults(command="import_")

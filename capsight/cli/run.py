@@ -12,6 +12,7 @@ from typing import Any
 from capsight.config.documents import parse_assignments
 from capsight.config.loading import load_config
 from capsight.errors import CapsightError
+from capsight.evaluation.headlines import headlines
 from capsight.files import read_json
 from capsight.workspace import checks, layout
 from capsight.workspace.environment import NO_TELEMETRY, embedded_prefect
@@ -60,14 +61,19 @@ def _summary(results: dict[str, Any], servers: Addresses | None) -> str:
     lines = ["", f"{results['model']} is version {results['version']}.", ""]
     samples = []
     for task, metrics in results["evaluate"].items():
-        if "top1" in metrics:
+        if "top1_untrained" in metrics:
             lines.append(
                 f"{task}: linear probe {metrics['top1']:.1%} top-1; "
                 f"the same backbone untrained {metrics['top1_untrained']:.1%}"
             )
             continue
-        lines.append(f"{task}: validation loss {metrics['loss']:.3f}")
         folder = layout.EVALUATION / task
+        if not (folder / "samples.html").exists():
+            shown = ", ".join(f"{name} {value}" for name, value in headlines(metrics).items())
+            lines.append(f"{task}: {shown}")
+            samples += [f"Pictures   {picture}" for picture in folder.glob("*.png")]
+            continue
+        lines.append(f"{task}: validation loss {metrics['loss']:.3f}")
         samples.append(f"Pictures   {folder / 'samples.html'}")
         if "cider_d" not in metrics:
             continue

@@ -9,6 +9,7 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
+from capsight.config.displacing import displaced
 from capsight.errors import CapsightError
 from capsight.files import read_text
 from capsight.limits import MAX_NESTING, MAX_YAML_VALUES, TOO_DEEP
@@ -86,8 +87,10 @@ def flatten(document: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def apply_overrides(document: MutableMapping[str, Any], overrides: Mapping[str, Any]) -> None:
-    """Set dotted or nested keys in place, leaving their siblings alone."""
-    for dotted, value in flatten(overrides).items():
+    """Set dotted or nested keys in place, leaving their siblings alone. null removes a task."""
+    given, present = flatten(overrides), flatten(document)
+    reset = {key: value for key, value in displaced(given).items() if key in present}
+    for dotted, value in (reset | given).items():
         *parents, leaf = dotted.split(".")
         section = document
         for parent in parents:
@@ -95,3 +98,5 @@ def apply_overrides(document: MutableMapping[str, Any], overrides: Mapping[str, 
                 section[parent] = {}
             section = section[parent]
         section[leaf] = value
+        if value is None and parents in (["evaluate"], ["train", "checks", "tasks"]):
+            del section[leaf]

@@ -12,6 +12,7 @@ from capsight.config.documents import apply_overrides, flatten, read_document
 from capsight.config.leniency import respell
 from capsight.config.original import from_original_file, is_original
 from capsight.config.schema import Config
+from capsight.config.tasks import KINDS
 from capsight.errors import CapsightError, suggestion
 
 _PRESETS = Path(__file__).parent / "presets"
@@ -100,7 +101,10 @@ def _explain(problem: ErrorDetails, document: Mapping[str, Any], source: str | P
     if problem["type"] == "value_error":
         return ": ".join(filter(None, [place, dotted, f"{problem['ctx']['error']}."]))
     if problem["type"] == "union_tag_not_found":
-        return f"{place}: {dotted} needs a kind. Add `kind: captions` or `kind: linear_probe`."
+        return f"{place}: {dotted} needs a kind. Choose from: {', '.join(KINDS)}."
+    if problem["type"] == "union_tag_invalid":
+        kind = str(problem["ctx"]["tag"])
+        return f"{place}: {dotted}.kind cannot be {kind}. {suggestion(kind, KINDS)}"
     wanted = problem["msg"].replace("Input should", "It should")
     wanted = wanted.replace("an object", "a section of `key: value` lines")
     given = json.dumps(problem["input"], default=str, ensure_ascii=False)

@@ -7,21 +7,27 @@ No key may be named `size` or `nfiles`: DVC's run cache ignores those at any dep
 answer a changed value with the old outputs.
 """
 
-import re
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
 from capsight.config.base import Count, Name, Section, Seed, Share, Text
-from capsight.config.sources import DataConfig, Place
+from capsight.config.displacing import RESNET_FAMILY
+from capsight.config.images import ImagesConfig
+from capsight.config.optimizer import OptimizerConfig, Positive
+from capsight.config.sources import DataConfig
+from capsight.config.tasks import CaptionsTask, ChecksConfig, Task
 
 AccentRule = Literal["latin", "all", "none"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Objective = Literal[
-    "bicaptioning", "captioning", "masked_lm", "token_classification", "multilabel_classification"
+    "bicaptioning",
+    "captioning",
+    "masked_lm",
+    "token_classification",
+    "multilabel_classification",
+    "classification",
 ]
-EvalTransform = Literal["smallest_resize", "center_crop", "global_resize", "normalize"]
-Transform = Literal["random_resized_crop", "horizontal_flip", "color_jitter", EvalTransform]
 
 
 class Pinned(Section):
@@ -33,6 +39,13 @@ class Pinned(Section):
 
 class StartConfig(Pinned):
     backbone_only: bool = Field(default=False, description="else its head and tokenizer too")
+    optimizer: bool = Field(default=False, description="go on from its step, with its momentum")
+
+    @model_validator(mode="after")
+    def _has_all_the_weights(self) -> Self:
+        if self.optimizer and self.backbone_only:
+            raise ValueError("the optimiser's state covers the head too. Unset backbone_only")
+        return self
 
 
 class ScenesConfig(Section):
@@ -56,38 +69,34 @@ class TokenizeConfig(Section):
     max_length: int = Field(default=30, ge=3, description="tokens, start and end included")
 
 
-class ImagesConfig(Section):
-    resolution: int = Field(
-        default=224, ge=16, description="side of the square that the backbone sees"
-    )
-    train_transforms: tuple[Transform, ...] = (
-        "random_resized_crop",
-        "horizontal_flip",
-        "color_jitter",
-        "normalize",
-    )
-    eval_transforms: tuple[EvalTransform, ...] = ("smallest_resize", "center_crop", "normalize")
-    min_crop_area: float = Field(default=0.2, gt=0, le=1, description="of random_resized_crop")
-
-    @model_validator(mode="after")
-    def _lists_give_equal_squares(self) -> Self:
-        for key in ("train_transforms", "eval_transforms"):
-            names = getattr(self, key)
-            if not {"random_resized_crop", "center_crop", "global_resize"} & set(names):
-                raise ValueError(f"{key} must make images square. Add center_crop or global_resize")
-            if "normalize" in names[:-1]:
-                raise ValueError(f"normalize must come last in {key}")
-        if ("normalize" in self.train_transforms) != ("normalize" in self.eval_transforms):
-            raise ValueError("put normalize in both lists of transforms, or in neither")
-        return self
-
-
 class BackboneConfig(Section):
     name: str = Field(
-        default="resnet50", description="a torchvision CNN, timm/NAME, narrow_resnet8 or blind"
+        default="resnet50", description="a torchvision CNN, timm/NAME, or one of capsight's own"
+    )
+    depth: Count | None = Field(default=None, description="of cifar_resnet or imagenet_resnet")
+    shortcut: Literal["A", "B", "C"] | None = Field(
+        default=None, description="of the same: A, B or C"
     )
     pretrained: bool = Field(default=False, description="start from the publisher's weights")
     frozen: bool = Field(default=False, description="batch norm too")
+
+    @model_validator(mode="after")
+    def _depth_exists(self) -> Self:
+        depth = self.depth
+        if (depth or self.shortcut) and self.name not in RESNET_FAMILY:
+            raise ValueError(
+                f"depth and shortcut are for {' and '.join(RESNET_FAMILY)}. Unset them"
+            )
+        if depth and self.name == "cifar_resnet" and (depth % 6 != 2 or depth < 8):
+            raise ValueError(f"depth cannot be {depth}. It must be 6n + 2, such as 20 or 32")
+        if depth and self.name == "imagenet_resnet" and depth not in (18, 34, 50, 101, 152, 200):
+            raise ValueError(f"depth cannot be {depth}. Choose from: 18, 34, 50, 101, 152, 200")
+        return self
+
+
+class ClassifierConfig(Section):
+    hidden: int = Field(default=0, ge=0, description="width of a dense layer before the output")
+    dropout: float = Field(default=0.0, ge=0, lt=1, description="before each of the two")
 
 
 class HeadConfig(Section):
@@ -123,12 +132,13 @@ class MaskingConfig(Section):
 class ModelConfig(Section):
     objective: Objective = Field(
         default="bicaptioning",
-        description="or captioning, masked_lm, token_classification, multilabel_classification",
+        description="or captioning, masked_lm, classification, token_ or multilabel_classification",
     )
     label_smoothing: float = Field(default=0.0, ge=0, lt=1, description="in training only")
     backbone: BackboneConfig = BackboneConfig()
     head: HeadConfig = HeadConfig()
     masking: MaskingConfig = MaskingConfig()
+    classifier: ClassifierConfig = ClassifierConfig()
 
     @property
     def writes_captions(self) -> bool:
@@ -136,50 +146,11 @@ class ModelConfig(Section):
 
     @property
     def classifies(self) -> bool:
-        return self.objective in ("token_classification", "multilabel_classification")
+        return self.objective.endswith("classification")
 
     @property
     def uses_labels(self) -> bool:
-        return self.objective == "multilabel_classification"
-
-
-class LookaheadConfig(Section):
-    enabled: bool = True
-    alpha: float = Field(default=0.5, gt=0, le=1)
-    steps: Count = 5
-
-
-class ScheduleConfig(Section):
-    name: Literal["cosine", "linear", "multistep", "none"] = Field(
-        default="cosine", description="cosine, linear, multistep or none"
-    )
-    warmup_steps: int = Field(default=10000, ge=0)
-    milestones: tuple[Count, ...] = Field(default=(), description="steps at which multistep drops")
-    gamma: float = Field(default=0.1, gt=0, description="multistep's factor")
-
-
-class OptimizerConfig(Section):
-    name: Literal["sgd", "adamw"] = Field(default="sgd", description="sgd or adamw")
-    backbone_lr: float = Field(default=0.2, ge=0)
-    lr: float = Field(default=0.001, ge=0, description="for all but the backbone")
-    momentum: float = Field(default=0.9, ge=0, lt=1, description="and AdamW's first beta")
-    beta2: float = Field(default=0.999, ge=0, lt=1, description="AdamW only")
-    weight_decay: float = Field(default=1e-4, ge=0)
-    no_decay: str = Field(
-        default=r".*textual.(embedding|transformer).*(norm.*|bias)", description="parameter names"
-    )
-    clip_norm: float | None = Field(default=10.0, gt=0, description="null turns clipping off")
-    lookahead: LookaheadConfig = LookaheadConfig()
-    schedule: ScheduleConfig = ScheduleConfig()
-
-    @field_validator("no_decay")
-    @classmethod
-    def _is_a_pattern(cls, pattern: str) -> str:
-        try:
-            re.compile(pattern)
-        except re.error as error:
-            raise ValueError(f"this is not a regular expression ({error})") from error
-        return pattern
+        return self.objective in ("multilabel_classification", "classification")
 
 
 class PoolingConfig(Section):
@@ -188,7 +159,8 @@ class PoolingConfig(Section):
 
 
 class TrainConfig(Section):
-    steps: Count = Field(default=500000, description="optimiser updates")
+    steps: Count | None = Field(default=500000, description="optimiser updates")
+    epochs: Positive | None = Field(default=None, description="in place of steps")
     batch_size: int = Field(default=256, ge=2, description="images per update")
     micro_batch_size: int = Field(
         default=32, ge=2, description="most images per pass, and per batch norm"
@@ -200,36 +172,18 @@ class TrainConfig(Section):
     single_caption: bool = Field(default=False, description="one fixed caption per image")
     percentage: float = Field(default=100.0, gt=0, le=100, description="of the training images")
     pooling: PoolingConfig = PoolingConfig()
+    recompute: bool = Field(default=False, description="activations: slower, in less memory")
+    compile: bool = Field(default=False, description="the backbone, with torch.compile")
+    keep_optimizer: bool = Field(default=False, description="store its state in the bundle")
+    checks: ChecksConfig = ChecksConfig()
 
-
-class DecodingConfig(Section):
-    name: Literal["beam_search", "nucleus_sampling"] = Field(
-        default="beam_search", description="or nucleus_sampling"
-    )
-    beam_size: Count = 5
-    nucleus_size: float = Field(default=0.9, gt=0, le=1)
-    seed: Seed = Field(default=0, description="of the sampling")
-    max_steps: Count | None = Field(default=None, description="null: the caption limit")
-    prompt: str = Field(default="", description="words that every caption begins with")
-
-
-class CaptionsTask(Section):
-    kind: Literal["captions"] = Field(default="captions", description="validation loss and CIDEr-D")
-    data: Place = "artifacts/prepared"
-    decoding: DecodingConfig = DecodingConfig()
-
-
-class ProbeTask(Section):
-    kind: Literal["linear_probe"] = "linear_probe"
-    data: Place = Field(description="train/CLASS/ and test/CLASS/, in a folder or a tar file")
-    l2_grid: tuple[Annotated[float, Field(gt=0)], ...] = Field(
-        default=(0.1, 0.01, 1e-3, 1e-4, 1e-5, 1e-6),
-        min_length=1,
-        description="chosen on a fifth of train",
-    )
-
-
-Task = Annotated[CaptionsTask | ProbeTask, Field(discriminator="kind")]
+    @model_validator(mode="after")
+    def _each_has_an_effect(self) -> Self:
+        if (self.steps is None) == (self.epochs is None):
+            raise ValueError("give steps or epochs, and set the other to null")
+        if self.keep_optimizer and self.checks.keep_best:
+            raise ValueError("the optimiser's state is of the last weights. Unset checks.keep_best")
+        return self
 
 
 class RegisterConfig(Section):
@@ -278,7 +232,7 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
-        if self.model.uses_labels and not self.data.labels:
+        if self.model.objective == "multilabel_classification" and not self.data.labels:
             raise ValueError("multilabel_classification needs labels. Set data.labels to true")
         if self.start_from and self.model.backbone.pretrained:
             raise ValueError("start_from and model.backbone.pretrained both give weights. Drop one")

@@ -58,7 +58,8 @@ def check(record: Record, rules: Rules) -> tuple[dict[str, Any] | None, list[Pro
         return None, [Problem(record.origin, f"{record.key} {cause}")]
 
     digest = content_digest(content)
-    if rules.shrink_to and min(size) > rules.shrink_to:
+    # Boxes and masks are in the image's own pixels.
+    if rules.shrink_to and not record.objects and min(size) > rules.shrink_to:
         content = _shrunk(image, size, rules.shrink_to)
     row = {
         "key": valid_text(record.key),

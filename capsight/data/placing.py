@@ -3,16 +3,19 @@
 import os
 import posixpath
 from itertools import takewhile
+from typing import TypeVar
 
-from capsight.config.sources import DataConfig
+from capsight.config.sources import SourceConfig
 from capsight.data.access.locations import Location
 from capsight.data.readers import is_pattern
 from capsight.data.samples import Sample, Source
 
+Options = TypeVar("Options", bound=SourceConfig)
 
-def hashable(config: DataConfig, source: Source) -> DataConfig:
+
+def hashable(path: str, config: Options, source: Source) -> tuple[str, Options]:
     """`path` as one folder or file, and `images` set if they lie outside it."""
-    path, files = config.path, config.files
+    files = config.files
     if is_pattern(path):
         parts = path.split("/")
         plain = len(list(takewhile(lambda part: not set(part) & set("{*"), parts)))
@@ -21,7 +24,7 @@ def hashable(config: DataConfig, source: Source) -> DataConfig:
         # Its neighbours are read too, such as Flickr's lists of splits.
         path, _, files = path.rpartition("/")
     images = config.images or (None if source.holds_images else _image_folder(source, path))
-    return config.model_copy(update={"path": path, "files": files, "images": images})
+    return path, config.model_copy(update={"files": files, "images": images})
 
 
 def _image_folder(source: Source, path: str) -> str | None:

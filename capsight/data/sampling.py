@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from capsight.config.schema import ImagesConfig, TrainConfig
+from capsight.config.images import ImagesConfig
+from capsight.config.schema import TrainConfig
 from capsight.data.shards import Shards
 from capsight.data.transforms import augment
 

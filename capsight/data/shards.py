@@ -1,7 +1,8 @@
 """Arrow IPC shards with a manifest, read through memory maps."""
 
+import json
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from capsight.data.images import open_image
+from capsight.data.samples import Objects
 from capsight.errors import CapsightError, suggestion
 from capsight.files import read_versioned
 
@@ -29,6 +31,11 @@ def write_shard(path: Path, rows: list[dict[str, Any]], schema: pa.Schema) -> di
     return {"file": path.name, "rows": len(rows)}
 
 
+def is_prepared(folder: Path) -> bool:
+    """Users' own datasets may have a manifest.json too."""
+    return (folder / MANIFEST).is_file() and any(folder.glob("train-*.arrow"))
+
+
 def read_manifest(folder: Path) -> dict[str, Any]:
     if not (folder / MANIFEST).is_file():
         raise CapsightError(f"{folder} holds no prepared data. Run `dvc repro` or `dvc pull`.")
@@ -36,19 +43,21 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 class Shards:
-    """One split's rows, by index. No row is kept as a Python object.
+    """The rows of a split, or of several, by index. No row is kept as a Python object.
 
     A shard is mapped when first touched. With `in_memory`, all are read now, and forked workers
     share that copy.
     """
 
-    def __init__(self, folder: Path, split: str, in_memory: bool = False) -> None:
+    def __init__(self, folder: Path, split: str | Sequence[str], in_memory: bool = False) -> None:
         manifest = read_manifest(folder)
-        if split not in manifest["splits"]:
-            raise CapsightError(
-                f"{folder} has no {split} split. {suggestion(split, manifest['splits'])}"
-            )
-        entries = manifest["splits"][split]
+        entries = []
+        for name in [split] if isinstance(split, str) else split:
+            if name not in manifest["splits"]:
+                known = suggestion(name, manifest["splits"])
+                raise CapsightError(f"{folder} has no {name} split. {known}")
+            entries += manifest["splits"][name]
+        self.format: str = manifest.get("source_format", "")
         self.kind: str = manifest.get("kind", "captions")
         self.classes: list[str] = manifest.get("classes", [])
         self.categories: list[dict[str, Any]] = manifest.get("categories", [])
@@ -70,9 +79,18 @@ class Shards:
         shard = bisect_right(self._starts, row) - 1
         return self._shard(shard).column(column)[row - self._starts[shard]].as_py()
 
-    def has(self, column: str) -> bool:
-        """The first release wrote `key`, `image`, `captions` and `labels` only."""
-        return column in self._shard(0).schema.names
+    def stamp(self) -> str:
+        """Changes when the files do."""
+        paths = [(self._folder / file).resolve() for file in self._files]
+        return str([(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths])
+
+    def id(self, row: int) -> int | str:
+        """The dataset's own, or else the image's name. The earliest shards hold no ids."""
+        own = json.loads(self.value(row, "id")) if "id" in self._shard(0).schema.names else None
+        return self.value(row, "key") if own is None else own
+
+    def objects(self, row: int) -> Objects:
+        return json.loads(self.value(row, "objects") or '{"size": null, "instances": []}')
 
     def image(self, row: int) -> Image.Image:
         return open_image(self.value(row, "image"))

@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.nn.functional import interpolate
 from torchvision.transforms import functional
 
 from capsight.config.base import Section
-from capsight.config.schema import EvalTransform, ImagesConfig
+from capsight.config.images import EvalTransform, ImagesConfig
 
 _FILTER = Image.Resampling.BILINEAR
 _WIDEST_ASPECT = 4 / 3
@@ -23,6 +24,13 @@ _JITTERS = (
 )
 
 
+class PerPixel(Section):
+    """Of the training images on a scale of 0 to 1, each flattened from (3, side, side)."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
 class Preprocessing(Section):
     """How a trained model expects its images. Stored with the weights."""
 
@@ -30,19 +38,38 @@ class Preprocessing(Section):
     transforms: tuple[EvalTransform, ...]
     mean: tuple[float, float, float]
     std: tuple[float, float, float]
+    resize_to: int | None = None
+    bgr: bool = False
+    """Channels are reversed first, and `mean` and `std` are in that order."""
+    per_pixel: PerPixel | None = None
+    """In place of `mean` and `std`."""
+
+    def at(self, size: int | None, resize_to: int | None) -> "Preprocessing":
+        """The same pixel values, in another view."""
+        if not (size or resize_to):
+            return self
+        cropped = ("smallest_resize", "center_crop", *({"normalize"} & set(self.transforms)))
+        view = {"size": size or self.size, "resize_to": resize_to, "transforms": cropped}
+        return self.model_copy(update=view)
 
     def resize(self, image: Image.Image) -> Image.Image:
         for name in self.transforms:
-            image = _fixed_transform(name, image, self.size)
+            image = _fixed_transform(name, image, self.size, self.resize_to)
         return image
 
     def normalize(self, pixels: Tensor, device: torch.device) -> Tensor:
         """From uint8 (images, height, width, 3) to channels-last floats on the device."""
-        images = pixels.to(device, non_blocking=True).permute(0, 3, 1, 2).float()
+        pixels = pixels.to(device, non_blocking=True)
+        images = (pixels.flip(3) if self.bgr else pixels).permute(0, 3, 1, 2).float()
         if "normalize" not in self.transforms:
             return images.div_(255)
-        mean, std = (255 * torch.tensor([self.mean, self.std])).to(device, non_blocking=True)
-        return images.sub_(mean[:, None, None]).div_(std[:, None, None])
+        statistics = torch.tensor([self.mean, self.std])[:, :, None, None]
+        if self.per_pixel:
+            side = math.isqrt(len(self.per_pixel.mean) // 3)
+            statistics = torch.tensor([self.per_pixel.mean, self.per_pixel.std])
+            statistics = interpolate(statistics.view(2, 3, side, side), images.shape[2:])
+        mean, std = (255 * statistics).to(device, non_blocking=True)
+        return images.sub_(mean).div_(std)
 
 
 def stack_pixels(images: Sequence[Image.Image]) -> Tensor:
@@ -58,13 +85,19 @@ def augment(
         if name == "random_resized_crop":
             box = random_crop_box(*image.size, config.min_crop_area, random)
             image = image.resize((config.resolution, config.resolution), _FILTER, box)
+        elif name == "padded_crop":
+            side, padding = config.resolution, config.crop_padding
+            left, top = (
+                int(random.integers(-padding, max(0, n - side) + padding + 1)) for n in image.size
+            )
+            image = image.crop((left, top, left + side, top + side))
         elif name == "horizontal_flip":
             if random.random() < 0.5:
                 image, mirrored = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT), not mirrored
         elif name == "color_jitter":
             image = _jitter(image, random)
         else:
-            image = _fixed_transform(name, image, config.resolution)
+            image = _fixed_transform(name, image, config.resolution, config.resize_to)
     return image, mirrored
 
 
@@ -91,9 +124,11 @@ def _jitter(image: Image.Image, random: np.random.Generator) -> Image.Image:
     return image
 
 
-def _fixed_transform(name: EvalTransform, image: Image.Image, size: int) -> Image.Image:
+def _fixed_transform(
+    name: EvalTransform, image: Image.Image, size: int, resize_to: int | None
+) -> Image.Image:
     if name == "smallest_resize":
-        return functional.resize(image, size)
+        return functional.resize(image, resize_to or size)
     if name == "center_crop":
         return functional.center_crop(image, size)
     if name == "global_resize":

@@ -1,18 +1,26 @@
-"""The first validation images with their captions, as a picture and as a page."""
+"""The first scored images with their captions, as a picture and as a page."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
+
+from PIL import Image
 
 from capsight.contact_sheet import contact_sheet
-from capsight.data.shards import Shards
-from capsight.evaluation.captions import Prediction
 from capsight.pages import write_page
 
 _SHOWN = 12
 
 
-def write_samples(predictions: Sequence[Prediction], shards: Shards, folder: Path) -> None:
+class Prediction(NamedTuple):
+    image: str
+    caption: str
+    references: list[str]
+
+
+def write_samples(predictions: Iterable[tuple[Image.Image, Prediction]], folder: Path) -> None:
     """The page is for scripts that the picture's font lacks, and has the references too."""
-    shown = [(shards.image(row), entry) for row, entry in enumerate(predictions[:_SHOWN])]
+    shown = list(islice(predictions, _SHOWN))
     contact_sheet([(image, entry.caption) for image, entry in shown]).save(folder / "samples.png")
     write_page(folder / "samples.html", "samples", shown=shown)

@@ -88,8 +88,11 @@ def _virtex(bundle: Bundle, path: Path) -> Files:
     name, network = _backbone_name(bundle), bundle.network
     if name in OWN_BACKBONES or is_timm(name) or not hasattr(network.backbone, "layer4"):
         raise _refuse(bundle, "The original VirTex")
-    if network.textual is None:
-        raise CapsightError("This model is a backbone alone. Use --format torchvision.")
+    if network.textual is None or network.architecture.model.objective == "classification":
+        raise CapsightError(
+            "This model is a backbone alone, or has a head that the original lacks. "
+            "Use --format torchvision."
+        )
     architecture = network.architecture
     settings = {
         "model": architecture.model.model_dump(mode="json"),

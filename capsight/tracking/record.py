@@ -22,7 +22,7 @@ class TrainingRecord:
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         for name, value in metrics.items():
-            group, column = name.split("/")
+            group, column = name.split("/", 1)
             rows = self.curves[group]
             if not rows or rows[-1]["step"] != step:
                 rows.append({"step": step})

@@ -66,15 +66,15 @@ def choose_workers(requested: int | None, device: torch.device) -> int:
 
 
 class _Items(Dataset[Any], Generic[Item]):
-    def __init__(self, build: Callable[[int], Item], count: int) -> None:
-        self._build, self._count = build, count
+    def __init__(self, build: Callable[[int], Item], indices: range) -> None:
+        self._build, self._indices = build, indices
 
     def __len__(self) -> int:
-        return self._count
+        return len(self._indices)
 
     def __getitem__(self, index: int) -> Item | CapsightError:
         try:
-            return self._build(index)
+            return self._build(self._indices[index])
         except CapsightError as error:
             # Raised in a worker, it would reach the user wrapped in that worker's traceback.
             return error
@@ -85,14 +85,14 @@ def _unchanged(item: Item) -> Item:
 
 
 def prefetch(
-    build: Callable[[int], Item], count: int, workers: int, device: torch.device
+    build: Callable[[int], Item], indices: range, workers: int, device: torch.device
 ) -> Iterator[Item]:
-    """`build(0)` to `build(count - 1)`, in order, made ahead of time by the workers."""
+    """`build` of each index, in order, made ahead of time by the workers."""
     loader = DataLoader(
-        _Items(build, count),
+        _Items(build, indices),
         batch_size=None,
         collate_fn=_unchanged,
-        num_workers=min(workers, count),
+        num_workers=min(workers, len(indices)),
         pin_memory=device.type == "cuda",
         # Its own generator: opening a loader must not shift the dropout that follows.
         generator=torch.Generator(),

@@ -37,7 +37,7 @@ class ImagePass:
         batches = self.row_batches(rows, split)
         workers = choose_workers(self.runtime.workers, self.device)
         loaded = prefetch(
-            partial(self._pixels, image_at, batches), len(batches), workers, self.device
+            partial(self._pixels, image_at, batches), range(len(batches)), workers, self.device
         )
         for own, pixels in zip(batches, loaded, strict=True):
             yield own, self.preprocessing.normalize(pixels, self.device)

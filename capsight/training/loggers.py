@@ -14,16 +14,17 @@ class Progress:
 
     def __init__(self, total_steps: int, report: Callable[[str], None]) -> None:
         self._total_steps, self._report = total_steps, report
-        self._started = time.monotonic()
+        self._first: tuple[int, float] | None = None
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         place = f"step {step}/{self._total_steps}"
         if "train/loss" in metrics:
-            left = round((time.monotonic() - self._started) * (self._total_steps / step - 1))
-            self._report(
-                f"{place}  loss {metrics['train/loss']:.3f}  "
-                f"{metrics['train/images_per_second']:.1f} images/s  "
-                f"{left // 3600}:{left // 60 % 60:02}:{left % 60:02} left"
-            )
+            rate = metrics["train/images_per_second"]
+            self._first = first, started = self._first or (step, time.monotonic())
+            each = (time.monotonic() - started) / max(1, step - first)
+            left = round(each * (self._total_steps - step))
+            clock = f"  {left // 3600}:{left // 60 % 60:02}:{left % 60:02} left" * (step > first)
+            self._report(f"{place}  loss {metrics['train/loss']:.3f}  {rate:.1f} images/s{clock}")
         if "val/loss" in metrics:
-            self._report(f"{place}  validation loss {metrics['val/loss']:.3f}")
+            top1 = f", top-1 {metrics['val/top1']:.1%}" if "val/top1" in metrics else ""
+            self._report(f"{place}  validation loss {metrics['val/loss']:.3f}{top1}")

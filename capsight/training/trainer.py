@@ -2,30 +2,73 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from capsight.bundle import Bundle
-from capsight.config.schema import Config
+from capsight.config.optimizer import OptimizerConfig
+from capsight.config.schema import RuntimeConfig, TrainConfig
 from capsight.data.sampling import ExampleStream
-from capsight.data.shards import Shards
 from capsight.errors import CapsightError
-from capsight.models.hardware import Hardware
-from capsight.models.network import Network
-from capsight.models.targets import Targets
+from capsight.models.hardware import Hardware, place
 from capsight.training.batches import TrainingBatches, choose_workers, prefetch
-from capsight.training.image_pass import ImagePass
+from capsight.training.execution import executing
 from capsight.training.loggers import Logger
 from capsight.training.optimizer import Optimizer
-from capsight.training.validation import validation_loss
+from capsight.training.schedules import in_steps, total_steps
+
+
+class DivergedError(CapsightError):
+    def __init__(self, finding: str) -> None:
+        self.finding = finding
+        super().__init__(
+            f"{finding} Lower optimizer.lr and optimizer.backbone_lr, "
+            "or lengthen optimizer.schedule.warmup_steps."
+        )
+
+
+@dataclass(frozen=True)
+class Job:
+    """What is trained, on what. Pretraining, baselines, fine-tuning and detection are all jobs."""
+
+    network: nn.Module
+    """From images and targets to sums of losses. Its backbone is `visual["cnn"]`."""
+    batch_at: Callable[[int], Sequence[tuple[Any, Any, list[int]]]]
+    """A step's passes, each of pixels, targets and rows."""
+    normalize: Callable[[Any, torch.device], Any]
+    epoch_size: int
+    train: TrainConfig
+    optimizer: OptimizerConfig
+    optimizer_state: Mapping[str, Tensor] | None = None
+
+    @classmethod
+    def of(
+        cls, bundle: Bundle, stream: ExampleStream, train: TrainConfig, optimizer: OptimizerConfig
+    ) -> "Job":
+        batches = TrainingBatches(stream, train, bundle.network.architecture)
+        normalize, state = bundle.preprocessing.normalize, bundle.optimizer_state
+        return cls(bundle.network, batches, normalize, stream.epoch_size, train, optimizer, state)
+
+    @property
+    def steps(self) -> int:
+        return total_steps(self.train, self.epoch_size)
+
+
+class Check(NamedTuple):
+    """Run every so many steps, and after the last. Takes the step, and gives metrics."""
+
+    every: int
+    run: Callable[[int], Mapping[str, float]]
 
 
 def training_step(
-    network: Network,
+    network: nn.Module,
     optimizer: Optimizer,
-    passes: Sequence[tuple[Tensor, Targets]],
+    passes: Sequence[tuple[Any, Any]],
     hardware: Hardware,
 ) -> dict[str, Tensor]:
     """One update. Its figures stay on the device, so that the host need not wait for them."""
@@ -42,58 +85,67 @@ def training_step(
 
 
 def train(
-    bundle: Bundle,
-    stream: ExampleStream,
-    validation: Shards,
-    config: Config,
+    job: Job,
+    runtime: RuntimeConfig,
     hardware: Hardware,
     loggers: Sequence[Logger],
-) -> None:
-    """Train the bundle's network in place."""
-    device, runtime, steps = hardware.device, config.runtime, config.train.steps
-    torch.backends.cudnn.deterministic = config.train.cudnn_deterministic
+    checks: Sequence[Check] = (),
+) -> Optimizer:
+    """Train the job's network in place."""
+    device, config, steps = hardware.device, job.train, job.steps
+    torch.backends.cudnn.deterministic = config.cudnn_deterministic
     # Benchmarking may pick other kernels on another run, which would undo determinism.
-    torch.backends.cudnn.benchmark = (
-        config.train.cudnn_benchmark and not config.train.cudnn_deterministic
-    )
-    torch.manual_seed(config.train.seed)
-    network = bundle.network.place(device).train()
-    optimizer = Optimizer(network, config.optimizer, steps, hardware)
-    image_pass = ImagePass(bundle.preprocessing, runtime, device)
-    workers = choose_workers(runtime.workers, device)
-    batches = prefetch(
-        TrainingBatches(stream, config.train, network.architecture), steps, workers, device
-    )
+    torch.backends.cudnn.benchmark = config.cudnn_benchmark and not config.cudnn_deterministic
+    torch.manual_seed(config.seed)
+    network = place(job.network, device).train()
+    optimizer = _optimizer_for(job, hardware)
+    first, workers = optimizer.updates_done, choose_workers(runtime.workers, device)
+    batches = prefetch(job.batch_at, range(first, steps), workers, device)
 
-    window = _Window(config.train.batch_size)
-    for step, batch in enumerate(batches, start=1):
-        passes = [(bundle.preprocessing.normalize(p, device), t.to(device)) for p, t, _ in batch]
-        window.add(training_step(network, optimizer, passes, hardware))
+    window = _Window(config.batch_size)
+    with executing(network.get_submodule("visual.cnn"), config), torch.enable_grad():
+        for step, batch in enumerate(batches, start=first + 1):
+            passes = [(job.normalize(pixels, device), t.to(device)) for pixels, t, _ in batch]
+            window.add(training_step(network, optimizer, passes, hardware))
 
-        metrics: dict[str, float] = {}
-        if step % runtime.log_every == 0 or step in (1, steps):
-            figures = window.close() | {"epoch": step * config.train.batch_size / stream.epoch_size}
-            metrics |= {f"train/{name}": value for name, value in figures.items()}
-            metrics |= {f"lr/{part}": rate for part, rate in optimizer.rates.items()}
-        if step % runtime.validate_every == 0 or step == steps:
-            started = time.perf_counter()
-            losses = validation_loss(bundle, validation, image_pass)
-            metrics |= {f"val/{name}": value for name, value in losses.items()}
-            window.exclude(time.perf_counter() - started)
-        if metrics:
-            _require_finite_loss(step, metrics)
-            for logger in loggers:
+            metrics: dict[str, float] = {}
+            if step % runtime.log_every == 0 or step in (first + 1, steps):
+                figures = window.close() | {"epoch": step * config.batch_size / job.epoch_size}
+                metrics |= {f"train/{name}": value for name, value in figures.items()}
+                metrics |= {f"lr/{part}": rate for part, rate in optimizer.rates.items()}
+                _require_finite_loss(step, metrics)
+            for check in (c for c in checks if step % c.every == 0 or step == steps):
+                started = time.perf_counter()
+                # A check must not shift the dropout that follows it.
+                with torch.random.fork_rng([device] if device.type == "cuda" else []):
+                    metrics |= check.run(step)
+                network.train()
+                window.exclude(time.perf_counter() - started)
+                _require_finite_loss(step, metrics)
+            for logger in loggers if metrics else ():
                 logger.log(step, metrics)
     network.eval()
+    return optimizer
+
+
+def _optimizer_for(job: Job, hardware: Hardware) -> Optimizer:
+    schedule = in_steps(job.optimizer.schedule, job.epoch_size / job.train.batch_size, job.steps)
+    config = job.optimizer.model_copy(update={"schedule": schedule})
+    optimizer = Optimizer(job.network, config, job.steps, hardware)
+    if job.optimizer_state:
+        optimizer.load(job.optimizer_state)
+    if optimizer.updates_done >= job.steps:
+        raise CapsightError(
+            f"start_from is at step {optimizer.updates_done}, and this run ends at {job.steps}. "
+            "Raise train.steps or train.epochs."
+        )
+    return optimizer
 
 
 def _require_finite_loss(step: int, metrics: dict[str, float]) -> None:
     for name in ("train/loss", "val/loss"):
         if not math.isfinite(metrics.get(name, 0)):
-            raise CapsightError(
-                f"Training diverged: {name} is {metrics[name]} at step {step}. Lower optimizer.lr "
-                "and optimizer.backbone_lr, or lengthen optimizer.schedule.warmup_steps."
-            )
+            raise DivergedError(f"Training diverged: {name} is {metrics[name]} at step {step}.")
 
 
 class _Window:

@@ -18,13 +18,21 @@ def check_source(root: Path, config: Config) -> None:
 
 def check_objective(config: Config, kind: str) -> None:
     """`kind` is that of the source."""
-    if kind != "captions":
-        raise CapsightError(f"{config.data.path} has no captions.")
+    objective = config.model.objective
+    needed = {"classification": ["classes"], "multilabel_classification": ["captions", "objects"]}
+    if kind not in needed.get(objective, ["captions"]):
+        preset = {"classes": "resnet20", "objects": "multilabel_classification"}.get(kind, "small")
+        raise CapsightError(
+            f"{config.data.path} holds {kind}, which model.objective {objective} cannot learn "
+            f"from. Give other data, or start from a preset such as {preset}."
+        )
 
 
 def check_training_and_evaluation(root: Path, config: Config) -> None:
     for name, task in config.evaluate.items():
         _require(root, config, f"evaluate.{name}.data", task.data)
+    for name, task in config.train.checks.tasks.items():
+        _require(root, config, f"train.checks.tasks.{name}.data", task.data)
     if config.vocabulary.reuse:
         _require(root, config, "vocabulary.reuse.path", config.vocabulary.reuse.path)
     if config.start_from and not is_registry_address(config.start_from.path):

@@ -27,6 +27,8 @@ MLFLOW_ARTIFACTS = Path("mlruns")
 STATE = Path(".capsight")
 # Outside the outputs, which DVC deletes before it runs a stage.
 PREPARING = STATE / "preparing"
+BEST = STATE / "best"
+CACHE = STATE / "cache"
 
 
 def task_metrics(task: str) -> Path:

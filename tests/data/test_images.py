@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 from torchvision import transforms
 
-from capsight.config.schema import ImagesConfig
+from capsight.config.images import ImagesConfig
 from capsight.data.images import open_image
 from capsight.data.transforms import Preprocessing, augment, random_crop_box, stack_pixels
 from capsight.errors import CapsightError

@@ -24,7 +24,7 @@ def batches(corpus, settings, steps, workers=0, rank=(0, 1)):
     config = tiny_config(settings)
     architecture = corpus.bundle(config).network.architecture
     build = TrainingBatches(corpus.stream(config), config.train, architecture, Rank(*rank))
-    return list(prefetch(build, steps, workers, CPU))
+    return list(prefetch(build, range(steps), workers, CPU))
 
 
 def rows_of(batch):

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from capsight.config.schema import OptimizerConfig, ScheduleConfig
+from capsight.config.optimizer import OptimizerConfig, ScheduleConfig
 from capsight.training.optimizer import parameter_groups
 from capsight.training.schedules import rate_multiplier
 from support import FIXTURES

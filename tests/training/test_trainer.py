@@ -1,14 +1,11 @@
 import pytest
 import torch
 
-from capsight.config.schema import RuntimeConfig
 from capsight.errors import CapsightError
 from capsight.models.hardware import choose_hardware
 from capsight.training.batches import TrainingBatches, prefetch
-from capsight.training.image_pass import ImagePass
 from capsight.training.optimizer import Optimizer
 from capsight.training.trainer import training_step
-from capsight.training.validation import validation_loss
 from support import tiny_config
 
 CPU = torch.device("cpu")
@@ -55,15 +52,6 @@ def test_any_split_of_a_batch_gives_the_same_update(corpus):
     torch.testing.assert_close(whole, split)
 
 
-def test_validation_loss_does_not_depend_on_the_batch_size(corpus):
-    bundle = corpus.bundle()
-    passes = [
-        ImagePass(bundle.preprocessing, RuntimeConfig(eval_batch_size=n), CPU) for n in (3, 64)
-    ]
-    first, second = (validation_loss(bundle, corpus.shards("val"), p) for p in passes)
-    assert first == pytest.approx(second, rel=1e-5)
-
-
 def test_a_diverging_run_stops_with_advice(corpus):
     with pytest.raises(CapsightError, match=r"diverged.* at step \d.*optimizer\.lr"):
         corpus.train({"optimizer.lr": 1e30})
@@ -75,4 +63,4 @@ def refuse(index):
 
 def test_an_error_in_a_worker_arrives_as_it_was_raised():
     with pytest.raises(CapsightError, match=r"^a plain message$"):
-        list(prefetch(refuse, 2, 1, CPU))
+        list(prefetch(refuse, range(2), 1, CPU))

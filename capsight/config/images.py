@@ -1,0 +1,49 @@
+"""How images reach the backbone."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from capsight.config.base import Count, Section
+
+EvalTransform = Literal["smallest_resize", "center_crop", "global_resize", "normalize"]
+Transform = Literal[
+    "random_resized_crop", "padded_crop", "horizontal_flip", "color_jitter", EvalTransform
+]
+_MAKE_A_SQUARE = {"random_resized_crop", "padded_crop", "center_crop", "global_resize"}
+
+
+def check_transforms(key: str, names: tuple[str, ...]) -> None:
+    if not _MAKE_A_SQUARE & set(names):
+        raise ValueError(f"{key} must make images square. Add center_crop or global_resize")
+    if "normalize" in names[:-1]:
+        raise ValueError(f"normalize must come last in {key}")
+
+
+class ImagesConfig(Section):
+    resolution: int = Field(
+        default=224, ge=16, description="side of the square that the backbone sees"
+    )
+    train_transforms: tuple[Transform, ...] = (
+        "random_resized_crop",
+        "horizontal_flip",
+        "color_jitter",
+        "normalize",
+    )
+    eval_transforms: tuple[EvalTransform, ...] = ("smallest_resize", "center_crop", "normalize")
+    min_crop_area: float = Field(default=0.2, gt=0, le=1, description="of random_resized_crop")
+    crop_padding: Count = Field(default=4, description="of padded_crop")
+    resize_to: Count | None = Field(default=None, description="smallest_resize; null: resolution")
+    statistics: Literal["imagenet", "bgr_128", "per_pixel"] = Field(
+        default="imagenet", description="of normalize: imagenet, bgr_128 or per_pixel"
+    )
+
+    @model_validator(mode="after")
+    def _lists_give_equal_squares(self) -> Self:
+        for key in ("train_transforms", "eval_transforms"):
+            check_transforms(key, getattr(self, key))
+        if ("normalize" in self.train_transforms) != ("normalize" in self.eval_transforms):
+            raise ValueError("put normalize in both lists of transforms, or in neither")
+        if self.statistics != "imagenet" and "normalize" not in self.eval_transforms:
+            raise ValueError("statistics has no effect without normalize. Add that transform")
+        return self

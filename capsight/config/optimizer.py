@@ -1,0 +1,76 @@
+"""The optimiser and its schedule."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from capsight.config.base import Count, Section
+
+Positive = Annotated[float, Field(gt=0)]
+
+
+class LookaheadConfig(Section):
+    enabled: bool = True
+    alpha: float = Field(default=0.5, gt=0, le=1)
+    steps: Count = 5
+
+
+class ScheduleConfig(Section):
+    name: Literal["cosine", "linear", "multistep", "none"] = Field(
+        default="cosine", description="cosine, linear, multistep or none"
+    )
+    warmup_steps: int = Field(default=10000, ge=0)
+    warmup_epochs: Positive | None = Field(default=None, description="in place of warmup_steps")
+    max_lr: Positive | None = Field(default=None, description="warm up from lr to this, not from 0")
+    milestones: tuple[Count, ...] = Field(default=(), description="steps at which multistep drops")
+    drop_epochs: tuple[Positive, ...] = Field(default=(), description="the same, in epochs")
+    drop_every_epochs: Positive | None = None
+    gamma: float = Field(default=0.1, gt=0, description="multistep's factor")
+
+    @model_validator(mode="after")
+    def _each_has_an_effect(self) -> Self:
+        if self.warmup_epochs and self.warmup_steps:
+            raise ValueError("warmup_epochs and warmup_steps are both set. Set warmup_steps to 0")
+        if self.max_lr and not (self.warmup_epochs or self.warmup_steps):
+            raise ValueError("max_lr is the end of a warm-up. Set warmup_epochs or warmup_steps")
+        if (self.drop_epochs or self.drop_every_epochs) and self.name != "multistep":
+            raise ValueError("only multistep drops. Empty drop_epochs and drop_every_epochs")
+        return self
+
+
+class OptimizerConfig(Section):
+    name: Literal["sgd", "adamw"] = Field(default="sgd", description="sgd or adamw")
+    backbone_lr: Annotated[float, Field(ge=0)] | None = Field(default=0.2, description="null: lr")
+    lr: float = Field(default=0.001, ge=0, description="for all else")
+    momentum: float = Field(default=0.9, ge=0, lt=1, description="and AdamW's first beta")
+    dampening: float = Field(default=0.0, ge=0, lt=1, description="SGD only")
+    nesterov: bool = Field(default=False, description="SGD only")
+    beta2: float = Field(default=0.999, ge=0, lt=1, description="AdamW only")
+    weight_decay: float = Field(default=1e-4, ge=0)
+    no_decay: str = Field(
+        default=r".*textual.(embedding|transformer).*(norm.*|bias)", description="parameter names"
+    )
+    double_rate: str = Field(default="", description="parameter names")
+    clip_norm: float | None = Field(default=10.0, gt=0, description="null turns clipping off")
+    lookahead: LookaheadConfig = LookaheadConfig()
+    schedule: ScheduleConfig = ScheduleConfig()
+
+    @field_validator("no_decay", "double_rate")
+    @classmethod
+    def _is_a_pattern(cls, pattern: str) -> str:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f"this is not a regular expression ({error})") from error
+        return pattern
+
+    @model_validator(mode="after")
+    def _each_has_an_effect(self) -> Self:
+        if (self.nesterov or self.dampening) and (self.name != "sgd" or not self.momentum):
+            raise ValueError("nesterov and dampening need sgd with momentum. Turn them off")
+        if self.nesterov and self.dampening:
+            raise ValueError("Nesterov momentum has no dampening. Set nesterov to false")
+        if self.schedule.max_lr and not self.lr:
+            raise ValueError("schedule.max_lr scales the rates by max_lr / lr. Set lr above 0")
+        return self

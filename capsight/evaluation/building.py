@@ -1,0 +1,76 @@
+"""From settings to tasks, and to the checks that run during training."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from capsight.bundle import Bundle
+from capsight.config import tasks as settings
+from capsight.errors import CapsightError
+from capsight.evaluation.evaluator import Evaluator, Metrics, Task, by_full_name
+from capsight.evaluation.keeper import BestKeeper
+from capsight.evaluation.setting import Part, Setting, TaskData
+from capsight.evaluation.tasks import frozen
+from capsight.evaluation.tasks.captions import Captions
+from capsight.evaluation.tasks.classification import Classification
+from capsight.evaluation.tasks.detection import Detecting
+from capsight.evaluation.tasks.finetuning import Finetuning
+from capsight.evaluation.tasks.loss import Loss
+from capsight.evaluation.tasks.retrieval import Retrieval
+from capsight.training.trainer import Check
+
+_TASKS: dict[str, Callable[[Any, Setting], Task[Any]]] = {
+    "captions": lambda c, s: Captions(TaskData(c, s).scored, s, c.decoding),
+    "retrieval": lambda c, s: Retrieval(TaskData(c, s).require("captions").scored, s),
+    "classification": lambda c, s: Classification(TaskData(c, s).require("classes").scored, s),
+    "linear_probe": frozen.LinearProbe,
+    "knn": frozen.NearestNeighbours,
+    "low_shot": frozen.LowShot,
+    "svm": frozen.Svm,
+    "augmented_linear": Finetuning,
+    "finetune": Finetuning,
+    "detection": Detecting,
+}
+
+
+def build_task(config: settings.Task, setting: Setting) -> Task[Any]:
+    """This prepares its data, so that a fault there shows before any model is run."""
+    return _TASKS[config.kind](config, setting)
+
+
+def suited_task(key: str, config: settings.Task, setting: Setting, bundle: Bundle) -> Task[Any]:
+    task = build_task(config, setting)
+    if reason := task.unsuited(bundle):
+        raise CapsightError(f"{key} cannot score this model: {reason}. Remove that task.")
+    return task
+
+
+def training_checks(
+    bundle: Bundle,
+    prepared: Path,
+    config: settings.ChecksConfig,
+    setting: Setting,
+    keeper: BestKeeper | None = None,
+) -> list[Check]:
+    """Validation at `runtime.validate_every`, which decides nothing; then the configured checks."""
+    classifies = bundle.network.architecture.model.objective == "classification"
+    validation = {
+        "val": (Classification if classifies else Loss)(Part.of(prepared, ["val"]), setting)
+    }
+    tasks = {
+        f"check/{name}": suited_task(
+            f"train.checks.tasks.{name}", task.model_copy(update={"split": "val"}), setting, bundle
+        )
+        for name, task in config.tasks.items()
+    }
+    if keeper and keeper.metric.startswith("val/"):
+        tasks |= validation
+
+    def check(every: int, evaluator: Evaluator) -> Check:
+        def run(step: int) -> Metrics:
+            return by_full_name(evaluator.evaluate(bundle, step=step))
+
+        return Check(every, run)
+
+    checks = [check(setting.runtime.validate_every, Evaluator(validation, setting.rank))]
+    return checks + ([check(config.every, Evaluator(tasks, setting.rank, keeper))] if tasks else [])

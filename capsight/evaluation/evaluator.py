@@ -1,0 +1,92 @@
+"""The one evaluator: for the stage, the command, and checks during training."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+
+from capsight.bundle import Bundle
+from capsight.evaluation.keeper import BestKeeper
+from capsight.training.ranks import Rank, current_rank, from_all_ranks
+
+Metrics = dict[str, float]
+Output = TypeVar("Output")
+
+
+class Step(NamedTuple, Generic[Output]):
+    output: Output
+    loss_sums: Mapping[str, float] = {}
+    loss_terms: int = 0
+
+
+class Task(ABC, Generic[Output]):
+    """Steps run on each rank's share of the data. A task keeps no state between evaluations."""
+
+    def unsuited(self, bundle: Bundle) -> str:
+        """Why this model cannot take the task, if it cannot."""
+        return ""
+
+    def sub_model(self, bundle: Bundle) -> Any:
+        """What is scored: the shared model, or one that the task makes of it."""
+        return bundle
+
+    @abstractmethod
+    def steps(self, model: Any) -> Iterator[Step[Output]]: ...
+
+    def aggregate(self, state: list[Output], output: Output) -> list[Output]:
+        """Fold a step's output into this rank's state, which starts empty."""
+        state.append(output)
+        return state
+
+    def reduce(self, model: Any, outputs: list[Output], folder: Path | None) -> Metrics:
+        """Finish all ranks' states, given end to end. Details are written if there is a folder."""
+        return {}
+
+
+class Evaluator:
+    def __init__(
+        self,
+        tasks: Mapping[str, Task[Any]],
+        rank: Rank | None = None,
+        keeper: BestKeeper | None = None,
+    ) -> None:
+        self._tasks, self._rank, self._keeper = tasks, rank or current_rank(), keeper
+
+    def evaluate(
+        self, models: Bundle | Mapping[str, Bundle], folder: Path | None = None, step: int = 0
+    ) -> dict[str, Metrics]:
+        """Metrics and mean loss by task name, alike on every rank. Only the first rank writes."""
+        is_first, results = self._rank.number == 0, {}
+        bundles = models if isinstance(models, Mapping) else dict.fromkeys(self._tasks, models)
+        for name, task in self._tasks.items():
+            details = folder / name if folder and is_first else None
+            if details:
+                details.mkdir(parents=True, exist_ok=True)
+            results[name] = self._run(task, bundles[name], details)
+        if self._keeper and is_first:
+            scored = bundles[self._keeper.metric.rpartition("/")[0]]
+            self._keeper.offer(step, by_full_name(results), scored)
+        return results
+
+    def _run(self, task: Task[Any], bundle: Bundle, folder: Path | None) -> Metrics:
+        bundle.network.eval()
+        model, state, sums, terms = task.sub_model(bundle), [], Counter[str](), 0
+        with torch.no_grad():
+            for step in task.steps(model):
+                state = task.aggregate(state, step.output)
+                sums.update(step.loss_sums)
+                terms += step.loss_terms
+            ranks = from_all_ranks((state, sums, terms), self._rank)
+            metrics = task.reduce(model, [output for own, _, _ in ranks for output in own], folder)
+        # Sums and counts, divided once, so that no split into batches or ranks matters.
+        terms = max(1, sum(count for _, _, count in ranks))
+        names = dict.fromkeys(name for _, own, _ in ranks for name in own)
+        parts = {f"loss_{name}": sum(own[name] for _, own, _ in ranks) / terms for name in names}
+        return ({"loss": sum(parts.values()), **parts} if parts else {}) | metrics
+
+
+def by_full_name(results: Mapping[str, Metrics]) -> Metrics:
+    return {f"{task}/{name}": value for task, own in results.items() for name, value in own.items()}

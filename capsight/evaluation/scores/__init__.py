@@ -1,0 +1,1 @@
+"""Metrics and the classifiers on frozen features: plain functions of arrays and words."""

@@ -1,0 +1,27 @@
+"""95% percentile intervals, from resampling the scored images."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Weights = NDArray[np.int64]
+
+
+def with_interval(
+    name: str, statistic: Callable[[Weights], float], images: int, draws: int = 1000
+) -> dict[str, float]:
+    """`statistic` takes how often each image was drawn."""
+    random = np.random.default_rng(0)
+    counts = (
+        np.bincount(random.integers(images, size=images), minlength=images) for _ in range(draws)
+    )
+    low, high = np.nanquantile([statistic(drawn) for drawn in counts], [0.025, 0.975])
+    value = statistic(np.ones(images, np.int64))
+    return {name: float(value), f"{name}_low": float(low), f"{name}_high": float(high)}
+
+
+def mean_with_interval(name: str, values: Sequence[float] | NDArray[Any]) -> dict[str, float]:
+    each = np.asarray(values, np.float64)
+    return with_interval(name, lambda counts: float((each * counts).mean()), len(each))

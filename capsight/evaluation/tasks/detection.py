@@ -1,0 +1,144 @@
+"""Trains a detector on a copy of the backbone, and scores it by its dataset's rules."""
+
+import copy
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from capsight.bundle import Bundle
+from capsight.config.tasks import DetectionTask
+from capsight.data import masks
+from capsight.data.transforms import Preprocessing, stack_pixels
+from capsight.errors import CapsightError
+from capsight.evaluation.drawn_detections import draw_detections
+from capsight.evaluation.evaluator import Metrics, Step, Task
+from capsight.evaluation.scores import boxes
+from capsight.evaluation.scores.boxes import Detection, Scored
+from capsight.evaluation.setting import Setting, TaskData
+from capsight.evaluation.tasks.recipes import History, recipe
+from capsight.files import write_json
+from capsight.models.catalog import BLIND
+from capsight.models.detector import Detector
+from capsight.training.loggers import Progress
+from capsight.training.region_batches import RegionBatches, normalize_each
+from capsight.training.trainer import DivergedError, Job, train
+
+_PICTURES, _IMAGES_LOOKED_AT = 8, 100
+_CLIP_NORM = 10.0
+
+
+class Trained(NamedTuple):
+    detector: Detector
+    preprocessing: Preprocessing
+    history: History
+
+
+class Detecting(Task[Scored]):
+    def __init__(self, config: DetectionTask, setting: Setting) -> None:
+        data = TaskData(config, setting).require("objects")
+        self._config, self._setting, self._scored = config, setting, data.scored
+        self._train = shards = data.fitted(limited=False).shards
+        rows = range(min(len(shards), _IMAGES_LOOKED_AT))
+        has_masks = any("mask" in i for row in rows for i in shards.objects(row)["instances"])
+        if config.detector == "mask_rcnn" and not has_masks:
+            raise CapsightError(f"{config.data} has no masks. Set detector to faster_rcnn.")
+        self._with_masks = has_masks and config.detector != "faster_rcnn"
+
+    def unsuited(self, bundle: Bundle) -> str:
+        return (
+            "it sees no image" if bundle.network.architecture.model.backbone.name == BLIND else ""
+        )
+
+    def sub_model(self, bundle: Bundle) -> Trained:
+        config, setting, history = self._config, self._setting, History()
+        limits: dict[str, Any] = {}
+        if self._train.format == "lvis":
+            limits = {
+                "box_detections_per_img": boxes.LVIS_MOST_DETECTIONS,
+                "box_score_thresh": 1e-4,
+            }
+        torch.manual_seed(config.seed)
+        backbone, classes = copy.deepcopy(bundle.network.backbone).cpu(), len(self._train.classes)
+        detector = Detector(backbone, classes, config, self._with_masks, **limits)
+        training, optimizer = recipe(config, len(self._train))
+        job = Job(
+            detector,
+            RegionBatches(self._train, training, self._with_masks),
+            partial(normalize_each, bundle.preprocessing),
+            len(self._train),
+            # Images differ in size, so cuDNN would never stop benchmarking.
+            training.model_copy(update={"cudnn_benchmark": False}),
+            optimizer.model_copy(update={"clip_norm": _CLIP_NORM}),
+        )
+        try:
+            train(
+                job,
+                setting.runtime,
+                setting.hardware,
+                (Progress(job.steps, setting.report), history),
+            )
+        except DivergedError as error:
+            raise CapsightError(f"{error.finding} Lower this task's lr.") from error
+        return Trained(detector, bundle.preprocessing, history)
+
+    def steps(self, model: Trained) -> Iterator[Step[Scored]]:
+        shards, rows = self._scored.shards, self._scored.rows
+        for row in (rows[place] for place in self._setting.rank.share(len(rows))):
+            image = shards.image(row)
+            normalized = model.preprocessing.normalize(
+                stack_pixels([image]), self._setting.hardware.device
+            )
+            found = {name: v.cpu() for name, v in model.detector.detect(normalized[0]).items()}
+            width, height = (shards.value(row, side) for side in ("width", "height"))
+            yield Step(Scored(width, height, shards.objects(row), _detections(found)))
+
+    def reduce(self, model: Trained, outputs: list[Scored], folder: Path | None) -> Metrics:
+        shards, metrics, table = self._scored.shards, Metrics(), dict[int, dict[str, Any]]()
+        for shape in ("box", "mask")[: 1 + self._with_masks]:
+            scores, by_class = self._scores(outputs, shape == "mask")
+            metrics |= {f"{shape}_{name}": value for name, value in scores.items()}
+            for label, value in by_class.items():
+                table.setdefault(label, {"class": shards.classes[label]})[f"{shape}_ap"] = value
+        if folder:
+            write_json(folder / "per_class.json", list(table.values()))
+            write_json(folder / "training.json", model.history.rows)
+            write_json(folder / "coco_results.json", list(self._results(outputs)), indent=None)
+            shown = zip(self._scored.rows[:_PICTURES], outputs, strict=False)
+            pictures = [(shards.image(r), shards.value(r, "key"), s.detections) for r, s in shown]
+            draw_detections(pictures, shards.classes).save(folder / "predictions.png")
+        return metrics
+
+    def _scores(self, images: list[Scored], with_masks: bool) -> boxes.Scores:
+        shards = self._scored.shards
+        if shards.format == "voc":
+            return boxes.voc_scores(images)
+        if shards.format == "lvis":
+            frequencies = {n: c.get("frequency", "") for n, c in enumerate(shards.categories)}
+            return boxes.lvis_scores(images, with_masks, frequencies)
+        return boxes.coco_scores(images, with_masks)
+
+    def _results(self, images: list[Scored]) -> Iterator[dict[str, Any]]:
+        """Under the dataset's own ids."""
+        shards = self._scored.shards
+        ids = [category.get("id") for category in shards.categories] or shards.classes
+        for row, image in zip(self._scored.rows, images, strict=True):
+            for found in image.detections:
+                entry = {"image_id": shards.id(row), "category_id": ids[found["label"]]}
+                entry |= {"bbox": found["box"], "score": found["score"]}
+                yield entry | ({"segmentation": found["mask"]} if "mask" in found else {})
+
+
+def _detections(found: dict[str, Tensor]) -> list[Detection]:
+    detections = []
+    for place, (left, top, right, bottom) in enumerate(found["boxes"].tolist()):
+        label, score = int(found["labels"][place]), float(found["scores"][place])
+        detections.append(
+            Detection(label=label, box=[left, top, right - left, bottom - top], score=score)
+        )
+        if "masks" in found:
+            detections[-1]["mask"] = masks.encoded((found["masks"][place, 0] > 0.5).numpy())
+    return detections

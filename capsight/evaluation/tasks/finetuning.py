@@ -1,0 +1,91 @@
+"""A new classifier, trained with augmentation: on a frozen backbone, or with all of it."""
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from capsight.bundle import Bundle
+from capsight.config.images import ImagesConfig
+from capsight.config.schema import ModelConfig
+from capsight.config.tasks import AugmentedLinearTask, KeepBestConfig, TunedTask
+from capsight.data.sampling import ExampleStream
+from capsight.data.shards import Shards
+from capsight.errors import CapsightError
+from capsight.evaluation.evaluator import Evaluator, Metrics, Step, Task, by_full_name
+from capsight.evaluation.keeper import BestKeeper
+from capsight.evaluation.setting import Part, Setting, TaskData
+from capsight.evaluation.tasks.classification import Classification
+from capsight.evaluation.tasks.recipes import History, recipe
+from capsight.files import write_json
+from capsight.models.network import build_network
+from capsight.models.weights import distinct_weights, load_strictly
+from capsight.training.loggers import Progress
+from capsight.training.ranks import ALONE
+from capsight.training.trainer import Check, DivergedError, Job, train
+
+
+class Tuned(NamedTuple):
+    bundle: Bundle
+    step: int
+    history: History
+
+
+class Finetuning(Task[Any]):
+    def __init__(self, config: TunedTask, setting: Setting) -> None:
+        self._config, self._setting = config, setting
+        self._data = TaskData(config, setting).require("classes")
+        self._scoring = Classification(self._data.scored, setting)
+
+    def sub_model(self, bundle: Bundle) -> Tuned:
+        config, setting, folder = self._config, self._setting, self._data.folder
+        images, tuned = Shards(folder, "train", setting.runtime.cache == "ram"), self._fresh(bundle)
+        view = ImagesConfig(
+            resolution=tuned.preprocessing.size,
+            resize_to=tuned.preprocessing.resize_to,
+            train_transforms=(
+                *(t for t in config.train_transforms if t != "normalize"),
+                "normalize",
+            ),
+            min_crop_area=config.min_crop_area,
+        )
+        training, optimizer = recipe(config, len(images))
+        job = Job.of(tuned, ExampleStream(images, None, view, training), training, optimizer)
+        history, validation = History(), Part.of(folder, ["val"], config.step_limit)
+        loggers = (Progress(job.steps, setting.report), history)
+        with tempfile.TemporaryDirectory() as scratch:
+            keeper = BestKeeper(Path(scratch), KeepBestConfig(metric="val/top1", better="higher"))
+            tasks = {"val": Classification(validation, replace(setting, rank=ALONE))}
+            evaluator = Evaluator(tasks, ALONE, keeper)
+            # Where the validation split is the one reported, only the last weights are offered.
+            count = config.checks if self._data.scored.split == "test" else 1
+            check = Check(
+                -(-job.steps // count),
+                lambda step: by_full_name(evaluator.evaluate(tuned, step=step)),
+            )
+            try:
+                train(job, setting.runtime, setting.hardware, loggers, [check])
+            except DivergedError as error:
+                raise CapsightError(f"{error.finding} Lower this task's lr.") from error
+            return Tuned(keeper.load(), (keeper.best or {})["step"], history)
+
+    def _fresh(self, bundle: Bundle) -> Bundle:
+        config, earlier = self._config, bundle.network.architecture
+        is_frozen = isinstance(config, AugmentedLinearTask)
+        backbone = earlier.model.backbone.model_copy(update={"frozen": is_frozen})
+        classes = tuple(self._data.scored.shards.classes)
+        preprocessing = bundle.preprocessing.at(config.resolution, config.resize_to)
+        model = ModelConfig(objective="classification", backbone=backbone)
+        shape = {"model": model, "vocabulary_size": len(classes), "image_size": preprocessing.size}
+        network = build_network(earlier.model_copy(update=shape), config.seed)
+        load_strictly(network.backbone, distinct_weights(bundle.network.backbone), "resolution")
+        return Bundle(network, None, preprocessing, config.seed, classes)
+
+    def steps(self, model: Tuned) -> Iterator[Step[Any]]:
+        return self._scoring.steps(model.bundle)
+
+    def reduce(self, model: Tuned, outputs: list[Any], folder: Path | None) -> Metrics:
+        if folder:
+            write_json(folder / "training.json", model.history.rows)
+        return self._scoring.reduce(model.bundle, outputs, folder) | {"best_step": model.step}

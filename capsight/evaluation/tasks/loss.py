@@ -1,0 +1,47 @@
+"""The training objective, over every caption of every image."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from capsight.bundle import Bundle
+from capsight.data.shards import Shards
+from capsight.evaluation.evaluator import Step, Task
+from capsight.evaluation.setting import Part, Setting
+from capsight.models.targets import Annotation, make_targets
+
+
+def annotations(bundle: Bundle, shards: Shards, row: int) -> list[Annotation]:
+    """All that an image is scored on. Masks are fixed, so that any two runs can be compared."""
+    architecture = bundle.network.architecture
+    if architecture.model.uses_labels:
+        return [Annotation([], shards.value(row, "labels"), (row,))]
+    tokenizer = bundle.require_tokenizer()
+    return [
+        Annotation(tokenizer.encode(caption, architecture.max_length), [], (row, number))
+        for number, caption in enumerate(shards.value(row, "captions"))
+    ]
+
+
+class Loss(Task[Any]):
+    def __init__(self, part: Part, setting: Setting) -> None:
+        self._part, self._setting = part, setting
+
+    def steps(self, model: Bundle) -> Iterator[Step[Any]]:
+        network, part = model.network.place(self._setting.hardware.device), self._part
+        image_pass = self._setting.image_pass(model.preprocessing)
+        for rows, images in image_pass.batches(part.shards.image, part.rows, part.split):
+            feature_map = network.backbone(images)
+            notes = [annotations(model, part.shards, row) for row in rows]
+            owners = [owner for owner, own in enumerate(notes) for _ in own]
+            targets = make_targets(network.architecture, [note for own in notes for note in own])
+            sums = network.loss_sums(feature_map[owners], targets.to(feature_map.device))
+            output = self._predict(model, rows, images, feature_map)
+            yield Step(output, {name: value.item() for name, value in sums.items()}, targets.terms)
+
+    def _predict(
+        self, model: Bundle, rows: Sequence[int], images: Tensor, feature_map: Tensor
+    ) -> Any:
+        """What a subclass makes of the same pass of the backbone."""
+        return None

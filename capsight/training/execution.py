@@ -1,0 +1,79 @@
+"""Other ways to run the same backbone in training: recomputed, or compiled."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from capsight.config.schema import TrainConfig
+from capsight.errors import CapsightError
+from capsight.models.backbones import library_module
+
+
+@contextmanager
+def executing(backbone: nn.Module, config: TrainConfig) -> Iterator[None]:
+    """Leaves the parameters' names, and evaluation, as they are."""
+    with ExitStack() as stack:
+        for block in _blocks(library_module(backbone)) if config.recompute else ():
+            stack.enter_context(_in_training(block, _recomputed(block, config.compile)))
+        if config.compile:
+            stack.enter_context(_in_training(backbone, torch.compile(backbone.forward)))
+        try:
+            yield
+        except RuntimeError as error:
+            if not (config.compile and type(error).__module__.startswith("torch._")):
+                raise
+            raise CapsightError(
+                f"torch.compile failed ({str(error).strip().splitlines()[0]}). It needs a C++ "
+                "compiler; install one, or set train.compile to false."
+            ) from error
+
+
+def _blocks(parent: nn.Module) -> Iterator[nn.Module]:
+    """The outermost parts that hold layers with weights directly."""
+    for child in parent.children():
+        if any(list(layer.parameters(recurse=False)) for layer in child.children()):
+            yield child
+        else:
+            yield from _blocks(child)
+
+
+def _recomputed(block: nn.Module, is_compiled: bool) -> Callable[..., Any]:
+    if is_compiled:
+        # The compiler itself updates batch norm only once.
+        return partial(checkpoint, block.forward, use_reentrant=False)
+    return partial(
+        checkpoint,
+        block.forward,
+        use_reentrant=False,
+        context_fn=lambda: (nullcontext(), _statistics_kept(block)),
+    )
+
+
+@contextmanager
+def _statistics_kept(block: nn.Module) -> Iterator[None]:
+    """Or batch norm would count each batch twice."""
+    saved = [(buffer, buffer.clone()) for buffer in block.buffers()]
+    try:
+        yield
+    finally:
+        for buffer, before in saved:
+            buffer.data.copy_(before)
+
+
+@contextmanager
+def _in_training(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    plain = module.forward
+
+    def either(*arguments: Any, **options: Any) -> Any:
+        return (forward if torch.is_grad_enabled() else plain)(*arguments, **options)
+
+    module.forward = either  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        del module.forward
