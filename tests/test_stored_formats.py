@@ -6,9 +6,10 @@ import pytest
 
 import capsight
 from capsight.bundle import Bundle
+from capsight.config.loading import config_from_presets, load_config
 from capsight.data.shards import Shards
 from capsight.tracking.record import TrainingRecord
-from support import FIXTURES, validation_loss
+from support import FIXTURES, evaluated, validation_loss
 
 
 @pytest.mark.parametrize("folder", sorted((FIXTURES / "formats").iterdir()), ids=lambda p: p.name)
@@ -23,6 +24,7 @@ def test_stored_files_open_whole(folder):
     assert model.embed(validation.image(0))[0, :4] == pytest.approx(expected["embedding"], abs=1e-4)
 
     bundle = Bundle.load(folder / "bundle")
+    assert len(bundle.optimizer_state or {}) == expected.get("optimizer_tensors", 0)
     loss = pytest.approx(expected["val_loss"], rel=1e-4)
     assert validation_loss(bundle, folder / "prepared") == loss
     assert TrainingRecord.load(folder / "training").curves["val"][-1]["loss"] == loss
@@ -31,3 +33,19 @@ def test_stored_files_open_whole(folder):
     for row in range(len(captions)):
         decoded = [bundle.tokenizer.decode(ids) for ids in tokens.value(row, "tokens")]
         assert decoded == captions.value(row, "captions")
+
+
+@pytest.mark.parametrize("folder", sorted((FIXTURES / "formats").iterdir()), ids=lambda p: p.name)
+def test_stored_files_take_todays_tasks(folder, tmp_path):
+    bundle, data = Bundle.load(folder / "bundle"), folder / "prepared"
+    loss = json.loads((folder / "expected.json").read_text())["val_loss"]
+    assert evaluated(bundle, {"kind": "captions", "data": data}, tmp_path)["loss"] == pytest.approx(
+        loss, rel=1e-4
+    )
+    assert (
+        evaluated(bundle, {"kind": "retrieval", "data": data}, tmp_path)["text_to_image_r10"] == 1
+    )
+
+
+def test_the_first_releases_params_mean_what_they_did():
+    assert load_config(FIXTURES / "first_params.yaml") == config_from_presets(["scenes"])

@@ -96,14 +96,14 @@ def download(
         url = f"{mirror.rstrip('/')}/{archive.name}" if mirror else archive.url
         checksum = (checksums or {}).get(archive.name, archive.checksum)
         file, done = state / archive.name, state / f"{archive.name}.{checksum}.done"
-        if done.exists():
+        if done.exists() and (folder / done.read_text("utf-8")).exists():
             report(f"{archive.name} is unpacked already")
             continue
         _fetch(url, file, report)
         _verify(file, checksum)
         report(f"Unpacking {archive.name}")
-        _unpack(file, state / "unpacking", folder)
-        done.touch()
+        last = _unpack(file, state / "unpacking", folder)
+        done.write_text(last.relative_to(folder).as_posix(), "utf-8")
         file.unlink()
     return folder / dataset.inner
 
@@ -162,8 +162,8 @@ def _verify(file: Path, checksum: str) -> None:
         )
 
 
-def _unpack(file: Path, scratch: Path, folder: Path) -> None:
-    """Plain files only, and none outside the folder. Nothing arrives unless all is well."""
+def _unpack(file: Path, scratch: Path, folder: Path) -> Path:
+    """Plain files only, and none outside the folder, or else nothing. Gives the last of them."""
     shutil.rmtree(scratch, ignore_errors=True)
     try:
         if file.suffix == ".zip":
@@ -176,12 +176,14 @@ def _unpack(file: Path, scratch: Path, folder: Path) -> None:
                 tar.extractall(scratch, filter="data")
     except (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error) as error:
         raise CapsightError(f"{file} cannot be unpacked ({error}). Delete it and retry.") from error
+    last = folder
     for parent, _, names in os.walk(scratch):
         target = folder / Path(parent).relative_to(scratch)
         target.mkdir(exist_ok=True)
         for name in names:
-            Path(parent, name).replace(target / name)
+            last = Path(parent, name).replace(target / name)
     shutil.rmtree(scratch, ignore_errors=True)
+    return last
 
 
 def _check(file: Path, members: list[tuple[str, int, bool]]) -> None:

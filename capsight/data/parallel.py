@@ -12,7 +12,8 @@ from typing import TypeVar
 
 from capsight.errors import CapsightError
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 def usable_cores() -> int:

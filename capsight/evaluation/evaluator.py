@@ -73,7 +73,7 @@ class Evaluator:
 
     def _run(self, task: Task[Any], bundle: Bundle, folder: Path | None) -> Metrics:
         bundle.network.eval()
-        model, state, sums, terms = task.sub_model(bundle), [], Counter[str](), 0
+        model, state, sums, terms = task.sub_model(bundle), list[Any](), Counter[str](), 0
         with torch.no_grad():
             for step in task.steps(model):
                 state = task.aggregate(state, step.output)

@@ -72,7 +72,7 @@ def _in_training(module: nn.Module, forward: Callable[..., Any]) -> Iterator[Non
     def either(*arguments: Any, **options: Any) -> Any:
         return (forward if torch.is_grad_enabled() else plain)(*arguments, **options)
 
-    module.forward = either  # type: ignore[method-assign]
+    module.forward = either
     try:
         yield
     finally:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from capsight.config.schema import TrainConfig
@@ -14,7 +15,9 @@ from capsight.models.detector import Regions
 class RegionBatches:
     def __init__(self, shards: Shards, config: TrainConfig, with_masks: bool) -> None:
         self._shards, self._config, self._with_masks = shards, config, with_masks
-        self._epoch, self._order, self._mirrored = -1, np.empty(0), np.empty(0)
+        self._epoch = -1
+        self._order: NDArray[np.int64] = np.empty(0, np.int64)
+        self._mirrored: NDArray[np.bool_] = np.empty(0, bool)
 
     def __call__(self, step: int) -> list[tuple[list[Tensor], Regions, list[int]]]:
         size, most = self._config.batch_size, self._config.micro_batch_size

@@ -36,7 +36,7 @@ def create_workspace(root: Path, config: Config) -> bool:
 
     for name in _COPIED:
         text = template(name).decode()
-        if "captions" not in config.evaluate:
+        if "captions" not in config.evaluate and "test" in config.evaluate:
             text = text.replace("captions/samples.png", "test/confusion.png")
         (root / name).write_text(watching(text, config.data), encoding="utf-8", newline="")
     (root / layout.PARAMS).write_text(render_params(config), encoding="utf-8")

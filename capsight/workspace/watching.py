@@ -35,7 +35,7 @@ def warning_of_unwatched(
 ) -> Source:
     """The same source, which says so once if it reads a file that `prepare` does not depend on."""
     listed = read_document(root / "dvc.yaml").get("stages", {}).get("prepare", {}).get("deps", [])
-    named = {_PATH: [config.path], _IMAGES: [config.images]}
+    named: dict[str, list[str | None]] = {_PATH: [config.path], _IMAGES: [config.images]}
     named[layout.SURVEY.as_posix()] = [config.path, config.images]
     watched = tuple(_full(Location.of(p)) for dep in listed for p in named.get(dep, [dep]) if p)
     has_warned = False

@@ -2,6 +2,7 @@ import hashlib
 import io
 import json
 import random
+import shutil
 import tarfile
 import zipfile
 from http.server import BaseHTTPRequestHandler
@@ -77,6 +78,8 @@ def test_a_dropped_connection_is_resumed_and_a_second_call_fetches_nothing(fetch
     assert "100%" in said
     assert inspected(path)["images"] == 60
     assert fetch("cifar10", cifar)[::2] == (path, [])
+    shutil.rmtree(path)
+    assert inspected(fetch("cifar10", cifar)[0])["images"] == 60
 
 
 @pytest.mark.parametrize("serves_ranges", [True, False])

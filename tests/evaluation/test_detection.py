@@ -113,7 +113,17 @@ def test_lvis_scores_are_those_of_its_own_api(shared_data):
     source, images = real(shared_data / "lvis/lvis_val_100.json", noisy(random.Random(0)))
     frequencies = {label: c["frequency"] for label, c in enumerate(source.categories)}
     # From lvis 0.5.3's LVISEval, given these same detections.
-    expected = {}
+    expected = {
+        "ap": 0.4060356,
+        "ap50": 0.8292722,
+        "ap75": 0.2854277,
+        "ap_small": 0.4331623,
+        "ap_medium": 0.4460952,
+        "ap_large": 0.4476157,
+        "ap_rare": 0.3,
+        "ap_common": 0.4348576,
+        "ap_frequent": 0.4012643,
+    }
     assert lvis_scores(images, False, frequencies)[0] == pytest.approx(expected, abs=1e-6)
 
 

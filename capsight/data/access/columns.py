@@ -122,6 +122,7 @@ def choose_columns(
         image = given(config.image_column, "image")
     else:
         image = only(image_columns(names, rows), "image")
+    split: str | None
     if config.split_column:
         split = given(config.split_column, "split")
     else:

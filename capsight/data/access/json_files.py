@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
-from functools import cache
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -52,9 +51,10 @@ class JsonFile:
         return item if isinstance(item, dict) else {}
 
     def checked(self, key: str, shape: type[Shape]) -> Iterator[Shape]:
+        adapter = TypeAdapter(shape)
         for index, item in enumerate(self.items(key)):
             try:
-                yield _adapter(shape).validate_python(item)
+                yield adapter.validate_python(item)
             except ValidationError as error:
                 problem = error.errors()[0]
                 place = ".".join(map(str, [key, index, *problem["loc"][:1]]))
@@ -91,11 +91,6 @@ def parse_record(text: str, origin: str) -> Any:
         return json.loads(text, strict=False)
     except ValueError as error:
         raise CapsightError(f"{origin}: invalid JSON ({getattr(error, 'msg', error)})") from error
-
-
-@cache
-def _adapter(shape: type[Shape]) -> TypeAdapter[Shape]:
-    return TypeAdapter(shape)
 
 
 def _within_depth(pieces: Iterable[bytes], name: object) -> Iterator[bytes]:

@@ -15,7 +15,7 @@ from itertools import islice
 from typing import IO, Any, cast
 from urllib.parse import quote, unquote
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from capsight.config.sources import is_url
 from capsight.errors import CapsightError
@@ -176,7 +176,7 @@ class Location:
         """The files that a name with brace ranges or `*` stands for."""
         try:
             paths = list(islice(braceexpand(self.path, escape=False), MAX_FILES_IN_A_PATTERN + 1))
-        except UnbalancedBracesError as error:
+        except ValueError as error:
             raise CapsightError(f"{self}: a brace is not closed. Correct the pattern.") from error
         if len(paths) > MAX_FILES_IN_A_PATTERN:
             raise CapsightError(

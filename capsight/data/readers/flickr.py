@@ -11,9 +11,12 @@ from capsight.data.access.locations import Location
 from capsight.data.readers.request import Request, joined
 from capsight.data.samples import Problem, Record, Sample, Source, Split
 from capsight.errors import CapsightError
+from capsight.limits import MAX_CAPTION_CHARACTERS
 
 NAMES = ("*.token.txt", "*.token")
-_LINE = re.compile(r'\s*"?(?P<image>[^\t]+?)#\d+"?(?: *(?P<separator>[\t,;|])| +|$)(?P<rest>.*)')
+_LINE = re.compile(
+    r'\s*"?(?P<image>[^\t]+?)#\d+"?(?: *(?P<separator>[\t,;|])| +|$)(?P<rest>(?s:.*))'
+)
 _LONGEST_TITLE = 10
 _SPLIT_LISTS: dict[Split, str] = {
     "train": "*trainImages.txt",
@@ -41,7 +44,8 @@ def read(request: Request) -> Source:
     listed = (entry for split, file in lists for entry in _listed(file, split, encoding))
     captions = (entry for file in request.files for entry in _captions(file, encoding))
     images: Groups[_Entry] = Groups(chain(listed, captions))
-    finder, splits = request.finder(first, "images"), frozenset(split for split, _ in lists)
+    finder = request.finder(first, "images", first.parent.folders())
+    splits = frozenset(split for split, _ in lists)
 
     def records() -> Iterator[Record]:
         for name, entries in images:
@@ -64,14 +68,15 @@ def read(request: Request) -> Source:
 
 def _captions(file: Location, encoding: str | None) -> Iterator[tuple[str, _Entry]]:
     has_begun = False
-    for number, line in numbered_lines(file, encoding):
+    for number, line in _with_quoted_newlines(numbered_lines(file, encoding)):
         origin, match = f"{file}, line {number}", _LINE.fullmatch(line)
         is_title = not match and not has_begun and number <= _LONGEST_TITLE
         if is_title or not line.strip(' \t,;|"'):
             continue
         rest, separator = (match["rest"], match["separator"] or "\t") if match else ("", "\t")
         cells = [cell for row in split_rows([(number, rest)], separator) for cell in row.cells]
-        if not match or (len(cells) > 1 and (separator == "\t" or rest.startswith('"'))):
+        is_unclosed = "\n" in rest.strip() and rest.count('"') % 2
+        if not match or is_unclosed or (len(cells) > 1 and (separator == "\t" or rest[0] == '"')):
             raise CapsightError(
                 f"{origin}: expected IMAGE#NUMBER, a tab, a caption and no more, "
                 f"but found {line[:60]!r}. Correct or remove the line."
@@ -80,6 +85,18 @@ def _captions(file: Location, encoding: str | None) -> Iterator[tuple[str, _Entr
         yield match["image"], (origin, None, rest if len(cells) > 1 else "".join(cells))
     if not has_begun:
         raise CapsightError(f"{file}: this file lists no images. Check that it is complete.")
+
+
+def _with_quoted_newlines(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:
+    """Real captions hold lone quotes, so a quote stays open only over lines that name no image."""
+    start, held = 0, ""
+    for number, line in lines:
+        if held.count('"') % 2 and len(held) < MAX_CAPTION_CHARACTERS and not _LINE.fullmatch(line):
+            held += f"\n{line}"
+            continue
+        yield start, held
+        start, held = number, line
+    yield start, held
 
 
 def _listed(file: Location, split: Split, encoding: str | None) -> Iterator[tuple[str, _Entry]]:

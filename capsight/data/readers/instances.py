@@ -33,7 +33,7 @@ class _Instance(_Label):
 
 def read(request: Request, format: str) -> Source:
     has_boxes = format != "inaturalist"
-    parts, categories = [], list[_Category]()
+    parts, categories = list[AnnotatedImages](), list[_Category]()
     for file in request.files:
         document = JsonFile(file, request.config.encoding)
         own = sorted(document.checked("categories", _Category), key=_id_order)

@@ -49,12 +49,15 @@ class Request:
 
     def split_of(self, file: Location) -> Split:
         in_folder = split_named(file.parent.name) if file.parent != self.root else None
-        return in_folder or split_named(file.stem) or "train"
+        is_coco_val = file.stem.startswith(("captions", "instances")) and "val" in file.stem
+        return in_folder or split_named(file.stem) or ("val" if is_coco_val else "train")
 
     def splits(self) -> frozenset[Split]:
         return frozenset(map(self.split_of, self.files))
 
-    def finder(self, file: Location, subset: str = "") -> ImageFinder:
+    def finder(
+        self, file: Location, subset: str = "", also: Iterable[Location] = ()
+    ) -> ImageFinder:
         """For the images that `file` names. `subset` is the folder that they may be in."""
         if self.config.images:
             base = Location.of(self.config.images)
@@ -64,7 +67,7 @@ class Request:
         is_set_apart = file.parent.name.lower() == "annotations"
         base = file.parent.parent if is_set_apart else file.parent
         places = [base / subset, base / "images" / subset] if subset else [base]
-        return ImageFinder(base, [*places, base / "images", base, self.root])
+        return ImageFinder(base, [*places, base / "images", *also, base, self.root])
 
 
 class ByImage:

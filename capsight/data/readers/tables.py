@@ -105,7 +105,7 @@ def _json_rows(file: Location, config: SourceConfig) -> _Rows:
     for number, line in lines:
         origin = f"{file}, line {number}"
         try:
-            yield _object(origin, parse_record(line, origin))
+            yield _object(origin, parse_record(line.rstrip(", \t"), origin))
         except CapsightError as error:
             yield Problem(origin, str(error).removeprefix(f"{origin}: "))
 

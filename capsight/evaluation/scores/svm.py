@@ -11,7 +11,8 @@ from sklearn.svm import LinearSVC
 
 from capsight.evaluation.scores.bootstrap import Weights
 
-Floats, Flags = NDArray[np.float32], NDArray[np.bool_]
+Floats = NDArray[np.float32]
+Flags = NDArray[np.bool_]
 _FOLDS = 3
 
 

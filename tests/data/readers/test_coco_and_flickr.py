@@ -44,11 +44,11 @@ def test_flickr_splits_come_from_its_lists(flickr):
 
 @pytest.mark.parametrize("separator", "\t,;")
 def test_flickr_from_a_spreadsheet(flickr, separator):
-    lines = ["My captions|", "image|caption", '"a.jpg#0"|"Two ""dogs"", running"|', "|"]
+    lines = ["My captions|", "image|caption", '"a.jpg#0"|"Two ""dogs"",\nrunning"|', "|"]
     lines += ['b.jpg#0|"Stop" means "stop"', "c.jpg#0|One , two ; three"]
     (flickr / "Flickr8k.token.txt").write_text("\n".join(lines).replace("|", separator))
     assert captions_by_image(flickr) == {
-        "a.jpg": ['Two "dogs", running'],
+        "a.jpg": ['Two "dogs",\nrunning'],
         "b.jpg": ['"Stop" means "stop"'],
         "c.jpg": ["One , two ; three"],
     }
@@ -69,6 +69,7 @@ def test_flickr_reports_what_it_leaves_out(flickr):
     [
         ("Flickr8k.token.txt", b"a.jpg#0\tfine\nnonsense\n", "line 2: expected IMAGE#NUMBER"),
         ("Flickr8k.token.txt", b"a.jpg#0\tfine\tremark", "line 1: expected IMAGE#NUMBER"),
+        ("Flickr8k.token.txt", b'a.jpg#0\t"open\nnonsense', "line 1: expected IMAGE#NUMBER"),
         ("Flickr8k.token.txt", b"", "lists no images"),
         ("Flickr8k.token.txt", "a.jpg#0\té\n".encode() + b"b.jpg#0\t\xe9", "line 2.*not valid"),
         ("Flickr_8k.trainImages.txt", b"", "this list is empty"),
@@ -84,7 +85,7 @@ def test_flickr_faults(flickr, name, content, message):
 def test_coco_keeps_ids_apart_and_reports_strays(tmp_path):
     images = {"007": "a.jpg", 7: "b.jpg", 0: "mute.jpg"}
     write_coco(tmp_path, "train2017", images, [("007", "Bond"), ("7", " seven "), (8, "stray")])
-    write_coco(tmp_path, "val2017", {0: "v.png"}, [(0, "one"), (0, "two")])
+    write_coco(tmp_path, "eval", {0: "v.png"}, [(0, "one"), (0, "two")])
     found = inspected(tmp_path)
     assert [(s["split"], s["image"], s["captions"]) for s in found["samples"]] == [
         ("train", "a.jpg", ["Bond"]),

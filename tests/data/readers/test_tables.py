@@ -147,7 +147,7 @@ def test_json_lines_with_odd_records(saved):
     lines = [
         '{"image": "a.png", "caption": ["One", null, "half \\ud83d"]}',
         '{"image": "b.png", "caption": NaN}',
-        '{"image": "d.png", "caption": 12}',
+        '{"image": "d.png", "caption": 12},',
         "[1]",
         "[" * 100_000,
         '{"image": "007.png", "capt',
