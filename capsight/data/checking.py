@@ -51,7 +51,7 @@ def check(record: Record, rules: Rules) -> tuple[dict[str, Any] | None, list[Pro
         content = record.image if isinstance(record.image, bytes) else record.image.read()
         image, size = open_reduced(content, rules.shrink_to or 1)
     except (UnreadableFileError, UnreadableImageError) as error:
-        sought = f" as {error.name}" if isinstance(error, UnreadableFileError) else ""
+        sought = f" (as {error.name})" if isinstance(error, UnreadableFileError) else ""
         return None, [Problem(record.origin, f"{record.key}: {error.cause}{sought}")]
     if record.objects and (drawn_on := record.objects["size"]) and tuple(drawn_on) != size:
         cause = "is {} x {} when upright, but was annotated at {} x {}".format(*size, *drawn_on)

@@ -35,7 +35,7 @@ def exclusive_run(
     try:
         _restore(root)
         config = load_config(root / layout.PARAMS, overrides)
-        if overrides or not _is_utf8(root / layout.PARAMS):
+        if overrides or not _suits_dvc(root / layout.PARAMS):
             _apply(root, overrides, config)
         yield config
     finally:
@@ -45,10 +45,11 @@ def exclusive_run(
             lock.release()
 
 
-def _is_utf8(path: Path) -> bool:
-    """DVC reads nothing else."""
-    raw = path.read_bytes()
-    return b"\0" not in raw and raw.decode(errors="ignore").encode() == raw
+def _suits_dvc(path: Path) -> bool:
+    """DVC reads UTF-8 only, and knows no task's default `data`."""
+    raw, tasks = path.read_bytes(), read_document(path).get("evaluate", {})
+    is_utf8 = b"\0" not in raw and raw.decode(errors="ignore").encode() == raw
+    return is_utf8 and all("data" in task for task in tasks.values())
 
 
 def _apply(root: Path, overrides: Mapping[str, Any], config: Config) -> None:

@@ -7,7 +7,7 @@ from PIL import Image
 from torchvision import transforms
 
 from capsight.config.images import ImagesConfig
-from capsight.data.images import open_image
+from capsight.data.images import open_image, open_reduced
 from capsight.data.transforms import Preprocessing, augment, random_crop_box, stack_pixels
 from capsight.errors import CapsightError
 from capsight.models.backbones import IMAGENET
@@ -83,3 +83,13 @@ def test_flip_and_jitter_have_the_published_probabilities():
     jittered = [view.tobytes() != plain[mirrored].tobytes() for view, mirrored in views]
     assert np.mean([mirrored for _, mirrored in views]) == pytest.approx(0.5, abs=0.06)
     assert np.mean(jittered) == pytest.approx(0.8, abs=0.05)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+def test_the_size_that_prepare_records_is_the_upright_one(kind):
+    for orientation in range(1, 9):
+        exif = Image.Exif()
+        exif[0x0112] = orientation
+        content = encoded(noise(16, 48), kind, exif=exif)
+        upright = (48, 16) if orientation < 5 else (16, 48)
+        assert open_reduced(content, 1)[1] == open_image(content).size == upright

@@ -2,6 +2,7 @@ import sys
 import threading
 
 import pytest
+from dvc.utils.serialize import load_yaml
 
 from capsight.config.loading import load_config
 from capsight.errors import CapsightError
@@ -68,3 +69,15 @@ def test_a_second_run_waits_and_sees_none_of_the_firsts_overrides(params):
         assert waiting.wait(60)
     thread.join()
     assert seen == [5]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("data", ["", ", data: artifacts/prepared"])
+def test_dvc_gets_a_file_that_it_can_read_however_it_was_saved(params, encoding, data):
+    params.write_text(
+        f"evaluate:\n  a: {{kind: retrieval{data}}}  # café\n", encoding, newline="\r\n"
+    )
+    saved = params.read_bytes()
+    with exclusive_run(params.parent, {}, print):
+        assert load_yaml(params)["evaluate"]["a"]["data"] == "artifacts/prepared"
+    assert params.read_bytes() == saved

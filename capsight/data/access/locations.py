@@ -6,6 +6,7 @@ import os
 import posixpath
 import re
 import shutil
+import stat
 import tempfile
 import zlib
 from collections.abc import Iterator
@@ -199,6 +200,9 @@ class Location:
 
     def _open(self, seekable: bool) -> IO[bytes]:
         if self.fs is None:
+            if not stat.S_ISREG(os.stat(self.path).st_mode):
+                # Opening a pipe would wait for ever.
+                raise UnreadableFileError(self.path, "it is not a plain file")
             return open(self.path, "rb")
         if not self._is_http:
             return self.fs.open(self.path, "rb")

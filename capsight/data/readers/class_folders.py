@@ -10,7 +10,10 @@ from capsight.data.readers.request import SPLIT_WORDS, Request
 from capsight.data.samples import Problem, Record, Sample, Source, Split
 from capsight.errors import CapsightError
 
-_LAYOUT = "Lay it out as CLASS/IMAGE, or as train/CLASS/IMAGE and test/CLASS/IMAGE."
+_LAYOUT = (
+    "Lay labelled images out as CLASS/IMAGE or SPLIT/CLASS/IMAGE, put captions beside their "
+    "images, or unpack an archive of any other format."
+)
 _FOLDERS_LOOKED_AT = 50
 
 

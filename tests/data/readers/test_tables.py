@@ -1,5 +1,6 @@
 import gzip
 import json
+import os
 import unicodedata
 
 import pytest
@@ -117,6 +118,7 @@ def test_columns_can_be_given(saved, capsys):
 
 
 def test_every_bad_row_is_listed_with_its_line(saved, tmp_path):
+    os.mkfifo(tmp_path / "pipe.png")
     rows = [
         'image,caption\na.png,"Fine\nindeed"',
         "a.png,",
@@ -127,16 +129,18 @@ def test_every_bad_row_is_listed_with_its_line(saved, tmp_path):
         f"d.png,{'x' * 10_001}",
         '007.png,"Open',
         "007.png,Fine",
+        "pipe.png,Never ends",
     ]
     found = inspected(saved("\n".join(rows)))
-    assert (found["images"], found["captions"], found["skipped"]) == (2, 2, 6)
+    assert (found["images"], found["captions"], found["skipped"]) == (2, 2, 7)
     assert sorted(
         line.removeprefix(f"{tmp_path}/data.csv, line ") for line in found["problems"]
     ) == [
         "10: a quote is not closed",
+        f"12: pipe.png: it is not a plain file (as {tmp_path}/pipe.png)",
         "4: a.png has an empty caption",
         "5: b.png has an empty caption",
-        f"6: gone.png: it does not exist as {tmp_path}/gone.png",
+        f"6: gone.png: it does not exist (as {tmp_path}/gone.png)",
         "7: its image is empty",
         "8: d.png has 3 cells, not 2; put quotes around the caption",
         "9: d.png has a caption over the limit of 10,000 characters",
