@@ -2,13 +2,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint install
+.PHONY: run test test-team lint install
 
 run: install
 	$(BIN)/capsight run
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+
+test-team: $(VENV)/.installed-dev
+	$(BIN)/python -m pip install --editable ".[team]" playwright
+	$(BIN)/pytest -m team $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -111,6 +111,7 @@ train:
   recompute: false              # activations: slower, in less memory
   compile: false                # the backbone, with torch.compile
   keep_optimizer: false         # store its state in the bundle
+  checkpoint_every: null        # steps; each gets a version
   checks:
     every: 2000                 # steps
     tasks: {}                   # as in evaluate; scored on val
@@ -146,6 +147,11 @@ evaluate:
 
 registry:
   name: capsight                # the registered model
+
+# The gates of `capsight promote`.
+promotion:
+  regression: 0.02              # share by which each task's main metric may fall behind
+  gates: {}                     # eval/TASK/METRIC: {at_least, at_most, tolerance}
 
 # Changing these reruns nothing.
 runtime:

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable
 
 ERROR_PREFIX = "error: "
+MAY_PASS = "This may pass."
+"""In a message, it tells a flow that another try is worthwhile."""
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 

@@ -11,10 +11,11 @@ from PIL import Image, ImageOps
 from capsight.files import write_atomically
 
 
-def _thumbnail(image: Image.Image) -> str:
+def thumbnail(image: Image.Image) -> str:
+    """A small JPEG, in base 64."""
     encoded = io.BytesIO()
     ImageOps.contain(image, (160, 160)).save(encoded, "JPEG", quality=90)
-    return f"data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}"
+    return base64.b64encode(encoded.getvalue()).decode()
 
 
 def write_page(path: Path, template: str, **values: Any) -> None:
@@ -24,6 +25,6 @@ def write_page(path: Path, template: str, **values: Any) -> None:
         undefined=StrictUndefined,
         trim_blocks=True,
     )
-    pages.filters["thumbnail"] = _thumbnail
+    pages.filters["thumbnail"] = lambda image: f"data:image/jpeg;base64,{thumbnail(image)}"
     page = pages.get_template(f"{template}.html").render(values)
     write_atomically(path, page.encode(errors="replace"))

@@ -1,53 +1,71 @@
 """The pretrain flow: every stage of dvc.yaml, each as a task."""
 
+import json
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from prefect import State, flow, get_run_logger
 from prefect.states import Failed
+from pydantic import Field
 
 from capsight.config.schema import Config
 from capsight.errors import CapsightError
+from capsight.evaluation.headlines import markdown_table
 from capsight.files import read_json
-from capsight.flows.stages import reproduce, stage_graph
+from capsight.flows.commands import run_command
+from capsight.flows.stages import stage_graph
+from capsight.flows.summaries import publish_summary, run_route
 from capsight.workspace import checks, layout
-from capsight.workspace.environment import tracking_uri, without_credentials
+from capsight.workspace.environment import RUN_TAGS, tracking_uri, without_credentials
 from capsight.workspace.overrides import exclusive_run
+
+Retries = Annotated[int, Field(ge=0, le=5)]
 
 
 @flow(name="pretrain-flow", persist_result=False)
-def pretrain_flow(overrides: dict[str, Any] | None = None) -> dict[str, Any] | State[Any]:
+def pretrain_flow(
+    overrides: dict[str, Any] | None = None,
+    retries: Retries = 3,
+    run_tags: dict[str, str] | None = None,
+) -> dict[str, Any] | State[Any]:
     """Captioned images in; an evaluated and registered backbone out.
 
     Args:
         overrides: Values for this run only, by their key in params.yaml: {"train.steps": 500}.
+        retries: For each stage, after a fault that may pass, such as a server that is down.
+        run_tags: For the MLflow run, if one is started.
     """
     try:
         root = layout.find_workspace()
         with exclusive_run(root, overrides or {}, get_run_logger().info) as config:
             checks.check_source(root, config)
             checks.check_training_and_evaluation(root, config)
-            _run_stages(root)
-            return _results(root, config)
+            _run_stages(root, retries, {RUN_TAGS: json.dumps(run_tags or {})})
+            results = _results(root, config)
     except CapsightError as error:
         return Failed(message=str(error))
+    scores = markdown_table({f"version {results['version']}": results["evaluate"]})
+    publish_summary(root, "pretrain", scores, {"The run": run_route(results)})
+    return results
 
 
-def _run_stages(root: Path) -> None:
+def _run_stages(root: Path, retries: int, environment: dict[str, str]) -> None:
     states: dict[str, State[Any]] = {}
     for stage, needs in stage_graph(root).items():
-        force = stage == "register" and _registered_elsewhere(root)
-        named = reproduce.with_options(name=stage, task_run_name=stage)
-        upstream: list[Any] = [states[name] for name in needs]
-        states[stage] = named(root, stage, force, wait_for=upstream, return_state=True)
-        if not states[stage].is_completed():
-            raise CapsightError(f"Stage {stage} failed: {states[stage].message}")
+        force = ["--force"] if stage == "register" and _must_register(root) else []
+        repro, after = ["dvc", "repro", "--single-item", *force, stage], [states[n] for n in needs]
+        try:
+            states[stage] = run_command(
+                stage, root, repro, retries, after=after, environment=environment
+            )
+        except CapsightError as error:
+            raise CapsightError(f"Stage {stage} failed: {error}") from error
 
 
-def _registered_elsewhere(root: Path) -> bool:
+def _must_register(root: Path) -> bool:
     """DVC cannot see that the registry is another one, or was deleted."""
     if not (root / layout.RECEIPT).exists():
-        return False
+        return True
     store = without_credentials(tracking_uri(root))
     deleted = store.startswith("sqlite:///") and not Path(store.removeprefix("sqlite:///")).exists()
     return deleted or read_json(root / layout.RECEIPT)["store"] != store

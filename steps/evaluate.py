@@ -7,6 +7,7 @@ from capsight.evaluation.building import suited_task
 from capsight.evaluation.evaluator import Evaluator
 from capsight.evaluation.headlines import headlines
 from capsight.evaluation.setting import Setting
+from capsight.evaluation.signature import SIGNATURE_FILE, signature
 from capsight.files import write_json
 from capsight.models.hardware import choose_hardware
 from capsight.steps import report
@@ -20,5 +21,8 @@ def run(config: Config, name: str = "") -> None:
     setting = Setting(config.runtime, hardware, layout.CACHE, report)
     task = suited_task(f"evaluate.{name}", config.evaluate[name], setting, bundle)
     metrics = Evaluator({name: task}).evaluate(bundle, layout.EVALUATION)[name]
+    (layout.EVALUATION / name / SIGNATURE_FILE).write_text(
+        signature(config.evaluate[name], setting)
+    )
     write_json(layout.task_metrics(name), metrics)
     report(", ".join(f"{key} {value}" for key, value in headlines(metrics).items()))

@@ -4,6 +4,7 @@ import hashlib
 import shutil
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from capsight.bundle import Bundle
@@ -14,13 +15,14 @@ from capsight.data.tokenizer import Tokenizer
 from capsight.evaluation.building import suited_task, training_checks
 from capsight.evaluation.keeper import BestKeeper
 from capsight.evaluation.setting import Setting
-from capsight.files import folder_digest, write_json
+from capsight.files import folder_digest, write_atomically, write_json
 from capsight.models.hardware import choose_hardware
 from capsight.steps import report
 from capsight.steps.starting import open_start
 from capsight.tracking.provenance import provenance_tags
 from capsight.tracking.record import TrainingRecord
 from capsight.tracking.runs import as_text, live_run
+from capsight.tracking.sources import sources
 from capsight.tracking.store import open_experiment
 from capsight.training.loggers import Progress
 from capsight.training.starting import (
@@ -28,8 +30,9 @@ from capsight.training.starting import (
     with_per_pixel_statistics,
     with_published_weights,
 )
-from capsight.training.trainer import Job, train
+from capsight.training.trainer import Check, Job, train
 from capsight.workspace import checks, layout
+from capsight.workspace.processes import stop_requests
 
 
 def run(config: Config) -> None:
@@ -50,20 +53,29 @@ def run(config: Config) -> None:
     periodic = training_checks(bundle, layout.PREPARED, config.train.checks, setting, keeper)
     stream = ExampleStream(images, tokens, config.images, config.train)
     job = Job.of(bundle, stream, config.train, config.optimizer)
+    if every := config.train.checkpoint_every:
+        periodic.append(Check(every, partial(_checkpoint, bundle, job.steps)))
     parameters = sum(parameter.numel() for parameter in bundle.network.parameters())
     report(f"Training {parameters:,} parameters on {stream.epoch_size:,} images ({hardware})")
 
-    settings = config.model_dump(mode="json", exclude={"evaluate", "registry"})
+    settings = config.model_dump(mode="json", exclude={"evaluate", "registry", "promotion"})
     settings["train"]["steps"] = job.steps
     facts = {"hardware": str(hardware), "parameter_count": str(parameters)}
     record = TrainingRecord(as_text(settings), provenance_tags(Path.cwd(), config) | facts)
+    files = sources(Path.cwd())
     with (
         open_experiment(config.runtime.experiment) as (client, _),
         live_run(client, record) as live,
+        stop_requests() as must_stop,
     ):
         started = time.monotonic()
         loggers = (Progress(job.steps, report), record, live)
-        optimizer = train(job, config.runtime, hardware, loggers, periodic)
+        optimizer = train(job, config.runtime, hardware, loggers, periodic, must_stop)
+        if optimizer.updates_done < job.steps:
+            _leave_checkpoint(
+                replace(bundle, optimizer_state=optimizer.state()), optimizer.updates_done
+            )
+            raise KeyboardInterrupt
         seconds = time.monotonic() - started
         bundle = keeper.load() if keeper else bundle
         state = optimizer.state() if config.train.keep_optimizer else None
@@ -75,6 +87,8 @@ def run(config: Config) -> None:
                 f"Kept step {keeper.best['step']}, with {keeper.metric} {keeper.best['value']:.4g}"
             )
         record.save(layout.TRAINING)
+        for name, text in files.items():
+            write_atomically(layout.SOURCES / name, text.encode())
 
     steps = job.steps - int(record.curves["train"][0]["step"]) + 1
     summary = {
@@ -86,6 +100,19 @@ def run(config: Config) -> None:
     best = {"best_step": keeper.best["step"]} if keeper and keeper.best else {}
     write_json(layout.PRETRAIN_METRICS, summary | best)
     shutil.rmtree(layout.BEST, ignore_errors=True)
+
+
+def _checkpoint(bundle: Bundle, last_step: int, step: int) -> dict[str, float]:
+    if step < last_step:
+        replace(bundle, optimizer_state=None).save(layout.CHECKPOINTS / str(step))
+    return {}
+
+
+def _leave_checkpoint(bundle: Bundle, step: int) -> None:
+    """Beside any earlier ones, since this run may have started from one of them."""
+    folder = layout.INTERRUPTED / f"{time.strftime('%Y%m%d-%H%M%S')}-step-{step}"
+    bundle.save(folder)
+    report(f"Stopped after step {step}. Its weights and optimiser state are in {folder}.")
 
 
 def _starting_bundle(config: Config, images: Shards) -> Bundle:
@@ -103,7 +130,7 @@ def _starting_bundle(config: Config, images: Shards) -> Bundle:
 def _keeper(config: Config, images: Shards) -> BestKeeper | None:
     if config.train.checks.keep_best is None:
         return None
-    settings = config.model_dump_json(exclude={"evaluate", "registry", "runtime"})
+    settings = config.model_dump_json(exclude={"evaluate", "registry", "promotion", "runtime"})
     run = f"{settings} {images.stamp()} {folder_digest(layout.VOCABULARY)}"
     return BestKeeper(
         layout.BEST, config.train.checks.keep_best, hashlib.sha256(run.encode()).hexdigest()

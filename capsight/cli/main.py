@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from capsight import __version__
 from capsight.errors import ERROR_PREFIX, CapsightError
+from capsight.workspace.environment import without_secrets
 
 STAGES = (
     "generate",
@@ -127,6 +128,40 @@ def _parser() -> argparse.ArgumentParser:
     add_set(evaluate, "change or add a task, as in 'evaluate.NAME={kind: knn, data: PATH}'")
     add_json(evaluate)
 
+    sweep = command("sweep", "run a sweep's trials, skipping those that are finished")
+    sweep.add_argument(
+        "file", metavar="FILE", help="or objectives, widths, depths, backbones, data_efficiency"
+    )
+    sweep.add_argument("--dry-run", action="store_true", help="check and list the trials")
+    add_json(sweep)
+
+    compare = command("compare", "show what differs between runs, and write a report")
+    compare.add_argument(
+        "runs", nargs="*", metavar="RUN", help="addresses or run ids; default: the newest six"
+    )
+    compare.add_argument("--sweep", metavar="NAME", help="its finished trials")
+    compare.add_argument("--out", default="comparison.html", metavar="FILE.html")
+    add_json(compare)
+
+    promote = command("promote", "make a version the champion, if the gates in params.yaml hold")
+    promote.add_argument("model", nargs="?", metavar="MODEL", help="default: the candidate")
+    promote.add_argument("--dry-run", action="store_true", help="judge it, and change nothing")
+    promote.add_argument("--force", action="store_true", help="whatever its metrics")
+    promote.add_argument("--reason", metavar="TEXT", help="why it is forced")
+    add_json(promote)
+
+    rollback = command("rollback", "go back to the champion before this one")
+    rollback.add_argument("name", nargs="?", metavar="NAME", help="default: registry.name")
+    rollback.add_argument("--reason", metavar="TEXT", help="for the audit trail")
+    add_json(rollback)
+
+    lineage = command("lineage", "say what a version was made from, and how to rebuild it")
+    lineage.add_argument(
+        "model", metavar="MODEL", help="models:/NAME@ALIAS or models:/NAME/VERSION"
+    )
+    lineage.add_argument("--out", metavar="DIR", help="write its params.yaml, patch and packages")
+    add_json(lineage)
+
     bring = command("import", "make a bundle from original VirTex, torchvision or timm weights")
     bring.set_defaults(command="import_")
     bring.add_argument("checkpoint", metavar="CHECKPOINT")
@@ -158,7 +193,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         importlib.import_module(f"capsight.cli.{arguments.command}").run(arguments)
     except CapsightError as error:
-        print(f"{ERROR_PREFIX}{error}", file=sys.stderr)
+        print(f"{ERROR_PREFIX}{without_secrets(str(error))}", file=sys.stderr)
         return 1
     except BrokenPipeError:
         # The reader, such as `head`, has had enough. Python must not flush to it again at exit.

@@ -1,23 +1,20 @@
 """`capsight run`."""
 
-import atexit
 import json
 import os
-import sys
 from argparse import Namespace
 from difflib import SequenceMatcher
-from pathlib import Path
 from typing import Any
 
+from capsight.cli.prefect_server import choose_prefect
 from capsight.config.documents import parse_assignments
 from capsight.config.loading import load_config
 from capsight.errors import CapsightError
 from capsight.evaluation.headlines import headlines
 from capsight.files import read_json
 from capsight.workspace import checks, layout
-from capsight.workspace.environment import NO_TELEMETRY, embedded_prefect
-from capsight.workspace.processes import interrupt_once
-from capsight.workspace.servers import Addresses, Servers, configured_prefect_api, running_servers
+from capsight.workspace.overrides import unchanged_params
+from capsight.workspace.servers import Addresses, running_servers
 
 
 def run(arguments: Namespace) -> None:
@@ -25,14 +22,12 @@ def run(arguments: Namespace) -> None:
     os.chdir(root)
     overrides = parse_assignments(arguments.set)
     # The flow checks these too, but only once a server has started.
-    config = load_config(layout.PARAMS, overrides)
+    config = load_config(unchanged_params(root), overrides)
     checks.check_source(root, config)
     checks.check_training_and_evaluation(root, config)
 
     servers = running_servers(root)
-    interrupt_once()
-    _choose_prefect(root, servers)
-    # Prefect reads its settings when it is imported.
+    choose_prefect(root)
     from capsight.flows.pretrain import pretrain_flow
 
     state = pretrain_flow(overrides, return_state=True)
@@ -40,21 +35,6 @@ def run(arguments: Namespace) -> None:
         raise CapsightError(state.message)
     results: Any = state.result()
     print(json.dumps(results, indent=2) if arguments.json else _summary(results, servers))
-
-
-def _choose_prefect(root: Path, servers: Addresses | None) -> None:
-    os.environ.update(NO_TELEMETRY)
-    if configured_prefect_api():
-        return
-    os.environ.update(embedded_prefect(root))
-    if servers:
-        os.environ["PREFECT_API_URL"] = servers.prefect_api
-        return
-    # Not Prefect's own temporary server, which Ctrl-C ends while the flow still reports to it.
-    print("Starting Prefect...", file=sys.stderr, flush=True)
-    private = Servers(root)
-    atexit.register(private.stop)  # At exit, after Prefect has delivered its last events.
-    os.environ["PREFECT_API_URL"] = private.start_prefect_alone()
 
 
 def _summary(results: dict[str, Any], servers: Addresses | None) -> str:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -15,6 +15,7 @@ from capsight.config.schema import Config
 from capsight.config.tasks import KINDS
 from capsight.errors import CapsightError, suggestion
 
+Shape = TypeVar("Shape", bound=BaseModel)
 _PRESETS = Path(__file__).parent / "presets"
 
 
@@ -67,6 +68,10 @@ def load_config(path: Path, overrides: Mapping[str, Any] | None = None) -> Confi
 
 
 def validate(document: Mapping[str, Any], source: str | Path) -> Config:
+    return validate_as(Config, document, source)
+
+
+def validate_as(shape: type[Shape], document: Mapping[str, Any], source: str | Path) -> Shape:
     # Through JSON, where strict mode takes lists as tuples and still refuses true for 1.
     try:
         text = json.dumps(document, default=str)
@@ -74,25 +79,29 @@ def validate(document: Mapping[str, Any], source: str | Path) -> Config:
         raise CapsightError(
             f"{source}: a key is a date or a list. Put quotes around it."
         ) from error
-    return _validate(text, document, source)
+    return _validate(shape, text, document, source)
 
 
-def _validate(text: str, document: Mapping[str, Any], source: str | Path) -> Config:
+def _validate(
+    shape: type[Shape], text: str, document: Mapping[str, Any], source: str | Path
+) -> Shape:
     try:
-        return Config.model_validate_json(text)
+        return shape.model_validate_json(text)
     except ValidationError as error:
         if respell(plain := json.loads(text), error.errors()):
-            return _validate(json.dumps(plain), document, source)
-        problems = [_explain(problem, document, source) for problem in error.errors()]
+            return _validate(shape, json.dumps(plain), document, source)
+        problems = [_explain(shape, problem, document, source) for problem in error.errors()]
         raise CapsightError("\n".join(dict.fromkeys(problems))) from error
 
 
-def _explain(problem: ErrorDetails, document: Mapping[str, Any], source: str | Path) -> str:
+def _explain(
+    shape: type[BaseModel], problem: ErrorDetails, document: Mapping[str, Any], source: str | Path
+) -> str:
     keys, line = _locate(problem["loc"], document)
     place = f"{source}, line {line}" if line else str(source)
     dotted = ".".join(keys)
     if problem["type"] == "extra_forbidden":
-        hint = suggestion(keys[-1], _keys_of_section(problem["loc"][:-1]))
+        hint = suggestion(keys[-1], _keys_of_section(shape, problem["loc"][:-1]))
         return f"{place}: unknown parameter {dotted}. {hint}"
     if problem["type"] == "missing":
         return f"{place}: {dotted}.{problem['loc'][-1]} is required. Add it."
@@ -127,8 +136,8 @@ def _locate(location: Iterable[int | str], document: Any) -> tuple[list[str], in
     return keys, line
 
 
-def _keys_of_section(location: Iterable[int | str]) -> list[str]:
-    sections: list[type[BaseModel]] = [Config]
+def _keys_of_section(shape: type[BaseModel], location: Iterable[int | str]) -> list[str]:
+    sections = [shape]
     for part in location:
         fields = [s.model_fields[str(part)] for s in sections if part in s.model_fields]
         if fields:

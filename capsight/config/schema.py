@@ -15,6 +15,7 @@ from capsight.config.base import Count, Name, Section, Seed, Share, Text
 from capsight.config.displacing import RESNET_FAMILY
 from capsight.config.images import ImagesConfig
 from capsight.config.optimizer import OptimizerConfig, Positive
+from capsight.config.promotion import PromotionConfig
 from capsight.config.sources import DataConfig
 from capsight.config.tasks import CaptionsTask, ChecksConfig, Task
 
@@ -175,6 +176,7 @@ class TrainConfig(Section):
     recompute: bool = Field(default=False, description="activations: slower, in less memory")
     compile: bool = Field(default=False, description="the backbone, with torch.compile")
     keep_optimizer: bool = Field(default=False, description="store its state in the bundle")
+    checkpoint_every: Count | None = Field(default=None, description="steps; each gets a version")
     checks: ChecksConfig = ChecksConfig()
 
     @model_validator(mode="after")
@@ -226,6 +228,9 @@ class Config(Section):
         description="Each task is a stage of its own.",
     )
     registry: RegisterConfig = RegisterConfig()
+    promotion: PromotionConfig = Field(
+        default=PromotionConfig(), description="The gates of `capsight promote`."
+    )
     runtime: RuntimeConfig = Field(
         default=RuntimeConfig(), description="Changing these reruns nothing."
     )

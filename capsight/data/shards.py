@@ -84,9 +84,13 @@ class Shards:
         paths = [(self._folder / file).resolve() for file in self._files]
         return str([(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths])
 
+    def has(self, column: str) -> bool:
+        """The earliest shards hold `key`, `image`, `captions` and `labels` only."""
+        return column in self._shard(0).schema.names
+
     def id(self, row: int) -> int | str:
-        """The dataset's own, or else the image's name. The earliest shards hold no ids."""
-        own = json.loads(self.value(row, "id")) if "id" in self._shard(0).schema.names else None
+        """The dataset's own, or else the image's name."""
+        own = json.loads(self.value(row, "id")) if self.has("id") else None
         return self.value(row, "key") if own is None else own
 
     def objects(self, row: int) -> Objects:

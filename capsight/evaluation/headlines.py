@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from capsight.errors import printable
+from capsight.markdown import table
 
 _NAMES = {
     "top1": "top-1",
@@ -18,12 +18,19 @@ _NAMES = {
 _NOT_SHARES = ("CIDEr-D", "BLEU-4", "loss")
 
 
+def headline_names(metrics: Mapping[str, float]) -> dict[str, str]:
+    """Their keys, the main one first, with their names for people."""
+    names = {key: name for key, name in _NAMES.items() if key in metrics}
+    shots = sorted(
+        (key for key in metrics if re.fullmatch(r"top1_at_\d+", key)), key=lambda k: (len(k), k)
+    )
+    names |= {key: f"{key.rpartition('_')[2]}-shot" for key in shots[-1:] + shots[:1]}
+    return names or ({"box_ap50": "box AP50"} if "box_ap50" in metrics else {"loss": "loss"})
+
+
 def headlines(metrics: Mapping[str, float]) -> dict[str, str]:
     """By their names for people; each with its 95% interval, if it has one."""
-    names = {key: name for key, name in _NAMES.items() if key in metrics}
-    shots = [key for key in metrics if re.fullmatch(r"top1_at_\d+", key)]
-    names |= {key: f"{key.rpartition('_')[2]}-shot" for key in shots[:1] + shots[-1:]}
-    names = names or ({"box_ap50": "box AP50"} if "box_ap50" in metrics else {"loss": "loss"})
+    names = {key: name for key, name in headline_names(metrics).items() if key in metrics}
     shown = {}
     for key, name in names.items():
         scale, digits, unit = (1, 3, "") if name in _NOT_SHARES else (100, 1, "%")
@@ -43,8 +50,5 @@ def markdown_table(results: Mapping[str, Mapping[str, Mapping[str, float]]]) -> 
         for task, metrics in tasks.items():
             for name, value in headlines(metrics).items():
                 rows.setdefault(f"{task}, {name}", {})[model] = value
-    cells = [["", *(re.sub(r"[|\\<\[*`]", r"\\\g<0>", printable(model)) for model in results)]]
-    cells += [[name, *(own.get(model, "") for model in results)] for name, own in rows.items()]
-    widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells)
+    lines = [[name, *(own.get(model, "") for model in results)] for name, own in rows.items()]
+    return table([["", *results], *lines])

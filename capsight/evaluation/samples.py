@@ -8,8 +8,10 @@ from typing import NamedTuple
 from PIL import Image
 
 from capsight.contact_sheet import contact_sheet
-from capsight.pages import write_page
+from capsight.files import write_json
+from capsight.pages import thumbnail, write_page
 
+SAMPLES_FILE = "samples.json"
 _SHOWN = 12
 
 
@@ -24,3 +26,4 @@ def write_samples(predictions: Iterable[tuple[Image.Image, Prediction]], folder:
     shown = list(islice(predictions, _SHOWN))
     contact_sheet([(image, entry.caption) for image, entry in shown]).save(folder / "samples.png")
     write_page(folder / "samples.html", "samples", shown=shown)
+    write_json(folder / SAMPLES_FILE, [e._asdict() | {"jpeg": thumbnail(i)} for i, e in shown])

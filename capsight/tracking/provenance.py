@@ -1,6 +1,8 @@
 """What a model was made from: code, data and machine."""
 
+import os
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
@@ -8,9 +10,10 @@ from capsight.config.documents import read_document
 from capsight.config.schema import Config
 from capsight.errors import CapsightError
 from capsight.workspace import layout
+from capsight.workspace.environment import without_credentials
 from capsight.workspace.processes import run_tool
 
-_PACKAGES = ("capsight", "torch", "torchvision", "pillow", "sentencepiece")
+PACKAGES_THAT_MATTER = ("capsight", "torch", "torchvision", "pillow", "sentencepiece")
 
 
 def provenance_tags(root: Path, config: Config) -> dict[str, str]:
@@ -23,7 +26,7 @@ def provenance_tags(root: Path, config: Config) -> dict[str, str]:
     }
     if config.data.images:
         data["images"] = ("prepare", config.data.images)
-    packages = {f"package.{name}": version(name) for name in _PACKAGES}
+    packages = {f"package.{name}": version(name) for name in PACKAGES_THAT_MATTER}
     return _git_tags(root) | _hash_tags(root, data) | packages
 
 
@@ -39,7 +42,24 @@ def _git_tags(root: Path) -> dict[str, str]:
     except CapsightError:
         return {"git.uncommitted": "everything: there is no commit"}
     uncommitted = ", ".join(changed.splitlines()[:20]) or "nothing"
-    return {"mlflow.source.git.commit": commit, "git.uncommitted": uncommitted}
+    return {
+        "mlflow.source.git.commit": commit,
+        "git.uncommitted": uncommitted,
+        "git.repository": _repository(root),
+        "git.folder": run_tool("git", "rev-parse", "--show-prefix", folder=root),
+    }
+
+
+def _repository(root: Path) -> str:
+    """Where the commit can be cloned from: the remote if it has been pushed there, or else here."""
+    if "origin/" in run_tool("git", "branch", "--remotes", "--contains", "HEAD", folder=root):
+        with suppress(CapsightError):
+            remote = run_tool("git", "remote", "get-url", "origin", folder=root)
+            return without_credentials(remote) if remote.startswith("http") else remote
+    # Not the temporary copy that `dvc exp run --temp` works in.
+    return run_tool(
+        "git", "rev-parse", "--show-toplevel", folder=Path(os.environ.get("DVC_ROOT", root))
+    )
 
 
 def _hash_tags(root: Path, data: Mapping[str, tuple[str, str | Path]]) -> dict[str, str]:

@@ -1,8 +1,11 @@
 """A bundle as an MLflow model: encoded images in; embeddings out, and captions if it writes any."""
 
+import base64
 import shutil
 import tempfile
 import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
@@ -10,17 +13,26 @@ from typing import Any
 
 import mlflow
 import pandas as pd
+from mlflow.exceptions import MlflowException
 from mlflow.models import ModelSignature
-from mlflow.types import ColSpec, Schema
+from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 from mlflow.types.schema import Array, DataType
+from PIL import Image
 
 from capsight.bundle import Bundle, read_header
-from capsight.inference import Model
+from capsight.config.tasks import DecodingConfig
+from capsight.data.images import open_image
+from capsight.errors import CapsightError
+from capsight.inference import see, write_captions
+from capsight.models.backbones import pool
 from capsight.models.catalog import is_timm
+from capsight.models.hardware import choose_hardware
 
 _INPUTS = Schema([ColSpec(DataType.binary, "image")])
 _CAPTION = [ColSpec(DataType.string, "caption"), ColSpec(DataType.double, "log_prob")]
 _EMBEDDING = ColSpec(Array(DataType.float), "embedding")
+_PARAMETERS = ParamSchema([ParamSpec("output", DataType.string, "all")])
+_BATCH_SIZE = 32
 _LIBRARIES = (
     "mlflow",
     "numpy",
@@ -35,17 +47,47 @@ _LIBRARIES = (
 
 class _Predictor:
     def __init__(self, folder: str) -> None:
-        bundle = Bundle.load(Path(folder))
-        self._model = Model(bundle)
-        self._writes_captions = bundle.network.architecture.model.writes_captions
+        self._bundle, self._device = Bundle.load(Path(folder)), choose_hardware().device
+        self._bundle.network.place(self._device).eval()
 
     def predict(self, model_input: pd.DataFrame, params: Any = None) -> pd.DataFrame:
-        images = [bytes(image) for image in model_input["image"]]
-        table = pd.DataFrame({"embedding": list(self._model.embed(images))})
-        if not self._writes_captions:
-            return table
-        captions = self._model.caption_with_scores(images)
-        return pd.DataFrame(captions, columns=["caption", "log_prob"]).join(table)
+        output, bundle = (params or {}).get("output", "all"), self._bundle
+        writes_captions = bundle.network.architecture.model.writes_captions
+        if output not in (known := ("all", "embedding", *["caption"] * writes_captions)):
+            raise _refusal(f"output cannot be {output!r}. Choose from: {', '.join(known)}.")
+        wants_captions = writes_captions and output != "embedding"
+        columns = ["caption", "log_prob"] * wants_captions + ["embedding"] * (output != "caption")
+        rows: list[dict[str, Any]] = []
+        for batch in see(bundle, _decoded(model_input["image"]), _BATCH_SIZE, self._device):
+            own = [{"embedding": values} for values in pool(batch.feature_map).cpu().numpy()]
+            if wants_captions:
+                decoded = write_captions(bundle, batch.images, batch.feature_map, DecodingConfig())
+                for row, (tokens, log_prob) in zip(own, decoded, strict=True):
+                    row |= {
+                        "caption": bundle.require_tokenizer().decode(tokens),
+                        "log_prob": log_prob,
+                    }
+            rows += own
+        return pd.DataFrame(rows, columns=columns)
+
+
+def _decoded(images: Iterable[Any]) -> Iterator[Image.Image]:
+    """From bytes only: a request must never name a file on the server."""
+    for number, content in enumerate(images):
+        if not isinstance(content, bytes | bytearray):
+            raise _refusal(f"image {number} is missing. Send each as its file's bytes, in base 64.")
+        # MLflow decodes base 64 for some forms of request only. No image file is valid as it.
+        with suppress(ValueError):
+            content = base64.b64decode(content.replace(b"\n", b""), validate=True)
+        try:
+            yield open_image(bytes(content), f"image {number}")
+        except CapsightError as error:
+            raise _refusal(str(error)) from error
+
+
+def _refusal(message: str) -> MlflowException:
+    """MLflow's server answers this with status 400, and the message."""
+    return MlflowException.invalid_parameter_value(message)
 
 
 def _load_pyfunc(data_path: str) -> _Predictor:
@@ -66,7 +108,7 @@ def log_bundle(bundle: Path, run_id: str) -> str:
             loader_module=__name__,
             data_path=str(bundle),
             code_paths=[str(_copy_package(Path(scratch)))],
-            signature=ModelSignature(_INPUTS, outputs),
+            signature=ModelSignature(_INPUTS, outputs, _PARAMETERS),
             pip_requirements=[f"{name}=={version(name).split('+')[0]}" for name in libraries],
         ).model_uri
 

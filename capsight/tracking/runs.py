@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import mlflow
@@ -13,6 +14,7 @@ from mlflow.entities import Metric, Param, Run
 
 from capsight.config.documents import flatten
 from capsight.tracking.record import TrainingRecord
+from capsight.workspace.environment import RUN_TAGS
 
 _ORIGIN_TAG = "capsight.first_run_id"
 _SECONDS_BETWEEN_SYSTEM_SAMPLES = 5
@@ -41,8 +43,9 @@ def live_run(client: MlflowClient, record: TrainingRecord) -> Iterator[RunLogger
     """Start the record's run, with system metrics, and end it as the block ends."""
     if "MLFLOW_SYSTEM_METRICS_SAMPLING_INTERVAL" not in os.environ:
         mlflow.set_system_metrics_sampling_interval(_SECONDS_BETWEEN_SYSTEM_SAMPLES)
-    name = os.environ.get("DVC_EXP_NAME")
-    with mlflow.start_run(run_name=name, tags=record.tags, log_system_metrics=True) as run:
+    tags = record.tags | json.loads(os.environ.get(RUN_TAGS) or "{}")
+    name = tags.pop("mlflow.runName", None) or os.environ.get("DVC_EXP_NAME")
+    with mlflow.start_run(run_name=name, tags=tags, log_system_metrics=True) as run:
         record.run_id = run.info.run_id
         client.set_tag(record.run_id, _ORIGIN_TAG, record.run_id)
         _log_parameters(client, record.run_id, record)
@@ -72,6 +75,26 @@ def log_evaluation(
     RunLogger(client, run.info.run_id).log(int(run.data.params["train.steps"]), changed)
     for key, value in settings.items():
         client.set_tag(run.info.run_id, key, value)
+
+
+def log_evaluations(
+    client: MlflowClient,
+    experiment_id: str,
+    results: Mapping[str, Mapping[str, Mapping[str, float]]],
+    details: Path,
+) -> str:
+    """In a run of their own, since the models' runs hold the scores that they were registered with.
+
+    The step is the model's place in the parameter `models`.
+    """
+    run_id = client.create_run(experiment_id, run_name="evaluation").info.run_id
+    client.log_param(run_id, "models", json.dumps(list(results)))
+    for place, tasks in enumerate(results.values()):
+        scores = {f"eval/{task}/{k}": v for task, own in tasks.items() for k, v in own.items()}
+        RunLogger(client, run_id).log(place, scores)
+    client.log_artifacts(run_id, str(details))
+    client.set_terminated(run_id)
+    return run_id
 
 
 def _log_parameters(client: MlflowClient, run_id: str, record: TrainingRecord) -> None:

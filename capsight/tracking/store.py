@@ -8,11 +8,13 @@ from pathlib import Path
 import mlflow
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
+from sqlalchemy.exc import OperationalError
 
-from capsight.errors import CapsightError
+from capsight.errors import MAY_PASS, CapsightError
 from capsight.workspace import layout
-from capsight.workspace.environment import tracking_uri, without_credentials
+from capsight.workspace.environment import tracking_uri, without_credentials, without_secrets
 
+_DOWN = ("Max retries exceeded", "failed with timeout", "OperationalError", "Connection aborted")
 _OPENS_ON_TRAINING_RUNS = {"mlflow.experimentKind": "custom_model_development"}
 
 
@@ -26,17 +28,38 @@ def store_root() -> Path:
 def explained_failures(uri: str) -> Iterator[None]:
     try:
         yield
-    except MlflowException as error:
-        shown = without_credentials(uri)
+    except (MlflowException, OperationalError) as error:
+        message = without_secrets(getattr(error, "message", None) or str(error))
+        is_down = isinstance(error, OperationalError) or any(sign in message for sign in _DOWN)
         raise CapsightError(
-            f"MLflow at {shown}: {error.message.replace(uri, shown)}\n"
+            f"MLflow at {without_credentials(uri)}: {message}\n"
             "Check the server and MLFLOW_TRACKING_URI; unset, the workspace's own store is used."
+            f"{f' {MAY_PASS}' if is_down else ''}"
         ) from error
 
 
 @contextmanager
+def open_store() -> Iterator[MlflowClient]:
+    """A client of a store that exists already."""
+    uri = os.environ.get("MLFLOW_TRACKING_URI") or _existing_embedded_store()
+    with explained_failures(uri):
+        yield MlflowClient(uri)
+
+
+def _existing_embedded_store() -> str:
+    remedy = "Work in the workspace that trained the model, or set MLFLOW_TRACKING_URI."
+    try:
+        root = store_root()
+    except CapsightError as error:
+        raise CapsightError(f"There is no registry here. {remedy}") from error
+    if not (root / layout.MLFLOW_DATABASE).exists():
+        raise CapsightError(f"In {root}, nothing is registered yet. {remedy}")
+    return tracking_uri(root)
+
+
+@contextmanager
 def open_experiment(name: str) -> Iterator[tuple[MlflowClient, str]]:
-    """A client and the experiment's id. Sets MLflow's global state, so it is for stages only."""
+    """A client and the experiment's id. Sets global state, so only stages and flows use it."""
     root = store_root()
     uri = tracking_uri(root)
     with explained_failures(uri):

@@ -1,6 +1,9 @@
 """Batches for training and evaluation, each built whole by one worker."""
 
+import atexit
 import math
+import multiprocessing
+import signal
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -80,6 +83,20 @@ class _Items(Dataset[Any], Generic[Item]):
             return error
 
 
+def _leave_signals_to_the_parent(_: int) -> None:
+    """It may want to finish its step. Workers end when it does."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+
+
+@atexit.register
+def _end_stray_workers() -> None:
+    """After a crash Python would ask them to end, and wait for ever."""
+    for worker in multiprocessing.active_children():
+        if worker.daemon:
+            worker.kill()
+
+
 def _unchanged(item: Item) -> Item:
     return item
 
@@ -94,6 +111,7 @@ def prefetch(
         collate_fn=_unchanged,
         num_workers=min(workers, len(indices)),
         pin_memory=device.type == "cuda",
+        worker_init_fn=_leave_signals_to_the_parent,
         # Its own generator: opening a loader must not shift the dropout that follows.
         generator=torch.Generator(),
     )

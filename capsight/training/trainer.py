@@ -90,8 +90,9 @@ def train(
     hardware: Hardware,
     loggers: Sequence[Logger],
     checks: Sequence[Check] = (),
+    must_stop: Callable[[], bool] = bool,
 ) -> Optimizer:
-    """Train the job's network in place."""
+    """Train the job's network in place: to the end, or to the step in which it must stop."""
     device, config, steps = hardware.device, job.train, job.steps
     torch.backends.cudnn.deterministic = config.cudnn_deterministic
     # Benchmarking may pick other kernels on another run, which would undo determinism.
@@ -124,6 +125,8 @@ def train(
                 _require_finite_loss(step, metrics)
             for logger in loggers if metrics else ():
                 logger.log(step, metrics)
+            if must_stop():
+                break
     network.eval()
     return optimizer
 

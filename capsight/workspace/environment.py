@@ -1,12 +1,17 @@
 """What the three tools are told through the environment."""
 
 import os
+import re
 import sysconfig
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from capsight.workspace import layout
 
+RUN_TAGS = "CAPSIGHT_RUN_TAGS"
+"""JSON, from a flow to the stage that starts the MLflow run."""
+_SECRET_NAME = re.compile(r"PASSWORD|SECRET|TOKEN|API_KEY|ACCESS_KEY|AUTH_STRING|CREDENTIAL")
+_SHORTEST_SECRET = 8
 NO_TELEMETRY = {
     "DO_NOT_TRACK": "true",
     "DVC_NO_ANALYTICS": "1",
@@ -46,3 +51,12 @@ def without_credentials(uri: str) -> str:
     if not parts.netloc:
         return uri
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def without_secrets(text: str) -> str:
+    """Hides passwords in URLs, and the values of the environment's credentials."""
+    text = re.sub(r"(?<=://)[^\s/@:]*:[^\s/@]+@", "***@", text)
+    for name, value in os.environ.items():
+        if len(value) >= _SHORTEST_SECRET and _SECRET_NAME.search(name.upper()):
+            text = text.replace(value, "***")
+    return text

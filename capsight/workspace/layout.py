@@ -16,6 +16,8 @@ VOCABULARY = ARTIFACTS / "vocabulary"
 TOKENS = ARTIFACTS / "tokens"
 MODEL = ARTIFACTS / "model"
 TRAINING = ARTIFACTS / "training"
+SOURCES = TRAINING / "lineage"
+CHECKPOINTS = TRAINING / "checkpoints"
 PRETRAIN_METRICS = ARTIFACTS / "pretrain.json"
 EVALUATION = ARTIFACTS / "evaluation"
 RECEIPT = ARTIFACTS / "registered.json"
@@ -28,6 +30,7 @@ STATE = Path(".capsight")
 # Outside the outputs, which DVC deletes before it runs a stage.
 PREPARING = STATE / "preparing"
 BEST = STATE / "best"
+INTERRUPTED = STATE / "interrupted"
 CACHE = STATE / "cache"
 
 

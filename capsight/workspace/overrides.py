@@ -45,6 +45,11 @@ def exclusive_run(
             lock.release()
 
 
+def unchanged_params(root: Path) -> Path:
+    """params.yaml without the overrides of a run that holds the workspace now."""
+    return root / _BEFORE if (root / _BEFORE).exists() else root / layout.PARAMS
+
+
 def _suits_dvc(path: Path) -> bool:
     """DVC reads UTF-8 only, and knows no task's default `data`."""
     raw, tasks = path.read_bytes(), read_document(path).get("evaluate", {})

@@ -3,7 +3,7 @@
 import contextlib
 import signal
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import FrameType
 
@@ -12,7 +12,7 @@ import psutil
 from capsight.errors import CapsightError
 from capsight.workspace.environment import tool_environment
 
-_SECONDS_TO_EXIT = 10
+_SECONDS_TO_EXIT = 25
 _STOP_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
 
 
@@ -30,8 +30,23 @@ def interrupt_once() -> None:
             signal.signal(number, interrupt)
 
 
-def run_tool(*command: str, folder: Path, environment: Mapping[str, str] | None = None) -> str:
-    """The command's output, or an error that quotes it."""
+@contextlib.contextmanager
+def stop_requests() -> Iterator[Callable[[], bool]]:
+    """Requests to stop are noted instead of raised, so that the work can end at a good place."""
+    asked: list[int] = []
+    heeded = [number for number in _STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+    before = {number: signal.signal(number, lambda n, _: asked.append(n)) for number in heeded}
+    try:
+        yield lambda: bool(asked)
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_IGN if asked else handler)
+
+
+def run_tool(
+    *command: str, folder: Path, environment: Mapping[str, str] | None = None, whole: bool = False
+) -> str:
+    """The command's output, trimmed unless `whole`, or an error that quotes it."""
     try:
         done = subprocess.run(
             command,
@@ -47,7 +62,7 @@ def run_tool(*command: str, folder: Path, environment: Mapping[str, str] | None 
     if done.returncode:
         said = "\n".join((done.stdout + done.stderr).strip().splitlines()[-8:])
         raise CapsightError(f"`{' '.join(command)}` failed in {folder}:\n{said}")
-    return done.stdout.strip()
+    return done.stdout if whole else done.stdout.strip()
 
 
 def stop_with_descendants(*children: subprocess.Popen[bytes] | subprocess.Popen[str]) -> None:

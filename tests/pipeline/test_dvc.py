@@ -81,7 +81,9 @@ def test_mlflow_holds_the_whole_record_in_one_run(root):
     run = client.get_run(version.run_id)
     assert run.info.status == "FINISHED"
     settings = flatten(read_document(root / "params.yaml"))
-    assert set(settings) - set(run.data.params) - set(run.data.tags) == {"registry.name"}
+    assert set(settings) - set(run.data.params) - set(run.data.tags) == {
+        *("registry.name", "promotion.regression", "promotion.gates")
+    }
     assert run.data.params["optimizer.lr"] == "0.008"
 
     for name in ("train/loss", "train/images_per_second", "lr/backbone", "lr/head"):

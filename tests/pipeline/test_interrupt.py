@@ -6,17 +6,18 @@ import psutil
 import pytest
 from mlflow import MlflowClient
 
+from capsight.bundle import Bundle
 from capsight.workspace.environment import tool_environment
 from capsight.workspace.processes import stop_with_descendants
 from support import TINY, set_flags, sh
 
 
 @pytest.mark.pipeline
-def test_ctrl_c_ends_a_run_and_leaves_nothing_behind(tmp_path):
+def test_ctrl_c_ends_a_run_and_leaves_a_checkpoint_and_no_process(tmp_path):
     sh("capsight", "init", *set_flags(TINY), cwd=tmp_path)
     params = (tmp_path / "params.yaml").read_bytes()
     with subprocess.Popen(
-        ["capsight", "run", "--set", "train.steps=100000"],
+        ["capsight", "run", "--set", "train.steps=100000", "--set", "runtime.workers=1"],
         cwd=tmp_path,
         env=tool_environment(),
         stderr=subprocess.PIPE,
@@ -37,3 +38,5 @@ def test_ctrl_c_ends_a_run_and_leaves_nothing_behind(tmp_path):
     assert (tmp_path / "params.yaml").read_bytes() == params
     (record,) = MlflowClient(f"sqlite:///{tmp_path}/mlflow.db").search_runs(["1"])
     assert record.info.status == "FAILED"
+    (checkpoint,) = (tmp_path / ".capsight/interrupted").iterdir()
+    assert Bundle.load(checkpoint).optimizer_state["updates_done"] >= 2

@@ -19,12 +19,13 @@ from urllib.parse import quote, unquote
 from braceexpand import braceexpand
 
 from capsight.config.sources import is_url
-from capsight.errors import CapsightError
+from capsight.errors import MAY_PASS, CapsightError
 from capsight.limits import MAX_FILES_IN_A_PATTERN, MAX_RECORD_BYTES, TOO_LARGE
 
 _LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__", "$recycle.bin"}
 _VERSION_FIELDS = ("size", "ETag", "etag", "Last-Modified", "LastModified", "mtime", "updated")
 _PIECE = 2**20
+_OFFLINE = "its server cannot be reached"
 
 
 class UnreadableFileError(CapsightError):
@@ -33,7 +34,8 @@ class UnreadableFileError(CapsightError):
         self.name, self.cause = name, cause
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.cause}. Check the path, or fetch the file again."
+        remedy = MAY_PASS if self.cause == _OFFLINE else "Check the path, or fetch the file again."
+        return f"{self.name}: {self.cause}. {remedy}"
 
 
 def is_litter(name: str) -> bool:
@@ -239,7 +241,7 @@ class Location:
         except FileNotFoundError as error:
             # fsspec reports a refused connection as a missing file.
             offline = isinstance(error.__cause__, OSError) and self.fs is not None
-            cause = "its server cannot be reached" if offline else "it does not exist"
+            cause = _OFFLINE if offline else "it does not exist"
             raise UnreadableFileError(str(self), cause) from error
         except Exception as error:
             # Each remote file system has exceptions of its own.

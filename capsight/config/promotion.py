@@ -1,0 +1,41 @@
+"""What a model must show to become the champion."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from capsight.config.base import Section
+
+
+class Gate(Section):
+    at_least: float | None = None
+    at_most: float | None = None
+    tolerance: Annotated[float, Field(ge=0)] | None = None
+    """How much worse than the champion it may be, in the metric's own units."""
+
+    @model_validator(mode="after")
+    def _asks_something(self) -> Self:
+        if (self.at_least, self.at_most, self.tolerance) == (None, None, None):
+            raise ValueError("this gate asks nothing. Give at_least, at_most or tolerance")
+        return self
+
+
+class PromotionConfig(Section):
+    regression: Annotated[float, Field(ge=0)] | None = Field(
+        default=0.02, description="share by which each task's main metric may fall behind"
+    )
+    gates: dict[str, Gate] = Field(
+        default={}, description="eval/TASK/METRIC: {at_least, at_most, tolerance}"
+    )
+
+    @field_validator("gates")
+    @classmethod
+    def _name_evaluation_metrics(cls, gates: dict[str, Gate]) -> dict[str, Gate]:
+        for name in gates:
+            if not name.startswith("eval/") or name.count("/") != 2:
+                raise ValueError(f"{name} is not named as eval/TASK/METRIC. Rename it")
+        return gates
+
+
+def higher_is_better(metric: str) -> bool:
+    return not metric.rpartition("/")[2].startswith("loss")

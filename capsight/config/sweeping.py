@@ -1,0 +1,106 @@
+"""Sweep files, and the trials that they stand for."""
+
+import json
+from collections.abc import Iterator
+from itertools import product
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from pydantic import Field, model_validator
+
+from capsight.config.base import Count, Name, Section, Seed, Text
+from capsight.config.documents import flatten, read_document
+from capsight.config.loading import preset_overrides, validate_as
+from capsight.errors import CapsightError, suggestion
+
+_SHIPPED = Path(__file__).parent / "sweeps"
+
+
+class Range(Section):
+    low: int | float
+    high: int | float
+    log: bool = False
+
+    @model_validator(mode="after")
+    def _is_a_range(self) -> Self:
+        if self.low >= self.high or (self.log and self.low <= 0):
+            raise ValueError("low must be below high, and above 0 for log")
+        return self
+
+
+class Search(Section):
+    trials: Count
+    space: dict[str, Range | tuple[Any, ...]] = Field(min_length=1)
+    seed: Seed = 0
+
+
+class Sweep(Section):
+    name: Name
+    metric: Text | None = None
+    set: dict[str, Any] = Field(default={})
+    presets: tuple[str | tuple[str, ...], ...] = ()
+    grid: dict[str, tuple[Any, ...]] = Field(default={})
+    seeds: tuple[Seed, ...] = ()
+    search: Search | None = None
+
+    @model_validator(mode="after")
+    def _has_trials(self) -> Self:
+        if self.search and (self.presets or self.grid or not self.metric):
+            raise ValueError("a search needs a metric, and takes no presets or grid")
+        if not (self.search or self.presets or self.grid or self.seeds):
+            raise ValueError("this sweep has no trials. Give a grid, presets, seeds or a search")
+        if not all(self.grid.values()):
+            raise ValueError("a list in the grid is empty. Fill or remove it")
+        return self
+
+
+class Trial(NamedTuple):
+    setting: str
+    """What its seeds have in common."""
+    name: str
+    overrides: dict[str, Any]
+
+
+def shipped_sweeps() -> list[str]:
+    return sorted(path.stem for path in _SHIPPED.glob("*.yaml"))
+
+
+def load_sweep(name: str) -> Sweep:
+    """A file, or one that ships with capsight."""
+    path = Path(name)
+    if not path.is_file():
+        if name not in shipped_sweeps():
+            raise CapsightError(
+                f"There is no sweep file {name}. {suggestion(name, shipped_sweeps())}"
+            )
+        path = _SHIPPED / f"{name}.yaml"
+    document = read_document(path, keep_comments=True)
+    document.setdefault("name", path.stem)
+    if isinstance(document.get("grid"), dict):
+        document["grid"] = flatten(document["grid"])
+    return validate_as(Sweep, document, path)
+
+
+def listed_trials(sweep: Sweep) -> Iterator[Trial]:
+    for presets, *values in product(sweep.presets or [()], *sweep.grid.values()):
+        names = [presets] if isinstance(presets, str) else list(presets)
+        yield from seeded(sweep, names, dict(zip(sweep.grid, values, strict=True)))
+
+
+def seeded(sweep: Sweep, presets: list[str], point: dict[str, Any]) -> list[Trial]:
+    """One setting's trials. `set` outranks the presets, and the point outranks both."""
+    layers = (*map(preset_overrides, presets), flatten(sweep.set), point)
+    overrides = {key: value for layer in layers for key, value in layer.items()}
+    parts = [*presets, *(f"{key}={_shown(value)}" for key, value in point.items())]
+    setting = " ".join(parts) or "as it is"
+    if not sweep.seeds:
+        return [Trial(setting, setting, overrides)]
+    return [
+        Trial(setting, f"{setting} seed={n}", overrides | {"train.seed": n}) for n in sweep.seeds
+    ]
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return value if isinstance(value, str) else json.dumps(value)

@@ -1,0 +1,2 @@
+# The published ablation of the pretraining task.
+presets: [[], captioning, token_classification, masked_lm, multilabel_classification]

@@ -1,0 +1,2 @@
+# The published ablation of the head's width.
+presets: [width512, width768, width1024, []]

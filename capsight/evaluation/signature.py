@@ -1,0 +1,25 @@
+"""Names a task's settings and data, so that two scores can be known to compare."""
+
+import hashlib
+
+from capsight.config.tasks import BaseTask, DetectionTask, TransferTask
+from capsight.evaluation.setting import Setting, TaskData
+
+SIGNATURE_FILE = "signature.txt"
+
+
+def signature(task: BaseTask, setting: Setting) -> str:
+    """By the data's content: where it lies does not matter."""
+    data = TaskData(task, setting)
+    digest = hashlib.sha256(
+        task.model_dump_json(exclude={"data": True, "reading": {"images"}}).encode()
+    )
+    is_fitted = isinstance(task, TransferTask | DetectionTask)
+    for part in (data.scored, *([data.fitted()] if is_fitted else [])):
+        shards = part.shards
+        digest.update(ascii(shards.classes).encode())
+        columns = ["digest", "width", "objects"] if shards.has("digest") else ["image"]
+        for column in ("captions", "labels", *columns):
+            for values in shards.column_by_shard(column):
+                digest.update("".join(f"{value!a}\n" for value in values).encode())
+    return digest.hexdigest()[:32]

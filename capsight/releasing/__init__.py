@@ -1,0 +1,1 @@
+"""From many runs to one trusted model: comparison, promotion and lineage."""
