@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test test-team lint install
+.PHONY: run test test-slow lint install
 
 run: install
 	$(BIN)/capsight run
@@ -10,9 +10,9 @@ run: install
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
-test-team: $(VENV)/.installed-dev
+test-slow: $(VENV)/.installed-dev
 	$(BIN)/python -m pip install --editable ".[team]" playwright
-	$(BIN)/pytest -m team $(ARGS)
+	$(BIN)/pytest -m slow $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

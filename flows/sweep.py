@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, Literal
 
 from prefect import State, flow, get_run_logger
 from prefect.states import Failed
@@ -23,6 +23,12 @@ from capsight.workspace.trials import best_trial, by_setting, checked_trials, su
 Outcome = dict[str, Any]
 
 
+class TrialsFailedError(CapsightError):
+    def __init__(self, message: str, results: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.results = results
+
+
 @flow(name="sweep-flow", persist_result=False)
 def sweep_flow(file: str, retries: Retries = 3) -> dict[str, Any] | State[Any]:
     """Runs a sweep's trials. Run again, it skips those that are finished.
@@ -40,7 +46,7 @@ def sweep_flow(file: str, retries: Retries = 3) -> dict[str, Any] | State[Any]:
     if failed := [trial for trial in results["trials"] if "error" in trial]:
         listed = "".join(f"\n  {trial['name']}: {trial['error']}" for trial in failed)
         message = f"{len(failed)} of the trials failed. A new run tries only those.{listed}"
-        return Failed(message=message, data=results)
+        return Failed(message=message, data=TrialsFailedError(message, results))
     return results
 
 
@@ -95,7 +101,9 @@ def _search(sweep: Sweep, attempt: Callable[[Trial], Outcome]) -> list[Outcome]:
         raise CapsightError("A search needs Optuna. Run `pip install optuna`.") from error
     assert sweep.search
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    direction = "maximize" if higher_is_better(sweep.metric or "") else "minimize"
+    direction: Literal["maximize", "minimize"] = (
+        "maximize" if higher_is_better(sweep.metric or "") else "minimize"
+    )
     study = optuna.create_study(
         direction=direction, sampler=optuna.samplers.TPESampler(seed=sweep.search.seed)
     )

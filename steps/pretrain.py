@@ -25,6 +25,7 @@ from capsight.tracking.runs import as_text, live_run
 from capsight.tracking.sources import sources
 from capsight.tracking.store import open_experiment
 from capsight.training.loggers import Progress
+from capsight.training.optimizer import Optimizer
 from capsight.training.starting import (
     continue_from,
     with_per_pixel_statistics,
@@ -32,7 +33,6 @@ from capsight.training.starting import (
 )
 from capsight.training.trainer import Check, Job, train
 from capsight.workspace import checks, layout
-from capsight.workspace.processes import stop_requests
 
 
 def run(config: Config) -> None:
@@ -66,16 +66,12 @@ def run(config: Config) -> None:
     with (
         open_experiment(config.runtime.experiment) as (client, _),
         live_run(client, record) as live,
-        stop_requests() as must_stop,
     ):
         started = time.monotonic()
         loggers = (Progress(job.steps, report), record, live)
-        optimizer = train(job, config.runtime, hardware, loggers, periodic, must_stop)
-        if optimizer.updates_done < job.steps:
-            _leave_checkpoint(
-                replace(bundle, optimizer_state=optimizer.state()), optimizer.updates_done
-            )
-            raise KeyboardInterrupt
+        optimizer = train(
+            job, config.runtime, hardware, loggers, periodic, partial(_leave_checkpoint, bundle)
+        )
         seconds = time.monotonic() - started
         bundle = keeper.load() if keeper else bundle
         state = optimizer.state() if config.train.keep_optimizer else None
@@ -108,10 +104,11 @@ def _checkpoint(bundle: Bundle, last_step: int, step: int) -> dict[str, float]:
     return {}
 
 
-def _leave_checkpoint(bundle: Bundle, step: int) -> None:
+def _leave_checkpoint(bundle: Bundle, optimizer: Optimizer) -> None:
     """Beside any earlier ones, since this run may have started from one of them."""
+    step = optimizer.updates_done
     folder = layout.INTERRUPTED / f"{time.strftime('%Y%m%d-%H%M%S')}-step-{step}"
-    bundle.save(folder)
+    replace(bundle, optimizer_state=optimizer.state()).save(folder)
     report(f"Stopped after step {step}. Its weights and optimiser state are in {folder}.")
 
 

@@ -102,7 +102,7 @@ def postgresql(logs):
         )
         with running(*server, "-k", home, "-F", log=logs / "postgres.log", cwd=home, user=user):
             until(lambda: "ready to accept" in (logs / "postgres.log").read_text())
-            yield f"postgresql://mlflow:{DATABASE_PASSWORD}@127.0.0.1:{port}/postgres"
+            yield f"postgresql+psycopg2://mlflow:{DATABASE_PASSWORD}@127.0.0.1:{port}/postgres"
 
 
 @contextlib.contextmanager
@@ -165,5 +165,5 @@ def mlflow_and_prefect(folder, database, storage):
                     cwd=folder,
                 )
             )
-        until(lambda: call(f"{mlflow}/health") and call(f"{prefect}/api/health"))
+        until(lambda: call(f"{mlflow}/health") and call(f"{prefect}/api/health"), 150)
         yield mlflow, prefect

@@ -22,10 +22,11 @@ def run(arguments: Namespace) -> None:
         print(json.dumps(listed, indent=2) if arguments.json else "\n".join(listed))
         return
     choose_prefect(root)
-    from capsight.flows.sweep import sweep_flow
+    from capsight.flows.sweep import TrialsFailedError, sweep_flow
 
     state = sweep_flow(file, return_state=True)
     results: Any = state.result(raise_on_failure=False)
+    results = results.results if isinstance(results, TrialsFailedError) else results
     if isinstance(results, dict):
         hint = f"\n\nNext: capsight compare --sweep {sweep.name}"
         print(json.dumps(results, indent=2) if arguments.json else summary(results) + hint)

@@ -59,7 +59,7 @@ class Comparison:
     def __init__(self, runs: Sequence[Run]) -> None:
         if not runs:
             raise CapsightError("There are no finished runs to compare. Run `capsight run` first.")
-        self.entries = []
+        self.entries: list[Entry] = []
         for run in {run.info.run_id: run for run in runs}.values():
             version = run.data.tags.get("registered_as", "").rpartition("/")[2]
             name = f"v{version} {run.info.run_name}" if version else str(run.info.run_name)

@@ -30,8 +30,9 @@ def judge(
         gate = gates.get(f"eval/{task}/{metric}")
         if gate is None or gate.tolerance is None:
             allowed = (config.regression or 0) * abs(theirs.get(metric, 0))
+            allowed = allowed if math.isfinite(allowed) else 0.0
             bounds = gate.model_dump() if gate else {}
-            gates[f"eval/{task}/{metric}"] = Gate.model_construct(**bounds | {"tolerance": allowed})
+            gates[f"eval/{task}/{metric}"] = Gate.model_validate(bounds | {"tolerance": allowed})
     return [
         v
         for name, gate in gates.items()

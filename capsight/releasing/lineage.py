@@ -78,7 +78,8 @@ def _commands(facts: dict[str, Any], store: str, folder: str, is_checkpoint: boo
     """Every value is quoted: a registry's tags are other people's text."""
     quoted = shlex.quote
     commands = ["capsight init rebuilt", "cd rebuilt"]
-    if facts["commit"]:
+    is_committed = facts["commit"] and not facts["uncommitted"].startswith("everything")
+    if is_committed:
         commands = [
             f"git clone -- {quoted(facts['repository'] or 'REPOSITORY')} rebuilt",
             f"cd {quoted(f'rebuilt/{folder}'.rstrip('/'))}",
@@ -87,7 +88,7 @@ def _commands(facts: dict[str, Any], store: str, folder: str, is_checkpoint: boo
     fetch = f"capsight lineage {quoted(facts['model'])} --out {_FOLDER}"
     commands.append(f'MLFLOW_TRACKING_URI="${{MLFLOW_TRACKING_URI:-$STORE}}" {fetch} > /dev/null')
     commands.insert(-1, f"STORE={quoted(store)}")
-    commands += [f"git apply {_FOLDER}/{PATCH}"] if facts["patch"] else []
+    commands += [f"git apply {_FOLDER}/{PATCH}"] if facts["patch"] and is_committed else []
     commands.append(f"cp {_FOLDER}/{layout.PARAMS} {layout.PARAMS}")
     # Sums, and so weights, depend on how the work is split between threads.
     threads = re.search(r"(\d+) threads", facts["hardware"] or "")

@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from mlflow.entities import Run
 
 from capsight.bundle import Bundle
-from capsight.markdown import as_markdown, table
+from capsight.markdown import as_markdown
+
+HEADING = "**Model card, written by capsight**"
 
 
 def model_card(
@@ -24,18 +26,20 @@ def model_card(
         "commit": tags.get("mlflow.source.git.commit", "none")[:12],
         "uncommitted": tags.get("git.uncommitted", ""),
     }
-    scores = (
-        table([["", "with its 95% interval"], *results.items()]) if results else "Not evaluated."
+    data = as_markdown(settings.get("data.path", "its data"))
+    # Lists, since MLflow draws tables with no room between their cells.
+    about, scores = (
+        "\n".join(f"- {as_markdown(name)}: {as_markdown(value)}" for name, value in own.items())
+        for own in (facts, results)
     )
-    return f"""\
-{table([["About", ""], *facts.items()])}
-
-**Results**
-
-{scores}
-
-**Use:** `capsight.load("{address}")`. **Rebuild:** `capsight lineage {address}`.
-
-**Limits:** it knows only {as_markdown(settings.get("data.path", "its data"))}, and has that data's
-gaps and biases. It was scored on nothing but the tasks above. The data's licence may bind it.
-"""
+    paragraphs = [
+        HEADING,
+        about,
+        "**Results**, with 95% intervals" if results else "Not evaluated.",
+        scores,
+        f'**Use:** `capsight.load("{address}")`',
+        f"**Rebuild:** `capsight lineage {address}`",
+        f"**Limits:** it knows only {data}, and has that data's gaps and biases. It was scored on "
+        "nothing but the tasks above. The data's licence may bind it.",
+    ]
+    return "\n\n".join(filter(None, paragraphs))

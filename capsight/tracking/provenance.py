@@ -41,6 +41,11 @@ def _git_tags(root: Path) -> dict[str, str]:
         changed = run_tool("git", "diff", "HEAD", "--name-only", "--", ":!dvc.lock", folder=root)
     except CapsightError:
         return {"git.uncommitted": "everything: there is no commit"}
+    if not run_tool("git", "ls-tree", "HEAD", "dvc.yaml", folder=root):
+        return {
+            "mlflow.source.git.commit": commit,
+            "git.uncommitted": "everything in the workspace",
+        }
     uncommitted = ", ".join(changed.splitlines()[:20]) or "nothing"
     return {
         "mlflow.source.git.commit": commit,

@@ -15,6 +15,7 @@ import mlflow
 import pandas as pd
 from mlflow.exceptions import MlflowException
 from mlflow.models import ModelSignature
+from mlflow.models.model import ModelInfo
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 from mlflow.types.schema import Array, DataType
 from PIL import Image
@@ -95,8 +96,8 @@ def _load_pyfunc(data_path: str) -> _Predictor:
     return _Predictor(data_path)
 
 
-def log_bundle(bundle: Path, run_id: str) -> str:
-    """Log the bundle to the run, with the code that reads it. Gives the model's address."""
+def log_bundle(bundle: Path, run_id: str) -> ModelInfo:
+    """Log the bundle to the run, with the code that reads it."""
     model = read_header(bundle).architecture.model
     outputs = Schema([*(_CAPTION if model.writes_captions else []), _EMBEDDING])
     libraries = [*_LIBRARIES, *(["timm"] if is_timm(model.backbone.name) else [])]
@@ -110,7 +111,7 @@ def log_bundle(bundle: Path, run_id: str) -> str:
             code_paths=[str(_copy_package(Path(scratch)))],
             signature=ModelSignature(_INPUTS, outputs, _PARAMETERS),
             pip_requirements=[f"{name}=={version(name).split('+')[0]}" for name in libraries],
-        ).model_uri
+        )
 
 
 def _copy_package(scratch: Path) -> Path:

@@ -17,7 +17,7 @@ from mlflow.models import Model
 from capsight.bundle import Bundle
 from capsight.errors import CapsightError
 from capsight.files import folder_digest
-from capsight.tracking.card import model_card
+from capsight.tracking.card import HEADING, model_card
 from capsight.tracking.pyfunc import log_bundle
 from capsight.tracking.store import open_store
 from capsight.witness import witness
@@ -48,10 +48,13 @@ def register_version(
         if "checkpoint" in tags and "checkpoint" not in version.tags:
             return str(version.version)  # It has been a run's result, with scores of its own.
     else:
-        source = log_bundle(folder, run_id)
+        logged = log_bundle(folder, run_id)
         # Logging a model reopens its run, whose duration should stay that of the training.
         client.set_terminated(run_id, end_time=run.info.end_time)
-        version = client.create_model_version(name, source, run_id, tags={DIGEST_TAG: digest})
+        # A server, unlike a local store, insists on the model's id.
+        version = client.create_model_version(
+            name, logged.model_uri, run_id, {DIGEST_TAG: digest}, model_id=logged.model_id
+        )
 
     bundle, number = Bundle.load(folder), str(version.version)
     wanted = {WITNESS_TAG: version.tags.get(WITNESS_TAG) or json.dumps(witness(bundle)), **tags}
@@ -63,7 +66,7 @@ def register_version(
         if version.tags.get(key) != value:
             client.set_model_version_tag(name, number, key, value)
     # Only ours is replaced: people write descriptions too.
-    if not version.description or version.description.startswith("| About"):
+    if not version.description or version.description.startswith(HEADING):
         card = model_card(address_of(version), bundle, run, results, tags["step"])
         client.update_model_version(name, number, card[:_LONGEST_DESCRIPTION])
     return number

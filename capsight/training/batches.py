@@ -17,6 +17,7 @@ from capsight.data.parallel import usable_cores
 from capsight.data.sampling import ExampleStream
 from capsight.data.transforms import stack_pixels
 from capsight.errors import CapsightError
+from capsight.interrupts import STOP_SIGNALS
 from capsight.models.architecture import Architecture
 from capsight.models.targets import Annotation, Targets, make_targets
 from capsight.training.ranks import ALONE, Rank
@@ -85,7 +86,7 @@ class _Items(Dataset[Any], Generic[Item]):
 
 def _leave_signals_to_the_parent(_: int) -> None:
     """It may want to finish its step. Workers end when it does."""
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
 

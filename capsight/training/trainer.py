@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from capsight.config.optimizer import OptimizerConfig
 from capsight.config.schema import RuntimeConfig, TrainConfig
 from capsight.data.sampling import ExampleStream
 from capsight.errors import CapsightError
+from capsight.interrupts import uninterrupted
 from capsight.models.hardware import Hardware, place
 from capsight.training.batches import TrainingBatches, choose_workers, prefetch
 from capsight.training.execution import executing
@@ -90,9 +92,9 @@ def train(
     hardware: Hardware,
     loggers: Sequence[Logger],
     checks: Sequence[Check] = (),
-    must_stop: Callable[[], bool] = bool,
+    on_interrupt: Callable[[Optimizer], None] | None = None,
 ) -> Optimizer:
-    """Train the job's network in place: to the end, or to the step in which it must stop."""
+    """Train the job's network in place. `on_interrupt` finds it between two updates."""
     device, config, steps = hardware.device, job.train, job.steps
     torch.backends.cudnn.deterministic = config.cudnn_deterministic
     # Benchmarking may pick other kernels on another run, which would undo determinism.
@@ -104,10 +106,16 @@ def train(
     batches = prefetch(job.batch_at, range(first, steps), workers, device)
 
     window = _Window(config.batch_size)
-    with executing(network.get_submodule("visual.cnn"), config), torch.enable_grad():
+    backbone = network.get_submodule("visual.cnn")
+    with (
+        _told_of_interrupts(on_interrupt, optimizer),
+        executing(backbone, config),
+        torch.enable_grad(),
+    ):
         for step, batch in enumerate(batches, start=first + 1):
             passes = [(job.normalize(pixels, device), t.to(device)) for pixels, t, _ in batch]
-            window.add(training_step(network, optimizer, passes, hardware))
+            with uninterrupted():
+                window.add(training_step(network, optimizer, passes, hardware))
 
             metrics: dict[str, float] = {}
             if step % runtime.log_every == 0 or step in (first + 1, steps):
@@ -125,10 +133,20 @@ def train(
                 _require_finite_loss(step, metrics)
             for logger in loggers if metrics else ():
                 logger.log(step, metrics)
-            if must_stop():
-                break
     network.eval()
     return optimizer
+
+
+@contextmanager
+def _told_of_interrupts(
+    listener: Callable[[Optimizer], None] | None, optimizer: Optimizer
+) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        if listener and optimizer.updates_done:
+            listener(optimizer)
+        raise
 
 
 def _optimizer_for(job: Job, hardware: Hardware) -> Optimizer:

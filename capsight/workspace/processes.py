@@ -3,44 +3,31 @@
 import contextlib
 import signal
 import subprocess
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from types import FrameType
 
 import psutil
 
 from capsight.errors import CapsightError
+from capsight.interrupts import STOP_SIGNALS
 from capsight.workspace.environment import tool_environment
 
 _SECONDS_TO_EXIT = 25
-_STOP_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
 
 
 def interrupt_once() -> None:
     """The first request to stop raises KeyboardInterrupt; later ones must not cut the clean-up."""
 
     def interrupt(number: int, frame: FrameType | None) -> None:
-        for other in _STOP_SIGNALS:
+        for other in STOP_SIGNALS:
             signal.signal(other, signal.SIG_IGN)
         raise KeyboardInterrupt
 
-    for number in _STOP_SIGNALS:
+    for number in STOP_SIGNALS:
         # `nohup` ignores hang-ups, and means it.
         if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, interrupt)
-
-
-@contextlib.contextmanager
-def stop_requests() -> Iterator[Callable[[], bool]]:
-    """Requests to stop are noted instead of raised, so that the work can end at a good place."""
-    asked: list[int] = []
-    heeded = [number for number in _STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
-    before = {number: signal.signal(number, lambda n, _: asked.append(n)) for number in heeded}
-    try:
-        yield lambda: bool(asked)
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, signal.SIG_IGN if asked else handler)
 
 
 def run_tool(
@@ -54,15 +41,15 @@ def run_tool(
             env=tool_environment() | dict(environment or {}),
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            encoding="utf-8",
-            errors="replace",
         )
     except FileNotFoundError as error:
         raise CapsightError(f"{command[0]} was not found. Install it.") from error
+    # Not in text mode, which would change a patch's line endings.
+    output, errors = (stream.decode(errors="replace") for stream in (done.stdout, done.stderr))
     if done.returncode:
-        said = "\n".join((done.stdout + done.stderr).strip().splitlines()[-8:])
+        said = "\n".join((output + errors).strip().splitlines()[-8:])
         raise CapsightError(f"`{' '.join(command)}` failed in {folder}:\n{said}")
-    return done.stdout if whole else done.stdout.strip()
+    return output if whole else output.strip()
 
 
 def stop_with_descendants(*children: subprocess.Popen[bytes] | subprocess.Popen[str]) -> None:

@@ -23,7 +23,7 @@ from capsight.bundle import Bundle
 from support import TINY, set_flags, sh
 from team_servers import SECRETS, call, free_ports, program, running, until
 
-pytestmark = [pytest.mark.team, pytest.mark.pipeline, pytest.mark.xdist_group("team")]
+pytestmark = [pytest.mark.slow, pytest.mark.pipeline, pytest.mark.xdist_group("team")]
 SETTINGS = TINY | {
     "generate.scenes": {"train_images": 1000, "val_images": 40},
     "train": {"steps": 150, "batch_size": 16},
@@ -124,6 +124,9 @@ def test_a_sweep_outlives_a_failed_trial_and_skips_what_is_finished(team):
     again = json.loads(team.command("capsight", "sweep", "rates.yaml", "--json").stdout)
     assert ([trial["skipped"] for trial in again["trials"]], again["best"]) == ([True, True], GOOD)
     assert len(team.client.search_runs(["1"])) == 4
+    (team.root / "failing.yaml").write_text("grid: {data.path: [absent]}")
+    failed = team.command("capsight", "sweep", "failing.yaml", "--json", succeeds=False)
+    assert "does not exist" in json.loads(failed.stdout)["trials"][0]["error"]
 
 
 def test_compare_promote_refuse_and_roll_back(team):
@@ -188,14 +191,27 @@ def test_chromium_shows_the_pages(team, tmp_path):
         browser = playwright.chromium.launch(executable_path=program("chromium"), args=offline)
         for name, (url, text) in pages.items():
             page = browser.new_page(
-                viewport={"width": 1280, "height": 1400 if "compar" in name else 900}
+                viewport={
+                    "width": 1700 if "mlflow" in name else 1280,
+                    "height": 1400 if "compar" in name else 900,
+                }
             )
             page.goto(url)
             try:
                 page.get_by_text(text).first.wait_for(timeout=90_000)
+                if name == "mlflow_compare":
+                    page.get_by_text("Show diff only").first.click()
+                    page.get_by_role("combobox").nth(1).click()
+                    page.keyboard.press("Backspace")
+                    page.keyboard.type("eval/captions/cider_d")
+                    page.keyboard.press("Enter")
+                    page.get_by_text("Comparing 2 Runs").click()
                 page.wait_for_timeout(3000)  # For the plots.
             finally:
-                page.screenshot(path=folder / f"{name}.png")
+                page.screenshot(
+                    path=folder / f"{name}.png",
+                    clip={"x": 0, "y": 0, "width": 1370, "height": 1400},
+                )
             assert not any(secret in page.content() for secret in SECRETS)
             page.close()
 

@@ -84,9 +84,9 @@ def test_the_deployment_runs_each_stage_as_a_task(up, tmp_path):
 def test_the_environment_points_a_run_at_other_servers(up, monkeypatch, tmp_path):
     store = up.mlflow.removesuffix("/api/2.0/mlflow")
     servers = {"MLFLOW_TRACKING_URI": store, "PREFECT_API_URL": up.api}
-    done = sh("capsight", "run", "--json", "--set", "train.steps=4", cwd=up.root, env=servers)
+    done = sh("capsight", "run", "--json", "--set", "train.steps=3", cwd=up.root, env=servers)
     results = json.loads(done.stdout)
-    assert (results["store"], results["version"]) == (store, 1)
+    assert (results["store"], results["version"]) == (store, 2)
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", store)

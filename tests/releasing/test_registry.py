@@ -44,7 +44,7 @@ for name, overrides in json.loads(sys.argv[1]).items():
 def workspace(tmp_path_factory):
     root = tmp_path_factory.mktemp("a registry", numbered=False)
     sh("capsight", "init", *set_flags(TINY | {"evaluate.shapes": None}), cwd=root)
-    (root / "notes.txt").write_text("as committed\n")
+    (root / "notes.txt").write_bytes(b"as committed\r\n")
     commit_all(root)
     (root / "notes.txt").write_text("as trained, with a-secret-value  \n\n")
     runs = {

@@ -1,4 +1,6 @@
 import copy
+import itertools
+import signal
 from dataclasses import replace
 
 import numpy as np
@@ -32,7 +34,7 @@ def shards(corpus):
     return Shards(corpus.folder / "classes", "test")
 
 
-def trained(shards, *changes, start=None, watch=None, device="cpu"):
+def trained(shards, *changes, start=None, watch=None, device="cpu", on_interrupt=None):
     config = config_from_presets(["resnet20"], SHORT, *changes)
     bundle, curves = Bundle.untrained(config, None, shards.classes), Curves()
     if start:
@@ -45,7 +47,9 @@ def trained(shards, *changes, start=None, watch=None, device="cpu"):
     )
     if watch:
         watch(bundle.network)
-    optimizer = train(job, config.runtime, choose_hardware(device, "fp32"), [curves])
+    optimizer = train(
+        job, config.runtime, choose_hardware(device, "fp32"), [curves], (), on_interrupt
+    )
     return replace(bundle, optimizer_state=optimizer.state()), curves, job
 
 
@@ -145,14 +149,21 @@ def test_recomputing_stores_less_and_changes_nothing(shards):
     assert less < more / 2
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_compiled_backbone_trains_alike(shards, device):
+@pytest.mark.parametrize(
+    ("device", "backend"),
+    [
+        ("cpu", "aot_eager"),  # The same graph, without a minute in the C++ compiler.
+        pytest.param("cpu", None, marks=pytest.mark.slow),
+        pytest.param("cuda", None, marks=pytest.mark.gpu),
+    ],
+)
+def test_a_compiled_backbone_trains_alike(shards, device, backend):
     small = {"model.backbone.name": "narrow_resnet8", "images.resolution": 32, "train.steps": 2}
     both = {"train": {"compile": True, "recompute": True}}
+    torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
-    plain, compiled = (
-        trained(shards, small, change, device=device)[0].network for change in ({}, both)
-    )
+    with torch.compiler.set_stance(force_backend=backend):
+        plain, compiled = (trained(shards, small, c, device=device)[0].network for c in ({}, both))
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] >= 1
     torch.testing.assert_close(compiled.state_dict(), plain.state_dict(), atol=2e-3, rtol=1e-2)
 
@@ -186,3 +197,22 @@ def test_a_padded_crop_shifts_by_up_to_the_padding():
     assert {view.getbbox()[:2] for view in views} == {
         (x, y) for x in range(14, 19) for y in range(14, 19)
     }
+
+
+def test_an_interrupt_in_the_middle_of_a_step_lets_it_finish(shards):
+    def interrupt_at_the_second_step(network):
+        calls = itertools.count(1)
+        network.backbone.register_forward_hook(
+            lambda *_: signal.raise_signal(signal.SIGINT) if next(calls) == 2 else None
+        )
+
+    states = []
+    with pytest.raises(KeyboardInterrupt):
+        trained(
+            shards,
+            watch=interrupt_at_the_second_step,
+            on_interrupt=lambda o: states.append(o.state()),
+        )
+    torch.testing.assert_close(
+        states, [trained(shards, {"train.steps": 2})[0].optimizer_state], rtol=0, atol=0
+    )

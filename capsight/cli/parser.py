@@ -1,0 +1,210 @@
+"""The commands and their flags. Nothing heavy is imported, so that --help answers at once."""
+
+from argparse import ArgumentParser
+from typing import Any
+
+from capsight import __version__
+
+STAGES = (
+    "generate",
+    "survey",
+    "prepare",
+    "vocabulary",
+    "tokenize",
+    "pretrain",
+    "evaluate",
+    "register",
+)
+_DATASET = "a file, a folder, a pattern such as 'part-{000..099}.tar', or a URL"
+_FORMATS = (
+    "coco, karpathy, flickr, csv, jsonl, parquet, webdataset, sidecars, class_folders, "
+    "coco_instances, lvis, voc, inaturalist, cifar10, sequence_files"
+)
+
+
+Commands = Any
+"""argparse has no public name for what `add_subparsers` gives."""
+
+
+def build_parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        prog="capsight", description="Turn captioned images into a traceable vision backbone."
+    )
+    parser.add_argument("--version", action="version", version=f"capsight {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    _data_commands(commands)
+    _workspace_commands(commands)
+    _model_commands(commands)
+    _release_commands(commands)
+    return parser
+
+
+def _data_commands(commands: Commands) -> None:
+    inspect = _command(
+        commands, "inspect", "read a dataset as prepare would, and say what is in it"
+    )
+    inspect.add_argument("path", metavar="PATH", help=_DATASET)
+    _add_source(inspect)
+    _add_set(inspect, "a value of the section data, such as data.validation_share=0.2")
+    _add_json(inspect)
+
+    download = _command(commands, "download", "fetch, verify and unpack a public dataset")
+    download.add_argument("dataset", metavar="NAME", help="coco2017, voc2007 or cifar10")
+    download.add_argument("--out", metavar="DIR", help="default: data/NAME")
+    download.add_argument("--mirror", metavar="URL", help="a folder that serves the same archives")
+    download.add_argument("--checksums", metavar="FILE", help="the mirror's own, as from sha256sum")
+    _add_json(download)
+
+
+def _workspace_commands(commands: Commands) -> None:
+    init = _command(commands, "init", "make a workspace with git, DVC and the three YAML files")
+    init.add_argument("folder", nargs="?", default=".", metavar="DIR", help="default: here")
+    init.add_argument(
+        "--preset",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="scenes (the default), small (the default with --data), flickr8k, coco, resnet20, "
+        "resnet50_imagenet or vgg; "
+        "give it again to add an ablation, such as masked_lm",
+    )
+    init.add_argument("--data", metavar="PATH", help=_DATASET)
+    _add_source(init)
+    init.add_argument("--probe", metavar="PATH", help="labelled images for the linear probe")
+    init.add_argument(
+        "--config", metavar="YAML", help="an original VirTex config, or a params.yaml"
+    )
+    init.add_argument("--start-from", metavar="MODEL", help="fine-tune this bundle or version")
+    _add_set(init, "write this value to params.yaml")
+
+    run = _command(commands, "run", "run the pretrain flow in this workspace")
+    _add_set(run, "change a value of params.yaml for this run only")
+    _add_json(run)
+
+    up = _command(commands, "up", "start Prefect, the deployments and the MLflow UI, until Ctrl-C")
+    up.add_argument("--prefect-port", type=int, metavar="PORT", help="default: 4200 if it is free")
+    up.add_argument("--mlflow-port", type=int, metavar="PORT", help="default: 5000 if it is free")
+
+    stage = _command(commands, "stage", "run one stage, as dvc.yaml does")
+    stage.add_argument("name", choices=STAGES)
+    stage.add_argument("task", nargs="?", default="", help="for evaluate")
+
+
+def _model_commands(commands: Commands) -> None:
+    caption = _command(commands, "caption", "caption images")
+    _add_model(caption, images=True)
+    method = caption.add_mutually_exclusive_group()
+    method.add_argument("--beam-size", type=int, default=5, metavar="N", help="default: 5")
+    method.add_argument("--nucleus-size", type=float, metavar="P", help="sample instead, e.g. 0.9")
+    caption.add_argument("--seed", type=int, default=0, help="of the sampling")
+    caption.add_argument("--prompt", default="", metavar="TEXT", help="the captions' first words")
+    caption.add_argument("--max-steps", type=int, metavar="N", help="most tokens to write")
+    caption.add_argument("--attention", metavar="DIR", help="draw where each word looked")
+    _add_json(caption)
+
+    embed = _command(commands, "embed", "write pooled features, in the order given")
+    _add_model(embed, images=True)
+    embed.add_argument("--out", required=True, metavar="FILE.npy")
+    _add_json(embed)
+
+    evaluate = _command(
+        commands, "evaluate", "run evaluation tasks on any models, and print one table"
+    )
+    evaluate.add_argument(
+        "models", nargs="+", metavar="MODEL", help="bundles or models:/ addresses"
+    )
+    evaluate.add_argument("--tasks", metavar="YAML", help="default: this workspace's params.yaml")
+    evaluate.add_argument(
+        "--task", action="append", default=[], metavar="NAME", help="only this one"
+    )
+    evaluate.add_argument("--untrained", action="store_true", help="add the first model, untrained")
+    evaluate.add_argument("--out", metavar="DIR", help="keep plots, predictions and the table here")
+    evaluate.add_argument("--cache", metavar="DIR", help="for prepared data and features")
+    _add_set(evaluate, "change or add a task, as in 'evaluate.NAME={kind: knn, data: PATH}'")
+    _add_json(evaluate)
+
+    bring = _command(
+        commands, "import", "make a bundle from original VirTex, torchvision or timm weights"
+    )
+    bring.set_defaults(command="import_")
+    bring.add_argument("checkpoint", metavar="CHECKPOINT")
+    bring.add_argument("--out", required=True, metavar="DIR")
+    bring.add_argument("--config", metavar="YAML", help="default: read from the weights' shapes")
+    bring.add_argument("--tokenizer", metavar="FILE", help="the SentencePiece model")
+    _add_set(bring, "what the weights cannot say, such as model.backbone.name=timm/NAME")
+    _add_json(bring)
+
+    export = _command(commands, "export", "write a model for another library")
+    _add_model(export, images=False)
+    export.add_argument(
+        "--format", required=True, choices=("torchvision", "detectron2", "virtex", "onnx")
+    )
+    export.add_argument("--out", required=True, metavar="PATH")
+    _add_json(export)
+
+
+def _release_commands(commands: Commands) -> None:
+    sweep = _command(commands, "sweep", "run a sweep's trials, skipping those that are finished")
+    sweep.add_argument(
+        "file", metavar="FILE", help="or objectives, widths, depths, backbones, data_efficiency"
+    )
+    sweep.add_argument("--dry-run", action="store_true", help="check and list the trials")
+    _add_json(sweep)
+
+    compare = _command(commands, "compare", "show what differs between runs, and write a report")
+    compare.add_argument(
+        "runs", nargs="*", metavar="RUN", help="addresses or run ids; default: the newest six"
+    )
+    compare.add_argument("--sweep", metavar="NAME", help="its finished trials")
+    compare.add_argument("--out", default="comparison.html", metavar="FILE.html")
+    _add_json(compare)
+
+    promote = _command(
+        commands, "promote", "make a version the champion, if the gates in params.yaml hold"
+    )
+    promote.add_argument("model", nargs="?", metavar="MODEL", help="default: the candidate")
+    promote.add_argument("--dry-run", action="store_true", help="judge it, and change nothing")
+    promote.add_argument("--force", action="store_true", help="whatever its metrics")
+    promote.add_argument("--reason", metavar="TEXT", help="why it is forced")
+    _add_json(promote)
+
+    rollback = _command(commands, "rollback", "go back to the champion before this one")
+    rollback.add_argument("name", nargs="?", metavar="NAME", help="default: registry.name")
+    rollback.add_argument("--reason", metavar="TEXT", help="for the audit trail")
+    _add_json(rollback)
+
+    lineage = _command(
+        commands, "lineage", "say what a version was made from, and how to rebuild it"
+    )
+    lineage.add_argument(
+        "model", metavar="MODEL", help="models:/NAME@ALIAS or models:/NAME/VERSION"
+    )
+    lineage.add_argument("--out", metavar="DIR", help="write its params.yaml, patch and packages")
+    _add_json(lineage)
+
+
+def _command(commands: Commands, name: str, summary: str) -> ArgumentParser:
+    return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+
+def _add_set(to: ArgumentParser, effect: str) -> None:
+    to.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help=effect)
+
+
+def _add_json(to: ArgumentParser) -> None:
+    to.add_argument("--json", action="store_true", help="print one JSON document")
+
+
+def _add_source(to: ArgumentParser) -> None:
+    to.add_argument("--images", metavar="DIR", help="the images' folder, if it lies elsewhere")
+    to.add_argument("--format", metavar="NAME", help=f"if not recognised: {_FORMATS}")
+    to.add_argument("--encoding", metavar="NAME", help="if not Unicode or Windows-1252")
+    for role in ("image", "caption", "split"):
+        to.add_argument(f"--{role}-column", metavar="NAME", help="if it has no usual name")
+
+
+def _add_model(to: ArgumentParser, images: bool) -> None:
+    to.add_argument("model", metavar="MODEL", help="a bundle folder, or models:/NAME@ALIAS")
+    if images:
+        to.add_argument("images", nargs="+", metavar="IMAGE", help="files and folders")
+        to.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
