@@ -2,7 +2,7 @@
 
 python benchmarks/baselines.py DATA OUT
 
-DATA holds flickr8k/, cifar10.tar.gz and coco/. Run again, it redoes only what is stale.
+DATA holds flickr8k/ and cifar10.tar.gz. Run again, it redoes only what is stale.
 """
 
 import argparse
@@ -32,7 +32,6 @@ def tasks(data: Path) -> dict[str, dict[str, object]]:
         "cifar10_probe_sgd": probe | {"rates": [0.003, 0.01, 0.03, 0.1, 0.3, 1.0]},
         "cifar10_knn": {"kind": "knn", **cifar},
         "cifar10_low_shot": {"kind": "low_shot", **cifar},
-        "coco_svm": {"kind": "svm", "data": str(data / "coco")},
         "flickr8k_retrieval": {"kind": "retrieval", "data": str(data / "flickr8k")},
     }
 

@@ -76,10 +76,14 @@ def address_of(version: ModelVersion) -> str:
     return f"models:/{version.name}/{version.version}"
 
 
-def find_version(client: MlflowClient, address: str) -> ModelVersion:
-    match = _ADDRESS.fullmatch(address)
-    if not match:
+def _parsed(address: str) -> re.Match[str]:
+    if not (match := _ADDRESS.fullmatch(address)):
         raise CapsightError(f"{address}: expected models:/NAME@ALIAS or models:/NAME/VERSION.")
+    return match
+
+
+def find_version(client: MlflowClient, address: str) -> ModelVersion:
+    match = _parsed(address)
     try:
         if match["alias"]:
             return client.get_model_version_by_alias(match["name"], match["alias"])
@@ -119,5 +123,6 @@ def fetched_bundle(client: MlflowClient, version: ModelVersion) -> Iterator[Path
 
 @contextmanager
 def downloaded_bundle(address: str) -> Iterator[Path]:
+    _parsed(address)  # Its fault is worth telling even where there is no store.
     with open_store() as client, fetched_bundle(client, find_version(client, address)) as folder:
         yield folder

@@ -11,7 +11,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from capsight.evaluation.scores import classifiers
-from capsight.evaluation.scores.bootstrap import mean_with_interval
+from capsight.evaluation.scores.bootstrap import mean_with_interval, with_interval
 from capsight.evaluation.scores.classes import best_five, class_metrics
 from capsight.evaluation.scores.classifiers import Labelled
 from capsight.evaluation.scores.svm import average_precision
@@ -113,3 +113,14 @@ def test_top_five_and_results_by_class(tmp_path):
     first, second, *_ = json.loads((tmp_path / "per_class.json").read_text())
     assert first == {"class": "$\\frac{", "images": 2, "top1": 1, "precision": 0.5}
     assert (second["top1"], (tmp_path / "confusion.png").exists()) == (None, True)
+
+
+def test_the_interval_of_many_rare_classes_holds_their_mean_precision():
+    random = np.random.default_rng(0)
+    each = [average_precision(np.arange(50) == n % 50, random.random(50)) for n in range(300)]
+
+    def mean(weights):
+        return np.nanmean([precision(weights) for precision in each])
+
+    plain, moved = (with_interval("map", mean, 50, 40, is_biased) for is_biased in (False, True))
+    assert moved["map_low"] < moved["map"] < moved["map_high"] < plain["map_high"]

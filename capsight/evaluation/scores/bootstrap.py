@@ -10,15 +10,25 @@ Weights = NDArray[np.int64]
 
 
 def with_interval(
-    name: str, statistic: Callable[[Weights], float], images: int, draws: int = 1000
+    name: str,
+    statistic: Callable[[Weights], float],
+    images: int,
+    draws: int = 1000,
+    is_biased: bool = False,
 ) -> dict[str, float]:
-    """`statistic` takes how often each image was drawn."""
+    """`statistic` takes how often each image was drawn.
+
+    Resampling raises the average precision of rare classes, so such a share's interval is moved
+    back onto its value.
+    """
     random = np.random.default_rng(0)
     counts = (
         np.bincount(random.integers(images, size=images), minlength=images) for _ in range(draws)
     )
-    low, high = np.nanquantile([statistic(drawn) for drawn in counts], [0.025, 0.975])
-    value = statistic(np.ones(images, np.int64))
+    drawn, value = [statistic(own) for own in counts], statistic(np.ones(images, np.int64))
+    low, middle, high = np.nanquantile(drawn, [0.025, 0.5, 0.975])
+    if is_biased:
+        low, high = np.clip([low + value - middle, high + value - middle], 0, 1)
     return {name: float(value), f"{name}_low": float(low), f"{name}_high": float(high)}
 
 

@@ -163,7 +163,7 @@ class Svm(_Frozen[SvmTask]):
             each = np.array([precision(weights * counted) for precision, counted in judged])
             return float(each[~np.isnan(each)].mean()) if not np.isnan(each).all() else np.nan
 
-        return with_interval("map", mean, len(queries), draws=200)
+        return with_interval("map", mean, len(queries), draws=200, is_biased=True)
 
     def _presence(self, part: Part) -> Any:
         """(images, classes): 1 if it is there, -1 if only as difficult objects, else 0."""
