@@ -9,6 +9,7 @@ import socket
 import subprocess
 import tempfile
 import time
+import urllib.error
 import urllib.request
 
 from capsight.workspace.environment import tool_environment
@@ -42,8 +43,16 @@ def until(condition, seconds=300):
 def call(url, body=None):
     data = None if body is None else json.dumps(body).encode()
     request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
-    with urllib.request.urlopen(request, timeout=60) as response:
-        text = response.read()
+    for tries_left in reversed(range(10)):
+        try:
+            with urllib.request.urlopen(request, timeout=60) as response:
+                text = response.read()
+            break
+        except urllib.error.HTTPError as error:
+            # Prefect's answer while its SQLite database is busy; its own client tries again too.
+            if error.code != 503 or not tries_left:
+                raise
+            time.sleep(1)
     return json.loads(text) if text.startswith((b"{", b"[")) else text
 
 

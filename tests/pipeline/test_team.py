@@ -210,7 +210,7 @@ def test_chromium_shows_the_pages(team, tmp_path):
             finally:
                 page.screenshot(
                     path=folder / f"{name}.png",
-                    clip={"x": 0, "y": 0, "width": 1370, "height": 1400},
+                    clip={"x": 0, "y": 0, "width": 1266, "height": 1400},
                 )
             assert not any(secret in page.content() for secret in SECRETS)
             page.close()
