@@ -199,7 +199,11 @@ def test_a_padded_crop_shifts_by_up_to_the_padding():
     }
 
 
-def test_an_interrupt_in_the_middle_of_a_step_lets_it_finish(shards):
+def test_an_interrupt_in_the_middle_of_a_step_lets_it_finish(shards, request):
+    # A shell starts its background jobs with SIGINT ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def interrupt_at_the_second_step(network):
         calls = itertools.count(1)
         network.backbone.register_forward_hook(
