@@ -1,4 +1,4 @@
-"""Short runs on real images, which show that VGG and Mask R-CNN learn.
+"""Short runs on real images, to see whether VGG and Mask R-CNN learn.
 
 python benchmarks/learning.py {vgg,mask_rcnn} DATA OUT
 """
