@@ -103,6 +103,7 @@ train:
   precision: auto               # auto, fp32, bf16 or fp16
   cudnn_deterministic: false
   cudnn_benchmark: true
+  sync_batch_norm: false        # over the passes of all ranks
   single_caption: false         # one fixed caption per image
   percentage: 100.0             # of the training images
   pooling:
@@ -156,7 +157,19 @@ promotion:
 # Changing these reruns nothing.
 runtime:
   device: auto                  # auto, cpu or cuda
+  devices: 1                    # ranks that share each batch, or all
+  shard_optimizer: false        # each rank holds a part of its state
+  rank_timeout_minutes: 30.0    # for a rank that hangs
+  ray:
+    enabled: false              # prepare and train on Ray
+    address: null               # null: RAY_ADDRESS, or this machine
+    restarts: 3                 # after a worker is lost
   workers: null                 # null: from the cores
+  resume:
+    every_seconds: 15.0         # between checkpoints, at most
+    every_steps: null
+    keep: 3                     # the newest so many
+  time_limit_minutes: null      # then training checkpoints and stops
   log_every: 50                 # steps
   validate_every: 200           # steps
   eval_batch_size: 64

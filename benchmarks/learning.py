@@ -32,7 +32,7 @@ def vgg(data: Path, out: Path) -> str:
         (folder / "test_batch.bin").write_bytes(b"".join(records["test"]))
         for part in range(5):
             (folder / f"data_batch_{part + 1}.bin").write_bytes(b"".join(records["train"][part::5]))
-    trained(out / "vgg", "vgg", folder, {"train.steps": 200, "data.validation_share": 0.01})
+    trained(out / "vgg", "vgg", folder, {"train.steps": 1500, "data.validation_share": 0.01})
     return (out / "vgg/artifacts/evaluation/test.json").read_text()
 
 

@@ -1,12 +1,11 @@
 """A bundle: weights, architecture, tokenizer and preprocessing, loadable with nothing else."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pydantic import ValidationError
-from safetensors.torch import save_file
 from torch import Tensor
 
 from capsight.config.base import Section
@@ -18,7 +17,12 @@ from capsight.files import read_versioned, write_json
 from capsight.models.architecture import Architecture
 from capsight.models.backbones import IMAGENET, PixelStatistics
 from capsight.models.network import Network, build_network
-from capsight.models.weights import load_strictly, read_safetensors, save_weights
+from capsight.models.weights import (
+    distinct_weights,
+    load_strictly,
+    read_safetensors,
+    write_safetensors,
+)
 
 FORMAT_VERSION = 2
 _HEADER, _WEIGHTS = "bundle.json", "weights.safetensors"
@@ -93,14 +97,14 @@ class Bundle:
             )
         return self.tokenizer
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, weights: Mapping[str, Tensor] | None = None) -> None:
         """The header goes last: a folder without it is not taken for a bundle."""
         folder.mkdir(parents=True, exist_ok=True)
-        save_weights(self.network, folder / _WEIGHTS)
+        write_safetensors(weights or distinct_weights(self.network), folder / _WEIGHTS)
         if self.tokenizer:
             self.tokenizer.save(folder)
         if self.optimizer_state:
-            save_file(self.optimizer_state, folder / _OPTIMIZER)
+            write_safetensors(self.optimizer_state, folder / _OPTIMIZER)
         header = Header(
             format_version=FORMAT_VERSION,
             architecture=self.network.architecture,

@@ -1,8 +1,10 @@
 """The one exception that users see."""
 
 import difflib
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 ERROR_PREFIX = "error: "
 MAY_PASS = "This may pass."
@@ -12,6 +14,22 @@ _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 class CapsightError(Exception):
     """Something the user can put right. The message names the place, cause and remedy."""
+
+
+class Paused(CapsightError):
+    """The run stopped as it was told to, and can go on."""
+
+
+@contextmanager
+def explained_os_error() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None or isinstance(error, BrokenPipeError):
+            raise
+        place = f"{error.filename}: " if error.filename else ""
+        remedy = "Check the path, its permissions and the free disk space."
+        raise CapsightError(f"{place}{os.strerror(error.errno)}. {remedy}") from error
 
 
 def suggestion(wrong: str, choices: Iterable[str]) -> str:

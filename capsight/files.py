@@ -3,6 +3,9 @@
 import hashlib
 import json
 import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +13,21 @@ from capsight.charsets import decode
 from capsight.errors import CapsightError
 
 
-def read_bytes(path: Path) -> bytes:
+class NewerFormatError(CapsightError):
+    """The file is sound, but this release cannot read it."""
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
     try:
-        return path.read_bytes()
+        yield
     except OSError as error:
         raise CapsightError(f"{path}: {error.strerror}. Check the path.") from error
+
+
+def read_bytes(path: Path) -> bytes:
+    with _explained(path):
+        return path.read_bytes()
 
 
 def read_text(path: Path) -> str:
@@ -45,7 +58,7 @@ def read_versioned(path: Path, newest_version: int) -> dict[str, Any]:
     if not isinstance(version, int):
         raise CapsightError(f"{path}: no format_version, so capsight did not write this file.")
     if version > newest_version:
-        raise CapsightError(
+        raise NewerFormatError(
             f"{path}: format version {version} is newer than this capsight reads "
             f"({newest_version}). Upgrade capsight."
         )
@@ -68,7 +81,31 @@ def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
 
 
 def file_digest(path: Path) -> str:
-    return hashlib.sha256(read_bytes(path)).hexdigest()
+    with _explained(path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def flush_to_disk(*paths: Path) -> None:
+    """So that they outlast a power cut. A folder's own flush is of its list of names."""
+    for path in paths if os.name == "posix" else ():
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def link_or_copy(folder: Path, to: Path) -> None:
+    """For files that are never changed in place."""
+
+    def link(source: str, target: str) -> None:
+        try:
+            os.link(source, target)
+        except OSError:
+            shutil.copy(source, target)
+
+    shutil.rmtree(to, ignore_errors=True)
+    shutil.copytree(folder, to, copy_function=link)
 
 
 def folder_digest(folder: Path) -> str:

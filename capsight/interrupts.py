@@ -1,16 +1,37 @@
-"""Keeps a request to stop from landing in the middle of an update."""
+"""Requests to stop: heard once, and never in the middle of an update."""
 
+import os
 import signal
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 
 STOP_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
 
 
+def interrupt_once() -> None:
+    """The first request to stop raises KeyboardInterrupt; later ones must not cut the clean-up."""
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        ignore_interrupts()
+        raise KeyboardInterrupt
+
+    for number in STOP_SIGNALS:
+        # `nohup` ignores hang-ups, and means it.
+        if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, interrupt)
+
+
+def ignore_interrupts() -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
 @contextmanager
-def uninterrupted() -> Iterator[None]:
-    """A signal that arrives meanwhile is delivered afterwards."""
+def uninterrupted() -> Iterator[list[int]]:
+    """Signals that arrive meanwhile are listed, and the first is delivered afterwards."""
     arrived: list[int] = []
     heeded = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else []
     before = {
@@ -19,9 +40,20 @@ def uninterrupted() -> Iterator[None]:
         if callable(signal.getsignal(number))
     }
     try:
-        yield
+        yield arrived
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
     if arrived:
         signal.raise_signal(arrived[0])
+
+
+def when_the_parent_ends(parent: int, act: Callable[[], object]) -> None:
+    """Even if it is killed, and so can tell nobody."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        act()
+
+    threading.Thread(target=watch, daemon=True).start()

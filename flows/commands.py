@@ -1,5 +1,6 @@
 """Runs a command as a task. In a subprocess: forking loader workers inside a task can deadlock."""
 
+import re
 import subprocess
 import tempfile
 import time
@@ -13,6 +14,7 @@ from prefect.cache_policies import NO_CACHE
 from prefect.states import Completed, Failed
 
 from capsight.errors import ERROR_PREFIX, MAY_PASS, CapsightError
+from capsight.workspace.dvc_locks import RWLOCK, clear_stale_lock
 from capsight.workspace.environment import tool_environment, without_secrets
 from capsight.workspace.processes import stop_with_descendants
 
@@ -24,6 +26,13 @@ _DVC_ADVICE = (
     "Use `dvc",
 )
 _PASSING_FAULTS = (MAY_PASS, "Unable to acquire lock", "is busy, it is being blocked by")
+_SIGKILL = 9
+# The second is how a shell tells of it.
+_STAGE_KILLED = re.compile(r"^ERROR: failed to reproduce .* exited with (-9|137)$")
+_KILLED = (
+    f"It was killed. {MAY_PASS} If memory ran out, lower train.micro_batch_size or "
+    "runtime.workers; `capsight doctor` says how much a run needs."
+)
 _FIRST_WAIT_SECONDS, _WAIT_GROWTH = 5, 4
 
 
@@ -63,6 +72,8 @@ def _command(
 ) -> State[Any]:
     """Its output is the task's log, but with `has_result` its standard output is the result."""
     logger, last_lines = get_run_logger(), deque[str](maxlen=200)
+    if clear_stale_lock(root):
+        logger.warning("Removed %s, which a crash had left.", RWLOCK)
     with tempfile.TemporaryFile("w+", encoding="utf-8") as result:
         child = subprocess.Popen(
             arguments,
@@ -86,7 +97,8 @@ def _command(
         output = result.read()
     # A refused promotion exits 1, and has a result all the same.
     if failed and not output:
-        return Failed(message=_cause(list(last_lines)))
+        was_killed = failed == -_SIGKILL or any(map(_STAGE_KILLED.search, last_lines))
+        return Failed(message=_KILLED if was_killed else _cause(list(last_lines)))
     return Completed(data=output)
 
 

@@ -1,8 +1,11 @@
 """Strict loading and saving of weights, with tied tensors stored once."""
 
+import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
@@ -43,8 +46,21 @@ def load_strictly(module: nn.Module, weights: Mapping[str, Tensor], source: str 
         tensor.copy_(weights[name])
 
 
-def save_weights(module: nn.Module, path: Path) -> None:
-    save_file({name: t.cpu().contiguous() for name, t in distinct_weights(module).items()}, path)
+def host_copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+
+
+def host_copies(module: nn.Module) -> dict[str, Tensor]:
+    return {name: host_copy(tensor) for name, tensor in distinct_weights(module).items()}
+
+
+def write_safetensors(tensors: Mapping[str, Tensor], path: Path) -> None:
+    try:
+        save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, path)
+    except SafetensorError as error:
+        if not (code := re.search(r"os error (\d+)", str(error))):
+            raise
+        raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from error
 
 
 def read_safetensors(path: Path) -> dict[str, Tensor]:

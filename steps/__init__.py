@@ -1,11 +1,6 @@
 """One thin module per DVC stage. Each has `run(config)`, and runs in the workspace's root."""
 
-import sys
 from pathlib import Path
-
-
-def report(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
 
 
 def leave_empty(output: Path) -> None:

@@ -10,7 +10,7 @@ from capsight.evaluation.setting import Setting
 from capsight.evaluation.signature import SIGNATURE_FILE, signature
 from capsight.files import write_json
 from capsight.models.hardware import choose_hardware
-from capsight.steps import report
+from capsight.terminal import report
 from capsight.workspace import layout
 
 

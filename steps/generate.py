@@ -4,7 +4,7 @@ from pathlib import Path
 
 from capsight.config.schema import Config
 from capsight.data.scenes import generate_scenes
-from capsight.steps import report
+from capsight.terminal import report
 from capsight.workspace import checks, layout
 
 

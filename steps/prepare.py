@@ -8,8 +8,8 @@ from capsight.data.preparing import PROBLEMS, prepare
 from capsight.data.readers import open_source
 from capsight.data.splitting import first_captions, with_background, with_splits
 from capsight.files import write_json
-from capsight.steps import report
 from capsight.steps.starting import choose_tokenizer
+from capsight.terminal import report
 from capsight.workspace import checks, layout
 from capsight.workspace.watching import warning_of_unwatched
 
@@ -26,8 +26,10 @@ def run(config: Config) -> None:
         choose_tokenizer(config, captions)
 
     source = warning_of_unwatched(source, Path.cwd(), data, report)
-    workers = config.runtime.workers
-    prepare(source, layout.PREPARED, data, report, drafts=layout.PREPARING, workers=workers)
+    workers, ray = config.runtime.workers, config.runtime.ray
+    prepare(
+        source, layout.PREPARED, data, report, drafts=layout.PREPARING, workers=workers, ray=ray
+    )
     counts = write_data_report(layout.PREPARED, layout.DATA_REPORT)
     write_json(layout.PREPARE_METRICS, counts)
     report(f"{counts['train_images']} training and {counts['val_images']} validation images")

@@ -1,134 +1,129 @@
-"""Trains the model, live in MLflow, and writes the bundle and its record."""
+"""Finds the run's state, has its ranks train, and writes the bundle and its record."""
 
-import hashlib
+import json
+import os
 import shutil
 import time
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from capsight.bundle import Bundle
+import psutil
+
 from capsight.config.schema import Config
-from capsight.data.sampling import ExampleStream
 from capsight.data.shards import Shards
-from capsight.data.tokenizer import Tokenizer
-from capsight.evaluation.building import suited_task, training_checks
-from capsight.evaluation.keeper import BestKeeper
+from capsight.errors import CapsightError
 from capsight.evaluation.setting import Setting
-from capsight.files import folder_digest, write_atomically, write_json
+from capsight.evaluation.signature import signature
+from capsight.files import folder_digest, link_or_copy, write_atomically
 from capsight.models.hardware import choose_hardware
-from capsight.steps import report
-from capsight.steps.starting import open_start
+from capsight.steps.pretraining import Assignment, pretrain
+from capsight.terminal import report
+from capsight.tracking.courier import tracked
 from capsight.tracking.provenance import provenance_tags
-from capsight.tracking.record import TrainingRecord
-from capsight.tracking.runs import as_text, live_run
 from capsight.tracking.sources import sources
-from capsight.tracking.store import open_experiment
-from capsight.training.loggers import Progress
-from capsight.training.optimizer import Optimizer
-from capsight.training.starting import (
-    continue_from,
-    with_per_pixel_statistics,
-    with_published_weights,
-)
-from capsight.training.trainer import Check, Job, train
+from capsight.tracking.spool import Spool
+from capsight.training.checkpoints import newest_first, step_of
+from capsight.training.faults import TRAINING_MEMORY, explained_faults
+from capsight.training.launching import local_ranks, run_locally
+from capsight.training.on_ray import STOP_FILE, run_on_ray
+from capsight.training.ranks import ALONE, Rank, from_all_ranks, is_launched, joined
+from capsight.training.safeguard import Limits
 from capsight.workspace import checks, layout
+from capsight.workspace.environment import RUN_TAGS
+from capsight.workspace.run_state import RunState, all_states, identity, retire_recorded
 
 
 def run(config: Config) -> None:
     checks.check_training_and_evaluation(Path.cwd(), config)
-    hardware = choose_hardware(config.runtime.device, config.train.precision)
-    setting, in_memory = (
-        Setting(config.runtime, hardware, layout.CACHE, report),
-        config.runtime.cache == "ram",
+    with explained_faults(TRAINING_MEMORY):
+        if not is_launched():
+            _lead(config, None)
+            return
+        with joined(config.runtime) as rank:
+            if rank.number == 0:
+                _lead(config, rank)
+            elif assignment := from_all_ranks(None, rank)[0]:
+                pretrain(assignment, report)
+
+
+def _lead(config: Config, launched: Rank | None) -> None:
+    """`launched` is this process's rank, if torchrun gave it one."""
+    root, home = Path.cwd(), layout.home()
+    retire_recorded(home, root)
+    known_by, files = identity(config, data_digests(config)), sources(root)
+    state = RunState.of(home, known_by)
+    if not state.folder.exists():
+        stopped = (other for other in all_states(home) if newest_first(other.checkpoints))
+        if other := next(stopped, None):
+            differences = ", ".join(other.differences(known_by))
+            report(f"A new run: the stopped one in {other.folder} differs in {differences}.")
+    with state.held(known_by):
+        spool, is_finished = Spool(state.spool), state.summary.exists()
+        assignment = None if is_finished else _assignment(config, state)
+        from_all_ranks(assignment, launched or ALONE)
+        if assignment:
+            with tracked(spool):
+                _train(assignment, launched)
+        else:
+            report(f"This run has finished already. Its model is taken from {state.folder}.")
+            spool.end("FINISHED")
+        _publish(state, spool, files)
+
+
+def data_digests(config: Config) -> dict[str, str]:
+    digests = {"prepared": Shards(layout.PREPARED, ["train", "val"]).content_digest()}
+    if not config.model.uses_labels:
+        digests["tokens"] = Shards(layout.TOKENS, "train").content_digest()
+        digests["vocabulary"] = folder_digest(layout.VOCABULARY)
+    setting = Setting(config.runtime, choose_hardware("cpu"), layout.CACHE, report)
+    for name, task in config.train.checks.tasks.items():
+        digests[f"check {name}"] = signature(task.model_copy(update={"split": "val"}), setting)
+    return digests
+
+
+def _assignment(config: Config, state: RunState) -> Assignment:
+    labels = json.loads(os.environ.get(RUN_TAGS) or "{}")
+    if name := os.environ.get("DVC_EXP_NAME"):
+        labels.setdefault("mlflow.runName", name)
+    minutes = config.runtime.time_limit_minutes
+    limits = Limits(
+        deadline=psutil.Process().create_time() + 60 * minutes if minutes else None,
+        stop_file=state.folder / "ray" / STOP_FILE if config.runtime.ray.enabled else None,
     )
-    images = Shards(layout.PREPARED, "train", in_memory)
-    checks.check_objective(config, images.kind)
-    tokens = Shards(layout.TOKENS, "train", in_memory) if images.kind == "captions" else None
-    bundle = _starting_bundle(config, images)
-    for name, task in config.evaluate.items():
-        # A fault in a task or its data should show now, not after the training.
-        suited_task(f"evaluate.{name}", task, setting, bundle)
-    keeper = _keeper(config, images)
-    periodic = training_checks(bundle, layout.PREPARED, config.train.checks, setting, keeper)
-    stream = ExampleStream(images, tokens, config.images, config.train)
-    job = Job.of(bundle, stream, config.train, config.optimizer)
-    if every := config.train.checkpoint_every:
-        periodic.append(Check(every, partial(_checkpoint, bundle, job.steps)))
-    parameters = sum(parameter.numel() for parameter in bundle.network.parameters())
-    report(f"Training {parameters:,} parameters on {stream.epoch_size:,} images ({hardware})")
-
-    settings = config.model_dump(mode="json", exclude={"evaluate", "registry", "promotion"})
-    settings["train"]["steps"] = job.steps
-    facts = {"hardware": str(hardware), "parameter_count": str(parameters)}
-    record = TrainingRecord(as_text(settings), provenance_tags(Path.cwd(), config) | facts)
-    files = sources(Path.cwd())
-    with (
-        open_experiment(config.runtime.experiment) as (client, _),
-        live_run(client, record) as live,
-    ):
-        started = time.monotonic()
-        loggers = (Progress(job.steps, report), record, live)
-        optimizer = train(
-            job, config.runtime, hardware, loggers, periodic, partial(_leave_checkpoint, bundle)
-        )
-        seconds = time.monotonic() - started
-        bundle = keeper.load() if keeper else bundle
-        state = optimizer.state() if config.train.keep_optimizer else None
-        replace(bundle, optimizer_state=state).save(layout.MODEL)
-        if keeper and keeper.best:
-            record.tags["best_step"] = str(keeper.best["step"])
-            client.set_tag(record.run_id, "best_step", record.tags["best_step"])
-            report(
-                f"Kept step {keeper.best['step']}, with {keeper.metric} {keeper.best['value']:.4g}"
-            )
-        record.save(layout.TRAINING)
-        for name, text in files.items():
-            write_atomically(layout.SOURCES / name, text.encode())
-
-    steps = job.steps - int(record.curves["train"][0]["step"]) + 1
-    summary = {
-        "train_loss": record.curves["train"][-1]["loss"],
-        "val_loss": record.curves["val"][-1]["loss"],
-        "seconds": round(seconds, 1),
-        "images_per_second": round(steps * config.train.batch_size / seconds, 1),
-    }
-    best = {"best_step": keeper.best["step"]} if keeper and keeper.best else {}
-    write_json(layout.PRETRAIN_METRICS, summary | best)
-    shutil.rmtree(layout.BEST, ignore_errors=True)
+    return Assignment(config, state, provenance_tags(Path.cwd(), config), labels, limits)
 
 
-def _checkpoint(bundle: Bundle, last_step: int, step: int) -> dict[str, float]:
-    if step < last_step:
-        replace(bundle, optimizer_state=None).save(layout.CHECKPOINTS / str(step))
-    return {}
+def _train(assignment: Assignment, launched: Rank | None) -> None:
+    runtime, work = assignment.config.runtime, partial(pretrain, assignment)
+    try:
+        if launched and runtime.ray.enabled:
+            raise CapsightError("torchrun and runtime.ray.enabled both start ranks. Drop one.")
+        if runtime.ray.enabled:
+            run_on_ray(work, runtime, assignment.state.folder / "ray")
+        elif not launched and (ranks := local_ranks(runtime)) > 1:
+            run_locally(work, runtime, ranks)
+        else:
+            work(report)
+    except KeyboardInterrupt:
+        for checkpoint in newest_first(assignment.state.checkpoints)[:1]:
+            # Checkpoints are pruned, and a new run may want to start from this one.
+            step = step_of(checkpoint)
+            folder = layout.INTERRUPTED / f"{time.strftime('%Y%m%d-%H%M%S')}-step-{step}"
+            link_or_copy(checkpoint, folder)
+            report(f"Stopped after step {step}. The same command goes on from there.")
+            report(f"Its weights and optimiser state are also in {folder}.")
+        raise
 
 
-def _leave_checkpoint(bundle: Bundle, optimizer: Optimizer) -> None:
-    """Beside any earlier ones, since this run may have started from one of them."""
-    step = optimizer.updates_done
-    folder = layout.INTERRUPTED / f"{time.strftime('%Y%m%d-%H%M%S')}-step-{step}"
-    replace(bundle, optimizer_state=optimizer.state()).save(folder)
-    report(f"Stopped after step {step}. Its weights and optimiser state are in {folder}.")
-
-
-def _starting_bundle(config: Config, images: Shards) -> Bundle:
-    tokenizer = Tokenizer.load(layout.VOCABULARY) if images.kind == "captions" else None
-    bundle = Bundle.untrained(config, tokenizer, images.classes)
-    if config.start_from:
-        return continue_from(open_start(config.start_from), bundle, config.start_from)
-    if config.model.backbone.pretrained:
-        return with_published_weights(bundle)
-    if config.images.statistics == "per_pixel":
-        return with_per_pixel_statistics(bundle, images)
-    return bundle
-
-
-def _keeper(config: Config, images: Shards) -> BestKeeper | None:
-    if config.train.checks.keep_best is None:
-        return None
-    settings = config.model_dump_json(exclude={"evaluate", "registry", "promotion", "runtime"})
-    run = f"{settings} {images.stamp()} {folder_digest(layout.VOCABULARY)}"
-    return BestKeeper(
-        layout.BEST, config.train.checks.keep_best, hashlib.sha256(run.encode()).hexdigest()
-    )
+def _publish(state: RunState, spool: Spool, sources: dict[str, str]) -> None:
+    shutil.rmtree(state.checkpoints, ignore_errors=True)
+    shutil.rmtree(layout.TRAINING, ignore_errors=True)
+    link_or_copy(state.model, layout.MODEL)
+    if state.versions.exists():
+        link_or_copy(state.versions, layout.CHECKPOINTS)
+    record = spool.record()
+    record.run_id = spool.delivered().get("run_id", spool.id)
+    record.save(layout.TRAINING)
+    for name, text in sources.items():
+        write_atomically(layout.SOURCES / name, text.encode())
+    write_atomically(layout.PRETRAIN_METRICS, state.summary.read_bytes())

@@ -6,14 +6,16 @@ from capsight.config.schema import Config
 from capsight.evaluation.headlines import headlines
 from capsight.evaluation.signature import SIGNATURE_FILE
 from capsight.files import read_json, write_json
-from capsight.steps import report
+from capsight.terminal import report
+from capsight.tracking.delivery import deliver_waiting
 from capsight.tracking.provenance import evaluation_data_tags
-from capsight.tracking.record import TrainingRecord
+from capsight.tracking.record import SPOOL_TAG, TrainingRecord, as_text
 from capsight.tracking.registry import CANDIDATE, SIGNATURE_TAG, register_version
-from capsight.tracking.runs import as_text, find_or_replay_run, log_evaluation
-from capsight.tracking.store import open_experiment, store_root
+from capsight.tracking.runs import find_or_replay_run, log_evaluation
+from capsight.tracking.store import open_experiment
 from capsight.workspace import layout
 from capsight.workspace.environment import tracking_uri, without_credentials
+from capsight.workspace.run_state import retire_recorded
 
 
 def run(config: Config) -> None:
@@ -27,6 +29,8 @@ def run(config: Config) -> None:
     settings = as_text(config.model_dump(mode="json", include={"evaluate"}))
     settings |= evaluation_data_tags(Path.cwd(), config) | signatures
 
+    retire_recorded(layout.home(), Path.cwd())
+    deliver_waiting(layout.home(), record.tags.get(SPOOL_TAG))
     with open_experiment(config.runtime.experiment) as (client, experiment_id):
         run = find_or_replay_run(client, experiment_id, record)
         log_evaluation(client, run, metrics, settings)
@@ -52,7 +56,7 @@ def run(config: Config) -> None:
         "version": int(version),
         "run_id": run.info.run_id,
         "experiment_id": run.info.experiment_id,
-        "store": without_credentials(tracking_uri(store_root())),
+        "store": without_credentials(tracking_uri(layout.home())),
     }
     write_json(layout.RECEIPT, receipt)
     report(f"{receipt['model']} is version {version}")

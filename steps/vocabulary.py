@@ -2,8 +2,9 @@
 
 from capsight.config.schema import Config
 from capsight.data.shards import Shards
-from capsight.steps import leave_empty, report
+from capsight.steps import leave_empty
 from capsight.steps.starting import choose_tokenizer
+from capsight.terminal import report
 from capsight.workspace import layout
 
 

@@ -34,8 +34,8 @@ TINY = {
 }
 
 
-def tiny_config(overrides=None):
-    return config_from_presets(["scenes"], TINY | (overrides or {}))
+def tiny_config(overrides=None, *later):
+    return config_from_presets(["scenes"], TINY | (overrides or {}), *filter(None, later))
 
 
 def set_flags(overrides):

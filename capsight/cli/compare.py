@@ -4,9 +4,9 @@ import json
 from argparse import Namespace
 from pathlib import Path
 
-from capsight.cli import report
 from capsight.releasing.comparison import Comparison, find_runs
 from capsight.releasing.comparison_page import write_comparison
+from capsight.terminal import report
 from capsight.tracking.store import open_store
 from capsight.tracking.sweeps import trial_runs
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from capsight.bundle import Bundle
-from capsight.cli import report
 from capsight.config.documents import parse_assignments
 from capsight.config.loading import config_from_presets, load_config
 from capsight.config.schema import Config
@@ -22,6 +21,7 @@ from capsight.evaluation.setting import Setting
 from capsight.files import write_atomically, write_json
 from capsight.models.hardware import choose_hardware
 from capsight.opening import open_bundle
+from capsight.terminal import report
 from capsight.workspace import layout
 
 

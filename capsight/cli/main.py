@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from capsight.cli.parser import build_parser
-from capsight.errors import ERROR_PREFIX, CapsightError
+from capsight.errors import ERROR_PREFIX, CapsightError, explained_os_error
 from capsight.workspace.environment import without_secrets
 
 
@@ -17,7 +17,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         # A caption must not end the command because the terminal lacks its script.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        importlib.import_module(f"capsight.cli.{arguments.command}").run(arguments)
+        with explained_os_error():
+            importlib.import_module(f"capsight.cli.{arguments.command}").run(arguments)
     except CapsightError as error:
         print(f"{ERROR_PREFIX}{without_secrets(str(error))}", file=sys.stderr)
         return 1
@@ -25,13 +26,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader, such as `head`, has had enough. Python must not flush to it again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except OSError as error:
-        if error.errno is None:
-            raise
-        place = f"{error.filename}: " if error.filename else ""
-        remedy = "Check the path, its permissions and the free disk space."
-        print(f"{ERROR_PREFIX}{place}{os.strerror(error.errno)}. {remedy}", file=sys.stderr)
-        return 1
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130

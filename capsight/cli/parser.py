@@ -85,6 +85,10 @@ def _workspace_commands(commands: Commands) -> None:
     up.add_argument("--prefect-port", type=int, metavar="PORT", help="default: 4200 if it is free")
     up.add_argument("--mlflow-port", type=int, metavar="PORT", help="default: 5000 if it is free")
 
+    doctor = _command(commands, "doctor", "check this machine, and estimate a run before it starts")
+    _add_set(doctor, "as for `capsight run`")
+    _add_json(doctor)
+
     stage = _command(commands, "stage", "run one stage, as dvc.yaml does")
     stage.add_argument("name", choices=STAGES)
     stage.add_argument("task", nargs="?", default="", help="for evaluate")

@@ -4,9 +4,9 @@ import atexit
 import os
 from pathlib import Path
 
-from capsight.cli import report
+from capsight.interrupts import interrupt_once
+from capsight.terminal import report
 from capsight.workspace.environment import NO_TELEMETRY, embedded_prefect
-from capsight.workspace.processes import interrupt_once
 from capsight.workspace.servers import Servers, configured_prefect_api, running_servers
 
 

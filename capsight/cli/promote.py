@@ -4,11 +4,11 @@ import json
 import os
 from argparse import Namespace
 
-from capsight.cli import report
 from capsight.errors import CapsightError, printable
 from capsight.evaluation.setting import Setting
 from capsight.models.hardware import choose_hardware
 from capsight.releasing.promotion import promote
+from capsight.terminal import report
 from capsight.tracking.registry import CANDIDATE
 from capsight.tracking.store import open_store
 from capsight.workspace import layout

@@ -2,15 +2,19 @@
 
 import importlib
 import os
+import signal
 from argparse import Namespace
 
 from capsight.config.loading import load_config
+from capsight.interrupts import interrupt_once, when_the_parent_ends
 from capsight.workspace import layout
-from capsight.workspace.processes import interrupt_once
 
 
 def run(arguments: Namespace) -> None:
     interrupt_once()
+    if "DVC_STAGE" in os.environ:
+        # DVC passes no signal on, and would leave this process to race the next attempt.
+        when_the_parent_ends(os.getppid(), lambda: os.kill(os.getpid(), signal.SIGTERM))
     os.chdir(layout.find_workspace())
     # Every section is checked by every stage, so the first one to run finds any mistake.
     config = load_config(layout.PARAMS)

@@ -6,9 +6,9 @@ import sys
 import time
 from argparse import Namespace
 
+from capsight.interrupts import interrupt_once
 from capsight.workspace import layout
 from capsight.workspace.environment import scripts_folder, without_credentials
-from capsight.workspace.processes import interrupt_once
 from capsight.workspace.servers import Addresses, Servers
 
 

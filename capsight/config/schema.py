@@ -7,7 +7,7 @@ No key may be named `size` or `nfiles`: DVC's run cache ignores those at any dep
 answer a changed value with the old outputs.
 """
 
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -16,6 +16,7 @@ from capsight.config.displacing import RESNET_FAMILY
 from capsight.config.images import ImagesConfig
 from capsight.config.optimizer import OptimizerConfig, Positive
 from capsight.config.promotion import PromotionConfig
+from capsight.config.runtime import RuntimeConfig
 from capsight.config.sources import DataConfig
 from capsight.config.tasks import CaptionsTask, ChecksConfig, Task
 
@@ -170,6 +171,7 @@ class TrainConfig(Section):
     precision: Precision = Field(default="auto", description="auto, fp32, bf16 or fp16")
     cudnn_deterministic: bool = False
     cudnn_benchmark: bool = True
+    sync_batch_norm: bool = Field(default=False, description="over the passes of all ranks")
     single_caption: bool = Field(default=False, description="one fixed caption per image")
     percentage: float = Field(default=100.0, gt=0, le=100, description="of the training images")
     pooling: PoolingConfig = PoolingConfig()
@@ -190,21 +192,6 @@ class TrainConfig(Section):
 
 class RegisterConfig(Section):
     name: Name = Field(default="capsight", description="the registered model")
-
-
-class RuntimeConfig(Section):
-    device: Literal["auto", "cpu", "cuda"] = Field(default="auto", description="auto, cpu or cuda")
-    workers: Annotated[int, Field(ge=0)] | None = Field(
-        default=None, description="null: from the cores"
-    )
-    log_every: Count = Field(default=50, description="steps")
-    validate_every: Count = Field(default=2000, description="steps")
-    eval_batch_size: Count = 64
-    test_batch_size: Count | None = Field(default=None, description="null: eval_batch_size")
-    cache: Literal["mapped", "ram"] = Field(
-        default="mapped", description="the shards: mapped or ram"
-    )
-    experiment: Name = Field(default="capsight", description="in MLflow")
 
 
 class Config(Section):

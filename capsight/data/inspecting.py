@@ -7,11 +7,12 @@ from typing import Any
 
 from capsight.config.sources import SourceConfig
 from capsight.data.checking import Rules
-from capsight.data.preparing import Report, first_problems, objection, pack_all
+from capsight.data.preparing import first_problems, objection, pack_all
 from capsight.data.readers import open_source
 from capsight.data.samples import SPLITS
 from capsight.data.shards import Shards
 from capsight.data.splitting import with_splits
+from capsight.terminal import Report
 
 _SAMPLES_SHOWN, _PROBLEMS_SHOWN = 20, 100_000
 

@@ -16,6 +16,10 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
+class WorkerDiedError(CapsightError):
+    pass
+
+
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -34,7 +38,7 @@ def in_processes(
         while pending:
             yield pending.popleft().result()
     except BrokenProcessPool as error:
-        raise CapsightError(
+        raise WorkerDiedError(
             "A worker process died, most likely for lack of memory. Lower runtime.workers and "
             "run again: finished work is kept."
         ) from error

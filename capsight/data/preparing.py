@@ -2,13 +2,15 @@
 
 import shutil
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
+from capsight.cluster import on_cluster
+from capsight.config.runtime import RayConfig
 from capsight.config.sources import SourceConfig
 from capsight.data.checking import Rules
 from capsight.data.duplicates import duplicates_across
@@ -18,13 +20,12 @@ from capsight.data.samples import SPLITS, Problem, Source
 from capsight.data.shards import FORMAT_VERSION, MANIFEST, Shards, read_manifest
 from capsight.errors import CapsightError
 from capsight.files import write_json
+from capsight.terminal import Report
 
 PROBLEMS = "problems.txt"
 _CHUNKS_NOT_WORTH_PROCESSES = 3
 _SECONDS_BETWEEN_REPORTS = 5
 _LOSSES_SHOWN = 10
-
-Report = Callable[[str], None]
 
 
 @dataclass
@@ -53,11 +54,12 @@ def prepare(
     *,
     drafts: Path | None = None,
     workers: int | None = None,
+    ray: RayConfig | None = None,
 ) -> dict[str, int]:
     """Gives the counts. Until all is well the shards lie in `drafts`, for the next try."""
     drafts = drafts or folder.with_name(f"{folder.name}.drafts")
     counts, first_lost = pack_all(
-        source, drafts, Rules(source.kind, config.shrink_to), report, workers
+        source, drafts, Rules(source.kind, config.shrink_to), report, workers, ray
     )
     if refusal := objection(counts, first_lost, config):
         raise CapsightError(f"{refusal}\nAll problems are listed in {drafts / PROBLEMS}.")
@@ -71,7 +73,12 @@ def prepare(
 
 
 def pack_all(
-    source: Source, folder: Path, rules: Rules, report: Report, workers: int | None = None
+    source: Source,
+    folder: Path,
+    rules: Rules,
+    report: Report,
+    workers: int | None = None,
+    ray: RayConfig | None = None,
 ) -> tuple[dict[str, int], list[Problem]]:
     """Whatever the source's state. Gives the counts, and the first images that were lost."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -81,7 +88,7 @@ def pack_all(
     last_report = time.monotonic()
     with (folder / PROBLEMS).open("w", encoding="utf-8") as listing:
         tally = _Tally(listing)
-        for packed in _packed_chunks(source, folder, rules, workers):
+        for packed in _packed_chunks(source, folder, rules, workers, ray):
             splits[packed.split] += packed.shards
             tally.add(packed.problems)
             rows = sum(shard["rows"] for shard in packed.shards)
@@ -107,8 +114,11 @@ def pack_all(
 
 
 def _packed_chunks(
-    source: Source, folder: Path, rules: Rules, workers: int | None
+    source: Source, folder: Path, rules: Rules, workers: int | None, ray: RayConfig | None
 ) -> Iterator[Packed]:
+    one_thread = partial(pack, folder=folder, rules=rules, threads=1)
+    if ray and ray.enabled:
+        return on_cluster(one_thread, chunks(source.records()), ray)
     workers = usable_cores() if workers is None else workers
     rest = chunks(source.records())
     first = list(islice(rest, _CHUNKS_NOT_WORTH_PROCESSES + 1))
@@ -117,7 +127,7 @@ def _packed_chunks(
     if is_small or workers < 2:
         # Pillow releases the GIL, so threads share the work on large images.
         return (pack(chunk, folder, rules, max(1, workers)) for chunk in all_chunks)
-    return in_processes(partial(pack, folder=folder, rules=rules, threads=1), all_chunks, workers)
+    return in_processes(one_thread, all_chunks, workers)
 
 
 def objection(counts: dict[str, int], first_lost: list[Problem], config: SourceConfig) -> str:

@@ -62,6 +62,10 @@ class ExampleStream:
         labels = self._images.value(row, "labels")
         return Example(row, image, tokens, labels, (self._train.seed, _OBJECTIVE, epoch, row))
 
+    def name(self, position: int) -> str:
+        row, _ = self._row_and_caption(*divmod(position, self.epoch_size))
+        return self._images.value(row, "key")
+
     def _row_and_caption(self, epoch: int, offset: int) -> tuple[int, int | None]:
         if epoch != self._ordered_epoch:
             self._order, self._ordered_epoch = self._shuffled(epoch), epoch

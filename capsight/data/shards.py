@@ -1,5 +1,6 @@
 """Arrow IPC shards with a manifest, read through memory maps."""
 
+import hashlib
 import json
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
@@ -83,6 +84,16 @@ class Shards:
         """Changes when the files do."""
         paths = [(self._folder / file).resolve() for file in self._files]
         return str([(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths])
+
+    def content_digest(self) -> str:
+        """Wherever the files lie. Of an image, the stored digest and the size are enough."""
+        digest = hashlib.sha256(ascii(self.classes).encode())
+        for shard in map(self._shard, range(len(self._files))):
+            for name, column in zip(shard.schema.names, shard.columns, strict=True):
+                buffers = column.buffers()
+                for buffer in buffers[:-1] if name == "image" and self.has("digest") else buffers:
+                    digest.update(buffer or b"")
+        return digest.hexdigest()
 
     def has(self, column: str) -> bool:
         """The earliest shards hold `key`, `image`, `captions` and `labels` only."""

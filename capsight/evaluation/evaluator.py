@@ -10,6 +10,7 @@ import torch
 
 from capsight.bundle import Bundle
 from capsight.evaluation.keeper import BestKeeper
+from capsight.training.faults import explained_faults
 from capsight.training.ranks import Rank, current_rank, from_all_ranks
 
 Metrics = dict[str, float]
@@ -65,7 +66,8 @@ class Evaluator:
             details = folder / name if folder and is_first else None
             if details:
                 details.mkdir(parents=True, exist_ok=True)
-            results[name] = self._run(task, bundles[name], details)
+            with explained_faults("Lower runtime.eval_batch_size and runtime.test_batch_size."):
+                results[name] = self._run(task, bundles[name], details)
         if self._keeper and is_first:
             scored = bundles[self._keeper.metric.rpartition("/")[0]]
             self._keeper.offer(step, by_full_name(results), scored)

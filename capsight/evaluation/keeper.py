@@ -9,7 +9,7 @@ from typing import Any
 from capsight.bundle import Bundle
 from capsight.config.tasks import KeepBestConfig
 from capsight.errors import CapsightError, suggestion
-from capsight.files import read_versioned, write_json
+from capsight.files import flush_to_disk, read_versioned, write_json
 
 FORMAT_VERSION = 1
 _RECORD = "best.json"
@@ -43,8 +43,10 @@ class BestKeeper:
         name, other = ("b", "a") if taken == "a" else ("a", "b")
         shutil.rmtree(self._folder / name, ignore_errors=True)
         bundle.save(self._folder / name)
+        flush_to_disk(*(self._folder / name).iterdir())
         self.best = {**self._identity, "step": step, "value": value, "bundle": name}
         write_json(stored, {"format_version": FORMAT_VERSION, **self.best})
+        flush_to_disk(stored)
         shutil.rmtree(self._folder / other, ignore_errors=True)
         return True
 

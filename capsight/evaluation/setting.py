@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from capsight.config.schema import RuntimeConfig
+from capsight.config.runtime import RuntimeConfig
 from capsight.config.sources import SourceConfig, is_url
 from capsight.config.tasks import IMAGES_PER_STEP, BaseTask, CaptionsTask, RetrievalTask
 from capsight.data.fingerprints import fingerprint

@@ -1,15 +1,25 @@
 """A training run's record as files, which DVC carries wherever it carries the model."""
 
 import csv
+import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+from capsight.config.documents import flatten
 from capsight.files import read_versioned, write_json
 
 FORMAT_VERSION = 1
+SPOOL_TAG = "capsight.spool_id"
+"""Names a run even before MLflow has heard of it."""
 _HEADER = "record.json"
+
+
+def as_text(settings: Mapping[str, Any]) -> dict[str, str]:
+    """Dotted keys, and values spelled as in params.yaml."""
+    return {k: v if isinstance(v, str) else json.dumps(v) for k, v in flatten(settings).items()}
 
 
 @dataclass

@@ -1,28 +1,16 @@
 """One MLflow run per trained model."""
 
 import json
-import os
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
-import mlflow
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run
 
-from capsight.config.documents import flatten
-from capsight.tracking.record import TrainingRecord
-from capsight.workspace.environment import RUN_TAGS
+from capsight.tracking.record import SPOOL_TAG, TrainingRecord
 
-_ORIGIN_TAG = "capsight.first_run_id"
-_SECONDS_BETWEEN_SYSTEM_SAMPLES = 5
-
-
-def as_text(settings: Mapping[str, Any]) -> dict[str, str]:
-    """Dotted keys, and values spelled as in params.yaml."""
-    return {k: v if isinstance(v, str) else json.dumps(v) for k, v in flatten(settings).items()}
+ORIGIN_TAG = "capsight.first_run_id"
 
 
 class RunLogger:
@@ -38,32 +26,24 @@ class RunLogger:
         self._client.log_batch(self._run_id, metrics=batch)
 
 
-@contextmanager
-def live_run(client: MlflowClient, record: TrainingRecord) -> Iterator[RunLogger]:
-    """Start the record's run, with system metrics, and end it as the block ends."""
-    if "MLFLOW_SYSTEM_METRICS_SAMPLING_INTERVAL" not in os.environ:
-        mlflow.set_system_metrics_sampling_interval(_SECONDS_BETWEEN_SYSTEM_SAMPLES)
-    tags = record.tags | json.loads(os.environ.get(RUN_TAGS) or "{}")
-    name = tags.pop("mlflow.runName", None) or os.environ.get("DVC_EXP_NAME")
-    with mlflow.start_run(run_name=name, tags=tags, log_system_metrics=True) as run:
-        record.run_id = run.info.run_id
-        client.set_tag(record.run_id, _ORIGIN_TAG, record.run_id)
-        _log_parameters(client, record.run_id, record)
-        yield RunLogger(client, record.run_id)
+def find_run(client: MlflowClient, tag: str, hexadecimal: str) -> Run | None:
+    experiments = [experiment.experiment_id for experiment in client.search_experiments()]
+    wanted = f"tags.`{tag}` = '{int(hexadecimal, 16):032x}'"
+    return next(iter(client.search_runs(experiments, wanted, max_results=1)), None)
 
 
 def find_or_replay_run(client: MlflowClient, experiment_id: str, record: TrainingRecord) -> Run:
     """The record's run. A store that lacks it, as after `dvc pull`, gets it from the record."""
-    experiments = [experiment.experiment_id for experiment in client.search_experiments()]
-    wanted = f"tags.`{_ORIGIN_TAG}` = '{int(record.run_id, 16):032x}'"
-    if found := client.search_runs(experiments, wanted, max_results=1):
-        return found[0]
-    run_id = client.create_run(experiment_id, tags=record.tags).info.run_id
+    own = find_run(client, SPOOL_TAG, record.tags[SPOOL_TAG]) if SPOOL_TAG in record.tags else None
+    if found := own or find_run(client, ORIGIN_TAG, record.run_id):
+        return found
+    tags = {key: value for key, value in record.tags.items() if key != SPOOL_TAG}
+    run_id = client.create_run(experiment_id, tags=tags).info.run_id
     _log_parameters(client, run_id, record)
     RunLogger(client, run_id).log_points(record.points())
     client.set_terminated(run_id)
     # Last, so that an interrupted replay is not taken for a whole one.
-    client.set_tag(run_id, _ORIGIN_TAG, record.run_id)
+    client.set_tag(run_id, ORIGIN_TAG, record.run_id)
     return client.get_run(run_id)
 
 

@@ -1,11 +1,13 @@
 """Which MLflow store is used, and what is said when it fails."""
 
 import os
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import mlflow
+from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 from sqlalchemy.exc import OperationalError
@@ -16,12 +18,6 @@ from capsight.workspace.environment import tracking_uri, without_credentials, wi
 
 _DOWN = ("Max retries exceeded", "failed with timeout", "OperationalError", "Connection aborted")
 _OPENS_ON_TRAINING_RUNS = {"mlflow.experimentKind": "custom_model_development"}
-
-
-def store_root() -> Path:
-    """The user's workspace, even from the temporary copy that `dvc exp run --temp` works in."""
-    dvc_root = os.environ.get("DVC_ROOT")
-    return layout.find_workspace(Path(dvc_root) if dvc_root else None)
 
 
 @contextmanager
@@ -49,7 +45,7 @@ def open_store() -> Iterator[MlflowClient]:
 def _existing_embedded_store() -> str:
     remedy = "Work in the workspace that trained the model, or set MLFLOW_TRACKING_URI."
     try:
-        root = store_root()
+        root = layout.home()
     except CapsightError as error:
         raise CapsightError(f"There is no registry here. {remedy}") from error
     if not (root / layout.MLFLOW_DATABASE).exists():
@@ -60,9 +56,13 @@ def _existing_embedded_store() -> str:
 @contextmanager
 def open_experiment(name: str) -> Iterator[tuple[MlflowClient, str]]:
     """A client and the experiment's id. Sets global state, so only stages and flows use it."""
-    root = store_root()
+    root = layout.home()
     uri = tracking_uri(root)
+    # MLflow's own 7 take four minutes to tell of a server that is down.
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")
     with explained_failures(uri):
+        if uri == f"sqlite:///{root / layout.MLFLOW_DATABASE}":
+            _create_whole(root / layout.MLFLOW_DATABASE, root / layout.STATE)
         mlflow.set_tracking_uri(uri)
         client = MlflowClient()
         if client.get_experiment_by_name(name) is None:
@@ -70,3 +70,17 @@ def open_experiment(name: str) -> Iterator[tuple[MlflowClient, str]]:
             files = None if is_server else (root / layout.MLFLOW_ARTIFACTS / name).as_uri()
             client.create_experiment(name, files, _OPENS_ON_TRAINING_RUNS)
         yield client, mlflow.set_experiment(name).experiment_id
+
+
+def _create_whole(database: Path, scratch: Path) -> None:
+    """Killed in the middle of its migrations, MLflow would leave a store that never opens."""
+    if database.exists():
+        return
+    scratch.mkdir(exist_ok=True)
+    with FileLock(scratch / "mlflow.lock"):
+        if not database.exists():
+            for left in scratch.glob("mlflow-*.db*"):
+                left.unlink()
+            draft = scratch / f"mlflow-{uuid.uuid4().hex}.db"
+            MlflowClient(f"sqlite:///{draft}").search_experiments()
+            draft.rename(database)

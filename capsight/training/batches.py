@@ -3,7 +3,6 @@
 import atexit
 import math
 import multiprocessing
-import signal
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -17,10 +16,10 @@ from capsight.data.parallel import usable_cores
 from capsight.data.sampling import ExampleStream
 from capsight.data.transforms import stack_pixels
 from capsight.errors import CapsightError
-from capsight.interrupts import STOP_SIGNALS
+from capsight.interrupts import ignore_interrupts
 from capsight.models.architecture import Architecture
 from capsight.models.targets import Annotation, Targets, make_targets
-from capsight.training.ranks import ALONE, Rank
+from capsight.training.ranks import ALONE, Rank, ranks_on_this_host
 
 Item = TypeVar("Item")
 
@@ -30,6 +29,15 @@ class MicroBatch(NamedTuple):
     """uint8, (images, height, width, 3)."""
     targets: Targets
     rows: list[int]
+
+
+def count_passes(config: TrainConfig, ranks: int) -> int:
+    """As many on every rank, since ranks may meet in each pass."""
+    most, fewest = math.ceil(config.batch_size / ranks), config.batch_size // ranks
+    # Batch norm needs two images, so no pass gets one alone.
+    if fewest < 2:
+        raise CapsightError(f"train.batch_size must be {2 * ranks} or more, 2 for each rank.")
+    return min(math.ceil(most / config.micro_batch_size), fewest // 2)
 
 
 class TrainingBatches:
@@ -43,11 +51,7 @@ class TrainingBatches:
         self._architecture = architecture
         self._stream, self._size = stream, config.batch_size
         self._share = rank.share(self._size)
-        # Batch norm needs two images, so no pass gets one alone.
-        if self._size < 2 * rank.of:
-            raise CapsightError(f"train.batch_size must be {2 * rank.of} or more, 2 for each rank.")
-        own = len(self._share)
-        self._passes = min(math.ceil(own / config.micro_batch_size), own // 2)
+        self._passes = count_passes(config, rank.of)
 
     def __call__(self, step: int) -> list[MicroBatch]:
         batch = []
@@ -60,12 +64,15 @@ class TrainingBatches:
             batch.append(MicroBatch(pixels, targets, [example.row for example in examples]))
         return batch
 
+    def names(self, step: int) -> list[str]:
+        return [self._stream.name(step * self._size + place) for place in range(self._size)]
 
-def choose_workers(requested: int | None, device: torch.device) -> int:
+
+def choose_workers(requested: int | None, device: torch.device, ranks: int | None = None) -> int:
     """On a small CPU, workers would only take cores from the model."""
     if requested is not None:
         return requested
-    cores = usable_cores()
+    cores = max(1, usable_cores() // (ranks or ranks_on_this_host()))
     return min(cores - 1, 16) if device.type == "cuda" else cores // 8
 
 
@@ -86,12 +93,11 @@ class _Items(Dataset[Any], Generic[Item]):
 
 def _leave_signals_to_the_parent(_: int) -> None:
     """It may want to finish its step. Workers end when it does."""
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+    ignore_interrupts()
 
 
 @atexit.register
-def _end_stray_workers() -> None:
+def end_stray_workers() -> None:
     """After a crash Python would ask them to end, and wait for ever."""
     for worker in multiprocessing.active_children():
         if worker.daemon:
@@ -113,7 +119,7 @@ def prefetch(
         num_workers=min(workers, len(indices)),
         pin_memory=device.type == "cuda",
         worker_init_fn=_leave_signals_to_the_parent,
-        # Its own generator: opening a loader must not shift the dropout that follows.
+        # Its own generator: opening a loader must not shift the caller's random numbers.
         generator=torch.Generator(),
     )
     for item in loader:

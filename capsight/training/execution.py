@@ -19,9 +19,9 @@ def executing(backbone: nn.Module, config: TrainConfig) -> Iterator[None]:
     """Leaves the parameters' names, and evaluation, as they are."""
     with ExitStack() as stack:
         for block in _blocks(library_module(backbone)) if config.recompute else ():
-            stack.enter_context(_in_training(block, _recomputed(block, config.compile)))
+            stack.enter_context(in_training(block, _recomputed(block, config.compile)))
         if config.compile:
-            stack.enter_context(_in_training(backbone, torch.compile(backbone.forward)))
+            stack.enter_context(in_training(backbone, torch.compile(backbone.forward)))
         try:
             yield
         except RuntimeError as error:
@@ -66,7 +66,8 @@ def _statistics_kept(block: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def _in_training(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+def in_training(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """The module runs this forward wherever gradients are recorded."""
     plain = module.forward
 
     def either(*arguments: Any, **options: Any) -> Any:
@@ -76,4 +77,4 @@ def _in_training(module: nn.Module, forward: Callable[..., Any]) -> Iterator[Non
     try:
         yield
     finally:
-        del module.forward
+        module.__dict__.pop("forward", None)

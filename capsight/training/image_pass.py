@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from capsight.config.schema import RuntimeConfig
+from capsight.config.runtime import RuntimeConfig
 from capsight.data.transforms import Preprocessing, stack_pixels
 from capsight.training.batches import choose_workers, prefetch
 from capsight.training.ranks import ALONE, Rank

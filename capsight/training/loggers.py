@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
+from capsight.terminal import as_clock
+
 
 class Logger(Protocol):
     def log(self, step: int, metrics: Mapping[str, float]) -> None: ...
@@ -22,8 +24,7 @@ class Progress:
             rate = metrics["train/images_per_second"]
             self._first = first, started = self._first or (step, time.monotonic())
             each = (time.monotonic() - started) / max(1, step - first)
-            left = round(each * (self._total_steps - step))
-            clock = f"  {left // 3600}:{left // 60 % 60:02}:{left % 60:02} left" * (step > first)
+            clock = f"  {as_clock(each * (self._total_steps - step))} left" * (step > first)
             self._report(f"{place}  loss {metrics['train/loss']:.3f}  {rate:.1f} images/s{clock}")
         if "val/loss" in metrics:
             top1 = f", top-1 {metrics['val/top1']:.1%}" if "val/top1" in metrics else ""

@@ -1,7 +1,7 @@
 """The whole optimiser: two rates, selective decay, clipping, loss scaling and Lookahead."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,21 +10,35 @@ from torch import Tensor, nn
 from capsight.config.optimizer import LookaheadConfig, OptimizerConfig
 from capsight.errors import CapsightError
 from capsight.models.hardware import Hardware
+from capsight.models.weights import host_copy
+from capsight.training.ranks import ALONE, Rank, to_the_first_rank
+from capsight.training.replicas import copy_from
 from capsight.training.schedules import rate_multiplier
 
-_UPDATES, _SLOW = "updates_done", "lookahead"
+_UPDATES, _SLOW, _MOMENTUM = "updates_done", "lookahead", "momentum_buffer"
+_SCALER = ("scale", "_growth_tracker")
 
 
 class Lookahead:
-    def __init__(self, parameters: Sequence[Tensor], config: LookaheadConfig) -> None:
+    def __init__(self, parameters: Mapping[str, Tensor], config: LookaheadConfig) -> None:
         self._config = config
-        self._fast = [parameter.detach() for parameter in parameters]
-        self.slow = [parameter.clone() for parameter in self._fast]
+        self._fast = [parameter.detach() for parameter in parameters.values()]
+        self.slow = {name: parameter.detach().clone() for name, parameter in parameters.items()}
 
     def after_update(self, updates_done: int) -> None:
-        if updates_done % self._config.steps == 0:
-            torch._foreach_lerp_(self.slow, self._fast, self._config.alpha)
-            torch._foreach_copy_(self._fast, self.slow)
+        if updates_done % self._config.steps == 0 and self._fast:
+            torch._foreach_lerp_(list(self.slow.values()), self._fast, self._config.alpha)
+            torch._foreach_copy_(self._fast, list(self.slow.values()))
+
+
+def _shared_out(parameters: Mapping[str, Tensor], ranks: int) -> list[dict[str, Tensor]]:
+    """The largest first, each to the rank that has least."""
+    shares, sizes = [dict[str, Tensor]() for _ in range(ranks)], [0] * ranks
+    for name, parameter in sorted(parameters.items(), key=lambda item: -item[1].numel()):
+        least = sizes.index(min(sizes))
+        shares[least][name] = parameter
+        sizes[least] += parameter.numel()
+    return shares
 
 
 def parameter_groups(network: nn.Module, config: OptimizerConfig) -> list[dict[str, Any]]:
@@ -43,14 +57,26 @@ def parameter_groups(network: nn.Module, config: OptimizerConfig) -> list[dict[s
 
 
 class Optimizer:
+    """Each of the `sharers` updates, and holds the state of, a part of the parameters.
+
+    torch's ZeroRedundancyOptimizer would leave Lookahead's slow weights whole on every rank.
+    """
+
     def __init__(
-        self, network: nn.Module, config: OptimizerConfig, total_updates: int, hardware: Hardware
+        self,
+        network: nn.Module,
+        config: OptimizerConfig,
+        total_updates: int,
+        hardware: Hardware,
+        sharers: Rank = ALONE,
     ) -> None:
-        self._config, self._total_updates = config, total_updates
+        self._config, self._total_updates, self._sharers = config, total_updates, sharers
         groups = parameter_groups(network, config)
         self._parameters = [parameter for group in groups for parameter in group["params"]]
         names = {parameter: name for name, parameter in network.named_parameters()}
-        self._names = [names[parameter] for parameter in self._parameters]
+        self._named = {names[parameter]: parameter for parameter in self._parameters}
+        self._shares = _shared_out(self._named, sharers.of)
+        self._own = self._shares[sharers.number]
         self._inner = (
             torch.optim.SGD(
                 groups,
@@ -63,8 +89,12 @@ class Optimizer:
             else torch.optim.AdamW(groups, betas=(config.momentum, config.beta2), fused=True)
         )
         self._scaler = torch.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
+        if self._scaler.is_enabled() and config.name == "sgd" and config.momentum:
+            # If the first update overflows, fused SGD leaves these uninitialised.
+            for parameter in self._own.values():
+                self._inner.state[parameter][_MOMENTUM] = torch.zeros_like(parameter)
         self._lookahead = (
-            Lookahead(self._parameters, config.lookahead) if config.lookahead.enabled else None
+            Lookahead(self._own, config.lookahead) if config.lookahead.enabled else None
         )
         self.updates_done = 0
         self.rates: dict[str, float] = {}
@@ -89,6 +119,8 @@ class Optimizer:
         norm = nn.utils.get_total_norm(gradients, foreach=True)
         if config.clip_norm is not None:
             nn.utils.clip_grads_with_norm_(self._parameters, config.clip_norm, norm, foreach=True)
+        for name in self._named.keys() - self._own.keys():
+            self._named[name].grad = None
         self._scaler.step(self._inner)
         self._scaler.update()
         self._inner.zero_grad()
@@ -96,34 +128,49 @@ class Optimizer:
         self.updates_done += 1
         if self._lookahead:
             self._lookahead.after_update(self.updates_done)
+        for number, share in enumerate(self._shares) if self._sharers.of > 1 else ():
+            copy_from(number, list(share.values()))
         return norm
 
     def state(self) -> dict[str, Tensor]:
-        """As `PART/PARAMETER`, so that it fits however the parameters are grouped."""
+        """As `PART/PARAMETER`, so that it fits however the parameters are grouped or shared out.
+
+        All sharers must ask, and the first gets it whole.
+        """
+        own: dict[str, Tensor] = {}
+        for name, parameter in self._own.items():
+            parts = dict(self._inner.state.get(parameter, {}))
+            parts |= {_SLOW: self._lookahead.slow[name]} if self._lookahead else {}
+            own |= {f"{part}/{name}": host_copy(v) for part, v in parts.items() if v is not None}
         state = {_UPDATES: torch.tensor(self.updates_done)}
-        for place, (name, parameter) in enumerate(zip(self._names, self._parameters, strict=True)):
-            parts = dict(self._inner.state[parameter])
-            parts |= {_SLOW: self._lookahead.slow[place]} if self._lookahead else {}
-            state |= {f"{part}/{name}": value for part, value in parts.items() if value is not None}
-        return {key: value.detach().cpu().contiguous().clone() for key, value in state.items()}
+        if scaler := self._scaler.state_dict():
+            state |= {f"scaler/{key}": torch.tensor(scaler[key]) for key in _SCALER}
+        for share in to_the_first_rank(own, self._sharers):
+            state |= share
+        return state
 
     def load(self, state: Mapping[str, Tensor]) -> None:
         config = self._config
-        parts = ["step", "exp_avg", "exp_avg_sq"] if config.name == "adamw" else []
-        parts += ["momentum_buffer"] if config.name == "sgd" and config.momentum else []
-        parts += [_SLOW] if self._lookahead else []
-        if odd := {_UPDATES, *(f"{p}/{name}" for p in parts for name in self._names)} ^ set(state):
+        inner = ["step", "exp_avg", "exp_avg_sq"] if config.name == "adamw" else []
+        inner += [_MOMENTUM] if config.name == "sgd" and config.momentum else []
+        # A parameter that the network never uses has no state.
+        used = [n for n in self._named if any(f"{part}/{n}" in state for part in inner)]
+        wanted = {_UPDATES, *(f"{part}/{name}" for part in inner for name in used or self._named)}
+        wanted |= {f"{_SLOW}/{name}" for name in self._named if self._lookahead}
+        if odd := wanted ^ {key for key in state if not key.startswith("scaler/")}:
             raise CapsightError(
                 f"The stored optimiser state does not fit this optimiser, as in {min(odd)}. "
                 "Use the earlier run's optimizer.name and lookahead, or unset start_from.optimizer."
             )
         self.updates_done = int(state[_UPDATES])
-        for place, (name, parameter) in enumerate(zip(self._names, self._parameters, strict=True)):
-            for part in parts:
-                stored = state[f"{part}/{name}"].to(parameter.device)
+        if (scaler := self._scaler.state_dict()) and "scaler/scale" in state:
+            stored_scaler = {key: state[f"scaler/{key}"].item() for key in _SCALER}
+            self._scaler.load_state_dict(scaler | stored_scaler)
+        for name, parameter in self._own.items():
+            if self._lookahead:
+                self._lookahead.slow[name].copy_(state[f"{_SLOW}/{name}"])
+            for part in (part for part in inner if f"{part}/{name}" in state):
+                stored = state[f"{part}/{name}"]
                 # Fused updates need the parameter's own memory layout.
-                value = stored if part == "step" else torch.empty_like(parameter).copy_(stored)
-                if self._lookahead and part == _SLOW:
-                    self._lookahead.slow[place] = value
-                else:
-                    self._inner.state[parameter][part] = value
+                like = stored.to(parameter.device) if part == "step" else parameter
+                self._inner.state[parameter][part] = torch.empty_like(like).copy_(stored)

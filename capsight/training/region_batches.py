@@ -27,6 +27,9 @@ class RegionBatches:
         )
         return [(list(pixels), Regions(list(own)), list(rows)) for pixels, own, rows in passes]
 
+    def names(self, step: int) -> list[str]:
+        return [self._shards.value(row, "key") for _, _, rows in self(step) for row in rows]
+
     def _example(self, position: int) -> tuple[Tensor, dict[str, Tensor], int]:
         epoch, offset = divmod(position, len(self._shards))
         if epoch != self._epoch:

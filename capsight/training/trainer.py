@@ -3,34 +3,36 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from capsight.bundle import Bundle
 from capsight.config.optimizer import OptimizerConfig
-from capsight.config.schema import RuntimeConfig, TrainConfig
+from capsight.config.runtime import RuntimeConfig
+from capsight.config.schema import TrainConfig
 from capsight.data.sampling import ExampleStream
-from capsight.errors import CapsightError
+from capsight.errors import CapsightError, Paused
 from capsight.interrupts import uninterrupted
 from capsight.models.hardware import Hardware, place
 from capsight.training.batches import TrainingBatches, choose_workers, prefetch
 from capsight.training.execution import executing
+from capsight.training.faults import TRAINING_MEMORY, DivergedError, explained_faults
 from capsight.training.loggers import Logger
 from capsight.training.optimizer import Optimizer
+from capsight.training.ranks import ALONE, Rank, summed
+from capsight.training.replicas import copy_from, replicated
+from capsight.training.safeguard import Safeguard, Verdict
 from capsight.training.schedules import in_steps, total_steps
+from capsight.training.window import NORM, Window
 
-
-class DivergedError(CapsightError):
-    def __init__(self, finding: str) -> None:
-        self.finding = finding
-        super().__init__(
-            f"{finding} Lower optimizer.lr and optimizer.backbone_lr, "
-            "or lengthen optimizer.schedule.warmup_steps."
-        )
+Batch = Sequence[tuple[Any, Any, list[int]]]
+"""A step's passes on this rank, each of pixels, targets and rows."""
 
 
 @dataclass(frozen=True)
@@ -39,21 +41,28 @@ class Job:
 
     network: nn.Module
     """From images and targets to sums of losses. Its backbone is `visual["cnn"]`."""
-    batch_at: Callable[[int], Sequence[tuple[Any, Any, list[int]]]]
-    """A step's passes, each of pixels, targets and rows."""
+    batch_at: Callable[[int], Batch]
+    samples_at: Callable[[int], Sequence[str]]
+    """The names of a step's images, on all ranks."""
     normalize: Callable[[Any, torch.device], Any]
     epoch_size: int
     train: TrainConfig
     optimizer: OptimizerConfig
     optimizer_state: Mapping[str, Tensor] | None = None
+    rank: Rank = ALONE
 
     @classmethod
     def of(
-        cls, bundle: Bundle, stream: ExampleStream, train: TrainConfig, optimizer: OptimizerConfig
+        cls,
+        bundle: Bundle,
+        stream: ExampleStream,
+        train: TrainConfig,
+        optimizer: OptimizerConfig,
+        rank: Rank = ALONE,
     ) -> "Job":
-        batches = TrainingBatches(stream, train, bundle.network.architecture)
-        normalize, state = bundle.preprocessing.normalize, bundle.optimizer_state
-        return cls(bundle.network, batches, normalize, stream.epoch_size, train, optimizer, state)
+        batches = TrainingBatches(stream, train, bundle.network.architecture, rank)
+        data = (batches, batches.names, bundle.preprocessing.normalize, stream.epoch_size)
+        return cls(bundle.network, *data, train, optimizer, bundle.optimizer_state, rank)
 
     @property
     def steps(self) -> int:
@@ -72,18 +81,33 @@ def training_step(
     optimizer: Optimizer,
     passes: Sequence[tuple[Any, Any]],
     hardware: Hardware,
+    seed: int = 0,
+    rank: Rank = ALONE,
 ) -> dict[str, Tensor]:
-    """One update. Its figures stay on the device, so that the host need not wait for them."""
-    terms = max(1, sum(targets.terms for _, targets in passes))
-    losses: dict[str, Tensor] = {}
-    for images, targets in passes:
-        with hardware.autocast():
-            sums = network(images, targets)
-        loss = torch.stack(list(sums.values())).sum() / terms
-        optimizer.backward(loss)
+    """One update. This rank's figures stay on the device, so that the host need not wait."""
+    (terms,) = summed([sum(targets.terms for _, targets in passes)], rank)
+    terms, losses = max(1, terms), dict[str, Tensor]()
+    for number, (images, targets) in enumerate(passes, start=1):
+        _seed_dropout(
+            hardware.device, seed, optimizer.updates_done, rank.number * len(passes) + number
+        )
+        is_early = isinstance(network, DistributedDataParallel) and number < len(passes)
+        with network.no_sync() if is_early else nullcontext():  # type: ignore[operator]
+            with hardware.autocast():
+                sums = network(images, targets)
+            loss = torch.stack(list(sums.values())).sum() / terms
+            optimizer.backward(loss * rank.of)  # DDP takes the mean of the ranks.
         parts = {"loss": loss} | {f"loss_{name}": value / terms for name, value in sums.items()}
         losses = {name: losses.get(name, 0) + value.detach() for name, value in parts.items()}
-    return losses | {"gradient_norm": optimizer.update()}
+    return losses | {NORM: optimizer.update()}
+
+
+def _seed_dropout(device: torch.device, *address: int) -> None:
+    """By step and pass, so that there is no random state to save, or to share out among ranks."""
+    seed = int(np.random.SeedSequence(address).generate_state(1)[0])
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
 
 
 def train(
@@ -92,103 +116,139 @@ def train(
     hardware: Hardware,
     loggers: Sequence[Logger],
     checks: Sequence[Check] = (),
-    on_interrupt: Callable[[Optimizer], None] | None = None,
+    safeguard: Safeguard | None = None,
 ) -> Optimizer:
-    """Train the job's network in place. `on_interrupt` finds it between two updates."""
-    device, config, steps = hardware.device, job.train, job.steps
+    """Train the job's network in place. With a safeguard, the run can be resumed."""
+    config = job.train
     torch.backends.cudnn.deterministic = config.cudnn_deterministic
     # Benchmarking may pick other kernels on another run, which would undo determinism.
     torch.backends.cudnn.benchmark = config.cudnn_benchmark and not config.cudnn_deterministic
-    torch.manual_seed(config.seed)
-    network = place(job.network, device).train()
-    optimizer = _optimizer_for(job, hardware)
-    first, workers = optimizer.updates_done, choose_workers(runtime.workers, device)
-    batches = prefetch(job.batch_at, range(first, steps), workers, device)
-
-    window = _Window(config.batch_size)
-    backbone = network.get_submodule("visual.cnn")
-    with (
-        _told_of_interrupts(on_interrupt, optimizer),
-        executing(backbone, config),
-        torch.enable_grad(),
-    ):
-        for step, batch in enumerate(batches, start=first + 1):
-            passes = [(job.normalize(pixels, device), t.to(device)) for pixels, t, _ in batch]
-            with uninterrupted():
-                window.add(training_step(network, optimizer, passes, hardware))
-
-            metrics: dict[str, float] = {}
-            if step % runtime.log_every == 0 or step in (first + 1, steps):
-                figures = window.close() | {"epoch": step * config.batch_size / job.epoch_size}
-                metrics |= {f"train/{name}": value for name, value in figures.items()}
-                metrics |= {f"lr/{part}": rate for part, rate in optimizer.rates.items()}
-                _require_finite_loss(step, metrics)
-            for check in (c for c in checks if step % c.every == 0 or step == steps):
-                started = time.perf_counter()
-                # A check must not shift the dropout that follows it.
-                with torch.random.fork_rng([device] if device.type == "cuda" else []):
-                    metrics |= check.run(step)
-                network.train()
-                window.exclude(time.perf_counter() - started)
-                _require_finite_loss(step, metrics)
-            for logger in loggers if metrics else ():
-                logger.log(step, metrics)
+    with explained_faults(TRAINING_MEMORY):
+        network = place(job.network, hardware.device).train()
+        loop = _Loop(job, runtime, hardware, loggers, checks, safeguard)
+        with (
+            replicated(network, config, job.rank) as replica,
+            executing(network.get_submodule("visual.cnn"), config),
+            torch.enable_grad(),
+        ):
+            try:
+                loop.run(replica)
+            finally:
+                if safeguard:
+                    safeguard.wait()
     network.eval()
-    return optimizer
+    return loop.optimizer
 
 
-@contextmanager
-def _told_of_interrupts(
-    listener: Callable[[Optimizer], None] | None, optimizer: Optimizer
-) -> Iterator[None]:
-    try:
-        yield
-    except KeyboardInterrupt:
-        if listener and optimizer.updates_done:
-            listener(optimizer)
-        raise
+class _Loop:
+    def __init__(
+        self,
+        job: Job,
+        runtime: RuntimeConfig,
+        hardware: Hardware,
+        loggers: Sequence[Logger],
+        checks: Sequence[Check],
+        safeguard: Safeguard | None,
+    ) -> None:
+        self._job, self._runtime, self._hardware = job, runtime, hardware
+        self._loggers, self._checks, self._safeguard = loggers, checks, safeguard
+        self._resumed = safeguard.resumed if safeguard else None
+        self.optimizer = optimizer_for(job, runtime, hardware)
+        done = self.optimizer.updates_done
+        if done >= job.steps and not self._resumed:
+            raise CapsightError(
+                f"start_from is at step {done}, and this run ends at {job.steps}. "
+                "Raise train.steps or train.epochs."
+            )
+        self._also_reported = {job.steps} if self._resumed else {done + 1, job.steps}
+        self._window = Window(
+            job.train.batch_size,
+            job.rank,
+            job.samples_at,
+            skips_overflows=hardware.precision == "fp16",
+            earlier=self._resumed.unreported if self._resumed else (),
+        )
+
+    def run(self, replica: nn.Module) -> None:
+        job, device, optimizer = self._job, self._hardware.device, self.optimizer
+        if self._resumed:
+            self._check()  # A step is saved before it is checked.
+        steps = range(optimizer.updates_done, job.steps)
+        batches = prefetch(
+            job.batch_at, steps, choose_workers(self._runtime.workers, device), device
+        )
+        while optimizer.updates_done < job.steps:
+            # During a check nothing is unsaved, so only here must a signal wait.
+            with uninterrupted() as signals:
+                verdict = self._until_a_pause(replica, batches, signals)
+            if verdict.interrupted:
+                raise KeyboardInterrupt
+            if verdict.out_of_time and optimizer.updates_done < job.steps:
+                raise Paused(
+                    f"runtime.time_limit_minutes is used up, and step {optimizer.updates_done} is "
+                    "saved. Run the same command again to go on."
+                )
+            self._check()
+
+    def _until_a_pause(
+        self, replica: nn.Module, batches: Iterator[Batch], signals: list[int]
+    ) -> Verdict:
+        while True:
+            step, guard = self._step(replica, next(batches)), self._safeguard
+            verdict = guard.verdict(step, bool(signals)) if guard else Verdict(False, bool(signals))
+            stops = verdict.interrupted or verdict.out_of_time
+            pauses = stops or step == self._job.steps or bool(self._due_checks())
+            if guard and (verdict.save or pauses):
+                guard.save(step, self.optimizer, self._window)
+            if guard and stops:
+                guard.stop_together()
+            if pauses:
+                return verdict
+
+    def _step(self, replica: nn.Module, batch: Batch) -> int:
+        job, device, optimizer = self._job, self._hardware.device, self.optimizer
+        passes = [
+            (job.normalize(pixels, device), targets.to(device)) for pixels, targets, _ in batch
+        ]
+        figures = training_step(
+            replica, optimizer, passes, self._hardware, job.train.seed, job.rank
+        )
+        step = optimizer.updates_done
+        self._window.add(step, figures)
+        if step % self._runtime.log_every == 0 or step in self._also_reported:
+            means = self._window.close() | {"epoch": step * job.train.batch_size / job.epoch_size}
+            rates = {f"lr/{part}": rate for part, rate in optimizer.rates.items()}
+            self._log({f"train/{name}": value for name, value in means.items()} | rates)
+        return step
+
+    def _due_checks(self) -> list[Check]:
+        step = self.optimizer.updates_done
+        return [c for c in self._checks if step % c.every == 0 or step == self._job.steps]
+
+    def _check(self) -> None:
+        network, step, started = self._job.network, self.optimizer.updates_done, time.perf_counter()
+        self._window.settle()
+        if self._job.rank.of > 1:
+            copy_from(0, list(network.buffers()))
+        metrics: dict[str, float] = {}
+        for check in self._due_checks():
+            metrics |= check.run(step)
+            network.train()
+            if not math.isfinite(loss := metrics.get("val/loss", 0)):
+                raise DivergedError("val/loss", loss, step, self._job.samples_at(step - 1))
+        self._log(metrics)
+        self._window.exclude(time.perf_counter() - started)
+
+    def _log(self, metrics: Mapping[str, float]) -> None:
+        for logger in self._loggers if metrics else ():
+            logger.log(self.optimizer.updates_done, metrics)
 
 
-def _optimizer_for(job: Job, hardware: Hardware) -> Optimizer:
+def optimizer_for(job: Job, runtime: RuntimeConfig, hardware: Hardware) -> Optimizer:
     schedule = in_steps(job.optimizer.schedule, job.epoch_size / job.train.batch_size, job.steps)
     config = job.optimizer.model_copy(update={"schedule": schedule})
-    optimizer = Optimizer(job.network, config, job.steps, hardware)
+    sharers = job.rank if runtime.shard_optimizer else ALONE
+    optimizer = Optimizer(job.network, config, job.steps, hardware, sharers)
     if job.optimizer_state:
         optimizer.load(job.optimizer_state)
-    if optimizer.updates_done >= job.steps:
-        raise CapsightError(
-            f"start_from is at step {optimizer.updates_done}, and this run ends at {job.steps}. "
-            "Raise train.steps or train.epochs."
-        )
     return optimizer
-
-
-def _require_finite_loss(step: int, metrics: dict[str, float]) -> None:
-    for name in ("train/loss", "val/loss"):
-        if not math.isfinite(metrics.get(name, 0)):
-            raise DivergedError(f"Training diverged: {name} is {metrics[name]} at step {step}.")
-
-
-class _Window:
-    """Means and throughput over the steps since the last report."""
-
-    def __init__(self, batch_size: int) -> None:
-        self._batch_size = batch_size
-        self._steps: list[dict[str, Tensor]] = []
-        self._opened = time.perf_counter()
-
-    def add(self, figures: dict[str, Tensor]) -> None:
-        self._steps.append(figures)
-
-    def exclude(self, seconds: float) -> None:
-        self._opened += seconds
-
-    def close(self) -> dict[str, float]:
-        steps, self._steps = self._steps, []
-        means = {name: torch.stack([s[name] for s in steps]).mean().item() for name in steps[0]}
-        opened, self._opened = self._opened, time.perf_counter()
-        means["images_per_second"] = len(steps) * self._batch_size / (self._opened - opened)
-        # fp16 skips the steps that overflow, and their norm is not a figure.
-        if not math.isfinite(means["gradient_norm"]):
-            del means["gradient_norm"]
-        return means

@@ -1,5 +1,6 @@
 """Where things lie in a workspace. The outputs match dvc.yaml."""
 
+import os
 from pathlib import Path
 
 from capsight.errors import CapsightError
@@ -29,13 +30,19 @@ MLFLOW_ARTIFACTS = Path("mlruns")
 STATE = Path(".capsight")
 # Outside the outputs, which DVC deletes before it runs a stage.
 PREPARING = STATE / "preparing"
-BEST = STATE / "best"
+RUNS = STATE / "runs"
 INTERRUPTED = STATE / "interrupted"
 CACHE = STATE / "cache"
 
 
 def task_metrics(task: str) -> Path:
     return EVALUATION / f"{task}.json"
+
+
+def home() -> Path:
+    """The user's workspace, even from the temporary copy that `dvc exp run --temp` works in."""
+    dvc_root = os.environ.get("DVC_ROOT")
+    return find_workspace(Path(dvc_root) if dvc_root else None)
 
 
 def find_workspace(start: Path | None = None) -> Path:

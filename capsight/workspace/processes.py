@@ -1,33 +1,16 @@
 """Running and stopping child processes."""
 
 import contextlib
-import signal
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
-from types import FrameType
 
 import psutil
 
 from capsight.errors import CapsightError
-from capsight.interrupts import STOP_SIGNALS
 from capsight.workspace.environment import tool_environment
 
 _SECONDS_TO_EXIT = 25
-
-
-def interrupt_once() -> None:
-    """The first request to stop raises KeyboardInterrupt; later ones must not cut the clean-up."""
-
-    def interrupt(number: int, frame: FrameType | None) -> None:
-        for other in STOP_SIGNALS:
-            signal.signal(other, signal.SIG_IGN)
-        raise KeyboardInterrupt
-
-    for number in STOP_SIGNALS:
-        # `nohup` ignores hang-ups, and means it.
-        if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, interrupt)
 
 
 def run_tool(

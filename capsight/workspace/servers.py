@@ -59,7 +59,7 @@ def running_servers(root: Path) -> Addresses | None:
 def configured_prefect_api() -> str | None:
     """The server that the environment names, if any. It must be listening."""
     address = os.environ.get("PREFECT_API_URL")
-    if address and not _is_listening(address):
+    if address and not is_listening(address):
         raise CapsightError(
             f"PREFECT_API_URL is {without_credentials(address)}, but nothing answers there. "
             "Start that server, or unset the variable to use an embedded one."
@@ -183,7 +183,7 @@ def _choose_port(requested: int | None, usual: int, flag: str) -> int:
     raise CapsightError(f"Port {requested} is taken or not allowed. Give another {flag}.")
 
 
-def _is_listening(url: str) -> bool:
+def is_listening(url: str) -> bool:
     try:
         urllib.request.urlopen(f"{without_credentials(url)}/health", timeout=10).close()
     except urllib.error.HTTPError:

@@ -16,6 +16,9 @@ from capsight.markdown import table
 from capsight.workspace import layout
 from capsight.workspace.overrides import unchanged_params
 
+# Unless they are set, these stay out of a trial's key, so that earlier sweeps are known again.
+_NEWER_KEYS = {"train": ("sync_batch_norm",)}
+
 
 def checked_trials(root: Path, sweep: Sweep) -> list[Trial]:
     """A misspelt key should stop the sweep now, not fail every trial. For a search, one corner."""
@@ -41,7 +44,13 @@ def checked_trials(root: Path, sweep: Sweep) -> list[Trial]:
 def trial_key(root: Path, trial: Trial) -> str:
     """Changes with the trial's settings and with its data."""
     config = load_config(unchanged_params(root), trial.overrides)
-    facts = [config.model_dump_json(exclude={"runtime", "promotion"})]
+    left_out: dict[str, Any] = {"runtime": True, "promotion": True}
+    for section, keys in _NEWER_KEYS.items():
+        own = getattr(config, section)
+        left_out[section] = {
+            k for k in keys if getattr(own, k) == type(own).model_fields[k].default
+        }
+    facts = [config.model_dump_json(exclude=left_out)]
     places: list[tuple[str, SourceConfig]] = [(config.data.path, config.data)]
     places += [(t.data, t.reading or SourceConfig()) for t in config.evaluate.values()]
     for path, options in places:

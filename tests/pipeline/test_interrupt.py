@@ -37,6 +37,6 @@ def test_ctrl_c_ends_a_run_and_leaves_a_checkpoint_and_no_process(tmp_path):
     assert [p for p in family if p.is_running() and p.status() != psutil.STATUS_ZOMBIE] == []
     assert (tmp_path / "params.yaml").read_bytes() == params
     (record,) = MlflowClient(f"sqlite:///{tmp_path}/mlflow.db").search_runs(["1"])
-    assert record.info.status == "FAILED"
+    assert record.info.status == "KILLED"
     (checkpoint,) = (tmp_path / ".capsight/interrupted").iterdir()
     assert Bundle.load(checkpoint).optimizer_state["updates_done"] >= 2

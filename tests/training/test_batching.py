@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from capsight.config.schema import RuntimeConfig
+from capsight.config.runtime import RuntimeConfig
 from capsight.data import packing
 from capsight.training.batches import TrainingBatches, prefetch
 from capsight.training.image_pass import ImagePass

@@ -1,6 +1,4 @@
 import copy
-import itertools
-import signal
 from dataclasses import replace
 
 import numpy as np
@@ -34,7 +32,7 @@ def shards(corpus):
     return Shards(corpus.folder / "classes", "test")
 
 
-def trained(shards, *changes, start=None, watch=None, device="cpu", on_interrupt=None):
+def trained(shards, *changes, start=None, watch=None, device="cpu"):
     config = config_from_presets(["resnet20"], SHORT, *changes)
     bundle, curves = Bundle.untrained(config, None, shards.classes), Curves()
     if start:
@@ -47,9 +45,7 @@ def trained(shards, *changes, start=None, watch=None, device="cpu", on_interrupt
     )
     if watch:
         watch(bundle.network)
-    optimizer = train(
-        job, config.runtime, choose_hardware(device, "fp32"), [curves], (), on_interrupt
-    )
+    optimizer = train(job, config.runtime, choose_hardware(device, "fp32"), [curves])
     return replace(bundle, optimizer_state=optimizer.state()), curves, job
 
 
@@ -197,26 +193,3 @@ def test_a_padded_crop_shifts_by_up_to_the_padding():
     assert {view.getbbox()[:2] for view in views} == {
         (x, y) for x in range(14, 19) for y in range(14, 19)
     }
-
-
-def test_an_interrupt_in_the_middle_of_a_step_lets_it_finish(shards, request):
-    # A shell starts its background jobs with SIGINT ignored.
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
-
-    def interrupt_at_the_second_step(network):
-        calls = itertools.count(1)
-        network.backbone.register_forward_hook(
-            lambda *_: signal.raise_signal(signal.SIGINT) if next(calls) == 2 else None
-        )
-
-    states = []
-    with pytest.raises(KeyboardInterrupt):
-        trained(
-            shards,
-            watch=interrupt_at_the_second_step,
-            on_interrupt=lambda o: states.append(o.state()),
-        )
-    torch.testing.assert_close(
-        states, [trained(shards, {"train.steps": 2})[0].optimizer_state], rtol=0, atol=0
-    )

@@ -18,3 +18,4 @@ train:
   micro_batch_size: 32
 runtime:
   validate_every: 5000
+  resume: {every_seconds: 600}

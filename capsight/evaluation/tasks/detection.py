@@ -19,13 +19,12 @@ from capsight.evaluation.evaluator import Metrics, Step, Task
 from capsight.evaluation.scores import boxes
 from capsight.evaluation.scores.boxes import Detection, Scored
 from capsight.evaluation.setting import Setting, TaskData
-from capsight.evaluation.tasks.recipes import History, recipe
+from capsight.evaluation.tasks.recipes import History, recipe, train_for_task
 from capsight.files import write_json
 from capsight.models.catalog import BLIND
 from capsight.models.detector import Detector
-from capsight.training.loggers import Progress
 from capsight.training.region_batches import RegionBatches, normalize_each
-from capsight.training.trainer import DivergedError, Job, train
+from capsight.training.trainer import Job
 
 _PICTURES, _IMAGES_LOOKED_AT = 8, 100
 _CLIP_NORM = 10.0
@@ -54,7 +53,7 @@ class Detecting(Task[Scored]):
         )
 
     def sub_model(self, bundle: Bundle) -> Trained:
-        config, setting, history = self._config, self._setting, History()
+        config, setting = self._config, self._setting
         limits: dict[str, Any] = {}
         if self._train.format == "lvis":
             limits = {
@@ -65,25 +64,18 @@ class Detecting(Task[Scored]):
         backbone, classes = copy.deepcopy(bundle.network.backbone).cpu(), len(self._train.classes)
         detector = Detector(backbone, classes, config, self._with_masks, **limits)
         training, optimizer = recipe(config, len(self._train))
+        batches = RegionBatches(self._train, training, self._with_masks)
         job = Job(
             detector,
-            RegionBatches(self._train, training, self._with_masks),
+            batches,
+            batches.names,
             partial(normalize_each, bundle.preprocessing),
             len(self._train),
             # Images differ in size, so cuDNN would never stop benchmarking.
             training.model_copy(update={"cudnn_benchmark": False}),
             optimizer.model_copy(update={"clip_norm": _CLIP_NORM}),
         )
-        try:
-            train(
-                job,
-                setting.runtime,
-                setting.hardware,
-                (Progress(job.steps, setting.report), history),
-            )
-        except DivergedError as error:
-            raise CapsightError(f"{error.finding} Lower this task's lr.") from error
-        return Trained(detector, bundle.preprocessing, history)
+        return Trained(detector, bundle.preprocessing, train_for_task(job, setting))
 
     def steps(self, model: Trained) -> Iterator[Step[Scored]]:
         shards, rows = self._scored.shards, self._scored.rows

@@ -12,18 +12,16 @@ from capsight.config.schema import ModelConfig
 from capsight.config.tasks import AugmentedLinearTask, KeepBestConfig, TunedTask
 from capsight.data.sampling import ExampleStream
 from capsight.data.shards import Shards
-from capsight.errors import CapsightError
 from capsight.evaluation.evaluator import Evaluator, Metrics, Step, Task, by_full_name
 from capsight.evaluation.keeper import BestKeeper
 from capsight.evaluation.setting import Part, Setting, TaskData
 from capsight.evaluation.tasks.classification import Classification
-from capsight.evaluation.tasks.recipes import History, recipe
+from capsight.evaluation.tasks.recipes import History, recipe, train_for_task
 from capsight.files import write_json
 from capsight.models.network import build_network
 from capsight.models.weights import distinct_weights, load_strictly
-from capsight.training.loggers import Progress
 from capsight.training.ranks import ALONE
-from capsight.training.trainer import Check, DivergedError, Job, train
+from capsight.training.trainer import Check, Job
 
 
 class Tuned(NamedTuple):
@@ -52,8 +50,7 @@ class Finetuning(Task[Any]):
         )
         training, optimizer = recipe(config, len(images))
         job = Job.of(tuned, ExampleStream(images, None, view, training), training, optimizer)
-        history, validation = History(), Part.of(folder, ["val"], config.step_limit)
-        loggers = (Progress(job.steps, setting.report), history)
+        validation = Part.of(folder, ["val"], config.step_limit)
         with tempfile.TemporaryDirectory() as scratch:
             keeper = BestKeeper(Path(scratch), KeepBestConfig(metric="val/top1", better="higher"))
             tasks = {"val": Classification(validation, replace(setting, rank=ALONE))}
@@ -64,10 +61,7 @@ class Finetuning(Task[Any]):
                 -(-job.steps // count),
                 lambda step: by_full_name(evaluator.evaluate(tuned, step=step)),
             )
-            try:
-                train(job, setting.runtime, setting.hardware, loggers, [check])
-            except DivergedError as error:
-                raise CapsightError(f"{error.finding} Lower this task's lr.") from error
+            history = train_for_task(job, setting, [check])
             return Tuned(keeper.load(), (keeper.best or {})["step"], history)
 
     def _fresh(self, bundle: Bundle) -> Bundle:

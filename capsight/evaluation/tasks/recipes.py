@@ -1,16 +1,24 @@
 """A task's few settings, as the trainer's."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from capsight.config.optimizer import LookaheadConfig, OptimizerConfig, ScheduleConfig
 from capsight.config.schema import TrainConfig
 from capsight.config.tasks import Trained
+from capsight.errors import CapsightError
+from capsight.evaluation.setting import Setting
+from capsight.training.faults import TRAINING_MEMORY, DivergedError, OutOfMemoryError
+from capsight.training.loggers import Progress
+from capsight.training.schedules import total_steps
+from capsight.training.trainer import Check, Job, train
 
 
 def recipe(task: Trained, images: int) -> tuple[TrainConfig, OptimizerConfig]:
-    steps = math.ceil(task.epochs * images / task.batch_size)
     sizes = {"batch_size": task.batch_size, "micro_batch_size": task.micro_batch_size}
+    # Unchecked, since a detector may take one image at a time.
+    training = TrainConfig(steps=None, epochs=task.epochs, seed=task.seed).model_copy(update=sizes)
+    steps = total_steps(training, images)
     schedule = ScheduleConfig(
         name="multistep" if task.drops else "cosine",
         warmup_steps=min(task.warmup_steps, steps // 4),
@@ -26,8 +34,7 @@ def recipe(task: Trained, images: int) -> tuple[TrainConfig, OptimizerConfig]:
         lookahead=LookaheadConfig(enabled=False),
         schedule=schedule,
     )
-    # Unchecked, since a detector may take one image at a time.
-    return TrainConfig(steps=steps, seed=task.seed).model_copy(update=sizes), optimizer
+    return training, optimizer
 
 
 class History:
@@ -39,3 +46,18 @@ class History:
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         # Without the clock, so that the same result is the same bytes.
         self.rows.append({"step": step} | {k: v for k, v in metrics.items() if "second" not in k})
+
+
+def train_for_task(job: Job, setting: Setting, checks: Sequence[Check] = ()) -> History:
+    """Its faults name the task's own settings, not those of pretraining."""
+    history = History()
+    loggers = (Progress(job.steps, setting.report), history)
+    try:
+        train(job, setting.runtime, setting.hardware, loggers, checks)
+    except DivergedError as error:
+        raise CapsightError(f"{error.finding} Lower this task's lr.") from error
+    except OutOfMemoryError as error:
+        if error.remedy != TRAINING_MEMORY:
+            raise
+        raise OutOfMemoryError("Lower this task's micro_batch_size.") from error
+    return history

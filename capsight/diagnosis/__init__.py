@@ -1,0 +1,1 @@
+"""What `capsight doctor` finds out before a run."""

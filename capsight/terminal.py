@@ -1,0 +1,15 @@
+"""Progress goes to standard error, which leaves standard output to the result."""
+
+import sys
+from collections.abc import Callable
+
+Report = Callable[[str], None]
+
+
+def report(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def as_clock(seconds: float) -> str:
+    whole = round(seconds)
+    return f"{whole // 3600}:{whole // 60 % 60:02}:{whole % 60:02}"

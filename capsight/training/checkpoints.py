@@ -1,0 +1,127 @@
+"""Resume checkpoints: whole or absent, verified before use, and pruned to the last few.
+
+Each is a bundle with its optimiser's state, and `progress.json`. `checkpoint.json` holds the
+digests of all those files.
+"""
+
+import os
+import shutil
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from torch import Tensor
+
+from capsight.bundle import Bundle
+from capsight.errors import CapsightError
+from capsight.files import (
+    NewerFormatError,
+    file_digest,
+    flush_to_disk,
+    read_json,
+    read_versioned,
+    write_json,
+)
+from capsight.models.weights import host_copies
+
+FORMAT_VERSION = 1
+_HEADER, _PROGRESS, _DRAFT = "checkpoint.json", "progress.json", "draft"
+
+
+@dataclass(frozen=True)
+class Reached:
+    """What a run has come to, but for its weights and optimiser."""
+
+    step: int
+    seconds: float
+    unreported: list[dict[str, float]]
+    """The figures of the steps since the last report."""
+
+    @classmethod
+    def load(cls, checkpoint: Path) -> "Reached":
+        return cls(**read_json(checkpoint / _PROGRESS))
+
+
+def newest_first(folder: Path) -> list[Path]:
+    return sorted(folder.glob("step-" + "[0-9]" * 9), reverse=True)
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
+def newest_sound(folder: Path, report: Callable[[str], None]) -> Path | None:
+    """Damaged ones are set aside, so that they are not counted among those kept."""
+    for checkpoint in newest_first(folder):
+        if not (damage := _damage(checkpoint)):
+            return checkpoint
+        aside = checkpoint.with_name(f"damaged-{checkpoint.name}")
+        shutil.rmtree(aside, ignore_errors=True)
+        checkpoint.rename(aside)
+        earlier = "the one before" if newest_first(folder) else "the start"
+        report(f"warning: {checkpoint} is damaged ({damage}). Going back to {earlier}.")
+    return None
+
+
+def _damage(checkpoint: Path) -> str:
+    try:
+        stored = read_versioned(checkpoint / _HEADER, FORMAT_VERSION).get("sha256")
+    except NewerFormatError:
+        raise
+    except CapsightError:
+        stored = None
+    if not stored or not isinstance(stored, dict):
+        return f"{_HEADER} is unreadable"
+    for name, digest in stored.items():
+        if not (checkpoint / name).is_file() or file_digest(checkpoint / name) != digest:
+            return f"{name} is not as it was written"
+    return ""
+
+
+class CheckpointWriter:
+    """Training waits only for a copy in memory; a thread writes that."""
+
+    def __init__(self, folder: Path, bundle: Bundle, keep: int) -> None:
+        self._folder, self._bundle, self._keep = folder, bundle, keep
+        self._thread = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+
+    def save(self, reached: Reached, optimizer_state: dict[str, Tensor]) -> None:
+        self.wait()
+        bundle = replace(self._bundle, optimizer_state=optimizer_state)
+        weights = host_copies(bundle.network)
+        self._writing = self._thread.submit(self._write, reached, bundle, weights)
+
+    def wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def raise_any_failure(self) -> None:
+        if self._writing and self._writing.done():
+            self.wait()
+
+    def _write(self, reached: Reached, bundle: Bundle, weights: dict[str, Tensor]) -> None:
+        draft, final = self._folder / _DRAFT, self._folder / f"step-{reached.step:09}"
+        try:
+            shutil.rmtree(draft, ignore_errors=True)
+            bundle.save(draft, weights)
+            write_json(draft / _PROGRESS, asdict(reached))
+            digests = {path.name: file_digest(path) for path in sorted(draft.iterdir())}
+            write_json(draft / _HEADER, {"format_version": FORMAT_VERSION, "sha256": digests})
+            flush_to_disk(*draft.iterdir(), draft)
+            draft.rename(final)
+            flush_to_disk(self._folder)
+        except OSError as error:
+            shutil.rmtree(draft, ignore_errors=True)
+            last = next(iter(newest_first(self._folder)), None)
+            kept = f" The one of step {step_of(last)} is kept." if last else ""
+            cause = os.strerror(error.errno) if error.errno else error
+            raise CapsightError(
+                f"{final}: this checkpoint could not be written ({cause}).{kept} "
+                "Free some disk space, and run the same command again."
+            ) from error
+        for old in newest_first(self._folder)[self._keep :]:
+            # Under another name first, or a kill here would leave what looks like damage.
+            shutil.rmtree(old.rename(draft))

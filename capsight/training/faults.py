@@ -1,0 +1,73 @@
+"""What goes wrong in the middle of a run, said so that its user can put it right."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from capsight.errors import MAY_PASS, CapsightError, printable
+
+_SAMPLES_SHOWN = 8
+# torch raises a plain RuntimeError for all of these.
+_NO_MEMORY = re.compile(r"can't allocate memory|bad_alloc|out of memory|ALLOC_FAILED")
+_NO_SHARED_MEMORY = re.compile(r"shared memory|</torch_|Bus error")
+_DEAD_WORKER = re.compile(r"DataLoader worker \(pid|Pin memory thread exited")
+_LOST_RANK = re.compile(r"gloo|Connection (closed|reset) by", re.IGNORECASE)
+
+TRAINING_MEMORY = (
+    "Lower train.micro_batch_size, which leaves the batch as it is, or set train.recompute to "
+    "true. On several devices, runtime.shard_optimizer helps too."
+)
+
+
+class DivergedError(CapsightError):
+    def __init__(self, name: str, value: float, step: int, samples: Sequence[str] = ()) -> None:
+        self.samples = [printable(sample) for sample in samples]
+        more = len(samples) - _SAMPLES_SHOWN
+        shown = ", ".join(self.samples[:_SAMPLES_SHOWN]) + (f" and {more} more" * (more > 0))
+        batch = f", whose batch holds {shown}" if samples else ""
+        self.finding = f"Training diverged: {name} is {value} at step {step}{batch}."
+        super().__init__(
+            f"{self.finding} Lower optimizer.lr and optimizer.backbone_lr, "
+            "or lengthen optimizer.schedule.warmup_steps."
+        )
+
+
+class OutOfMemoryError(CapsightError):
+    def __init__(self, remedy: str) -> None:
+        self.remedy = remedy
+        super().__init__(f"Out of memory. {remedy}")
+
+
+class RankLostError(CapsightError):
+    """What the others see when one rank fails."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "Another rank died, or was silent for runtime.rank_timeout_minutes. See its own "
+            f"message, and run the same command again to go on. {MAY_PASS}"
+        )
+
+
+@contextmanager
+def explained_faults(memory_remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        said = str(error)
+        if _NO_SHARED_MEMORY.search(said):
+            raise CapsightError(
+                "The loader's workers ran out of shared memory. Lower runtime.workers, or enlarge "
+                "/dev/shm (in Docker, with --shm-size)."
+            ) from error
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or _NO_MEMORY.search(said):
+            raise OutOfMemoryError(memory_remedy) from error
+        if _DEAD_WORKER.search(said):
+            raise CapsightError(
+                "A loader worker died, perhaps killed for lack of memory. Run the same command "
+                f"again; if it recurs, lower runtime.workers. {MAY_PASS}"
+            ) from error
+        if isinstance(error, torch.distributed.DistError) or _LOST_RANK.search(said):
+            raise RankLostError from error
+        raise

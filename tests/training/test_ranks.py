@@ -1,0 +1,102 @@
+"""Real processes, joined by gloo."""
+
+import sys
+import time
+from functools import partial
+
+import pytest
+import torch
+
+from attempts import Run, on_ranks
+from capsight.config.runtime import RuntimeConfig
+from capsight.training.launching import run_locally
+from capsight.training.safeguard import Limits
+from support import CHECKOUT
+
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="untested elsewhere"),
+    pytest.mark.xdist_group("ranks"),
+]
+# SGD, since Adam makes a whole step of a gradient that is only rounding error.
+BASE = {
+    "optimizer": {"name": "sgd", "lr": 0.02, "backbone_lr": 0.02},
+    "model.head.dropout": 0.0,
+    "train.steps": 7,
+}
+CASES = {
+    "frozen": {"model.backbone.frozen": True, "train.batch_size": 11, "train.micro_batch_size": 3},
+    "synchronized": {"train.sync_batch_norm": True, "train.batch_size": 11},
+    "recomputed": {"train.sync_batch_norm": True, "train.recompute": True},
+    "same passes": {"train.micro_batch_size": 5, "model.head.dropout": 0.3},
+}
+SHARDED, ONE_STEP = {"runtime.shard_optimizer": True}, Limits(deadline=time.time())
+
+
+@pytest.fixture(scope="module")
+def runs(corpus, tmp_path_factory):
+    root = tmp_path_factory.mktemp("ranks")
+
+    def named(name, overrides):
+        return runs.setdefault(name, Run.on(corpus, root, name, BASE | overrides))
+
+    runs = {}
+    elastic = named("elastic", CASES["frozen"])
+    for_one = [(named(f"1 {name}", own), None, None) for name, own in CASES.items()]
+    for_two = [(named(f"2 {name}", own), None, None) for name, own in CASES.items()]
+    for_two += [(named("2 sharded", CASES["same passes"]), SHARDED, None)]
+    for_three = [(named("3 whole", {}), None, None)]
+    for_three += [(named("3 broken", {}), SHARDED, limits) for limits in (ONE_STEP, ONE_STEP, None)]
+    on_ranks([*for_one, (elastic, None, ONE_STEP)], print)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(CHECKOUT / "tests"), prepend=":")
+        for ranks, attempts in (
+            (3, [*for_three, (elastic, SHARDED, ONE_STEP)]),
+            (2, [*for_two, (elastic, None, None)]),
+        ):
+            run_locally(partial(on_ranks, attempts), RuntimeConfig(device="cpu"), ranks)
+    return runs
+
+
+def assert_close(run, other, but=()):
+    own, others = (
+        {k: v for k, v in r.tensors().items() if not k.endswith(but)} for r in (run, other)
+    )
+    torch.testing.assert_close(own, others, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["frozen", "synchronized", "recomputed"])
+def test_two_ranks_match_one(runs, name):
+    two, one = runs[f"2 {name}"], runs[f"1 {name}"]
+    assert_close(two, one)
+    assert two.points() == [(*key, pytest.approx(value, rel=1e-4)) for *key, value in one.points()]
+
+
+def test_ranks_that_make_the_same_passes_match_with_dropout_and_plain_batch_norm(runs):
+    averages = ("running_mean", "running_var", "num_batches_tracked")
+    assert_close(runs["2 same passes"], runs["1 same passes"], but=averages)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [("2 sharded", "2 same passes"), ("3 broken", "3 whole")]
+)
+def test_sharding_and_resuming_change_no_bit(runs, first, second):
+    torch.testing.assert_close(runs[first].tensors(), runs[second].tensors(), rtol=0, atol=0)
+    assert runs[first].points() == runs[second].points()
+
+
+def test_a_run_goes_from_one_rank_to_three_to_two_with_the_same_batches(runs):
+    assert runs["elastic"].rows() == runs["1 frozen"].rows()
+    assert [len(rows) for rows in runs["elastic"].rows().values()] == [11] * 7
+    assert_close(runs["elastic"], runs["1 frozen"])
+
+
+@pytest.mark.gpu
+def test_two_gpus_match_one(corpus, tmp_path, monkeypatch):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    monkeypatch.setenv("PYTHONPATH", str(CHECKOUT / "tests"), prepend=":")
+    settings = BASE | CASES["frozen"] | SHARDED | {"runtime.device": "cuda"}
+    one, two = (Run.on(corpus, tmp_path, name, settings) for name in "12")
+    one.attempt()
+    run_locally(partial(on_ranks, [(two, None, None)]), RuntimeConfig(device="cuda"), 2)
+    assert_close(two, one)

@@ -1,0 +1,210 @@
+import json
+import shutil
+import signal
+import time
+
+import pytest
+import torch
+
+from attempts import Run
+from capsight.data.shards import Shards
+from capsight.errors import CapsightError, Paused
+from capsight.interrupts import STOP_SIGNALS, interrupt_once
+from capsight.training.checkpoints import newest_first
+from capsight.training.safeguard import Limits
+from capsight.workspace.run_state import RunState, identity
+from support import FIXTURES, prepare_from, tiny_config, write_image
+
+SGD = {"optimizer": {"name": "sgd", "nesterov": True, "lr": 0.05, "backbone_lr": 0.05}}
+# The highest loss is the earliest, so it is from before the crash.
+BEST = {"every": 2, "keep_best": {"metric": "val/loss", "better": "higher"}}
+
+
+@pytest.fixture(scope="module")
+def unbroken(corpus, tmp_path_factory):
+    run = Run.on(corpus, tmp_path_factory.mktemp("unbroken"))
+    run.attempt()
+    return run
+
+
+@pytest.fixture
+def run(corpus, tmp_path):
+    return Run.on(corpus, tmp_path)
+
+
+def assert_identical(run, other):
+    torch.testing.assert_close(run.tensors(), other.tensors(), rtol=0, atol=0)
+    assert run.points() == other.points()
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"train.micro_batch_size": 4, "train.pooling": {"enabled": True, "batches": 2}},
+        SGD | {"model.objective": "masked_lm", "train.recompute": True},
+        SGD | {"train.precision": "fp16", "model.backbone.frozen": True},
+        {"train.keep_optimizer": False, "train.checks": BEST, "train.checkpoint_every": 5},
+        pytest.param(
+            SGD
+            | {
+                "runtime.device": "cuda",
+                "train.precision": "fp16",
+                "train.cudnn_deterministic": True,
+            },
+            marks=pytest.mark.gpu,
+        ),
+    ],
+    ids=["adamw", "sgd", "scaler", "best", "cuda"],
+)
+def test_a_run_that_crashes_twice_ends_as_an_unbroken_one(corpus, tmp_path, overrides):
+    whole, broken = (Run.on(corpus, tmp_path, name, overrides) for name in ("whole", "broken"))
+    whole.attempt()
+    broken.crash("step 4/")
+    broken.crash("step 8/", {"runtime.workers": 2})
+    assert "Resuming from step 6," in broken.attempt({"runtime.workers": 1})
+    assert_identical(broken, whole)
+    versions = [sorted(p.name for p in own.state.versions.glob("*")) for own in (broken, whole)]
+    assert versions == [["10", "5"] if "train.checks" in overrides else []] * 2
+    if "train.precision" in overrides:
+        assert broken.tensors()["scaler/_growth_tracker"] > 0
+
+
+def test_a_crash_during_validation_loses_no_point(run, unbroken, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("capsight.evaluation.tasks.loss.Loss.steps", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            run.attempt()
+    assert "Resuming from step 6," in run.attempt()
+    assert_identical(run, unbroken)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_checkpoints_first(run, unbroken, number, request):
+    before = {own: signal.getsignal(own) for own in STOP_SIGNALS}
+    request.addfinalizer(lambda: [signal.signal(*pair) for pair in before.items()])
+    interrupt_once()
+    with pytest.raises(KeyboardInterrupt):
+        run.attempt(
+            on_report=lambda line: line.startswith("step 4/") and signal.raise_signal(number)
+        )
+    assert run.saved_steps() == [4, 3]
+    run.attempt()
+    assert_identical(run, unbroken)
+
+
+def test_a_time_limit_checkpoints_first_and_each_attempt_gains_a_step(run, unbroken):
+    for step in (1, 2):
+        with pytest.raises(
+            Paused, match=f"time_limit_minutes is used up, and step {step} is saved"
+        ):
+            run.attempt(limits=Limits(deadline=time.time()))
+    run.attempt()
+    assert_identical(run, unbroken)
+
+
+def test_checkpoints_go_by_steps_or_by_time_and_only_the_last_few_stay(run, unbroken):
+    assert unbroken.saved_steps() == [13, 12, 9]
+    run.crash(
+        "step 8/", {"runtime.resume": {"every_steps": None, "every_seconds": 1e-9, "keep": 2}}
+    )
+    assert sorted(path.name for path in run.state.checkpoints.iterdir()) == [
+        *("step-000000006", "step-000000007")
+    ]
+    assert tiny_config().runtime.resume.every_seconds == 15
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[-1] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda folder: flip_a_bit(folder / "weights.safetensors"),
+        lambda folder: (folder / "optimizer.safetensors").unlink(),
+        lambda folder: (folder / "progress.json").write_text("{}"),
+        lambda folder: (folder / "checkpoint.json").write_text(""),
+    ],
+    ids=["a bit", "a file", "progress", "header"],
+)
+def test_a_damaged_checkpoint_falls_back_with_a_warning(run, unbroken, damage):
+    run.crash("step 12/")
+    newest = newest_first(run.state.checkpoints)[0]
+    shutil.copytree(newest, run.state.checkpoints / "draft")  # As a kill in mid-write leaves it.
+    damage(newest)
+    said = run.attempt()
+    assert f"warning: {newest} is damaged" in said
+    assert "Resuming from step 6," in said
+    assert_identical(run, unbroken)
+
+
+def test_with_every_checkpoint_damaged_the_run_starts_again(run, unbroken):
+    run.crash("step 8/")
+    for checkpoint in newest_first(run.state.checkpoints):
+        flip_a_bit(checkpoint / "optimizer.safetensors")
+    with (run.state.spool / "events.jsonl").open("r+b") as lines:
+        lines.truncate(lines.seek(0, 2) - 20)
+    assert "Going back to the start" in run.attempt()
+    assert_identical(run, unbroken)
+
+
+def test_a_newer_releases_checkpoint_is_not_taken_for_damage(run):
+    run.crash("step 4/")
+    (newest_first(run.state.checkpoints)[0] / "checkpoint.json").write_text('{"format_version": 9}')
+    with pytest.raises(CapsightError, match="Upgrade capsight"):
+        run.attempt()
+    assert run.saved_steps() == [3]
+
+
+def test_a_run_is_known_by_what_decides_its_result(tmp_path):
+    def folder(overrides=None, data="a"):
+        return RunState.of(tmp_path, identity(tiny_config(overrides), {"prepared": data})).folder
+
+    changes = [
+        *({"train.seed": 1}, {"train.steps": 7}, {"optimizer.lookahead.alpha": 0.4}),
+        *({"model.head.dropout": 0.1}, {"images.resolution": 32}, {"tokenize.max_length": 9}),
+        *({"start_from": {"path": "m", "sha256": digest}} for digest in "ab"),
+    ]
+    assert len({folder(), folder(data="b"), *map(folder, changes)}) == len(changes) + 2
+    harmless = {
+        "runtime": {"devices": 2, "workers": 3},
+        "evaluate.shapes": None,
+        "registry.name": "b",
+    }
+    assert folder(harmless) == folder()
+
+
+def test_data_is_known_by_its_content(tmp_path):
+    def digest(name, colour="red", caption="a square"):
+        for number in range(4):
+            write_image(
+                tmp_path / name / f"{number}.bmp", colour if number == 2 else (number, 0, 0)
+            )
+            (tmp_path / name / f"{number}.txt").write_text(caption if number == 2 else "a shape")
+        prepare_from(tmp_path / name, tmp_path / f"{name}.out", validation_share=0.25)
+        return Shards(tmp_path / f"{name}.out", ["train", "val"]).content_digest()
+
+    assert digest("first") == digest("moved")
+    assert len({digest("same"), digest("b", colour="blue"), digest("c", caption="a circle")}) == 3
+
+
+@pytest.mark.parametrize("folder", sorted((FIXTURES / "resume").iterdir()), ids=lambda p: p.name)
+def test_a_run_that_a_release_stopped_is_found_and_goes_on(folder, tmp_path):
+    from capsight.steps.pretrain import data_digests
+
+    expected = json.loads((folder / "expected.json").read_text())
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path)
+        config = tiny_config(expected["overrides"])
+        assert (
+            RunState.of(tmp_path, identity(config, data_digests(config))).folder.name
+            == expected["run"]
+        )
+    run = Run(tmp_path, "state", {})
+    assert "Resuming from step 3," in run.attempt(base=expected["overrides"])
+    points = {(name, step): value for name, step, value in run.points()}
+    assert points["train/loss", 4] == pytest.approx(expected["train_loss"], rel=1e-4)
+    assert points["val/loss", 6] == pytest.approx(expected["val_loss"], rel=1e-4)
