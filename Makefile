@@ -1,8 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
+COCO ?= $(or $(CAPSIGHT_SHARED),../shared)/data/coco
+OUT ?= bench.json
 BIN := $(VENV)/bin
 
-.PHONY: run test test-slow lint install
+.PHONY: run test test-survival test-slow bench lint install
 
 run: install
 	$(BIN)/capsight run
@@ -10,9 +12,16 @@ run: install
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
+test-survival: $(VENV)/.installed-dev
+	$(BIN)/pytest -n 2 -m survival $(ARGS)
+
 test-slow: $(VENV)/.installed-dev
 	$(BIN)/python -m pip install --editable ".[team]" playwright
 	$(BIN)/pytest -m slow $(ARGS)
+
+bench: install
+	$(BIN)/python -m pip install --quiet --editable ".[bench]"
+	PYTHONPATH=benchmarks $(BIN)/python -P -m speed "$(COCO)" "$(OUT)" $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -36,6 +36,8 @@ tokenize:
 
 images:
   resolution: 48                # side of the square that the backbone sees
+  start_resolution: null        # in training, it rises from this
+  rise_share: 0.75              # of the steps, for that rise
   train_transforms: [global_resize, horizontal_flip, normalize]
   eval_transforms: [smallest_resize, center_crop, normalize]
   min_crop_area: 0.2            # of random_resized_crop
@@ -69,7 +71,7 @@ model:
     dropout: 0.0                # before each of the two
 
 optimizer:
-  name: adamw                   # sgd or adamw
+  name: adamw                   # sgd, adamw or muon
   backbone_lr: 0.004            # null: lr
   lr: 0.008                     # for all else
   momentum: 0.9                 # and AdamW's first beta
@@ -80,6 +82,7 @@ optimizer:
   no_decay: .*textual.(embedding|transformer).*(norm.*|bias) # parameter names
   double_rate: ''               # parameter names
   clip_norm: 10.0               # null turns clipping off
+  average_decay: null           # of a weight average, which is the result
   lookahead:
     enabled: true
     alpha: 0.5
@@ -105,6 +108,9 @@ train:
   cudnn_benchmark: true
   sync_batch_norm: false        # over the passes of all ranks
   single_caption: false         # one fixed caption per image
+  captions_per_image: 1         # on one pass of the backbone, or all
+  token_term: 0.0               # weight of IDF token classification
+  parallel_share: 0.0           # of captions, predicted from masks
   percentage: 100.0             # of the training images
   pooling:
     enabled: false              # batch captions of like length together
@@ -169,6 +175,7 @@ runtime:
     every_seconds: 15.0         # between checkpoints, at most
     every_steps: null
     keep: 3                     # the newest so many
+    in_background: true         # false: slower, with no copy in memory
   time_limit_minutes: null      # then training checkpoints and stops
   log_every: 50                 # steps
   validate_every: 200           # steps

@@ -38,7 +38,7 @@ SETTINGS = {
 }
 REPRO = ("dvc", "repro", "pretrain")
 VICTIMS = ("all processes", "the stage", "DVC")
-_BY_THE_CLOCK = ("system/", "train/images_per_second")
+_BY_THE_CLOCK = ("system/", "train/images_per_second", "train/seconds_saving")
 
 
 def outcome(root: Path) -> dict[str, Any]:

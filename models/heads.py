@@ -35,6 +35,10 @@ class TextHead(nn.Module):
         """(images, positions, width). From a channels-last map, the reshaping copies nothing."""
         return self.visual_projection(feature_map.permute(0, 2, 3, 1).flatten(1, 2))
 
+    def bag_logits(self, pooled: Tensor) -> Tensor:
+        """Through the projection and the embedding, so that the model needs no further weights."""
+        return self.visual_projection(pooled) @ self.embedding.words.weight.T
+
 
 class LinearHead(nn.Module):
     def __init__(self, config: ClassifierConfig, feature_size: int, outputs: int) -> None:

@@ -4,6 +4,7 @@ Every linear layer of the text head works on a flat list of real tokens. Only at
 know which caption a token is in, and a layout tells it.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -30,41 +31,67 @@ def merge_heads(grid: Tensor) -> Tensor:
     return grid.transpose(1, 2).flatten(2)
 
 
-class Packed(NamedTuple):
-    """Whole captions, end to end."""
+class Grid(NamedTuple):
+    """Flat rows as the lines of a padded grid."""
 
     is_real: Tensor
-    """(captions, longest): false where a shorter caption has ended."""
+    """(lines, longest): false where a shorter line has ended."""
     slots: Tensor
-    """Each token's place in that grid, flattened. Found on the host, so a GPU never waits."""
-    causal: bool
+    """Each row's place in that grid, flattened. Found on the host, so a GPU never waits."""
 
-    @property
-    def positions(self) -> Tensor:
-        return self.slots % self.is_real.shape[1]
+    @classmethod
+    def of(cls, lengths: Tensor) -> "Grid":
+        is_real = torch.arange(int(lengths.max())) < lengths[:, None]
+        return cls(is_real, is_real.flatten().nonzero().squeeze(1))
 
-    def by_image(self, rows: Tensor) -> Tensor:
+    def padded(self, rows: Tensor) -> Tensor:
         grid = rows.new_zeros(self.is_real.numel(), rows.shape[1])
         return grid.index_copy_(0, self.slots, rows).unflatten(0, self.is_real.shape)
 
     def flat(self, grid: Tensor) -> Tensor:
         return grid.flatten(0, 1).index_select(0, self.slots)
 
+    def to(self, device: torch.device) -> "Grid":
+        return Grid(*(tensor.to(device, non_blocking=True) for tensor in self))
+
+
+class Packed(NamedTuple):
+    """Whole captions, end to end."""
+
+    captions: Grid
+    images: Grid
+    causal: bool
+
+    @property
+    def positions(self) -> Tensor:
+        return self.captions.slots % self.captions.is_real.shape[1]
+
+    def sharing_images(self, counts: Sequence[int]) -> "Packed":
+        """So many captions in a row are queries on one image, whose keys are made only once."""
+        lengths = self.captions.is_real.sum(dim=1).split(list(counts))
+        return self._replace(images=Grid.of(torch.stack([own.sum() for own in lengths])))
+
+    def by_image(self, rows: Tensor) -> Tensor:
+        return self.images.padded(rows)
+
+    def flat(self, grid: Tensor) -> Tensor:
+        return self.images.flat(grid)
+
     def attend_to_text(self, qkv: Tensor, heads: int, dropout: float, layer: int) -> Tensor:
-        query, key, value = (split_heads(part, heads) for part in self.by_image(qkv).chunk(3, -1))
+        parts = self.captions.padded(qkv).chunk(3, -1)
+        query, key, value = (split_heads(part, heads) for part in parts)
         # Padding follows every real token, so causality alone hides it.
-        visible = None if self.causal else self.is_real[:, None, None, :]
+        visible = None if self.causal else self.captions.is_real[:, None, None, :]
         mixed = scaled_dot_product_attention(query, key, value, visible, dropout, self.causal)
-        return self.flat(merge_heads(mixed))
+        return self.captions.flat(merge_heads(mixed))
 
     def to(self, device: torch.device) -> "Packed":
-        is_real, slots = (t.to(device, non_blocking=True) for t in (self.is_real, self.slots))
-        return Packed(is_real, slots, self.causal)
+        return Packed(self.captions.to(device), self.images.to(device), self.causal)
 
 
 def pack(lengths: list[int], causal: bool = True) -> Packed:
-    is_real = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
-    return Packed(is_real, is_real.flatten().nonzero().squeeze(1), causal)
+    grid = Grid.of(torch.tensor(lengths))
+    return Packed(grid, grid, causal)
 
 
 class KeyValueCache:

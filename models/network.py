@@ -77,6 +77,10 @@ class Network(nn.Module):
                     logits[targets.scored], labels, reduction="none", label_smoothing=smoothing
                 )
                 sums[name] = (each * targets.weights).sum()
+        if targets.bags:
+            images, tokens, weights = targets.bags
+            log_probs = self.captioner.bag_logits(pool(feature_map)).float().log_softmax(dim=1)
+            sums["tokens"] = -(log_probs[images, tokens] * weights).sum()
         return sums
 
     def logits(self, feature_map: Tensor, targets: Targets) -> dict[str, Tensor]:

@@ -22,6 +22,14 @@ class Annotation(NamedTuple):
     seed: Ids
 
 
+class Bags(NamedTuple):
+    """Tokens to be told from an image's mean feature, each with its weight in the loss."""
+
+    images: Tensor
+    tokens: Tensor
+    weights: Tensor
+
+
 class Targets(NamedTuple):
     labels: Tensor
     """(directions, predictions): the right answers."""
@@ -33,6 +41,11 @@ class Targets(NamedTuple):
     scored: Tensor | None = None
     """The token, or image, that each label belongs to. None: every token has one."""
     weights: Tensor | None = None
+    bags: Bags | None = None
+
+    def sharing_images(self, counts: Sequence[int]) -> "Targets":
+        assert self.layout is not None
+        return self._replace(layout=self.layout.sharing_images(counts))
 
     def to(self, device: torch.device) -> "Targets":
         def move(tensor: Tensor) -> Tensor:
@@ -44,6 +57,7 @@ class Targets(NamedTuple):
             layout=None if self.layout is None else self.layout.to(device),
             scored=None if self.scored is None else move(self.scored),
             weights=None if self.weights is None else move(self.weights),
+            bags=None if self.bags is None else Bags(*map(move, self.bags)),
         )
 
 

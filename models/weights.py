@@ -5,7 +5,6 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
@@ -46,12 +45,9 @@ def load_strictly(module: nn.Module, weights: Mapping[str, Tensor], source: str 
         tensor.copy_(weights[name])
 
 
-def host_copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-
-
-def host_copies(module: nn.Module) -> dict[str, Tensor]:
-    return {name: host_copy(tensor) for name, tensor in distinct_weights(module).items()}
+def on_host(tensors: Mapping[str, Tensor], copy: bool) -> dict[str, Tensor]:
+    """Without `copy`, those that are there already go on changing with the model."""
+    return {name: tensor.detach().to("cpu", copy=copy) for name, tensor in tensors.items()}
 
 
 def write_safetensors(tensors: Mapping[str, Tensor], path: Path) -> None:

@@ -87,7 +87,7 @@ def pretrain(assignment: Assignment, report: Report) -> None:
     spool = Spool(state.spool)
     where = f"{rank.of} ranks of {hardware}" if rank.of > 1 else str(hardware)
     _begin(assignment, spool, job, where, resumed, report)
-    writer = CheckpointWriter(state.checkpoints, bundle, runtime.resume.keep)
+    writer = CheckpointWriter(state.checkpoints, bundle, runtime.resume)
     guard = Safeguard(runtime.resume, rank, writer, resumed, assignment.limits, spool.flush)
     try:
         optimizer = train(

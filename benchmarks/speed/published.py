@@ -45,7 +45,11 @@ class CaptionedFiles(Dataset[tuple[Tensor, Tensor]]):
     def __init__(
         self, samples: Sequence[tuple[Path, list[str]]], tokenizer: Tokenizer, size: int
     ) -> None:
-        self._samples, self._tokenizer, self._augment = samples, tokenizer, augmentation(size, False)
+        self._samples, self._tokenizer, self._augment = (
+            samples,
+            tokenizer,
+            augmentation(size, False),
+        )
 
     def __len__(self) -> int:
         return len(self._samples)
@@ -55,7 +59,10 @@ class CaptionedFiles(Dataset[tuple[Tensor, Tensor]]):
         image, caption = self._augment(Image.open(path).convert("RGB")), random.choice(captions)
         if random.random() < 0.5:
             other = {"left": "right", "right": "left"}
-            image, caption = image.flip(2), re.sub(r"\b(left|right)\b", lambda m: other[m[0]], caption)
+            image, caption = (
+                image.flip(2),
+                re.sub(r"\b(left|right)\b", lambda m: other[m[0]], caption),
+            )
         return image, torch.tensor(self._tokenizer.encode(caption, 30))
 
 

@@ -1,4 +1,4 @@
-"""Sides take turns, each in a process of its own, so that none gets another's memory or settings."""
+"""Sides take turns, each in its own process, so that none has another's memory or settings."""
 
 import multiprocessing
 import resource

@@ -24,6 +24,10 @@ class ImagesConfig(Section):
     resolution: int = Field(
         default=224, ge=16, description="side of the square that the backbone sees"
     )
+    start_resolution: int | None = Field(
+        default=None, ge=16, description="in training, it rises from this"
+    )
+    rise_share: float = Field(default=0.75, gt=0, le=1, description="of the steps, for that rise")
     train_transforms: tuple[Transform, ...] = (
         "random_resized_crop",
         "horizontal_flip",
@@ -46,4 +50,10 @@ class ImagesConfig(Section):
             raise ValueError("put normalize in both lists of transforms, or in neither")
         if self.statistics != "imagenet" and "normalize" not in self.eval_transforms:
             raise ValueError("statistics has no effect without normalize. Add that transform")
+        if self.start_resolution and self.start_resolution >= self.resolution:
+            raise ValueError("start_resolution must be below resolution. Lower or unset it")
         return self
+
+    def at(self, resolution: int) -> Self:
+        resize_to = self.resize_to and round(self.resize_to * resolution / self.resolution)
+        return self.model_copy(update={"resolution": resolution, "resize_to": resize_to})

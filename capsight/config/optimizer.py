@@ -40,7 +40,7 @@ class ScheduleConfig(Section):
 
 
 class OptimizerConfig(Section):
-    name: Literal["sgd", "adamw"] = Field(default="sgd", description="sgd or adamw")
+    name: Literal["sgd", "adamw", "muon"] = Field(default="sgd", description="sgd, adamw or muon")
     backbone_lr: Annotated[float, Field(ge=0)] | None = Field(default=0.2, description="null: lr")
     lr: float = Field(default=0.001, ge=0, description="for all else")
     momentum: float = Field(default=0.9, ge=0, lt=1, description="and AdamW's first beta")
@@ -53,6 +53,9 @@ class OptimizerConfig(Section):
     )
     double_rate: str = Field(default="", description="parameter names")
     clip_norm: float | None = Field(default=10.0, gt=0, description="null turns clipping off")
+    average_decay: float | None = Field(
+        default=None, gt=0, lt=1, description="of a weight average, which is the result"
+    )
     lookahead: LookaheadConfig = LookaheadConfig()
     schedule: ScheduleConfig = ScheduleConfig()
 

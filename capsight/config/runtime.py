@@ -12,6 +12,7 @@ class ResumeConfig(Section):
     every_seconds: Positive | None = Field(default=15.0, description="between checkpoints, at most")
     every_steps: Count | None = None
     keep: int = Field(default=3, ge=2, description="the newest so many")
+    in_background: bool = Field(default=True, description="false: slower, with no copy in memory")
 
 
 class RayConfig(Section):

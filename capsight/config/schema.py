@@ -173,6 +173,11 @@ class TrainConfig(Section):
     cudnn_benchmark: bool = True
     sync_batch_norm: bool = Field(default=False, description="over the passes of all ranks")
     single_caption: bool = Field(default=False, description="one fixed caption per image")
+    captions_per_image: Count | Literal["all"] = Field(
+        default=1, description="on one pass of the backbone, or all"
+    )
+    token_term: float = Field(default=0.0, ge=0, description="weight of IDF token classification")
+    parallel_share: Share = Field(default=0.0, description="of captions, predicted from masks")
     percentage: float = Field(default=100.0, gt=0, le=100, description="of the training images")
     pooling: PoolingConfig = PoolingConfig()
     recompute: bool = Field(default=False, description="activations: slower, in less memory")
@@ -185,6 +190,8 @@ class TrainConfig(Section):
     def _each_has_an_effect(self) -> Self:
         if (self.steps is None) == (self.epochs is None):
             raise ValueError("give steps or epochs, and set the other to null")
+        if self.single_caption and self.captions_per_image != 1:
+            raise ValueError("single_caption allows one caption. Set captions_per_image to 1")
         if self.keep_optimizer and self.checks.keep_best:
             raise ValueError("the optimiser's state is of the last weights. Unset checks.keep_best")
         return self
@@ -226,6 +233,16 @@ class Config(Section):
     def _sections_agree(self) -> Self:
         if self.model.objective == "multilabel_classification" and not self.data.labels:
             raise ValueError("multilabel_classification needs labels. Set data.labels to true")
+        train = self.train
+        if not self.model.writes_captions and (
+            train.captions_per_image != 1 or train.token_term or train.parallel_share
+        ):
+            raise ValueError(
+                "train.captions_per_image, token_term and parallel_share are for the captioning "
+                "objectives. Set them to 1, 0 and 0"
+            )
+        if train.keep_optimizer and self.optimizer.average_decay:
+            raise ValueError("the optimiser's state is of the last weights. Unset average_decay")
         if self.start_from and self.model.backbone.pretrained:
             raise ValueError("start_from and model.backbone.pretrained both give weights. Drop one")
         return self

@@ -40,15 +40,18 @@ class Sweep(Section):
     set: dict[str, Any] = Field(default={})
     presets: tuple[str | tuple[str, ...], ...] = ()
     grid: dict[str, tuple[Any, ...]] = Field(default={})
+    variants: dict[Text, dict[str, Any]] = Field(default={})
     seeds: tuple[Seed, ...] = ()
     search: Search | None = None
 
     @model_validator(mode="after")
     def _has_trials(self) -> Self:
-        if self.search and (self.presets or self.grid or not self.metric):
-            raise ValueError("a search needs a metric, and takes no presets or grid")
-        if not (self.search or self.presets or self.grid or self.seeds):
-            raise ValueError("this sweep has no trials. Give a grid, presets, seeds or a search")
+        if self.search and (self.presets or self.variants or self.grid or not self.metric):
+            raise ValueError("a search needs a metric, and takes no presets, variants or grid")
+        if not (self.search or self.presets or self.variants or self.grid or self.seeds):
+            raise ValueError(
+                "this sweep has no trials. Give a grid, presets, variants, seeds or a search"
+            )
         if not all(self.grid.values()):
             raise ValueError("a list in the grid is empty. Fill or remove it")
         return self
@@ -82,16 +85,24 @@ def load_sweep(name: str) -> Sweep:
 
 
 def listed_trials(sweep: Sweep) -> Iterator[Trial]:
-    for presets, *values in product(sweep.presets or [()], *sweep.grid.values()):
+    axes = (sweep.presets or [()], list(sweep.variants) or [""], *sweep.grid.values())
+    for presets, variant, *values in product(*axes):
         names = [presets] if isinstance(presets, str) else list(presets)
-        yield from seeded(sweep, names, dict(zip(sweep.grid, values, strict=True)))
+        yield from seeded(sweep, names, dict(zip(sweep.grid, values, strict=True)), variant)
 
 
-def seeded(sweep: Sweep, presets: list[str], point: dict[str, Any]) -> list[Trial]:
-    """One setting's trials. `set` outranks the presets, and the point outranks both."""
-    layers = (*map(preset_overrides, presets), flatten(sweep.set), point)
+def seeded(
+    sweep: Sweep, presets: list[str], point: dict[str, Any], variant: str = ""
+) -> list[Trial]:
+    """One setting's trials. From the lowest rank: the presets, `set`, the variant, the point."""
+    own = flatten(sweep.variants.get(variant, {}))
+    layers = (*map(preset_overrides, presets), flatten(sweep.set), own, point)
     overrides = {key: value for layer in layers for key, value in layer.items()}
-    parts = [*presets, *(f"{key}={_shown(value)}" for key, value in point.items())]
+    parts = [
+        *presets,
+        *filter(None, [variant]),
+        *(f"{key}={_shown(value)}" for key, value in point.items()),
+    ]
     setting = " ".join(parts) or "as it is"
     if not sweep.seeds:
         return [Trial(setting, setting, overrides)]

@@ -3,7 +3,7 @@
 import io
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
@@ -89,13 +89,20 @@ def images_under(folder: Path) -> list[PurePosixPath]:
 
 def open_image(source: ImageInput, name: str | None = None) -> Image.Image:
     if isinstance(source, Image.Image):
-        return _upright_rgb(source)
+        return _upright_rgb(ImageOps.exif_transpose(source))
     with _opened(source, name) as image:
         return _upright_rgb(image)
 
 
 def open_reduced(content: bytes, shorter_side: int) -> tuple[Image.Image, tuple[int, int]]:
     """The image, which a JPEG gives faster at a fraction of its size, and its full upright size."""
+    return open_to_suit(content, lambda *_: shorter_side)
+
+
+def open_to_suit(
+    content: bytes, shorter_side: Callable[[int, int], int]
+) -> tuple[Image.Image, tuple[int, int]]:
+    """The same, where the side that is needed depends on the full size."""
     with _opened(content, None) as image:
         width, height = image.size
         if (
@@ -103,7 +110,7 @@ def open_reduced(content: bytes, shorter_side: int) -> tuple[Image.Image, tuple[
             and image.format != "TIFF"
         ):
             width, height = height, width
-        image.draft(None, (shorter_side, shorter_side))
+        image.draft(None, (shorter_side(width, height),) * 2)
         return _upright_rgb(image), (width, height)
 
 
@@ -132,7 +139,8 @@ def _opened(source: str | os.PathLike[str] | bytes, name: str | None) -> Iterato
 
 
 def _upright_rgb(image: Image.Image) -> Image.Image:
-    image = ImageOps.exif_transpose(image)
+    """It may change the image that it is given."""
+    ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I"):
         # Pillow's own conversion clips 16-bit values rather than scaling them.
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))

@@ -4,16 +4,16 @@ Randomness is addressed, not consumed: order, augmentation and the caption drawn
 (seed, epoch, row), so they do not depend on the workers or on what was read before.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from capsight.config.images import ImagesConfig
 from capsight.config.schema import TrainConfig
+from capsight.data.augmenting import View, augment
 from capsight.data.shards import Shards
-from capsight.data.transforms import augment
 
 _ORDER, _EXAMPLE, _SUBSET, _CAPTION, _OBJECTIVE, _POOL = range(6)
 
@@ -22,11 +22,15 @@ Rows = NDArray[np.int64]
 
 class Example(NamedTuple):
     row: int
-    image: Image.Image
-    tokens: list[int]
+    view: View
+    captions: list[list[int]]
     labels: list[int]
     seed: tuple[int, ...]
     """For whatever the objective draws."""
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.captions[0] if self.captions else []
 
 
 class _Pool(NamedTuple):
@@ -42,25 +46,34 @@ class ExampleStream:
     def __init__(
         self, images: Shards, tokens: Shards | None, config: ImagesConfig, train: TrainConfig
     ) -> None:
-        self._images, self._tokens, self._config, self._train = images, tokens, config, train
+        self._images, self._tokens, self.config, self._train = images, tokens, config, train
         self.epoch_size = max(1, round(len(images) * train.percentage / 100))
         self._ordered_epoch, self._order = -1, np.empty(0, np.int64)
         self._pool = _Pool((-1, -1), self._order, self._order)
 
-    def example(self, position: int) -> Example:
+    def example(self, position: int, resolution: int | None = None) -> Example:
         epoch, offset = divmod(position, self.epoch_size)
         row, caption = self._row_and_caption(epoch, offset)
         random = self._random(_EXAMPLE, epoch, row)
-        image, mirrored = augment(self._images.image(row), self._config, random)
-        tokens = []
+        config = self.config.at(resolution) if resolution else self.config
+        view, drawn = augment(self._images.value(row, "image"), config, random), []
         if self._tokens:
-            captions = mirrored and self._tokens.value(row, "mirrored")
+            captions = view.mirrored and self._tokens.value(row, "mirrored")
             captions = captions or self._tokens.value(row, "tokens")
             if self._train.single_caption:
                 caption = self._fixed_caption(row, len(captions))
-            tokens = captions[random.integers(len(captions)) if caption is None else caption]
+            drawn = [captions.pop(random.integers(len(captions)) if caption is None else caption)]
+            if (wanted := self._train.captions_per_image) != 1:
+                others = [captions[number] for number in random.permutation(len(captions))]
+                drawn += others if wanted == "all" else others[: wanted - 1]
         labels = self._images.value(row, "labels")
-        return Example(row, image, tokens, labels, (self._train.seed, _OBJECTIVE, epoch, row))
+        return Example(row, view, drawn, labels, (self._train.seed, _OBJECTIVE, epoch, row))
+
+    def some_captions(self, images: int) -> list[list[int]]:
+        """Of at most that many images, spread evenly."""
+        assert self._tokens
+        rows = range(0, len(self._tokens), math.ceil(len(self._tokens) / images))
+        return [caption for row in rows for caption in self._tokens.value(row, "tokens")]
 
     def name(self, position: int) -> str:
         row, _ = self._row_and_caption(*divmod(position, self.epoch_size))

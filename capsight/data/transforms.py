@@ -11,17 +11,9 @@ from torch.nn.functional import interpolate
 from torchvision.transforms import functional
 
 from capsight.config.base import Section
-from capsight.config.images import EvalTransform, ImagesConfig
+from capsight.config.images import EvalTransform
 
 _FILTER = Image.Resampling.BILINEAR
-_WIDEST_ASPECT = 4 / 3
-_JITTER_PROBABILITY = 0.8
-_JITTERS = (
-    (functional.adjust_brightness, 0.6, 1.4),
-    (functional.adjust_contrast, 0.6, 1.4),
-    (functional.adjust_saturation, 0.6, 1.4),
-    (functional.adjust_hue, -0.1, 0.1),
-)
 
 
 class PerPixel(Section):
@@ -54,7 +46,7 @@ class Preprocessing(Section):
 
     def resize(self, image: Image.Image) -> Image.Image:
         for name in self.transforms:
-            image = _fixed_transform(name, image, self.size, self.resize_to)
+            image = fixed_transform(name, image, self.size, self.resize_to)
         return image
 
     def normalize(self, pixels: Tensor, device: torch.device) -> Tensor:
@@ -69,62 +61,18 @@ class Preprocessing(Section):
             statistics = torch.tensor([self.per_pixel.mean, self.per_pixel.std])
             statistics = interpolate(statistics.view(2, 3, side, side), images.shape[2:])
         mean, std = (255 * statistics).to(device, non_blocking=True)
-        return images.sub_(mean).div_(std)
+        # Whole rows of them: over an innermost axis of three, a CPU cannot vectorise.
+        rows = (3, mean.shape[1], images.shape[3])
+        mean, std = (own.expand(rows).permute(1, 2, 0).contiguous() for own in (mean, std))
+        images.permute(0, 2, 3, 1).sub_(mean).div_(std)
+        return images
 
 
 def stack_pixels(images: Sequence[Image.Image]) -> Tensor:
     return torch.from_numpy(np.stack([np.asarray(image) for image in images]))
 
 
-def augment(
-    image: Image.Image, config: ImagesConfig, random: np.random.Generator
-) -> tuple[Image.Image, bool]:
-    """The training view of an image, and whether it is mirrored."""
-    mirrored = False
-    for name in config.train_transforms:
-        if name == "random_resized_crop":
-            box = random_crop_box(*image.size, config.min_crop_area, random)
-            image = image.resize((config.resolution, config.resolution), _FILTER, box)
-        elif name == "padded_crop":
-            side, padding = config.resolution, config.crop_padding
-            left, top = (
-                int(random.integers(-padding, max(0, n - side) + padding + 1)) for n in image.size
-            )
-            image = image.crop((left, top, left + side, top + side))
-        elif name == "horizontal_flip":
-            if random.random() < 0.5:
-                image, mirrored = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT), not mirrored
-        elif name == "color_jitter":
-            image = _jitter(image, random)
-        else:
-            image = _fixed_transform(name, image, config.resolution, config.resize_to)
-    return image, mirrored
-
-
-def random_crop_box(
-    width: int, height: int, min_area: float, random: np.random.Generator
-) -> tuple[float, float, float, float]:
-    for _ in range(10):
-        area = width * height * random.uniform(min_area, 1)
-        aspect = _WIDEST_ASPECT ** random.uniform(-1, 1)
-        across, down = math.sqrt(area * aspect), math.sqrt(area / aspect)
-        if across <= width and down <= height:
-            left, top = random.uniform(0, width - across), random.uniform(0, height - down)
-            return left, top, min(left + across, width), min(top + down, height)
-    # A long thin image: the largest central box of an allowed shape.
-    across, down = min(width, height * _WIDEST_ASPECT), min(height, width * _WIDEST_ASPECT)
-    return (width - across) / 2, (height - down) / 2, (width + across) / 2, (height + down) / 2
-
-
-def _jitter(image: Image.Image, random: np.random.Generator) -> Image.Image:
-    if random.random() < _JITTER_PROBABILITY:
-        for index in random.permutation(len(_JITTERS)):
-            adjust, low, high = _JITTERS[index]
-            image = adjust(image, random.uniform(low, high))
-    return image
-
-
-def _fixed_transform(
+def fixed_transform(
     name: EvalTransform, image: Image.Image, size: int, resize_to: int | None
 ) -> Image.Image:
     if name == "smallest_resize":

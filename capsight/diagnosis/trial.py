@@ -15,15 +15,15 @@ import torch
 from capsight.bundle import Bundle
 from capsight.config.schema import Config
 from capsight.config.tokens import END, SPECIAL_PIECES, START
+from capsight.data.augmenting import Pixels, augment, finish
 from capsight.data.images import encode_pixels, open_image
 from capsight.data.readers import open_source
 from capsight.data.samples import Sample
 from capsight.data.shards import Shards, is_prepared
-from capsight.data.transforms import augment, stack_pixels
 from capsight.errors import CapsightError
 from capsight.models.hardware import choose_hardware
 from capsight.models.targets import Annotation, make_targets
-from capsight.models.weights import host_copies
+from capsight.models.weights import distinct_weights, on_host
 from capsight.training.execution import executing
 from capsight.training.faults import TRAINING_MEMORY, explained_faults
 from capsight.training.optimizer import Optimizer
@@ -65,27 +65,32 @@ def _measure(config: Config, pass_size: int) -> Trial:
     data, random = _some_data(config), np.random.default_rng(0)
     samples = list(islice(cycle(data.samples), pass_size))
     started = time.perf_counter()
-    pixels = stack_pixels([augment(open_image(i), config.images, random)[0] for i, _ in samples])
+    pixels = Pixels.of([augment(image, config.images, random) for image, _ in samples])
     loading = (time.perf_counter() - started) / pass_size
 
     hardware = choose_hardware(config.runtime.device, config.train.precision)
     device, outputs = hardware.device, config.vocabulary.pieces
     bundle = Bundle.blank(config, data.classes if config.model.uses_labels else outputs)
     network = bundle.network.place(device).train()
-    notes = [Annotation(_tokens(captions, config), [1], (0,)) for _, captions in samples]
-    targets = make_targets(network.architecture, notes).to(device)
-    one_pass = (bundle.preprocessing.normalize(pixels, device), targets)
+    most = None if config.train.captions_per_image == "all" else config.train.captions_per_image
+    texts = [captions[:most] or [""] for _, captions in samples]
+    notes = [Annotation(_tokens(text, config), [1], (0,)) for own in texts for text in own]
+    targets = make_targets(network.architecture, notes)
+    if len(notes) > pass_size:
+        targets = targets.sharing_images(list(map(len, texts)))
+    one_pass = (finish(bundle.preprocessing, pixels, device), targets.to(device))
     optimizer = Optimizer(network, config.optimizer, sys.maxsize, hardware)
 
     def seconds_for(passes: int) -> float:
         return _timed(lambda: training_step(network, optimizer, [one_pass] * passes, hardware))
 
-    with executing(network.backbone, config.train):
+    with executing(network.backbone, config.train, hardware):
         training_step(network, optimizer, [one_pass], hardware)
         single = seconds_for(1)
         each = single if pass_size >= config.train.batch_size else seconds_for(2) - single
     each = min(single, max(each, single / 2))
-    copies = (host_copies(network), optimizer.state())
+    copy = config.runtime.resume.in_background
+    copies = (on_host(distinct_weights(network), copy), optimizer.state(copy))
     model, state = (sum(tensor.nbytes for tensor in own.values()) for own in copies)
     gpu = torch.cuda.max_memory_reserved() if device.type == "cuda" else 0
     return Trial(
@@ -112,10 +117,10 @@ def _peak_bytes() -> int:
     )
 
 
-def _tokens(captions: list[str], config: Config) -> list[int]:
+def _tokens(caption: str, config: Config) -> list[int]:
     """As many as the caption is likely to get, since there may be no vocabulary yet."""
-    words = len(captions[0].split()) if captions else _USUAL_WORDS
-    count = min(math.ceil(_PIECES_PER_WORD * max(1, words)), config.tokenize.max_length - 2)
+    words = len(caption.split()) or _USUAL_WORDS
+    count = min(math.ceil(_PIECES_PER_WORD * words), config.tokenize.max_length - 2)
     return [START, *[len(SPECIAL_PIECES)] * count, END]
 
 

@@ -8,25 +8,26 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from capsight.config.schema import TrainConfig
+from capsight.data.augmenting import Pixels
 from capsight.data.parallel import usable_cores
-from capsight.data.sampling import ExampleStream
-from capsight.data.transforms import stack_pixels
+from capsight.data.sampling import Example, ExampleStream
 from capsight.errors import CapsightError
 from capsight.interrupts import ignore_interrupts
 from capsight.models.architecture import Architecture
 from capsight.models.targets import Annotation, Targets, make_targets
+from capsight.training.extras import inverse_frequencies, with_bags, with_parallel_prediction
 from capsight.training.ranks import ALONE, Rank, ranks_on_this_host
+from capsight.training.schedules import resolution_at, total_steps
 
 Item = TypeVar("Item")
+_IMAGES_FOR_FREQUENCIES = 100_000
 
 
 class MicroBatch(NamedTuple):
-    pixels: Tensor
-    """uint8, (images, height, width, 3)."""
+    pixels: Pixels
     targets: Targets
     rows: list[int]
 
@@ -52,17 +53,31 @@ class TrainingBatches:
         self._stream, self._size = stream, config.batch_size
         self._share = rank.share(self._size)
         self._passes = count_passes(config, rank.of)
+        self._config, self._steps = config, total_steps(config, stream.epoch_size)
+        if config.token_term:
+            captions = stream.some_captions(_IMAGES_FOR_FREQUENCIES)
+            self._rarity = inverse_frequencies(captions, architecture.vocabulary_size)
 
     def __call__(self, step: int) -> list[MicroBatch]:
-        batch = []
+        resolution = resolution_at(self._stream.config, step, self._steps)
         positions = step * self._size + np.array(self._share)
-        for part in np.array_split(positions, self._passes):
-            examples = [self._stream.example(position) for position in part.tolist()]
-            pixels = stack_pixels([example.image for example in examples])
-            notes = [Annotation(e.tokens, e.labels, e.seed) for e in examples]
-            targets = make_targets(self._architecture, notes)
-            batch.append(MicroBatch(pixels, targets, [example.row for example in examples]))
-        return batch
+        return [
+            self._pass([self._stream.example(position, resolution) for position in part.tolist()])
+            for part in np.array_split(positions, self._passes)
+        ]
+
+    def _pass(self, examples: list[Example]) -> MicroBatch:
+        config = self._config
+        notes = [Annotation(own, e.labels, e.seed) for e in examples for own in e.captions or [[]]]
+        targets = make_targets(self._architecture, notes)
+        if len(notes) > len(examples):
+            targets = targets.sharing_images([len(example.captions) for example in examples])
+        if config.parallel_share:
+            targets = with_parallel_prediction(targets, examples, config.parallel_share)
+        if config.token_term:
+            targets = with_bags(targets, examples, self._rarity, config.token_term)
+        pixels = Pixels.of([example.view for example in examples])
+        return MicroBatch(pixels, targets, [example.row for example in examples])
 
     def names(self, step: int) -> list[str]:
         return [self._stream.name(step * self._size + place) for place in range(self._size)]

@@ -14,6 +14,7 @@ from pathlib import Path
 from torch import Tensor
 
 from capsight.bundle import Bundle
+from capsight.config.runtime import ResumeConfig
 from capsight.errors import CapsightError
 from capsight.files import (
     NewerFormatError,
@@ -23,7 +24,7 @@ from capsight.files import (
     read_versioned,
     write_json,
 )
-from capsight.models.weights import host_copies
+from capsight.models.weights import distinct_weights, on_host
 
 FORMAT_VERSION = 1
 _HEADER, _PROGRESS, _DRAFT = "checkpoint.json", "progress.json", "draft"
@@ -80,18 +81,21 @@ def _damage(checkpoint: Path) -> str:
 
 
 class CheckpointWriter:
-    """Training waits only for a copy in memory; a thread writes that."""
+    """In the background, training waits only for a copy in memory; a thread writes that."""
 
-    def __init__(self, folder: Path, bundle: Bundle, keep: int) -> None:
-        self._folder, self._bundle, self._keep = folder, bundle, keep
+    def __init__(self, folder: Path, bundle: Bundle, config: ResumeConfig) -> None:
+        self._folder, self._bundle, self._keep = folder, bundle, config.keep
+        self.copies = config.in_background
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
     def save(self, reached: Reached, optimizer_state: dict[str, Tensor]) -> None:
         self.wait()
         bundle = replace(self._bundle, optimizer_state=optimizer_state)
-        weights = host_copies(bundle.network)
+        weights = on_host(distinct_weights(bundle.network), self.copies)
         self._writing = self._thread.submit(self._write, reached, bundle, weights)
+        if not self.copies:
+            self.wait()
 
     def wait(self) -> None:
         writing, self._writing = self._writing, None

@@ -1,4 +1,4 @@
-"""Other ways to run the same backbone in training: recomputed, or compiled."""
+"""Other ways to run the same backbone in training: by Winograd, recomputed, or compiled."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -11,13 +11,22 @@ from torch.utils.checkpoint import checkpoint
 
 from capsight.config.schema import TrainConfig
 from capsight.errors import CapsightError
+from capsight.models import winograd
 from capsight.models.backbones import library_module
+from capsight.models.hardware import Hardware
+from capsight.training.allocator import keep_freed_memory
 
 
 @contextmanager
-def executing(backbone: nn.Module, config: TrainConfig) -> Iterator[None]:
+def executing(backbone: nn.Module, config: TrainConfig, hardware: Hardware) -> Iterator[None]:
     """Leaves the parameters' names, and evaluation, as they are."""
+    if hardware.device.type == "cpu" and not config.recompute:
+        keep_freed_memory()
     with ExitStack() as stack:
+        if (hardware.device.type, hardware.precision) == ("cpu", "fp32") and not config.compile:
+            for layer in backbone.modules():
+                if isinstance(layer, nn.Conv2d) and winograd.is_plain_3x3(layer):
+                    stack.enter_context(in_training(layer, partial(winograd.forward, layer)))
         for block in _blocks(library_module(backbone)) if config.recompute else ():
             stack.enter_context(in_training(block, _recomputed(block, config.compile)))
         if config.compile:

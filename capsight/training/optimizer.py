@@ -10,13 +10,15 @@ from torch import Tensor, nn
 from capsight.config.optimizer import LookaheadConfig, OptimizerConfig
 from capsight.errors import CapsightError
 from capsight.models.hardware import Hardware
-from capsight.models.weights import host_copy
+from capsight.models.weights import on_host
+from capsight.training.averaging import WeightAverage
+from capsight.training.muon import Muon, hidden_weights
 from capsight.training.ranks import ALONE, Rank, to_the_first_rank
 from capsight.training.replicas import copy_from
 from capsight.training.schedules import rate_multiplier
 
 _UPDATES, _SLOW, _MOMENTUM = "updates_done", "lookahead", "momentum_buffer"
-_SCALER = ("scale", "_growth_tracker")
+_AVERAGE, _SCALER = "average", ("scale", "_growth_tracker")
 
 
 class Lookahead:
@@ -56,6 +58,23 @@ def parameter_groups(network: nn.Module, config: OptimizerConfig) -> list[dict[s
     return list(groups.values())
 
 
+def _inner_optimizer(
+    groups: list[dict[str, Any]], config: OptimizerConfig, by_muon: set[Tensor]
+) -> torch.optim.Optimizer:
+    betas = (config.momentum, config.beta2)
+    if config.name == "muon":
+        return Muon(groups, by_muon, betas)
+    if config.name == "adamw":
+        return torch.optim.AdamW(groups, betas=betas, fused=True)
+    return torch.optim.SGD(
+        groups,
+        momentum=config.momentum,
+        dampening=config.dampening,
+        nesterov=config.nesterov,
+        fused=True,
+    )
+
+
 class Optimizer:
     """Each of the `sharers` updates, and holds the state of, a part of the parameters.
 
@@ -77,17 +96,10 @@ class Optimizer:
         self._named = {names[parameter]: parameter for parameter in self._parameters}
         self._shares = _shared_out(self._named, sharers.of)
         self._own = self._shares[sharers.number]
-        self._inner = (
-            torch.optim.SGD(
-                groups,
-                momentum=config.momentum,
-                dampening=config.dampening,
-                nesterov=config.nesterov,
-                fused=True,
-            )
-            if config.name == "sgd"
-            else torch.optim.AdamW(groups, betas=(config.momentum, config.beta2), fused=True)
-        )
+        self._by_muon = hidden_weights(network) if config.name == "muon" else set()
+        self._inner = _inner_optimizer(groups, config, self._by_muon)
+        decay = config.average_decay
+        self.average = WeightAverage(network, decay) if decay else None
         self._scaler = torch.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
         if self._scaler.is_enabled() and config.name == "sgd" and config.momentum:
             # If the first update overflows, fused SGD leaves these uninitialised.
@@ -130,9 +142,11 @@ class Optimizer:
             self._lookahead.after_update(self.updates_done)
         for number, share in enumerate(self._shares) if self._sharers.of > 1 else ():
             copy_from(number, list(share.values()))
+        if self.average:
+            self.average.after_update(self.updates_done)
         return norm
 
-    def state(self) -> dict[str, Tensor]:
+    def state(self, copy: bool = True) -> dict[str, Tensor]:
         """As `PART/PARAMETER`, so that it fits however the parameters are grouped or shared out.
 
         All sharers must ask, and the first gets it whole.
@@ -141,23 +155,25 @@ class Optimizer:
         for name, parameter in self._own.items():
             parts = dict(self._inner.state.get(parameter, {}))
             parts |= {_SLOW: self._lookahead.slow[name]} if self._lookahead else {}
-            own |= {f"{part}/{name}": host_copy(v) for part, v in parts.items() if v is not None}
+            own |= {f"{part}/{name}": v for part, v in parts.items() if v is not None}
         state = {_UPDATES: torch.tensor(self.updates_done)}
         if scaler := self._scaler.state_dict():
             state |= {f"scaler/{key}": torch.tensor(scaler[key]) for key in _SCALER}
-        for share in to_the_first_rank(own, self._sharers):
+        if self.average:
+            state |= on_host({f"{_AVERAGE}/{k}": v for k, v in self.average.values.items()}, copy)
+        for share in to_the_first_rank(on_host(own, copy), self._sharers):
             state |= share
         return state
 
     def load(self, state: Mapping[str, Tensor]) -> None:
-        config = self._config
-        inner = ["step", "exp_avg", "exp_avg_sq"] if config.name == "adamw" else []
-        inner += [_MOMENTUM] if config.name == "sgd" and config.momentum else []
+        inner = {name: self._parts_of(parameter) for name, parameter in self._named.items()}
         # A parameter that the network never uses has no state.
-        used = [n for n in self._named if any(f"{part}/{n}" in state for part in inner)]
-        wanted = {_UPDATES, *(f"{part}/{name}" for part in inner for name in used or self._named)}
+        used = [n for n in inner if any(f"{part}/{n}" in state for part in inner[n])]
+        wanted = {_UPDATES, *(f"{part}/{name}" for name in used or inner for part in inner[name])}
         wanted |= {f"{_SLOW}/{name}" for name in self._named if self._lookahead}
-        if odd := wanted ^ {key for key in state if not key.startswith("scaler/")}:
+        if odd := wanted ^ {
+            key for key in state if not key.startswith(("scaler/", f"{_AVERAGE}/"))
+        }:
             raise CapsightError(
                 f"The stored optimiser state does not fit this optimiser, as in {min(odd)}. "
                 "Use the earlier run's optimizer.name and lookahead, or unset start_from.optimizer."
@@ -166,11 +182,18 @@ class Optimizer:
         if (scaler := self._scaler.state_dict()) and "scaler/scale" in state:
             stored_scaler = {key: state[f"scaler/{key}"].item() for key in _SCALER}
             self._scaler.load_state_dict(scaler | stored_scaler)
+        for name, value in self.average.values.items() if self.average else ():
+            value.copy_(state.get(f"{_AVERAGE}/{name}", value))
         for name, parameter in self._own.items():
             if self._lookahead:
                 self._lookahead.slow[name].copy_(state[f"{_SLOW}/{name}"])
-            for part in (part for part in inner if f"{part}/{name}" in state):
+            for part in (part for part in inner[name] if f"{part}/{name}" in state):
                 stored = state[f"{part}/{name}"]
                 # Fused updates need the parameter's own memory layout.
                 like = stored.to(parameter.device) if part == "step" else parameter
                 self._inner.state[parameter][part] = torch.empty_like(like).copy_(stored)
+
+    def _parts_of(self, parameter: Tensor) -> list[str]:
+        if self._config.name == "sgd":
+            return [_MOMENTUM] if self._config.momentum else []
+        return [_MOMENTUM] if parameter in self._by_muon else ["step", "exp_avg", "exp_avg_sq"]

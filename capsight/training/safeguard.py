@@ -41,6 +41,8 @@ class Safeguard:
         self._config, self._rank, self._writer = config, rank, writer
         self._limits, self._before_saving = limits or Limits(), before_saving
         self._started = self._last_saved = self._last_step = time.monotonic()
+        self.seconds_saving = 0.0
+        """How long this attempt has waited for checkpoints so far."""
 
     @property
     def seconds(self) -> float:
@@ -56,13 +58,15 @@ class Safeguard:
     def save(self, step: int, optimizer: Optimizer, window: Window) -> None:
         # First, so that weights that are not finite never replace good ones.
         reached = Reached(step, self.seconds, window.settle())
+        started = time.monotonic()
         self.wait()
-        state = optimizer.state()
-        self._last_saved = time.monotonic()
+        state = optimizer.state(copy=self._config.in_background)
         if self._writer:
             if self._before_saving:
                 self._before_saving()
             self._writer.save(reached, state)
+        self._last_saved = time.monotonic()
+        self.seconds_saving += self._last_saved - started
 
     def stop_together(self) -> None:
         """A launcher kills all ranks once one has left, so none leaves before the write is done."""

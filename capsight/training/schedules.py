@@ -2,8 +2,11 @@
 
 import math
 
+from capsight.config.images import ImagesConfig
 from capsight.config.optimizer import ScheduleConfig
 from capsight.config.schema import TrainConfig
+
+_RESOLUTION_STEP = 16
 
 
 def total_steps(train: TrainConfig, epoch_size: int) -> int:
@@ -39,3 +42,12 @@ def rate_multiplier(
             return peak * config.gamma ** sum(updates_done >= step for step in config.milestones)
         case "none":
             return peak
+
+
+def resolution_at(config: ImagesConfig, updates_done: int, total_updates: int) -> int:
+    """In a few even stages, since each new size makes the kernels be chosen again."""
+    if config.start_resolution is None:
+        return config.resolution
+    sizes = range(config.start_resolution, config.resolution, _RESOLUTION_STEP)
+    stage = math.floor(len(sizes) * updates_done / (config.rise_share * total_updates))
+    return sizes[stage] if stage < len(sizes) else config.resolution

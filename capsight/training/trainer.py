@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from capsight.bundle import Bundle
 from capsight.config.optimizer import OptimizerConfig
 from capsight.config.runtime import RuntimeConfig
 from capsight.config.schema import TrainConfig
+from capsight.data.augmenting import finish
 from capsight.data.sampling import ExampleStream
 from capsight.errors import CapsightError, Paused
 from capsight.interrupts import uninterrupted
@@ -61,7 +63,7 @@ class Job:
         rank: Rank = ALONE,
     ) -> "Job":
         batches = TrainingBatches(stream, train, bundle.network.architecture, rank)
-        data = (batches, batches.names, bundle.preprocessing.normalize, stream.epoch_size)
+        data = (batches, batches.names, partial(finish, bundle.preprocessing), stream.epoch_size)
         return cls(bundle.network, *data, train, optimizer, bundle.optimizer_state, rank)
 
     @property
@@ -128,7 +130,7 @@ def train(
         loop = _Loop(job, runtime, hardware, loggers, checks, safeguard)
         with (
             replicated(network, config, job.rank) as replica,
-            executing(network.get_submodule("visual.cnn"), config),
+            executing(network.get_submodule("visual.cnn"), config, hardware),
             torch.enable_grad(),
         ):
             try:
@@ -136,6 +138,8 @@ def train(
             finally:
                 if safeguard:
                     safeguard.wait()
+    if loop.optimizer.average:
+        loop.optimizer.average.apply()
     network.eval()
     return loop.optimizer
 
@@ -217,6 +221,8 @@ class _Loop:
         self._window.add(step, figures)
         if step % self._runtime.log_every == 0 or step in self._also_reported:
             means = self._window.close() | {"epoch": step * job.train.batch_size / job.epoch_size}
+            if self._safeguard:
+                means["seconds_saving"] = self._safeguard.seconds_saving
             rates = {f"lr/{part}": rate for part, rate in optimizer.rates.items()}
             self._log({f"train/{name}": value for name, value in means.items()} | rates)
         return step
@@ -228,14 +234,15 @@ class _Loop:
     def _check(self) -> None:
         network, step, started = self._job.network, self.optimizer.updates_done, time.perf_counter()
         self._window.settle()
-        if self._job.rank.of > 1:
-            copy_from(0, list(network.buffers()))
         metrics: dict[str, float] = {}
-        for check in self._due_checks():
-            metrics |= check.run(step)
-            network.train()
-            if not math.isfinite(loss := metrics.get("val/loss", 0)):
-                raise DivergedError("val/loss", loss, step, self._job.samples_at(step - 1))
+        with average.applied() if (average := self.optimizer.average) else nullcontext():
+            if self._job.rank.of > 1:
+                copy_from(0, list(network.buffers()))
+            for check in self._due_checks():
+                metrics |= check.run(step)
+                network.train()
+                if not math.isfinite(loss := metrics.get("val/loss", 0)):
+                    raise DivergedError("val/loss", loss, step, self._job.samples_at(step - 1))
         self._log(metrics)
         self._window.exclude(time.perf_counter() - started)
 

@@ -17,7 +17,11 @@ from capsight.workspace import layout
 from capsight.workspace.overrides import unchanged_params
 
 # Unless they are set, these stay out of a trial's key, so that earlier sweeps are known again.
-_NEWER_KEYS = {"train": ("sync_batch_norm",)}
+_NEWER_KEYS = {
+    "images": ("start_resolution", "rise_share"),
+    "optimizer": ("average_decay",),
+    "train": ("sync_batch_norm", "captions_per_image", "token_term", "parallel_share"),
+}
 
 
 def checked_trials(root: Path, sweep: Sweep) -> list[Trial]:

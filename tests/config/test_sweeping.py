@@ -30,6 +30,14 @@ def test_presets_by_grid_by_seeds(trials):
     assert found[-1].overrides["model.objective"] == "captioning"
 
 
+def test_a_variant_changes_several_keys_together(trials):
+    found = trials("set: {train.steps: 9}\nvariants:\n  a: {}\n  b: {train: {steps: 5, seed: 2}}")
+    assert {trial.name: trial.overrides for trial in found} == {
+        "a": {"train.steps": 9},
+        "b": {"train.steps": 5, "train.seed": 2},
+    }
+
+
 @pytest.mark.parametrize("name", shipped_sweeps())
 def test_each_published_ablation_gives_different_models(trials, tmp_path, name):
     found = checked_trials(tmp_path, load_sweep(name))

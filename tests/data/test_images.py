@@ -7,8 +7,9 @@ from PIL import Image
 from torchvision import transforms
 
 from capsight.config.images import ImagesConfig
+from capsight.data.augmenting import augment, random_crop_box
 from capsight.data.images import open_image, open_reduced
-from capsight.data.transforms import Preprocessing, augment, random_crop_box, stack_pixels
+from capsight.data.transforms import Preprocessing, stack_pixels
 from capsight.errors import CapsightError
 from capsight.models.backbones import IMAGENET
 
@@ -79,10 +80,10 @@ def test_flip_and_jitter_have_the_published_probabilities():
         train_transforms=("center_crop", "horizontal_flip", "color_jitter", "normalize"),
     )
     plain = {False: image, True: image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)}
-    views = [augment(image, config, random) for _ in range(600)]
-    jittered = [view.tobytes() != plain[mirrored].tobytes() for view, mirrored in views]
-    assert np.mean([mirrored for _, mirrored in views]) == pytest.approx(0.5, abs=0.06)
-    assert np.mean(jittered) == pytest.approx(0.8, abs=0.05)
+    views = [augment(encoded(image), config, random) for _ in range(600)]
+    assert all(view.image.tobytes() == plain[view.mirrored].tobytes() for view in views)
+    assert np.mean([view.mirrored for view in views]) == pytest.approx(0.5, abs=0.06)
+    assert np.mean([bool(view.jitter) for view in views]) == pytest.approx(0.8, abs=0.05)
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])

@@ -1,5 +1,6 @@
 from capsight.config.schema import ScenesConfig
 from capsight.data import sampling
+from capsight.data.augmenting import View
 from capsight.data.scenes import generate_scenes
 from capsight.data.shards import Shards
 from capsight.data.text import mirror_caption
@@ -28,7 +29,7 @@ def test_no_two_visits_share_an_augmentation_seed(corpus, monkeypatch):
 
     def recording(image, config, random):
         draws.append(random.random())
-        return image, False
+        return View(image, False, ())
 
     monkeypatch.setattr(sampling, "augment", recording)
     stream = corpus.stream(tiny_config())
@@ -42,7 +43,7 @@ def test_the_caption_is_mirrored_exactly_when_the_image_is(corpus):
         example = stream.example(position)
         captions = shards.value(example.row, "captions")
         if " of " in captions[0]:
-            mirrored = example.image.tobytes() != shards.image(example.row).tobytes()
+            mirrored = example.view.image.tobytes() != shards.image(example.row).tobytes()
             true = [mirror_caption(text) if mirrored else text for text in captions]
             seen.add((mirrored, true.index(tokenizer.decode(example.tokens))))
     assert seen == {(False, 0), (False, 1), (True, 0), (True, 1)}

@@ -28,8 +28,9 @@ def test_the_packed_decoder_equals_torchs_padded_one(norm, causal):
     plain.load_state_dict(ours.state_dict())
     layout, text, image = pack([5, 2, 4], causal), torch.randn(3, 5, 24), torch.randn(3, 6, 24)
     future = torch.ones(5, 5, dtype=torch.bool).triu(1) if causal else None
-    expected = plain(text, image, future, tgt_key_padding_mask=~layout.is_real)[layout.is_real]
-    torch.testing.assert_close(ours(text[layout.is_real], layout, ours.memorize(image)), expected)
+    is_real = layout.captions.is_real
+    expected = plain(text, image, future, tgt_key_padding_mask=~is_real)[is_real]
+    torch.testing.assert_close(ours(text[is_real], layout, ours.memorize(image)), expected)
 
 
 @torch.no_grad()

@@ -19,7 +19,7 @@ from capsight.workspace.servers import is_listening
 from running import STAGE, are_gone, copy_of, only_run, running, until
 from support import TINY, set_flags, sh, tiny_config
 
-pytestmark = [pytest.mark.pipeline, pytest.mark.xdist_group("survival")]
+pytestmark = [pytest.mark.pipeline, pytest.mark.survival]
 SETTINGS = {
     "evaluate.shapes": None,
     "model.head.dropout": 0.2,

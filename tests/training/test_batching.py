@@ -41,7 +41,7 @@ def test_each_image_comes_once_an_epoch_for_any_workers_and_ranks(corpus, poolin
         assert sorted(rows[epoch * IMAGES :][:IMAGES]) == list(range(IMAGES))
 
     def pixels(parts):
-        return torch.cat([part.pixels for part in parts])
+        return torch.cat([part.pixels.values for part in parts])
 
     for workers, ranks in ((1, 1), (3, 1), (2, 3)):
         shares = [batches(corpus, settings, 21, workers, (r, ranks)) for r in range(ranks)]

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import signal
 import time
@@ -16,6 +17,11 @@ from capsight.workspace.run_state import RunState, identity
 from support import FIXTURES, prepare_from, tiny_config, write_image
 
 SGD = {"optimizer": {"name": "sgd", "nesterov": True, "lr": 0.05, "backbone_lr": 0.05}}
+RECIPE = {
+    "optimizer": {"name": "muon", "average_decay": 0.9},
+    "images.start_resolution": 32,
+    "train": {"captions_per_image": "all", "token_term": 0.5, "parallel_share": 0.3},
+}
 # The highest loss is the earliest, so it is from before the crash.
 BEST = {"every": 2, "keep_best": {"metric": "val/loss", "better": "higher"}}
 
@@ -44,6 +50,7 @@ def assert_identical(run, other):
         SGD | {"model.objective": "masked_lm", "train.recompute": True},
         SGD | {"train.precision": "fp16", "model.backbone.frozen": True},
         {"train.keep_optimizer": False, "train.checks": BEST, "train.checkpoint_every": 5},
+        RECIPE | {"train.keep_optimizer": False, "runtime.resume.in_background": False},
         pytest.param(
             SGD
             | {
@@ -54,7 +61,7 @@ def assert_identical(run, other):
             marks=pytest.mark.gpu,
         ),
     ],
-    ids=["adamw", "sgd", "scaler", "best", "cuda"],
+    ids=["adamw", "sgd", "scaler", "best", "recipe", "cuda"],
 )
 def test_a_run_that_crashes_twice_ends_as_an_unbroken_one(corpus, tmp_path, overrides):
     whole, broken = (Run.on(corpus, tmp_path, name, overrides) for name in ("whole", "broken"))
@@ -174,6 +181,13 @@ def test_a_run_is_known_by_what_decides_its_result(tmp_path):
         "registry.name": "b",
     }
     assert folder(harmless) == folder()
+
+
+def test_two_processes_cannot_train_one_run(tmp_path, monkeypatch):
+    monkeypatch.setattr("capsight.workspace.run_state._SECONDS_FOR_THE_LOCK", 0)
+    state, message = RunState(tmp_path), f"process {os.getpid()} on .* is training this very run"
+    with state.held({}), pytest.raises(CapsightError, match=message), state.held({}):
+        pass
 
 
 def test_data_is_known_by_its_content(tmp_path):

@@ -9,9 +9,11 @@ from PIL import Image
 from capsight.bundle import Bundle
 from capsight.config.loading import config_from_presets
 from capsight.config.schema import StartConfig
+from capsight.data.augmenting import augment
+from capsight.data.images import encode_pixels
 from capsight.data.sampling import ExampleStream
 from capsight.data.shards import Shards
-from capsight.data.transforms import augment, stack_pixels
+from capsight.data.transforms import stack_pixels
 from capsight.errors import CapsightError
 from capsight.models.hardware import choose_hardware
 from capsight.training.starting import continue_from, with_per_pixel_statistics
@@ -65,7 +67,7 @@ def test_the_rate_and_all_else_reach_every_weight_as_in_plain_pytorch(shards, sg
     optimizer = torch.optim.SGD(plain.parameters(), **sgd)
     for step in range(4):
         ((pixels, _, rows),) = job.batch_at(step)
-        pooled = plain.backbone(bundle.preprocessing.normalize(pixels, CPU)).mean(dim=(2, 3))
+        pooled = plain.backbone(job.normalize(pixels, CPU)).mean(dim=(2, 3))
         labels = torch.tensor([shards.value(row, "labels")[0] for row in rows])
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(plain.textual.output(pooled), labels).backward()
@@ -189,7 +191,8 @@ def test_a_padded_crop_shifts_by_up_to_the_padding():
     change = {"images": {"train_transforms": ["padded_crop", "normalize"], "crop_padding": 2}}
     config, image = config_from_presets(["resnet20"], change).images, Image.new("RGB", (32, 32))
     image.putpixel((16, 16), (255, 0, 0))
-    views = (augment(image, config, np.random.default_rng(seed))[0] for seed in range(300))
+    encoded = encode_pixels(np.asarray(image))
+    views = (augment(encoded, config, np.random.default_rng(seed))[0] for seed in range(300))
     assert {view.getbbox()[:2] for view in views} == {
         (x, y) for x in range(14, 19) for y in range(14, 19)
     }

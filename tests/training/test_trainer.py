@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from capsight.data.augmenting import finish
 from capsight.errors import CapsightError
 from capsight.models.hardware import choose_hardware
 from capsight.training.batches import TrainingBatches, prefetch
@@ -41,8 +42,8 @@ def test_any_split_of_a_batch_gives_the_same_update(corpus):
         config = tiny_config({"train.micro_batch_size": micro_batch_size})
         bundle, hardware = corpus.bundle(config), choose_hardware("cpu", "fp32")
         batch = TrainingBatches(corpus.stream(config), config.train, bundle.network.architecture)(0)
-        assert {part.pixels.dtype for part in batch} == {torch.uint8}
-        passes = [(bundle.preprocessing.normalize(pixels, CPU), t) for pixels, t, _ in batch]
+        assert {part.pixels.values.dtype for part in batch} == {torch.uint8}
+        passes = [(finish(bundle.preprocessing, pixels, CPU), t) for pixels, t, _ in batch]
         # In eval mode, because batch norm does see the split.
         optimizer = Optimizer(bundle.network.eval(), config.optimizer, 6, hardware)
         return len(passes), training_step(bundle.network, optimizer, passes, hardware)

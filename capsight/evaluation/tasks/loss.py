@@ -34,9 +34,12 @@ class Loss(Task[Any]):
         for rows, images in image_pass.batches(part.shards.image, part.rows, part.split):
             feature_map = network.backbone(images)
             notes = [annotations(model, part.shards, row) for row in rows]
-            owners = [owner for owner, own in enumerate(notes) for _ in own]
             targets = make_targets(network.architecture, [note for own in notes for note in own])
-            sums = network.loss_sums(feature_map[owners], targets.to(feature_map.device))
+            if targets.layout:
+                seen, targets = feature_map, targets.sharing_images(list(map(len, notes)))
+            else:
+                seen = feature_map[[owner for owner, own in enumerate(notes) for _ in own]]
+            sums = network.loss_sums(seen, targets.to(feature_map.device))
             output = self._predict(model, rows, images, feature_map)
             yield Step(output, {name: value.item() for name, value in sums.items()}, targets.terms)
 

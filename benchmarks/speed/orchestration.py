@@ -1,0 +1,74 @@
+"""What DVC, tracking and checkpoints cost, in a real workspace."""
+
+import subprocess
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from capsight.workspace.environment import tool_environment
+from commands import run, set_flags
+from speed.racing import ratio, spread
+
+_WARM_SECONDS = 20
+
+
+def bookkeeping_share(root: Path, coco: Path, seconds: float) -> dict[str, float]:
+    """By processor time, since two whole runs differ by far more than 2% on a shared machine.
+
+    Training has one thread, so all other threads and processes of the stage keep its books. To
+    them are added the main thread's own waits and copies, which the run reports.
+    """
+    settings = {"vocabulary.pad": True, "train.steps": 10**6, "runtime.workers": 0}
+    settings |= {"runtime.log_every": 10}
+    run("capsight", "init", root, "--preset", "small", "--data", coco, *set_flags(settings))
+    run("dvc", "repro", "tokenize", cwd=root)
+    with subprocess.Popen(
+        ["capsight", "stage", "pretrain"],
+        cwd=root,
+        env=tool_environment() | {"OMP_NUM_THREADS": "1"},
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as stage:
+        try:
+            assert stage.stderr
+            assert any(line.startswith("step 1/") for line in stage.stderr)
+            time.sleep(_WARM_SECONDS)  # MLflow makes its store once.
+            process, started = psutil.Process(stage.pid), time.monotonic()
+            before = _processor_seconds(process)
+            time.sleep(seconds)
+            after, elapsed = _processor_seconds(process), time.monotonic() - started
+        finally:
+            stage.terminate()
+            stage.communicate()
+    from capsight.tracking.spool import Spool
+
+    (spool,) = root.glob(".capsight/runs/*/spool")
+    shares = {name: (after[name] - before[name]) / elapsed for name in after}
+    first, *_, last = (event for event in Spool(spool).read()[0] if "step" in event)
+    waited = last["metrics"]["train/seconds_saving"]
+    shares["waiting"] = waited / ((last["time"] - first["time"]) / 1000)
+    return shares | {"total": sum(shares.values())}
+
+
+def _processor_seconds(stage: psutil.Process) -> dict[str, float]:
+    others = [thread for thread in stage.threads() if thread.id != stage.pid]
+    return {
+        "writing": sum(thread.user_time + thread.system_time for thread in others),
+        "tracking": sum(sum(child.cpu_times()[:2]) for child in stage.children(recursive=True)),
+    }
+
+
+def idle_repro(root: Path, rounds: int) -> dict[str, Any]:
+    """On the default data, with a model that is hardly trained."""
+    run("capsight", "init", root, *set_flags({"train.steps": 2}))
+    run("dvc", "repro", cwd=root)
+    times: dict[str, dict[str, Any]] = {"repro": {"rounds": []}, "status": {"rounds": []}}
+    for _ in range(rounds):
+        for command, own in times.items():
+            started = time.perf_counter()
+            assert "Running stage" not in run("dvc", command, cwd=root)
+            own["rounds"].append(time.perf_counter() - started)
+    seconds = {name: own | spread(own["rounds"]) for name, own in times.items()}
+    return {"seconds": seconds, "ratio": ratio(times["repro"], times["status"])}

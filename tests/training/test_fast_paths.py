@@ -1,0 +1,130 @@
+"""Each against the plain way."""
+
+import io
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.nn.functional import conv2d
+from torchvision.transforms import functional
+
+from capsight.config.images import ImagesConfig
+from capsight.data.augmenting import Pixels, augment, finish, random_crop_box
+from capsight.data.jitter import draw_jitter, jitter_each, jitter_together
+from capsight.models import winograd
+from capsight.models.hardware import choose_hardware
+from capsight.models.targets import caption_targets
+from capsight.training.execution import executing
+from support import tiny_config
+
+ADJUSTMENTS = (
+    functional.adjust_brightness,
+    functional.adjust_contrast,
+    functional.adjust_saturation,
+    functional.adjust_hue,
+)
+
+
+def relative_error(found, expected):
+    return ((found - expected).norm() / expected.norm()).item()
+
+
+@pytest.mark.parametrize("tile", [2, 3, 4])
+@pytest.mark.parametrize("size", [(1, 1), (2, 2), (7, 7), (5, 12)])
+def test_winograd_equals_the_convolution_and_both_its_gradients(tile, size):
+    torch.manual_seed(0)
+    inputs, weight = (torch.randn(*s, requires_grad=True) for s in ((3, 5, *size), (6, 5, 3, 3)))
+    given = torch.randn(3, 6, *size)
+    ours, plain = (
+        (outputs, *torch.autograd.grad(outputs, (inputs, weight), given))
+        for outputs in (winograd.convolve(inputs, weight, tile), conv2d(inputs, weight, padding=1))
+    )
+    assert max(map(relative_error, ours, plain)) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["resnet18", "vgg11"])
+def test_a_backbone_in_training_takes_winograd_and_gives_the_same(corpus, monkeypatch, name):
+    config = tiny_config({"model.backbone.name": name, "images.resolution": 64})
+    backbone, tiles = corpus.bundle(config).network.place(torch.device("cpu")).backbone, []
+    for layer in backbone.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d | torch.nn.Conv2d) and layer.bias is not None:
+            torch.nn.init.uniform_(layer.weight if layer.weight.dim() == 1 else layer.bias)
+    images, convolve = torch.randn(8, 3, 64, 64), winograd.convolve
+    monkeypatch.setattr(winograd, "convolve", lambda *a: tiles.append(a[2]) or convolve(*a))
+    plain = backbone(images)
+    with executing(backbone, config.train, choose_hardware("cpu", "fp32")):
+        assert relative_error(backbone(images), plain) < 1e-4
+    assert len(tiles) >= 3
+
+
+@pytest.mark.parametrize(
+    ("jitter", "device"),
+    [
+        (jitter_each, "cpu"),
+        (jitter_together, "cpu"),
+        pytest.param(jitter_together, "cuda", marks=pytest.mark.gpu),
+    ],
+)
+def test_jitter_equals_torchvisions(jitter, device):
+    random = np.random.default_rng(0)
+    images = torch.from_numpy(random.integers(256, size=(120, 3, 9, 9), dtype=np.uint8))
+    images[:, :, 0], images[:, 1, 1], images[:, :, 2, 2] = images[:, :1, 0], images[:, 2, 1], 0
+    jitters, expected = [draw_jitter(random) for _ in images], []
+    for image, own in zip(images / 255, jitters, strict=True):
+        for kind, amount in own:
+            image = ADJUSTMENTS[kind](image, amount)
+        expected.append(255 * image)
+    found = jitter(images.to(device), jitters).cpu()
+    torch.testing.assert_close(found, torch.stack(expected), rtol=0, atol=0.05)
+
+
+def photograph(orientation=1):
+    coarse = np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype=np.uint8)
+    exif, file = Image.Exif(), io.BytesIO()
+    exif[0x0112] = orientation
+    Image.fromarray(coarse).resize((803, 601) if orientation == 1 else (800, 600), 3).save(
+        file, "JPEG", quality=95, exif=exif
+    )
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("orientation", [1, 6])
+@pytest.mark.parametrize("side", [48, 224])
+def test_a_crop_decoded_at_reduced_size_shows_what_a_plain_one_does(orientation, side):
+    config = ImagesConfig(resolution=side, train_transforms=("random_resized_crop", "normalize"))
+    encoded = photograph(orientation)
+    whole = Image.open(io.BytesIO(encoded)).rotate(-90 * (orientation == 6), expand=True)
+    for seed in range(8):
+        box = random_crop_box(*whole.size, 0.2, np.random.default_rng(seed))
+        plain = np.asarray(whole.resize((side, side), Image.Resampling.BILINEAR, box), float)
+        view = augment(encoded, config, np.random.default_rng(seed))
+        assert np.abs(np.asarray(view.image) - plain).mean() < 2
+
+
+def test_jitter_waits_for_the_device_only_where_the_order_cannot_matter(corpus):
+    def finished(*names):
+        config = ImagesConfig(
+            resolution=32, train_transforms=("global_resize", *names, "normalize")
+        )
+        view = augment(photograph(), config, np.random.default_rng(0))
+        images = finish(corpus.bundle().preprocessing, Pixels.of([view]), torch.device("cpu"))
+        return bool(view.jitter), images
+
+    (waits, late), (also_waits, early) = (
+        finished("color_jitter"),
+        finished("color_jitter", "center_crop"),
+    )
+    assert (waits, also_waits) == (True, False)
+    torch.testing.assert_close(late, early, rtol=0, atol=0.01)
+    assert (late - finished()[1]).abs().mean() > 0.1
+
+
+def test_captions_that_share_an_image_equal_those_with_a_copy_each(corpus):
+    network, feature_map = corpus.bundle().network, torch.randn(2, 64, 3, 3, requires_grad=True)
+    targets = caption_targets([[1, 5, 6, 7, 2], [1, 8, 2], [1, 9, 9, 2], [1, 4, 5, 2]])
+    shared = sum(network.loss_sums(feature_map, targets.sharing_images([3, 1])).values())
+    copied = sum(network.loss_sums(feature_map[[0, 0, 0, 1]], targets).values())
+    torch.testing.assert_close(
+        *((own, *torch.autograd.grad(own, feature_map)) for own in (shared, copied))
+    )

@@ -1,0 +1,129 @@
+import math
+
+import pytest
+import torch
+
+from capsight.config.tokens import MASK
+from capsight.data.sampling import Example
+from capsight.errors import CapsightError
+from capsight.models.targets import caption_targets
+from capsight.training.averaging import WeightAverage
+from capsight.training.batches import TrainingBatches
+from capsight.training.extras import inverse_frequencies, with_bags
+from capsight.training.muon import Muon, hidden_weights
+from support import tiny_config, validation_loss
+
+
+def batches(corpus, overrides, steps=1):
+    config = tiny_config(overrides)
+    architecture = corpus.bundle(config).network.architecture
+    build = TrainingBatches(corpus.stream(config), config.train, architecture)
+    return [build(step)[0] for step in range(steps)]
+
+
+@pytest.mark.parametrize("wanted", [2, "all"])
+def test_an_image_brings_several_of_its_captions_each_once(corpus, wanted):
+    fixed = {"images.train_transforms": ["global_resize", "normalize"]}
+    stream = corpus.stream(tiny_config(fixed | {"train.captions_per_image": wanted}))
+    examples = list(map(stream.example, range(20)))
+    assert max(len(example.captions) for example in examples) > 1
+    for example in examples:
+        own = corpus.shards("train", "tokens").value(example.row, "tokens")
+        assert len(example.captions) == (len(own) if wanted == "all" else min(2, len(own)))
+        assert all(example.captions.count(c) <= own.count(c) for c in example.captions)
+
+
+def test_the_resolution_rises_in_even_stages(corpus):
+    rising = {"images": {"start_resolution": 16, "rise_share": 0.5}, "train.steps": 8}
+    sides = [batch.pixels.values.shape[1] for batch in batches(corpus, rising, 8)]
+    assert sides == [16, 16, 32, 32, 48, 48, 48, 48]
+
+
+def test_parallel_prediction_hides_whole_captions_and_keeps_their_labels(corpus):
+    size = {"train": {"batch_size": 400, "micro_batch_size": 400}}
+    (plain,), (hidden,) = (batches(corpus, size | {"train.parallel_share": s}) for s in (0.0, 0.25))
+    grid = hidden.targets.layout.captions
+    masks = grid.padded((hidden.targets.inputs == MASK).T.float()).sum(dim=1)
+    shares = masks / grid.is_real.sum(dim=1, keepdim=True)
+    assert set(shares.flatten().tolist()) == {0, 1}
+    assert shares.mean().item() == pytest.approx(0.25, abs=0.06)
+    assert torch.equal(plain.targets.labels, hidden.targets.labels)
+
+
+def test_the_token_term_is_a_cross_entropy_that_favours_rare_tokens(corpus):
+    captions = [[1, 4, 5, 6, 2], [1, 4, 5, 2], [1, 4, 2]]
+    rarity = inverse_frequencies(captions, 90)
+    assert rarity[[1, 4, 5, 6]] == pytest.approx([0, 0, math.log(4 / 3), math.log(2)])
+    network, feature_map = corpus.bundle().network, torch.randn(1, 64, 2, 2)
+    examples = [Example(0, None, captions[:1], [], (0,))]
+    targets = with_bags(caption_targets(captions[:1]), examples, rarity, 0.5)
+    wanted = torch.zeros(90)
+    wanted[5:7] = torch.from_numpy(rarity[5:7] / rarity[5:7].sum())
+    logits = network.textual.project(feature_map).mean(dim=1)[0] @ network.textual.output.weight.T
+    found = network.loss_sums(feature_map, targets)["tokens"] / targets.terms
+    torch.testing.assert_close(found, 0.5 * torch.nn.functional.cross_entropy(logits, wanted))
+
+
+def test_muon_equals_torchs_on_a_matrix_and_adamw_on_the_rest():
+    torch.manual_seed(0)
+    start = [torch.randn(8, 3, 3, 4).permute(0, 3, 1, 2), torch.randn(8)]
+    ours = [own.clone().requires_grad_() for own in start]
+    theirs = [own.clone().requires_grad_() for own in (start[0].flatten(1), start[1])]
+    rates = {"lr": 0.1, "weight_decay": 0.2}
+    optimizers = [
+        Muon([{"params": ours, **rates}], {ours[0]}, (0.9, 0.999)),
+        torch.optim.Muon(theirs[:1], adjust_lr_fn="match_rms_adamw", **rates),
+        torch.optim.AdamW(theirs[1:], **rates),
+    ]
+    for _ in range(3):
+        for own, other in zip(ours, theirs, strict=True):
+            own.grad = torch.randn_like(own)
+            other.grad = own.grad.reshape(other.shape).clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    # torch's iterates in bf16.
+    torch.testing.assert_close(ours[0].flatten(1), theirs[0], rtol=0, atol=0.005)
+    torch.testing.assert_close(ours[1], theirs[1])
+
+
+def test_muon_leaves_the_first_and_last_layers_to_adamw(corpus):
+    network = corpus.bundle().network
+    hidden = hidden_weights(network)
+    left = [name for name, own in network.named_parameters() if own.dim() > 1 and own not in hidden]
+    embeddings = [f"textual.embedding.{name}.weight" for name in ("words", "positions")]
+    assert left == ["visual.cnn.conv1.weight", *embeddings]
+
+
+def test_the_average_is_exponential_and_lends_itself_to_a_check():
+    layer = torch.nn.BatchNorm1d(1)
+    average = WeightAverage(layer, 0.15)
+    for step, value in enumerate((11.0, 20.0), start=1):
+        layer.running_var.fill_(value)
+        average.after_update(step)
+    with average.applied():
+        assert layer.running_var.item() == pytest.approx(0.15 * (0.1 * 1 + 0.9 * 11) + 0.85 * 20)
+    assert layer.running_var.item() == 20
+
+
+def test_the_average_is_what_is_validated_and_kept_but_not_what_is_trained(corpus):
+    (_, plain), (bundle, averaged) = (
+        corpus.train({"optimizer.average_decay": d}) for d in (None, 0.9)
+    )
+    assert averaged["train/loss"] == plain["train/loss"]
+    assert averaged["val/loss"][6] != plain["val/loss"][6]
+    assert validation_loss(bundle, corpus.folder / "prepared") == pytest.approx(
+        averaged["val/loss"][6]
+    )
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"model.objective": "masked_lm", "train.token_term": 1}, "for the captioning objectives"),
+        ({"train": {"single_caption": True, "captions_per_image": "all"}}, "allows one caption"),
+        ({"images.start_resolution": 48}, "must be below resolution"),
+    ],
+)
+def test_an_option_that_could_have_no_effect_is_refused(overrides, message):
+    with pytest.raises(CapsightError, match=message):
+        tiny_config(overrides)
