@@ -7,8 +7,6 @@ import time
 from functools import partial
 from pathlib import Path
 
-import psutil
-
 from capsight.config.schema import Config
 from capsight.data.shards import Shards
 from capsight.errors import CapsightError
@@ -48,7 +46,7 @@ def run(config: Config) -> None:
 
 def _lead(config: Config, launched: Rank | None) -> None:
     """`launched` is this process's rank, if torchrun gave it one."""
-    root, home = Path.cwd(), layout.home()
+    root, home, started = Path.cwd(), layout.home(), time.time()
     retire_recorded(home, root)
     known_by, files = identity(config, data_digests(config)), sources(root)
     state = RunState.of(home, known_by)
@@ -59,7 +57,7 @@ def _lead(config: Config, launched: Rank | None) -> None:
             report(f"A new run: the stopped one in {other.folder} differs in {differences}.")
     with state.held(known_by):
         spool, is_finished = Spool(state.spool), state.summary.exists()
-        assignment = None if is_finished else _assignment(config, state)
+        assignment = None if is_finished else _assignment(config, state, started)
         from_all_ranks(assignment, launched or ALONE)
         if assignment:
             with tracked(spool):
@@ -81,13 +79,13 @@ def data_digests(config: Config) -> dict[str, str]:
     return digests
 
 
-def _assignment(config: Config, state: RunState) -> Assignment:
+def _assignment(config: Config, state: RunState, started: float) -> Assignment:
     labels = json.loads(os.environ.get(RUN_TAGS) or "{}")
     if name := os.environ.get("DVC_EXP_NAME"):
         labels.setdefault("mlflow.runName", name)
     minutes = config.runtime.time_limit_minutes
     limits = Limits(
-        deadline=psutil.Process().create_time() + 60 * minutes if minutes else None,
+        deadline=started + 60 * minutes if minutes else None,
         stop_file=state.folder / "ray" / STOP_FILE if config.runtime.ray.enabled else None,
     )
     return Assignment(config, state, provenance_tags(Path.cwd(), config), labels, limits)

@@ -95,6 +95,7 @@ def measure(coco: Path, scratch: Path, only: list[str], rounds: int) -> dict[str
         for side in raced.values():
             side["speedup"] = ratio(side, raced["baseline"])
             side["memory_ratio"] = side["peak_bytes"] / raced["baseline"]["peak_bytes"]
+        print({side: f"{own['median']:.4g}" for side, own in raced.items()}, file=sys.stderr)
         if name != "memory":
             results["speedup"][name] = raced["capsight"]["speedup"]["median"]
     if all(map(find_spec, ("dvc", "mlflow"))):

@@ -141,6 +141,7 @@ def our_loading(corpus: Corpus, config: Config, images: str, is_finished: bool =
 
 def open_clip_loading(corpus: Corpus, config: Config, kind: str) -> Round:
     from open_clip import get_tokenizer
+    from open_clip.model_traits import CLIP_TRAITS
     from open_clip_train.data import get_csv_dataset, get_wds_dataset
     from open_clip_train.params import parse_args
 
@@ -150,7 +151,9 @@ def open_clip_loading(corpus: Corpus, config: Config, kind: str) -> Round:
     arguments.distributed, arguments.world_size, arguments.rank = False, 1, 0
     augment = published.augmentation(config.images.resolution, flip=True)
     build = get_csv_dataset if kind == "csv" else get_wds_dataset
-    data = build(arguments, augment, is_train=True, tokenizer=get_tokenizer("RN50"))
+    data = build(
+        arguments, augment, is_train=True, tokenizer=get_tokenizer("RN50"), model_traits=CLIP_TRAITS
+    )
     return _one_core_loading(_endless(data.dataloader), config)
 
 

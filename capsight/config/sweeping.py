@@ -88,7 +88,7 @@ def listed_trials(sweep: Sweep) -> Iterator[Trial]:
     axes = (sweep.presets or [()], list(sweep.variants) or [""], *sweep.grid.values())
     for presets, variant, *values in product(*axes):
         names = [presets] if isinstance(presets, str) else list(presets)
-        yield from seeded(sweep, names, dict(zip(sweep.grid, values, strict=True)), variant)
+        yield from seeded(sweep, names, dict(zip(sweep.grid, values, strict=True)), str(variant))
 
 
 def seeded(

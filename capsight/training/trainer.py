@@ -50,7 +50,7 @@ class Job:
     epoch_size: int
     train: TrainConfig
     optimizer: OptimizerConfig
-    optimizer_state: Mapping[str, Tensor] | None = None
+    optimizer_state: dict[str, Tensor] | None = None
     rank: Rank = ALONE
 
     @classmethod
@@ -158,6 +158,9 @@ class _Loop:
         self._loggers, self._checks, self._safeguard = loggers, checks, safeguard
         self._resumed = safeguard.resumed if safeguard else None
         self.optimizer = optimizer_for(job, runtime, hardware)
+        if self._resumed and job.optimizer_state:
+            # It maps the checkpoint's file, which NFS would then refuse to prune.
+            job.optimizer_state.clear()
         done = self.optimizer.updates_done
         if done >= job.steps and not self._resumed:
             raise CapsightError(

@@ -37,7 +37,8 @@ def _may_hold(process_id: int, written: float) -> bool:
     try:
         process = psutil.Process(process_id)
         is_older = process.create_time() <= written + _SLACK_SECONDS
-        return is_older and process.status() != psutil.STATUS_ZOMBIE
+        # By its name too, in case the clock has been set forward since.
+        return (is_older or process.name() == "dvc") and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
     except psutil.AccessDenied:
