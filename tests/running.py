@@ -3,7 +3,7 @@
 import shutil
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import psutil
 from mlflow import MlflowClient
@@ -12,6 +12,7 @@ from capsight.workspace.environment import tool_environment
 from capsight.workspace.processes import stop_with_descendants
 
 STAGE = ("capsight", "stage", "pretrain")
+_LOOPBACK = ("127.0.0.1", "::1")
 
 
 def copy_of(template, root):
@@ -47,6 +48,14 @@ class Running:
             except psutil.Error:
                 continue
         return sorted(found, key=lambda process: (process.create_time(), process.pid))
+
+    def listens_beyond_loopback(self):
+        found = []
+        for process in (psutil.Process(self.process.pid), *self.family()):
+            with suppress(psutil.Error):
+                servers = [c.laddr.ip for c in process.net_connections() if c.status == "LISTEN"]
+                found += [(process.name(), ip) for ip in servers if not ip.endswith(_LOOPBACK)]
+        return found
 
     def ends(self, code):
         assert self.process.wait(timeout=300) == code, self.said

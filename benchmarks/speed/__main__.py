@@ -82,11 +82,11 @@ def races(corpus: Corpus) -> dict[str, dict[str, Side]]:
     return found
 
 
-def measure(coco: Path, scratch: Path, only: list[str], rounds: int) -> dict[str, Any]:
+def measure(
+    results: dict[str, Any], coco: Path, scratch: Path, only: list[str], rounds: int
+) -> None:
     corpus = Corpus(coco, scratch)
     corpus.write()
-    machine = f"{choose_hardware()}; {platform.machine()}; torch {torch.__version__}"
-    results: dict[str, Any] = {"hardware": machine, "speedup": {}, "races": {}}
     for name, own in races(corpus).items():
         if only and name not in only:
             continue
@@ -108,7 +108,6 @@ def measure(coco: Path, scratch: Path, only: list[str], rounds: int) -> dict[str
             results["bookkeeping"] = share
         if not only or "idle_repro" in only:
             results["idle_repro"] = orchestration.idle_repro(scratch / "idle", rounds)
-    return results
 
 
 def summary(results: dict[str, Any]) -> str:
@@ -140,11 +139,17 @@ def main() -> None:
     arguments = parser.parse_args()
     if not (arguments.coco / "annotations/captions_train2017.json").is_file():
         parser.error(f"{arguments.coco} has no annotations/captions_train2017.json. Give COCO=DIR.")
-    with tempfile.TemporaryDirectory() as scratch:
-        results = measure(arguments.coco.resolve(), Path(scratch), arguments.only, arguments.rounds)
+    machine = f"{choose_hardware()}; {platform.machine()}; torch {torch.__version__}"
+    results: dict[str, Any] = {"hardware": machine, "speedup": {}, "races": {}}
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
-    arguments.out.write_text(json.dumps(results, indent=2) + "\n")
-    print(summary(results))
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            measure(
+                results, arguments.coco.resolve(), Path(scratch), arguments.only, arguments.rounds
+            )
+        finally:
+            arguments.out.write_text(json.dumps(results, indent=2) + "\n")
+            print(summary(results))
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ They talk to this process through files, since all nodes share the workspace.
 
 import os
 import shutil
+import uuid
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
@@ -18,7 +19,7 @@ from capsight.files import read_json
 from capsight.interrupts import uninterrupted
 from capsight.terminal import report
 from capsight.training.launching import ON_LOOPBACK, Work, attempt, raise_the_cause
-from capsight.training.ranks import backend_for, current_rank
+from capsight.training.ranks import joined
 
 STOP_FILE = "stop"
 _LOG = "log.txt"
@@ -41,7 +42,7 @@ def run_on_ray(work: Work, runtime: RuntimeConfig, scratch: Path) -> None:
     ):
         from ray.train import TrainingFailedError
 
-        loop = partial(_be_a_worker, work, os.getcwd(), scratch)
+        loop = partial(_be_a_worker, work, runtime, os.getcwd(), scratch)
         # In the main thread, Ray would take Ctrl-C for an order to abort.
         fitting = thread.submit(_trainer(loop, runtime, ray.cluster_resources(), scratch).fit)
         is_done = False
@@ -65,7 +66,12 @@ def run_on_ray(work: Work, runtime: RuntimeConfig, scratch: Path) -> None:
 
 def _trainer(loop: Any, runtime: RuntimeConfig, resources: dict[str, float], scratch: Path) -> Any:
     from ray.train import FailureConfig, RunConfig, ScalingConfig
+    from ray.train.backend import Backend
     from ray.train.torch import TorchConfig, TorchTrainer
+
+    # The ranks meet through a file: torch's own meeting place listens on every interface.
+    backend = type("SharedGpus", (Backend,), {"share_cuda_visible_devices": True})
+    without_group = type("WithoutGroup", (TorchConfig,), {"backend_cls": backend})
 
     gpus, cores = int(resources.get("GPU", 0)), int(resources.get("CPU", 0))
     on_gpus = runtime.device == "cuda" or (runtime.device == "auto" and gpus > 0)
@@ -77,9 +83,7 @@ def _trainer(loop: Any, runtime: RuntimeConfig, resources: dict[str, float], scr
         )
     return TorchTrainer(
         lambda: loop(),  # Ray counts its parameters, and takes one for a config.
-        torch_config=TorchConfig(
-            backend_for(on_gpus), timeout_s=round(60 * runtime.rank_timeout_minutes)
-        ),
+        torch_config=without_group(),
         scaling_config=ScalingConfig(num_workers=workers, use_gpu=on_gpus),
         run_config=RunConfig(
             name="train",
@@ -89,7 +93,10 @@ def _trainer(loop: Any, runtime: RuntimeConfig, resources: dict[str, float], scr
     )
 
 
-def _be_a_worker(work: Work, root: str, scratch: Path) -> None:
+def _be_a_worker(work: Work, runtime: RuntimeConfig, root: str, scratch: Path) -> None:
+    from ray.train import get_context
+    from ray.train.collective import broadcast_from_rank_zero
+
     enter_workspace(root)
     if any(_is_final(outcome) for outcome in scratch.glob("*.json")):
         return
@@ -98,8 +105,20 @@ def _be_a_worker(work: Work, root: str, scratch: Path) -> None:
         with (scratch / _LOG).open("a") as file:
             print(message, file=file)
 
-    outcome = scratch / f"{current_rank().number}.json"
-    if not attempt(partial(work, log), outcome) and not _is_final(outcome):
+    own, meeting = get_context(), scratch / broadcast_from_rank_zero(uuid.uuid4().hex)
+    os.environ.update(
+        RANK=str(own.get_world_rank()),
+        WORLD_SIZE=str(own.get_world_size()),
+        LOCAL_RANK=str(own.get_local_rank()),
+        LOCAL_WORLD_SIZE=str(own.get_local_world_size()),
+    )
+
+    def in_the_group() -> None:
+        with joined(runtime, meeting.as_uri()):
+            work(log)
+
+    outcome = scratch / f"{own.get_world_rank()}.json"
+    if not attempt(in_the_group, outcome) and not _is_final(outcome):
         message = read_json(outcome)["message"]
         outcome.unlink()
         raise RuntimeError(message)

@@ -61,10 +61,6 @@ def summed(counts: Sequence[int], rank: Rank) -> list[int]:
     return totals.tolist()
 
 
-def backend_for(on_gpus: bool) -> str:
-    return "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
-
-
 def is_launched() -> bool:
     """By torchrun, or anything else that names a rank as it does."""
     return {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
@@ -82,7 +78,7 @@ def joined(runtime: RuntimeConfig, meeting_place: str = "env://") -> Iterator[Ra
         require_gpus(ranks_on_this_host())
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     distributed.init_process_group(
-        backend_for(on_gpus),
+        "cpu:gloo,cuda:nccl" if on_gpus else "gloo",
         meeting_place,
         timedelta(minutes=runtime.rank_timeout_minutes),
         int(os.environ["WORLD_SIZE"]),

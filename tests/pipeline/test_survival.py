@@ -197,6 +197,7 @@ def test_a_rank_that_dies_fails_the_run_and_two_hosts_finish_it(root, unbroken):
     set_params(root, {"runtime.devices": 2})
     with running(*STAGE, cwd=root) as stage:
         stage.awaits("step 12/")
+        assert stage.listens_beyond_loopback() == []
         family = stage.family()
         stage.family("launching")[1].kill()
         stage.ends(1)
@@ -226,6 +227,7 @@ def test_ray_prepares_the_same_shards_and_restarts_a_lost_worker(root, unbroken)
     assert prepared[0] == prepared[1]
     with running(*STAGE, cwd=root) as stage:
         until(lambda: has_checkpoint(root) or stage.process.poll() is not None)
+        assert stage.listens_beyond_loopback() == []
         stage.family("RayTrainWorker")[-1].kill()
         stage.ends(0)
     assert "Resuming from step" in stage.said
