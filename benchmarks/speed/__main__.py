@@ -30,7 +30,7 @@ SMALL = {
     "model.head": {"width": 256, "heads": 4, "feedforward": 1024},
 }
 MEMORY_OPTIONS = {"train.recompute": True, "runtime.resume.in_background": False}
-_SECONDS_OF_BOOKKEEPING = 90
+_SECONDS_OF_BOOKKEEPING = 60
 
 
 def _config(*changes: Mapping[str, Any]) -> Config:
@@ -102,10 +102,12 @@ def measure(
         from speed import orchestration
 
         if not only or "bookkeeping" in only:
-            share = orchestration.bookkeeping_share(
-                scratch / "books", coco, _SECONDS_OF_BOOKKEEPING
-            )
-            results["bookkeeping"] = share
+            results["bookkeeping"] = {
+                preset: orchestration.bookkeeping_share(
+                    scratch / preset, preset, data, _SECONDS_OF_BOOKKEEPING
+                )
+                for preset, data in (("scenes", None), ("small", coco))
+            }
         if not only or "idle_repro" in only:
             results["idle_repro"] = orchestration.idle_repro(scratch / "idle", rounds)
 
@@ -120,9 +122,9 @@ def summary(results: dict[str, Any]) -> str:
             peak = f"{own['peak_bytes'] / 2**30:.2f}"
             rows.append([name, side, shown(own, ".4g"), shown(own["speedup"], ".2f"), peak])
     lines = [results["hardware"], "", table(rows), ""]
-    if shares := results.get("bookkeeping"):
+    for preset, shares in results.get("bookkeeping", {}).items():
         parts = ", ".join(f"{name} {share:.2%}" for name, share in shares.items())
-        lines.append(f"Tracking and checkpoints, of training time: {parts}")
+        lines.append(f"Tracking and checkpoints in {preset}, of training time: {parts}")
     if idle := results.get("idle_repro"):
         lines.append(f"An idle dvc repro takes {shown(idle['ratio'], '.2f')} times dvc status")
     if "training_lower_precision" not in results["races"]:

@@ -14,7 +14,9 @@ from speed.racing import ratio, spread
 _WARM_SECONDS = 20
 
 
-def bookkeeping_share(root: Path, coco: Path, seconds: float) -> dict[str, float]:
+def bookkeeping_share(
+    root: Path, preset: str, data: Path | None, seconds: float
+) -> dict[str, float]:
     """By processor time, since two whole runs differ by far more than 2% on a shared machine.
 
     Training has one thread, so all other threads and processes of the stage keep its books. To
@@ -22,7 +24,8 @@ def bookkeeping_share(root: Path, coco: Path, seconds: float) -> dict[str, float
     """
     settings = {"vocabulary.pad": True, "train.steps": 10**6, "runtime.workers": 0}
     settings |= {"runtime.log_every": 10}
-    run("capsight", "init", root, "--preset", "small", "--data", coco, *set_flags(settings))
+    source = ("--data", data) if data else ()
+    run("capsight", "init", root, "--preset", preset, *source, *set_flags(settings))
     run("dvc", "repro", "tokenize", cwd=root)
     with subprocess.Popen(
         ["capsight", "stage", "pretrain"],

@@ -14,14 +14,14 @@ from capsight.errors import CapsightError
 from capsight.models import winograd
 from capsight.models.backbones import library_module
 from capsight.models.hardware import Hardware
-from capsight.training.allocator import keep_freed_memory
+from capsight.training.allocator import keep_freed_memory, return_freed_memory
 
 
 @contextmanager
 def executing(backbone: nn.Module, config: TrainConfig, hardware: Hardware) -> Iterator[None]:
     """Leaves the parameters' names, and evaluation, as they are."""
-    if hardware.device.type == "cpu" and not config.recompute:
-        keep_freed_memory()
+    if hardware.device.type == "cpu":
+        (return_freed_memory if config.recompute else keep_freed_memory)()
     with ExitStack() as stack:
         if (hardware.device.type, hardware.precision) == ("cpu", "fp32") and not config.compile:
             for layer in backbone.modules():
