@@ -32,6 +32,8 @@ class Setting:
     cache: Path
     report: Callable[[str], None]
     rank: Rank = field(default_factory=current_rank)
+    prepared: dict[str, Path] = field(default_factory=dict)
+    """So that one command looks over each source only once."""
 
     def image_pass(self, preprocessing: Preprocessing) -> ImagePass:
         return ImagePass(preprocessing, self.runtime, self.hardware.device, self.rank)
@@ -88,6 +90,8 @@ def _prepared(task: BaseTask, labelled: bool, setting: Setting) -> Path:
     config, keep_test = task.reading or SourceConfig(), task.split == "test" and not labelled
     path = task.data if is_url(task.data) else str(Path(task.data).absolute())
     name = _digest(f"{path} {config.model_dump_json()} {labelled} {keep_test}")
+    if name in setting.prepared:
+        return setting.prepared[name]
     home = setting.cache / "datasets" / name
     home.mkdir(parents=True, exist_ok=True)
     with FileLock(home / "lock"):
@@ -102,7 +106,7 @@ def _prepared(task: BaseTask, labelled: bool, setting: Setting) -> Path:
                 shutil.rmtree(stale)
     if (folder / PROBLEMS).stat().st_size:
         setting.report(f"{task.data} has problems, which are listed in {folder / PROBLEMS}")
-    return folder
+    return setting.prepared.setdefault(name, folder)
 
 
 def _version(path: str, config: SourceConfig, labelled: bool) -> str:
