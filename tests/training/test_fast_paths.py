@@ -1,5 +1,6 @@
 """Each against the plain way."""
 
+import copy
 import io
 
 import numpy as np
@@ -56,6 +57,17 @@ def test_a_backbone_in_training_takes_winograd_and_gives_the_same(corpus, monkey
     with executing(backbone, config.train, choose_hardware("cpu", "fp32")):
         assert relative_error(backbone(images), plain) < 1e-4
     assert len(tiles) >= 3
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_copy_made_during_training_runs_its_own_weights(corpus, recompute):
+    config = tiny_config({"train.recompute": recompute})
+    backbone = corpus.bundle(config).network.backbone
+    with executing(backbone, config.train, choose_hardware("cpu", "fp32")):
+        copied = copy.deepcopy(backbone)
+        copied(torch.randn(2, 3, 48, 48)).sum().backward()
+    assert {parameter.grad is None for parameter in backbone.parameters()} == {True}
+    assert {parameter.grad is None for parameter in copied.parameters()} == {False}
 
 
 @pytest.mark.parametrize(
