@@ -4,6 +4,7 @@ Not a thread: a request that hangs could not be ended, and the loader forks.
 """
 
 import contextlib
+import itertools
 import os
 import subprocess
 import sys
@@ -74,8 +75,8 @@ def _monitors() -> list[Any]:
 
 def _sample(spool: Spool, monitors: list[Any], ended: threading.Event) -> None:
     seconds = os.environ.get("MLFLOW_SYSTEM_METRICS_SAMPLING_INTERVAL") or _SECONDS_BETWEEN_SAMPLES
-    step = len(spool.read(SYSTEM)[0])
-    while not ended.is_set():
+    # At least once: a short run may be over before MLflow is imported.
+    for step in itertools.count(len(spool.read(SYSTEM)[0])):
         metrics: dict[str, float] = {}
         for monitor in monitors:
             monitor.collect_metrics()
@@ -83,8 +84,8 @@ def _sample(spool: Spool, monitors: list[Any], ended: threading.Event) -> None:
             monitor.clear_metrics()
         with contextlib.suppress(OSError):
             spool.add(SYSTEM, step=step, metrics=metrics)
-        step += 1
-        ended.wait(float(seconds))
+        if ended.wait(float(seconds)):
+            return
 
 
 def _carry(spool: Spool) -> None:
