@@ -14,7 +14,7 @@ from sklearn.svm import LinearSVC
 import capsight
 from capsight.cli.main import main
 from capsight.evaluation.samples import Prediction, write_samples
-from capsight.evaluation.tasks import finetuning
+from capsight.evaluation.tasks import recipes
 from capsight.evaluation.tasks.retrieval import recalls
 from capsight.models.likelihood import log_likelihoods
 from capsight.models.targets import caption_targets
@@ -114,10 +114,8 @@ def test_the_untrained_baseline_is_the_starting_backbone(corpus, tmp_path):
     [("augmented_linear", False, [0.3, 0.15, 0.0073]), ("finetune", True, [0.025, 0.025, 0.00025])],
 )
 def test_the_two_trained_protocols(corpus, colours, tmp_path, monkeypatch, kind, moves, rates):
-    jobs, train = [], finetuning.train
-    monkeypatch.setattr(
-        finetuning, "train", lambda job, *rest: jobs.append(job) or train(job, *rest)
-    )
+    jobs, train = [], recipes.train
+    monkeypatch.setattr(recipes, "train", lambda job, *rest: jobs.append(job) or train(job, *rest))
     bundle, task = corpus.bundle(), {"kind": kind, "data": colours, "epochs": 2.5, "batch_size": 9}
     evaluated(bundle, task, tmp_path, {"runtime.log_every": 1})
     states = [n.backbone.state_dict().values() for n in (jobs[0].network, bundle.network)]
