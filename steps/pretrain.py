@@ -69,7 +69,9 @@ def _lead(config: Config, launched: Rank | None) -> None:
 
 
 def data_digests(config: Config) -> dict[str, str]:
-    digests = {"prepared": Shards(layout.PREPARED, ["train", "val"]).content_digest()}
+    images = Shards(layout.PREPARED, ["train", "val"])
+    checks.check_objective(config, images.kind)
+    digests = {"prepared": images.content_digest()}
     if not config.model.uses_labels:
         digests["tokens"] = Shards(layout.TOKENS, "train").content_digest()
         digests["vocabulary"] = folder_digest(layout.VOCABULARY)

@@ -32,7 +32,7 @@ from capsight.training.starting import (
     with_published_weights,
 )
 from capsight.training.trainer import Check, Job, train
-from capsight.workspace import checks, layout
+from capsight.workspace import layout
 from capsight.workspace.run_state import RunState
 
 
@@ -58,7 +58,6 @@ def pretrain(assignment: Assignment, report: Report) -> None:
     hardware = choose_hardware(runtime.device, config.train.precision)
     setting = Setting(runtime, hardware, layout.CACHE, report)
     images = Shards(layout.PREPARED, "train", runtime.cache == "ram")
-    checks.check_objective(config, images.kind)
     has_text = images.kind == "captions"
     tokens = Shards(layout.TOKENS, "train", runtime.cache == "ram") if has_text else None
 

@@ -31,15 +31,9 @@ def deliver(spool: Spool, is_known_store: bool = False) -> None:
         start = next(event for event in spool.read()[0] if "experiment" in event)
         with open_experiment(start["experiment"]) as (client, experiment):
             name = start["labels"].get("mlflow.runName")
+            tags = DefaultRunContext().tags() | {"mlflow.source.name": "capsight"}
             run = find_run(client, SPOOL_TAG, spool.id) or client.create_run(
-                experiment,
-                start["time"],
-                {
-                    SPOOL_TAG: spool.id,
-                    **DefaultRunContext().tags(),
-                    "mlflow.source.name": "capsight",
-                },
-                name,
+                experiment, start["time"], tags | {SPOOL_TAG: spool.id}, name
             )
             client.set_tag(run.info.run_id, ORIGIN_TAG, run.info.run_id)
             _send(client, spool, run.info.run_id)

@@ -235,6 +235,21 @@ def test_ray_prepares_the_same_shards_and_restarts_a_lost_worker(root, unbroken)
     assert_near(root, unbroken)
 
 
+@pytest.mark.parametrize("on_ray", [False, True])
+def test_sigterm_makes_all_ranks_checkpoint_and_leave(root, on_ray):
+    ranks = {"devices": 2, "shard_optimizer": True, "ray": {"enabled": on_ray}}
+    never = {"validate_every": 10**6, "resume": {"every_steps": None, "every_seconds": None}}
+    set_params(root, {"train.steps": 10**6, "runtime": ranks | never | {"workers": 1}})
+    with running(*STAGE, cwd=root) as stage:
+        stage.awaits("step 4/")
+        family = stage.family()
+        stage.process.terminate()
+        stage.ends(130)
+    until(lambda: are_gone(family), seconds=30)
+    assert int(re.search(r"Stopped after step (\d+)", stage.said)[1]) >= 4
+    assert only_run(root)[0] == "KILLED"
+
+
 def test_the_doctor_estimates_a_run_and_names_what_is_wrong(root):
     (root / RWLOCK).write_text('{"write": {"artifacts/mo')
     address = f"http://me:a-password@127.0.0.1:{free_port()}"
