@@ -44,8 +44,10 @@ class History:
         self.rows: list[dict[str, float]] = []
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        if not self.rows or self.rows[-1]["step"] != step:
+            self.rows.append({"step": step})
         # Without the clock, so that the same result is the same bytes.
-        self.rows.append({"step": step} | {k: v for k, v in metrics.items() if "second" not in k})
+        self.rows[-1] |= {k: v for k, v in metrics.items() if "second" not in k}
 
 
 def train_for_task(job: Job, setting: Setting, checks: Sequence[Check] = ()) -> History:
