@@ -1,8 +1,6 @@
 """Sides take turns, each in its own process, so that none has another's memory or settings."""
 
 import multiprocessing
-import resource
-import sys
 import time
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
@@ -10,6 +8,8 @@ from statistics import median
 from typing import Any
 
 import torch
+
+from capsight.diagnosis.trial import peak_host_bytes
 
 Side = Callable[[], Callable[[], int]]
 """Sets itself up, and gives a round of work, which says how many images it did."""
@@ -28,9 +28,7 @@ def _serve(side: Side, line: Connection) -> None:
 def _peak_bytes() -> int:
     if torch.cuda.is_initialized():
         return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    return peak_host_bytes()
 
 
 def race(sides: Mapping[str, Side], rounds: int) -> dict[str, dict[str, Any]]:

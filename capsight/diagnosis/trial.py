@@ -94,7 +94,7 @@ def _measure(config: Config, pass_size: int) -> Trial:
     model, state = (sum(tensor.nbytes for tensor in own.values()) for own in copies)
     gpu = torch.cuda.max_memory_reserved() if device.type == "cuda" else 0
     return Trial(
-        each, single - each, loading, _peak_bytes(), gpu, model, model + state, data.images
+        each, single - each, loading, peak_host_bytes(), gpu, model, model + state, data.images
     )
 
 
@@ -109,7 +109,7 @@ def _timed(step: Callable[[], dict[str, torch.Tensor]]) -> float:
     return median(times)
 
 
-def _peak_bytes() -> int:
+def peak_host_bytes() -> int:
     import resource  # Not on Windows.
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (

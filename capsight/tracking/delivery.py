@@ -24,9 +24,8 @@ from capsight.workspace.run_state import all_states
 def deliver(spool: Spool, is_known_store: bool = False) -> None:
     """With `is_known_store`, the run that was last delivered to is not looked for again."""
     with FileLock(spool.folder / "lock"):
-        done = spool.delivered()
         if is_known_store:
-            _send(MlflowClient(), spool, done["run_id"])
+            _send(MlflowClient(), spool, spool.delivered()["run_id"])
             return
         start = next(event for event in spool.read()[0] if "experiment" in event)
         with open_experiment(start["experiment"]) as (client, experiment):
@@ -40,8 +39,9 @@ def deliver(spool: Spool, is_known_store: bool = False) -> None:
 
 
 def _send(client: MlflowClient, spool: Spool, run_id: str) -> None:
-    # Another store, or a run that was deleted, gets everything.
-    done = spool.delivered() if spool.delivered().get("run_id") == run_id else {}
+    done = spool.delivered()
+    if done.get("run_id") != run_id:
+        done = {}  # Another store, or a run that was deleted, gets everything.
     read = {file: spool.read(file, done.get(file, 0)) for file in (EVENTS, SYSTEM)}
     events = [event for own, _ in read.values() for event in own]
     tags = {k: v for e in events for k, v in (e.get("tags", {}) | e.get("labels", {})).items()}
