@@ -100,7 +100,8 @@ def run_epoch(root: Path) -> dict[str, float]:
     from capsight.data.sampling import ExampleStream
     from capsight.data.shards import Shards
     from capsight.models.architecture import Architecture
-    from capsight.training.batches import TrainingBatches, prefetch
+    from capsight.training.batches import TrainingBatches
+    from capsight.training.prefetching import prefetch
     from capsight.workspace import layout
 
     config = load_config(root / layout.PARAMS)

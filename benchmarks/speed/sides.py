@@ -13,9 +13,9 @@ from capsight.config.schema import Config
 from capsight.models.decoding import beam_search
 from capsight.models.hardware import Hardware, choose_hardware
 from capsight.training.allocator import keep_freed_memory
-from capsight.training.batches import choose_workers, prefetch
 from capsight.training.checkpoints import CheckpointWriter, Reached
 from capsight.training.execution import executing
+from capsight.training.prefetching import choose_workers, prefetch
 from capsight.training.trainer import Job, optimizer_for, training_step
 from speed import published
 from speed.corpus import EPOCH, Corpus

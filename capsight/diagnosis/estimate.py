@@ -9,8 +9,9 @@ from capsight.data.parallel import WorkerDiedError, in_processes
 from capsight.diagnosis.trial import run_trial
 from capsight.errors import CapsightError
 from capsight.models.hardware import Hardware
-from capsight.training.batches import choose_workers, count_passes
+from capsight.training.batches import count_passes
 from capsight.training.faults import TRAINING_MEMORY, OutOfMemoryError
+from capsight.training.prefetching import choose_workers
 from capsight.training.schedules import total_steps
 
 _BATCHES_AHEAD = 2

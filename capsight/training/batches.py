@@ -1,28 +1,20 @@
-"""Batches for training and evaluation, each built whole by one worker."""
+"""Batches for training, each built whole by one worker."""
 
-import atexit
 import math
-import multiprocessing
-from collections.abc import Callable, Iterator
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch.utils.data import DataLoader, Dataset
 
 from capsight.config.schema import TrainConfig
 from capsight.data.augmenting import Pixels
-from capsight.data.parallel import usable_cores
 from capsight.data.sampling import Example, ExampleStream
 from capsight.errors import CapsightError
-from capsight.interrupts import ignore_interrupts
 from capsight.models.architecture import Architecture
 from capsight.models.targets import Annotation, Targets, make_targets
 from capsight.training.extras import inverse_frequencies, with_bags, with_parallel_prediction
-from capsight.training.ranks import ALONE, Rank, ranks_on_this_host
+from capsight.training.ranks import ALONE, Rank
 from capsight.training.schedules import resolution_at, total_steps
 
-Item = TypeVar("Item")
 _IMAGES_FOR_FREQUENCIES = 100_000
 
 
@@ -81,63 +73,3 @@ class TrainingBatches:
 
     def names(self, step: int) -> list[str]:
         return [self._stream.name(step * self._size + place) for place in range(self._size)]
-
-
-def choose_workers(requested: int | None, device: torch.device, ranks: int | None = None) -> int:
-    """On a small CPU, workers would only take cores from the model."""
-    if requested is not None:
-        return requested
-    cores = max(1, usable_cores() // (ranks or ranks_on_this_host()))
-    return min(cores - 1, 16) if device.type == "cuda" else cores // 8
-
-
-class _Items(Dataset[Any], Generic[Item]):
-    def __init__(self, build: Callable[[int], Item], indices: range) -> None:
-        self._build, self._indices = build, indices
-
-    def __len__(self) -> int:
-        return len(self._indices)
-
-    def __getitem__(self, index: int) -> Item | CapsightError:
-        try:
-            return self._build(self._indices[index])
-        except CapsightError as error:
-            # Raised in a worker, it would reach the user wrapped in that worker's traceback.
-            return error
-
-
-def _leave_signals_to_the_parent(_: int) -> None:
-    """It may want to finish its step. Workers end when it does."""
-    ignore_interrupts()
-
-
-@atexit.register
-def end_stray_workers() -> None:
-    """After a crash Python would ask them to end, and wait for ever."""
-    for worker in multiprocessing.active_children():
-        if worker.daemon:
-            worker.kill()
-
-
-def _unchanged(item: Item) -> Item:
-    return item
-
-
-def prefetch(
-    build: Callable[[int], Item], indices: range, workers: int, device: torch.device
-) -> Iterator[Item]:
-    """`build` of each index, in order, made ahead of time by the workers."""
-    loader = DataLoader(
-        _Items(build, indices),
-        batch_size=None,
-        collate_fn=_unchanged,
-        num_workers=min(workers, len(indices)),
-        pin_memory=device.type == "cuda",
-        worker_init_fn=_leave_signals_to_the_parent,
-        # Its own generator: opening a loader must not shift the caller's random numbers.
-        generator=torch.Generator(),
-    )
-    for item in loader:
-        if isinstance(item, CapsightError):
-            raise item
-        yield item

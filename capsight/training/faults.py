@@ -40,6 +40,22 @@ class OutOfMemoryError(CapsightError):
         super().__init__(f"Out of memory. {remedy}")
 
 
+class SharedMemoryError(CapsightError):
+    def __init__(self) -> None:
+        super().__init__(
+            "The loader's workers ran out of shared memory. Lower runtime.workers, or enlarge "
+            "/dev/shm (in Docker, with --shm-size)."
+        )
+
+
+class WorkerLostError(CapsightError):
+    def __init__(self) -> None:
+        super().__init__(
+            "A loader worker died, perhaps killed for lack of memory. Run the same command "
+            f"again; if it recurs, lower runtime.workers. {MAY_PASS}"
+        )
+
+
 class RankLostError(CapsightError):
     """What the others see when one rank fails."""
 
@@ -57,17 +73,11 @@ def explained_faults(memory_remedy: str) -> Iterator[None]:
     except (RuntimeError, MemoryError) as error:
         said = str(error)
         if _NO_SHARED_MEMORY.search(said):
-            raise CapsightError(
-                "The loader's workers ran out of shared memory. Lower runtime.workers, or enlarge "
-                "/dev/shm (in Docker, with --shm-size)."
-            ) from error
+            raise SharedMemoryError from error
         if isinstance(error, torch.OutOfMemoryError | MemoryError) or _NO_MEMORY.search(said):
             raise OutOfMemoryError(memory_remedy) from error
         if _DEAD_WORKER.search(said):
-            raise CapsightError(
-                "A loader worker died, perhaps killed for lack of memory. Run the same command "
-                f"again; if it recurs, lower runtime.workers. {MAY_PASS}"
-            ) from error
+            raise WorkerLostError from error
         if isinstance(error, torch.distributed.DistError) or _LOST_RANK.search(said):
             raise RankLostError from error
         raise

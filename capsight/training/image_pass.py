@@ -10,7 +10,7 @@ from torch import Tensor
 
 from capsight.config.runtime import RuntimeConfig
 from capsight.data.transforms import Preprocessing, stack_pixels
-from capsight.training.batches import choose_workers, prefetch
+from capsight.training.prefetching import choose_workers, prefetch
 from capsight.training.ranks import ALONE, Rank
 
 ImageAt = Callable[[int], Image.Image]

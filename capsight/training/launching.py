@@ -19,8 +19,8 @@ from capsight.files import read_json, write_json
 from capsight.interrupts import interrupt_once, uninterrupted, when_the_parent_ends
 from capsight.models.hardware import choose_hardware
 from capsight.terminal import Report, report
-from capsight.training.batches import end_stray_workers
 from capsight.training.faults import TRAINING_MEMORY, RankLostError, explained_faults
+from capsight.training.prefetching import end_stray_workers
 from capsight.training.ranks import joined, require_gpus
 
 Work = Callable[[Report], None]

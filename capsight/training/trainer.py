@@ -22,11 +22,12 @@ from capsight.data.sampling import ExampleStream
 from capsight.errors import CapsightError, Paused
 from capsight.interrupts import uninterrupted
 from capsight.models.hardware import Hardware, place
-from capsight.training.batches import TrainingBatches, choose_workers, prefetch
+from capsight.training.batches import TrainingBatches
 from capsight.training.execution import executing
 from capsight.training.faults import TRAINING_MEMORY, DivergedError, explained_faults
 from capsight.training.loggers import Logger
 from capsight.training.optimizer import Optimizer
+from capsight.training.prefetching import choose_workers, prefetch
 from capsight.training.ranks import ALONE, Rank, summed
 from capsight.training.replicas import copy_from, replicated
 from capsight.training.safeguard import Safeguard, Verdict

@@ -4,8 +4,9 @@ import torch
 
 from capsight.config.runtime import RuntimeConfig
 from capsight.data import packing
-from capsight.training.batches import TrainingBatches, prefetch
+from capsight.training.batches import TrainingBatches
 from capsight.training.image_pass import ImagePass
+from capsight.training.prefetching import prefetch
 from capsight.training.ranks import Rank
 from support import Corpus, tiny_config
 

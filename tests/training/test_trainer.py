@@ -4,8 +4,9 @@ import torch
 from capsight.data.augmenting import finish
 from capsight.errors import CapsightError
 from capsight.models.hardware import choose_hardware
-from capsight.training.batches import TrainingBatches, prefetch
+from capsight.training.batches import TrainingBatches
 from capsight.training.optimizer import Optimizer
+from capsight.training.prefetching import prefetch
 from capsight.training.trainer import training_step
 from support import tiny_config
 
