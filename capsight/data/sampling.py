@@ -28,10 +28,6 @@ class Example(NamedTuple):
     seed: tuple[int, ...]
     """For whatever the objective draws."""
 
-    @property
-    def tokens(self) -> list[int]:
-        return self.captions[0] if self.captions else []
-
 
 class _Pool(NamedTuple):
     place: tuple[int, int]

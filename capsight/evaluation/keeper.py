@@ -16,11 +16,9 @@ _RECORD = "best.json"
 
 
 class BestKeeper:
-    """`run` names the config and the data: what another run left in the folder does not count."""
-
-    def __init__(self, folder: Path, config: KeepBestConfig, run: str = "") -> None:
+    def __init__(self, folder: Path, config: KeepBestConfig) -> None:
         self._folder, self._sign = folder, 1 if config.better == "higher" else -1
-        self.metric, self._identity = config.metric, {"run": run, **config.model_dump()}
+        self.metric, self._identity = config.metric, config.model_dump()
         self.best: dict[str, Any] | None = None
         if (folder / _RECORD).exists():
             stored = read_versioned(folder / _RECORD, FORMAT_VERSION)

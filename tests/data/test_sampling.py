@@ -45,7 +45,7 @@ def test_the_caption_is_mirrored_exactly_when_the_image_is(corpus):
         if " of " in captions[0]:
             mirrored = example.view.image.tobytes() != shards.image(example.row).tobytes()
             true = [mirror_caption(text) if mirrored else text for text in captions]
-            seen.add((mirrored, true.index(tokenizer.decode(example.tokens))))
+            seen.add((mirrored, true.index(tokenizer.decode(example.captions[0]))))
     assert seen == {(False, 0), (False, 1), (True, 0), (True, 1)}
 
 

@@ -53,13 +53,12 @@ def test_the_keeper_holds_a_copy_of_the_best_across_restarts(corpus, tmp_path):
     bias, kept = bundle.network.textual.output.bias.data, []
     for step, loss in enumerate([3.0, 2.0, float("nan"), 2.0, 2.5, 1.0, 4.0]):
         bias.fill_(step)
-        keeper = BestKeeper(tmp_path, LOWEST_LOSS, "run")
+        keeper = BestKeeper(tmp_path, LOWEST_LOSS)
         keeper.offer(step, {"val/loss": loss}, bundle)
         kept.append(keeper.load().network.textual.output.bias[0].item())
     assert kept == [0, 1, 1, 1, 1, 5, 5]
     assert len(list(tmp_path.iterdir())) == 2
 
-    assert BestKeeper(tmp_path, LOWEST_LOSS, "another run").offer(0, {"val/loss": 9.0}, bundle)
     highest = BestKeeper(tmp_path, KeepBestConfig(metric="val/top1", better="higher"))
     assert [highest.offer(0, {"val/top1": v}, bundle) for v in (0.2, 0.1, 0.3)] == [
         True,

@@ -80,13 +80,13 @@ def assert_near(root, unbroken):
 
 def test_dvc_repro_goes_on_after_kill_9_and_after_dvc_alone_is_ended(root, unbroken):
     with running("dvc", "repro", "pretrain", cwd=root) as first:
-        first.awaits("step 16/")
+        first.awaits("step 12/")
         for process in (*first.family(), first.process):
             process.kill()
     assert json.loads((root / RWLOCK).read_text())["write"]
     set_params(root, {"runtime.workers": 1})
     with running("dvc", "repro", "pretrain", cwd=root) as second:
-        second.awaits("step 28/")
+        second.awaits("images/s")
         family = second.family()
         second.process.terminate()
         until(lambda: are_gone(family))

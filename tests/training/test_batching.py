@@ -59,10 +59,12 @@ def test_a_pool_is_sorted_by_length_cut_and_shuffled(corpus, single_caption):
     pooling = {"train.pooling": {"enabled": True, "batches": 6}}
     stream = corpus.stream(tiny_config(fixed | pooling | {"train.single_caption": single_caption}))
     examples = [stream.example(position) for position in range(2 * IMAGES)]
-    for pool in np.array([len(example.tokens) for example in examples]).reshape(-1, 6, 4).tolist():
+    for pool in (
+        np.array([len(example.captions[0]) for example in examples]).reshape(-1, 6, 4).tolist()
+    ):
         assert [n for batch in sorted(pool) for n in batch] == sorted(n for b in pool for n in b)
         assert pool != sorted(pool)
-    drawn = {(example.row, tuple(example.tokens)) for example in examples}
+    drawn = {(example.row, tuple(example.captions[0])) for example in examples}
     assert (len(drawn) == IMAGES) == single_caption
 
 

@@ -12,7 +12,7 @@ def visits(corpus, overrides, count=300):
     stream = corpus.stream(
         tiny_config({"images.train_transforms": ["global_resize", "normalize"]} | overrides)
     )
-    return {(e.row, tuple(e.tokens)) for e in map(stream.example, range(count))}
+    return {(e.row, tuple(e.captions[0])) for e in map(stream.example, range(count))}
 
 
 def test_single_caption_fixes_one_caption_per_image(corpus):
