@@ -3,13 +3,14 @@
 python benchmarks/recipe.py DATA OUT STUDY [--only NAME...] [--seeds N...]
 
 DATA holds flickr8k/ and cifar10.tar.gz; the studies are in recipe.yaml. A schedule needs its length
-beforehand, so each recipe is timed once, and given the steps that fill its minutes. Run again, it
-skips finished trials.
+beforehand, so a recipe that has none is timed once, and given the steps that fill the study's
+minutes. Results gather in OUT/STUDY.json. Run again, it skips finished trials.
 """
 
 import argparse
 import contextlib
 import json
+import math
 import time
 from pathlib import Path
 from statistics import fmean, median
@@ -33,7 +34,7 @@ from capsight.workspace import layout
 from commands import run, set_flags
 
 STUDIES = read_document(Path(__file__).with_suffix(".yaml"))
-_WARMUP_SHARE, _VALIDATIONS, _TIMED_STEPS = 0.05, 6, 7
+_WARMUP_SHARE, _TIMED_STEPS = 0.05, 7
 
 
 def seconds_per_step(overrides: dict[str, Any]) -> float:
@@ -63,23 +64,24 @@ def seconds_per_step(overrides: dict[str, Any]) -> float:
     return fmean(times[size] for size in sizes)
 
 
-def timed_variant(recipe: dict[str, Any], study: dict[str, Any]) -> dict[str, Any]:
-    recipe = dict(recipe)
-    minutes, preset = recipe.pop("minutes", study["minutes"]), recipe.pop("preset", None)
-    overrides = (preset_overrides(preset) if preset else {}) | flatten(recipe)
-    overrides = {
-        k: v for k, v in overrides.items() if k.startswith(("images", "model", "optim", "train"))
-    }
+def variant(recipe: dict[str, Any], study: dict[str, Any]) -> dict[str, Any]:
+    """A recipe with no length of its own is given the steps that fill the study's minutes."""
+    overrides = flatten(recipe)
+    if preset := overrides.pop("preset", None):
+        overrides = preset_overrides(preset) | overrides
+    if "train.steps" not in overrides:
+        steps = round(60 * study["minutes"] / _timed_once(overrides))
+        warmup = round(_WARMUP_SHARE * steps)
+        overrides |= {"train.steps": steps, "optimizer.schedule.warmup_steps": warmup}
+    every = math.ceil(overrides["train.steps"] / study.get("validations", 1))
+    return overrides | {"runtime.validate_every": every}
+
+
+def _timed_once(overrides: dict[str, Any]) -> float:
     known = read_json(Path("timings.json")) if Path("timings.json").exists() else {}
     if (key := json.dumps(overrides, sort_keys=True)) not in known:
         write_json(Path("timings.json"), known := known | {key: seconds_per_step(overrides)})
-    steps = round(60 * minutes / known[key])
-    every = -(-steps // _VALIDATIONS) if study.get("curves") else steps
-    lengths = {
-        "train.steps": steps,
-        "optimizer.schedule.warmup_steps": round(_WARMUP_SHARE * steps),
-    }
-    return overrides | lengths | {"runtime.validate_every": every}
+    return float(known[key])
 
 
 def result(trial: dict[str, Any]) -> dict[str, Any]:
@@ -129,7 +131,7 @@ def main() -> None:
     )
     with contextlib.chdir(root):
         variants = {
-            name: timed_variant(recipe, study)
+            name: variant(recipe, study)
             for name, recipe in study["recipes"].items()
             if name in (arguments.only or study["recipes"])
         }
@@ -137,7 +139,8 @@ def main() -> None:
         write_json(sweep, {"set": tasks, "variants": variants, "seeds": arguments.seeds})
         trials = json.loads(run("capsight", "sweep", sweep, "--json", threads=1))["trials"]
         results = {trial["name"]: result(trial) for trial in trials}
-    write_json(root / f"{arguments.study}.json", results)
+    kept = root / f"{arguments.study}.json"
+    write_json(kept, (read_json(kept) if kept.exists() else {}) | results)
     scores = ["captions/cider_d", "cifar10/top1", "cifar10/top1_untrained"]
     rows = [
         [name, str(own["steps"]), f"{own['curve'][-1][0]:.1f}", f"{own['curve'][-1][1]:.3f}"]

@@ -22,3 +22,46 @@ options:
     token term: {train.token_term: 1.0}
     parallel: {train.parallel_share: 0.25}
     average: {optimizer.average_decay: 0.95}
+
+longer_rates:
+  minutes: 8
+  evaluate: *brief
+  recipes:
+    published 0.2 0.1: {<<: *published, optimizer: {<<: *sgd, lr: 0.1}}
+    published 0.2 0.3: &tuned {<<: *published, optimizer: {<<: *sgd, lr: 0.3}}
+    published 0.2 1.0: {<<: *published, optimizer: {<<: *sgd, lr: 1.0}}
+
+together:
+  minutes: 4
+  evaluate: *brief
+  recipes:
+    base: &base
+      {optimizer.lookahead.enabled: false, images.start_resolution: 32, model.head.dropout: 0.0}
+    3 captions: {<<: *base, train.captions_per_image: 3}
+    head rate 0.006: {<<: *base, optimizer.lr: 0.006}
+    backbone rate 0.0007: {<<: *base, optimizer.backbone_lr: 0.0007}
+
+confirm:
+  validations: 6
+  evaluate:
+    captions: {step_limit: null}
+    cifar10: {kind: linear_probe, step_limit: 80, untrained: false}
+  recipes:
+    published: {<<: *tuned, train.steps: 3400, optimizer.schedule.warmup_steps: 170}
+
+candidates:
+  validations: 6
+  evaluate:
+    captions: {step_limit: null}
+    cifar10: {kind: linear_probe, step_limit: 80, untrained: false, split: val}
+  recipes:
+    3 captions, token term: &candidate
+      <<: *base
+      train: {steps: 1180, captions_per_image: 3, token_term: 1.0}
+      optimizer.schedule.warmup_steps: 60
+    milder:
+      <<: *candidate
+      train: {steps: 1130, captions_per_image: 3, token_term: 1.0}
+      optimizer.backbone_lr: 0.001
+      images.min_crop_area: 0.6
+      images.train_transforms: [random_resized_crop, horizontal_flip, normalize]
