@@ -39,7 +39,8 @@ _WARMUP_SHARE, _TIMED_STEPS = 0.05, 7
 
 def seconds_per_step(overrides: dict[str, Any]) -> float:
     """With its loading, and over all of its resolutions."""
-    config, hardware = load_config(layout.PARAMS, overrides), choose_hardware()
+    config = load_config(layout.PARAMS, overrides)
+    hardware = choose_hardware(precision=config.train.precision)
     bundle = Bundle.untrained(config, Tokenizer.load(layout.VOCABULARY))
     shards = (Shards(folder, "train") for folder in (layout.PREPARED, layout.TOKENS))
     stream = ExampleStream(*shards, config.images, config.train)

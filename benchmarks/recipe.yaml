@@ -47,7 +47,7 @@ confirm:
     captions: {step_limit: null}
     cifar10: {kind: linear_probe, step_limit: 80, untrained: false}
   recipes:
-    published: {<<: *tuned, train.steps: 3400, optimizer.schedule.warmup_steps: 170}
+    published: {<<: *tuned, train.steps: 7800, optimizer.schedule.warmup_steps: 390}
 
 candidates:
   validations: 6
@@ -55,13 +55,7 @@ candidates:
     captions: {step_limit: null}
     cifar10: {kind: linear_probe, step_limit: 80, untrained: false, split: val}
   recipes:
-    3 captions, token term: &candidate
-      <<: *base
-      train: {steps: 1180, captions_per_image: 3, token_term: 1.0}
-      optimizer.schedule.warmup_steps: 60
-    milder:
-      <<: *candidate
-      train: {steps: 1130, captions_per_image: 3, token_term: 1.0}
-      optimizer.backbone_lr: 0.001
-      images.min_crop_area: 0.6
-      images.train_transforms: [random_resized_crop, horizontal_flip, normalize]
+    3 captions: &candidate
+      optimizer: {lookahead: {enabled: false}, weight_decay: 0.1}
+      images.start_resolution: 32
+      train: {steps: 2400, captions_per_image: 3, token_term: 1.0}

@@ -6,17 +6,18 @@ from typing import cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import gelu, linear, scaled_dot_product_attention
+from torch.nn.functional import gelu, scaled_dot_product_attention
 
 from capsight.config.schema import HeadConfig
 from capsight.models.layouts import Layout, merge_heads, split_heads
+from capsight.models.products import Linear, linear
 
 ImageMemory = tuple[Tensor, Tensor]
 """One layer's keys and values for the image positions: (images, heads, positions, head width)."""
 
 
 def new_linear(inputs: int, outputs: int, init_std: float) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs)
+    layer = Linear(inputs, outputs)
     nn.init.normal_(layer.weight, std=init_std)
     nn.init.zeros_(layer.bias)
     return layer

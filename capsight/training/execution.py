@@ -1,4 +1,4 @@
-"""Other ways to run the same backbone in training: by Winograd, recomputed, or compiled."""
+"""Other ways to run the same backbone in training: by other kernels, recomputed, or compiled."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from capsight.config.schema import TrainConfig
 from capsight.errors import CapsightError
-from capsight.models import winograd
+from capsight.models import products, unfolding, winograd
 from capsight.models.backbones import library_module
 from capsight.models.hardware import Hardware
 from capsight.training.allocator import keep_freed_memory, return_freed_memory
@@ -25,10 +26,13 @@ def executing(backbone: nn.Module, config: TrainConfig, hardware: Hardware) -> I
     if hardware.device.type == "cpu":
         (return_freed_memory if config.recompute else keep_freed_memory)()
     with ExitStack() as stack:
-        if (hardware.device.type, hardware.precision) == ("cpu", "fp32") and not config.compile:
+        if hardware.device.type == "cpu" and not config.compile:
             for layer in backbone.modules():
-                if isinstance(layer, nn.Conv2d) and winograd.is_plain_3x3(layer):
-                    stack.enter_context(in_training(layer, partial(winograd.forward, layer)))
+                if forward := _faster_on_a_cpu(layer, hardware.precision):
+                    stack.enter_context(in_training(layer, forward))
+        if (hardware.device.type, hardware.precision) == ("cpu", "bf16"):
+            # There, the fused attention's backward pass takes many times as long.
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         for block in _blocks(library_module(backbone)) if config.recompute else ():
             stack.enter_context(in_training(block, _recomputed(block, config.compile)))
         if config.compile:
@@ -42,6 +46,15 @@ def executing(backbone: nn.Module, config: TrainConfig, hardware: Hardware) -> I
                 f"torch.compile failed ({str(error).strip().splitlines()[0]}). It needs a C++ "
                 "compiler; install one, or set train.compile to false."
             ) from error
+
+
+def _faster_on_a_cpu(layer: nn.Module, precision: str) -> Callable[..., Any] | None:
+    if not isinstance(layer, nn.Conv2d):
+        return None
+    # Winograd's products are MKL's.
+    if precision == "fp32" and not products.mkl_lags():
+        return partial(winograd.forward, layer) if winograd.is_plain_3x3(layer) else None
+    return partial(unfolding.forward, layer) if unfolding.is_wide_3x3(layer) else None
 
 
 def _blocks(parent: nn.Module) -> Iterator[nn.Module]:

@@ -13,7 +13,7 @@ from torchvision.transforms import functional
 from capsight.config.images import ImagesConfig
 from capsight.data.augmenting import Pixels, augment, finish, random_crop_box
 from capsight.data.jitter import draw_jitter, jitter_each, jitter_together
-from capsight.models import winograd
+from capsight.models import products, unfolding, winograd
 from capsight.models.hardware import choose_hardware
 from capsight.models.targets import caption_targets
 from capsight.training.execution import executing
@@ -44,19 +44,66 @@ def test_winograd_equals_the_convolution_and_both_its_gradients(tile, size):
     assert max(map(relative_error, ours, plain)) < 1e-5
 
 
+@pytest.mark.parametrize("stride", [1, 2, (2, 1)])
+@pytest.mark.parametrize("size", [(1, 1), (2, 2), (7, 7), (5, 12)])
+def test_an_unfolded_convolution_equals_the_plain_one_and_its_gradients(stride, size):
+    torch.manual_seed(0)
+    layer, inputs = torch.nn.Conv2d(5, 6, 3, stride, 1), torch.randn(3, 5, *size).requires_grad_()
+    given = torch.randn_like(layer(inputs))
+    ours, plain = (
+        (outputs, *torch.autograd.grad(outputs, (inputs, *layer.parameters()), given))
+        for outputs in (unfolding.forward(layer, inputs), layer(inputs))
+    )
+    torch.testing.assert_close(ours, plain)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_linear_layer_by_onednn_equals_the_plain_one_and_its_gradients(monkeypatch, has_bias):
+    monkeypatch.setattr(products, "mkl_lags", lambda: True)
+    torch.manual_seed(0)
+    # Slices, as attention takes of its weights.
+    rows, weight, bias = torch.randn(7, 41, 400)[..., 9:], torch.randn(900, 391), torch.randn(900)
+    leaves = [own.requires_grad_() for own in (rows, weight, bias)[: 2 + has_bias]]
+    arguments, given = (
+        (rows, weight[300:], bias[300:] if has_bias else None),
+        torch.randn(7, 41, 600),
+    )
+    ours, plain = (
+        (outputs, *torch.autograd.grad(outputs, leaves, given, retain_graph=True))
+        for outputs in (products.linear(*arguments), torch.nn.functional.linear(*arguments))
+    )
+    assert "OneDnn" in ours[0].grad_fn.next_functions[0][0].name()
+    assert max(map(relative_error, ours, plain)) < 1e-5
+
+
 @pytest.mark.parametrize("name", ["resnet18", "vgg11"])
-def test_a_backbone_in_training_takes_winograd_and_gives_the_same(corpus, monkeypatch, name):
+@pytest.mark.parametrize(
+    ("precision", "mkl_lags", "kernels", "tolerance"),
+    [
+        ("fp32", False, winograd, 1e-4),
+        ("fp32", True, unfolding, 1e-4),
+        ("bf16", False, unfolding, 0.05),
+    ],
+)
+def test_a_backbone_in_training_takes_other_kernels_and_gives_the_same(
+    corpus, monkeypatch, name, precision, mkl_lags, kernels, tolerance
+):
     config = tiny_config({"model.backbone.name": name, "images.resolution": 64})
-    backbone, tiles = corpus.bundle(config).network.place(torch.device("cpu")).backbone, []
+    torch.manual_seed(0)
+    backbone, calls = corpus.bundle(config).network.place(torch.device("cpu")).backbone, []
     for layer in backbone.modules():
         if isinstance(layer, torch.nn.BatchNorm2d | torch.nn.Conv2d) and layer.bias is not None:
             torch.nn.init.uniform_(layer.weight if layer.weight.dim() == 1 else layer.bias)
-    images, convolve = torch.randn(8, 3, 64, 64), winograd.convolve
-    monkeypatch.setattr(winograd, "convolve", lambda *a: tiles.append(a[2]) or convolve(*a))
-    plain = backbone(images)
-    with executing(backbone, config.train, choose_hardware("cpu", "fp32")):
-        assert relative_error(backbone(images), plain) < 1e-4
-    assert len(tiles) >= 3
+    core = "convolve" if kernels is winograd else "linear"
+    images, original = torch.randn(8, 3, 64, 64), getattr(kernels, core)
+    monkeypatch.setattr(kernels, core, lambda *a: calls.append(a) or original(*a))
+    monkeypatch.setattr(products, "mkl_lags", lambda: mkl_lags)
+    with (hardware := choose_hardware("cpu", precision)).autocast():
+        plain = backbone(images).float()
+        with executing(backbone, config.train, hardware):
+            assert relative_error(backbone(images).float(), plain) < tolerance
+    assert len(calls) >= 3
 
 
 @pytest.mark.parametrize("recompute", [False, True])
