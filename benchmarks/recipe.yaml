@@ -47,7 +47,7 @@ confirm:
     captions: {step_limit: null}
     cifar10: {kind: linear_probe, step_limit: 80, untrained: false}
   recipes:
-    published: {<<: *tuned, train.steps: 7800, optimizer.schedule.warmup_steps: 390}
+    published: {<<: *tuned, train.steps: 7000, optimizer.schedule.warmup_steps: 350}
 
 candidates:
   validations: 6
@@ -55,7 +55,7 @@ candidates:
     captions: {step_limit: null}
     cifar10: {kind: linear_probe, step_limit: 80, untrained: false, split: val}
   recipes:
-    3 captions: &candidate
+    2 captions: &candidate
       optimizer: {lookahead: {enabled: false}, weight_decay: 0.1}
       images.start_resolution: 32
-      train: {steps: 2400, captions_per_image: 3, token_term: 1.0}
+      train: {steps: 2200, captions_per_image: 2, token_term: 1.0}

@@ -1,5 +1,6 @@
 """Linear layers that train through the faster of torch's two matrix libraries for a CPU."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -7,7 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-# Below so many multiplications, setting oneDNN up for a new shape costs more than it saves.
+# oneDNN compiles kernels for each shape. With a new count of tokens at every step, it would do so
+# without end, and splinter the heap as it discards the old ones.
+_ROWS_AT_A_TIME = 32
+# Below this, calling it costs more than it saves.
 _FEWEST_MULTIPLICATIONS = 2**25
 
 
@@ -17,23 +21,34 @@ def mkl_lags() -> bool:
 
     By make and not by timing, since a resumed run must round as the first attempt did.
     """
+    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
     return (
         torch.backends.mkl.is_available()
         and torch.backends.mkldnn.is_available()
         and torch.backends.cpu.get_cpu_capability() == "AVX512"
-        and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+        and "AMD" in name
     )
 
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    trains_in_fp32 = (
-        torch.is_grad_enabled()
-        and (rows.device.type, rows.dtype) == ("cpu", torch.float32)
-        and not torch.is_autocast_enabled("cpu")
-    )
-    if trains_in_fp32 and rows.numel() * len(weight) >= _FEWEST_MULTIPLICATIONS and mkl_lags():
-        return _ByOneDnn.apply(rows.flatten(0, -2), weight, bias).unflatten(0, rows.shape[:-1])
-    return functional.linear(rows, weight, bias)
+    multiply = _onednn_way(rows, weight)
+    if multiply is None:
+        return functional.linear(rows, weight, bias)
+    flat = rows.flatten(0, -2)
+    if spare := -len(flat) % _ROWS_AT_A_TIME:
+        outputs = multiply(functional.pad(flat, (0, 0, 0, spare)), weight, bias)[:-spare]
+    else:
+        outputs = multiply(flat, weight, bias)
+    return outputs.unflatten(0, rows.shape[:-1])
+
+
+def _onednn_way(rows: Tensor, weight: Tensor) -> Callable[..., Tensor] | None:
+    if not (torch.is_grad_enabled() and rows.device.type == "cpu"):
+        return None
+    if torch.is_autocast_enabled("cpu"):
+        return functional.linear  # In half precision, torch itself calls oneDNN.
+    is_large = rows.numel() * len(weight) >= _FEWEST_MULTIPLICATIONS
+    return _ByOneDnn.apply if is_large and rows.dtype == torch.float32 and mkl_lags() else None
 
 
 class Linear(nn.Linear):

@@ -50,7 +50,8 @@ def run(arguments: Namespace) -> None:
         for preset in presets:
             if objective := preset_overrides(preset).get("model.objective"):
                 assignments = {"model.objective": objective} | assignments
-    if source and source.kind == "captions" and not is_chosen:
+    is_for_any_data = not arguments.config and bool({"small", "fast"} & set(presets))
+    if source and source.kind == "captions" and is_for_any_data:
         pieces = fitting_vocabulary(source, config_from_presets(presets, overrides, assignments))
         overrides["vocabulary.pieces"] = pieces
     config = _with_pinned_tokenizer(config_from_presets(presets, overrides, assignments), root)

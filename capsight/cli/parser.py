@@ -64,9 +64,8 @@ def _workspace_commands(commands: Commands) -> None:
         action="append",
         default=[],
         metavar="NAME",
-        help="scenes (the default), small (the default with --data), flickr8k, coco, resnet20, "
-        "resnet50_imagenet or vgg; "
-        "give it again to add an ablation, such as masked_lm",
+        help="scenes (the default), small (the default with --data), fast, flickr8k, coco, "
+        "resnet20, resnet50_imagenet or vgg; give it again to add an ablation, such as masked_lm",
     )
     init.add_argument("--data", metavar="PATH", help=_DATASET)
     _add_source(init)

@@ -60,7 +60,9 @@ def test_an_unfolded_convolution_equals_the_plain_one_and_its_gradients(stride, 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize("has_bias", [False, True])
 def test_a_linear_layer_by_onednn_equals_the_plain_one_and_its_gradients(monkeypatch, has_bias):
+    multiplied, product = [], products._product
     monkeypatch.setattr(products, "mkl_lags", lambda: True)
+    monkeypatch.setattr(products, "_product", lambda *a: multiplied.append(a[0]) or product(*a))
     torch.manual_seed(0)
     # Slices, as attention takes of its weights.
     rows, weight, bias = torch.randn(7, 41, 400)[..., 9:], torch.randn(900, 391), torch.randn(900)
@@ -73,7 +75,7 @@ def test_a_linear_layer_by_onednn_equals_the_plain_one_and_its_gradients(monkeyp
         (outputs, *torch.autograd.grad(outputs, leaves, given, retain_graph=True))
         for outputs in (products.linear(*arguments), torch.nn.functional.linear(*arguments))
     )
-    assert "OneDnn" in ours[0].grad_fn.next_functions[0][0].name()
+    assert [len(own) for own in multiplied] == [288, 288, 600]
     assert max(map(relative_error, ours, plain)) < 1e-5
 
 
@@ -187,3 +189,16 @@ def test_captions_that_share_an_image_equal_those_with_a_copy_each(corpus):
     torch.testing.assert_close(
         *((own, *torch.autograd.grad(own, feature_map)) for own in (shared, copied))
     )
+
+
+def test_a_head_in_bf16_on_a_cpu_gives_the_loss_and_gradient_of_fp32(corpus):
+    torch.manual_seed(0)
+    config = tiny_config({"model.head.dropout": 0.0})
+    network, feature_map = corpus.bundle(config).network, torch.randn(2, 64, 3, 3).requires_grad_()
+    targets, found = caption_targets([[1, 5, 6, 7, 2], [1, 8, 2]]), []
+    for hardware in (choose_hardware("cpu", "bf16"), choose_hardware("cpu", "fp32")):
+        with executing(network.backbone, config.train, hardware):
+            with hardware.autocast():
+                loss = sum(network.loss_sums(feature_map, targets).values())
+            found.append((loss, *torch.autograd.grad(loss, feature_map)))
+    assert 0 < max(map(relative_error, *found)) < 0.03

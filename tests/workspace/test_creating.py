@@ -79,3 +79,11 @@ def test_a_new_head_and_an_objective_come_from_the_presets(tmp_path, corpus, bac
     model = load_config(tmp_path / "params.yaml").model
     assert (model.objective, model.backbone.name) == ("masked_lm", "narrow_resnet8")
     assert model.head.width == width
+
+
+def test_the_fast_preset_gets_a_vocabulary_that_fits(tmp_path, corpus):
+    data = str(corpus.folder / "captioned")
+    assert main(["init", str(tmp_path), "--preset", "fast", "--data", data]) == 0
+    config, small = load_config(tmp_path / "params.yaml"), config_from_presets(["small"])
+    assert config.vocabulary.pieces < 200 < small.vocabulary.pieces
+    assert (config.model.backbone, config.train.token_term) == (small.model.backbone, 1)
