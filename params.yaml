@@ -78,6 +78,7 @@ optimizer:
   dampening: 0.0                # SGD only
   nesterov: false               # SGD only
   beta2: 0.95                   # AdamW only
+  muon_max_side: null           # larger matrices go to AdamW
   weight_decay: 0.05
   no_decay: .*textual.(embedding|transformer).*(norm.*|bias) # parameter names
   double_rate: ''               # parameter names

@@ -56,6 +56,15 @@ candidates:
     cifar10: {kind: linear_probe, step_limit: 80, untrained: false, split: val}
   recipes:
     2 captions: &candidate
-      optimizer: {lookahead: {enabled: false}, weight_decay: 0.1}
+      optimizer.lookahead.enabled: false
+      optimizer.weight_decay: 0.1
       images.start_resolution: 32
-      train: {steps: 2200, captions_per_image: 2, token_term: 1.0}
+      train.steps: 2200
+      train.captions_per_image: 2
+      train.token_term: 1.0
+    muon, no jitter: &muon
+      <<: *candidate
+      optimizer.name: muon
+      optimizer.muon_max_side: 192
+      images.train_transforms: [random_resized_crop, horizontal_flip, normalize]
+      images.min_crop_area: 0.6

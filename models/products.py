@@ -21,7 +21,7 @@ def mkl_lags() -> bool:
 
     By make and not by timing, since a resumed run must round as the first attempt did.
     """
-    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    name = getattr(torch.cpu, "get_capabilities", dict[str, Any])().get("cpu_name", "")
     return (
         torch.backends.mkl.is_available()
         and torch.backends.mkldnn.is_available()

@@ -47,6 +47,7 @@ class OptimizerConfig(Section):
     dampening: float = Field(default=0.0, ge=0, lt=1, description="SGD only")
     nesterov: bool = Field(default=False, description="SGD only")
     beta2: float = Field(default=0.999, ge=0, lt=1, description="AdamW only")
+    muon_max_side: Count | None = Field(default=None, description="larger matrices go to AdamW")
     weight_decay: float = Field(default=1e-4, ge=0)
     no_decay: str = Field(
         default=r".*textual.(embedding|transformer).*(norm.*|bias)", description="parameter names"
@@ -74,6 +75,8 @@ class OptimizerConfig(Section):
             raise ValueError("nesterov and dampening need sgd with momentum. Turn them off")
         if self.nesterov and self.dampening:
             raise ValueError("Nesterov momentum has no dampening. Set nesterov to false")
+        if self.muon_max_side and self.name != "muon":
+            raise ValueError("muon_max_side needs muon. Set it to null")
         if self.schedule.max_lr and not self.lr:
             raise ValueError("schedule.max_lr scales the rates by max_lr / lr. Set lr above 0")
         return self

@@ -1,6 +1,6 @@
 """Muon (Jordan et al., 2024) for the hidden layers' weights, and AdamW for all else.
 
-torch's own takes no convolutions, and works in bf16, which most CPUs only emulate.
+torch's own takes no convolutions, and always works in bf16, which most CPUs only emulate.
 """
 
 import math
@@ -15,13 +15,17 @@ _ROUNDS, _COEFFICIENTS, _MOMENTUM = 5, (3.4445, -4.7750, 2.0315), 0.95
 _UPDATE_SIZE = 0.2
 
 
-def hidden_weights(network: nn.Module) -> set[Tensor]:
-    """Not those that read pixels or tokens, nor those that write logits."""
+def hidden_weights(network: nn.Module, max_side: int | None = None) -> set[Tensor]:
+    """Not those that read pixels or tokens, nor those that write logits.
+
+    A matrix's cost grows with the square of its shorter side, which `max_side` limits.
+    """
     return {
         parameter
         for name, parameter in network.named_parameters()
         if parameter.dim() in (2, 4)
         and min(parameter.shape[:2]) > 3
+        and min(len(parameter), parameter[0].numel()) <= (max_side or math.inf)
         and not name.startswith(("textual.embedding.", "textual.output."))
     }
 
@@ -41,10 +45,14 @@ def orthogonalized(matrix: Tensor) -> Tensor:
 
 class Muon(torch.optim.AdamW):
     def __init__(
-        self, groups: list[dict[str, Any]], hidden: Collection[Tensor], betas: tuple[float, float]
+        self,
+        groups: list[dict[str, Any]],
+        hidden: Collection[Tensor],
+        betas: tuple[float, float],
+        dtype: torch.dtype = torch.float32,
     ) -> None:
         super().__init__(groups, betas=betas, fused=True)
-        self._hidden = hidden
+        self._hidden, self._dtype = hidden, dtype
         # So that the loss scaler itself skips a step that overflowed.
         self._step_supports_amp_scaling = False
 
@@ -63,6 +71,6 @@ class Muon(torch.optim.AdamW):
         ahead = gradient.lerp(state["momentum_buffer"].lerp_(gradient, 1 - _MOMENTUM), _MOMENTUM)
         # As a channels-last kernel lies in memory.
         ahead, target = ahead.movedim(1, -1), weight.movedim(1, -1)
-        update = orthogonalized(ahead.flatten(1))
+        update = orthogonalized(ahead.flatten(1).to(self._dtype))
         size = _UPDATE_SIZE * math.sqrt(max(update.shape))
         target.mul_(1 - rate * decay).sub_(update.reshape(target.shape), alpha=rate * size)

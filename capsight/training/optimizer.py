@@ -59,11 +59,11 @@ def parameter_groups(network: nn.Module, config: OptimizerConfig) -> list[dict[s
 
 
 def _inner_optimizer(
-    groups: list[dict[str, Any]], config: OptimizerConfig, by_muon: set[Tensor]
+    groups: list[dict[str, Any]], config: OptimizerConfig, by_muon: set[Tensor], precision: str
 ) -> torch.optim.Optimizer:
     betas = (config.momentum, config.beta2)
     if config.name == "muon":
-        return Muon(groups, by_muon, betas)
+        return Muon(groups, by_muon, betas, torch.bfloat16 if precision == "bf16" else torch.float)
     if config.name == "adamw":
         return torch.optim.AdamW(groups, betas=betas, fused=True)
     return torch.optim.SGD(
@@ -96,8 +96,9 @@ class Optimizer:
         self._named = {names[parameter]: parameter for parameter in self._parameters}
         self._shares = _shared_out(self._named, sharers.of)
         self._own = self._shares[sharers.number]
-        self._by_muon = hidden_weights(network) if config.name == "muon" else set()
-        self._inner = _inner_optimizer(groups, config, self._by_muon)
+        is_muon = config.name == "muon"
+        self._by_muon = hidden_weights(network, config.muon_max_side) if is_muon else set()
+        self._inner = _inner_optimizer(groups, config, self._by_muon, hardware.precision)
         decay = config.average_decay
         self.average = WeightAverage(network, decay) if decay else None
         self._scaler = torch.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")

@@ -19,7 +19,7 @@ from capsight.workspace.overrides import unchanged_params
 # Unless they are set, these stay out of a trial's key, so that earlier sweeps are known again.
 _NEWER_KEYS = {
     "images": ("start_resolution", "rise_share"),
-    "optimizer": ("average_decay",),
+    "optimizer": ("average_decay", "muon_max_side"),
     "train": ("sync_batch_norm", "captions_per_image", "token_term", "parallel_share"),
 }
 

@@ -2,15 +2,19 @@ import math
 
 import pytest
 import torch
+from torch.nn import Conv2d, Linear
 
+from capsight.config.optimizer import OptimizerConfig
 from capsight.config.tokens import MASK
 from capsight.data.sampling import Example
 from capsight.errors import CapsightError
+from capsight.models.hardware import choose_hardware
 from capsight.models.targets import caption_targets
 from capsight.training.averaging import WeightAverage
 from capsight.training.batches import TrainingBatches
 from capsight.training.extras import inverse_frequencies, with_bags
 from capsight.training.muon import Muon, hidden_weights
+from capsight.training.optimizer import Optimizer
 from support import tiny_config, validation_loss
 
 
@@ -64,14 +68,15 @@ def test_the_token_term_is_a_cross_entropy_that_favours_rare_tokens(corpus):
     torch.testing.assert_close(found, 0.5 * torch.nn.functional.cross_entropy(logits, wanted))
 
 
-def test_muon_equals_torchs_on_a_matrix_and_adamw_on_the_rest():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_muon_equals_torchs_on_a_matrix_and_adamw_on_the_rest(dtype):
     torch.manual_seed(0)
     start = [torch.randn(8, 3, 3, 4).permute(0, 3, 1, 2), torch.randn(8)]
     ours = [own.clone().requires_grad_() for own in start]
     theirs = [own.clone().requires_grad_() for own in (start[0].flatten(1), start[1])]
     rates = {"lr": 0.1, "weight_decay": 0.2}
     optimizers = [
-        Muon([{"params": ours, **rates}], {ours[0]}, (0.9, 0.999)),
+        Muon([{"params": ours, **rates}], {ours[0]}, (0.9, 0.999), dtype),
         torch.optim.Muon(theirs[:1], adjust_lr_fn="match_rms_adamw", **rates),
         torch.optim.AdamW(theirs[1:], **rates),
     ]
@@ -92,6 +97,18 @@ def test_muon_leaves_the_first_and_last_layers_to_adamw(corpus):
     left = [name for name, own in network.named_parameters() if own.dim() > 1 and own not in hidden]
     embeddings = [f"textual.embedding.{name}.weight" for name in ("words", "positions")]
     assert left == ["visual.cnn.conv1.weight", *embeddings]
+
+
+def test_muon_leaves_matrices_beyond_its_largest_side_to_adamw():
+    layers = [Conv2d(4, 8, 3), Conv2d(4, 9, 3), Conv2d(8, 90, 1), Linear(9, 90), Linear(90, 8)]
+    network = torch.nn.Sequential(*layers)
+    config = OptimizerConfig(name="muon", muon_max_side=8, lookahead={"enabled": False})
+    optimizer = Optimizer(network, config, 10, choose_hardware(precision="fp32"))
+    optimizer.backward(sum(own.sum() for own in network.parameters()))
+    optimizer.update()
+    by_muon = {key for key in optimizer.state() if key.startswith("momentum_buffer/")}
+    assert by_muon == {f"momentum_buffer/{number}.weight" for number in (0, 2, 4)}
+    assert {"exp_avg/1.weight", "exp_avg/3.weight"} < optimizer.state().keys()
 
 
 def test_the_average_is_exponential_and_lends_itself_to_a_check():
