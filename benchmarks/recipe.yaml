@@ -68,3 +68,11 @@ candidates:
       optimizer.muon_max_side: 192
       images.train_transforms: [random_resized_crop, horizontal_flip, normalize]
       images.min_crop_area: 0.6
+    batch 64: &large
+      <<: *muon
+      train.batch_size: 64
+      train.steps: 1150
+      optimizer.lr: 0.005
+      optimizer.backbone_lr: 0.003
+      optimizer.schedule: {name: linear, warmup_steps: 50}
+      images.rise_share: 0.85
