@@ -47,7 +47,7 @@ confirm:
     captions: {step_limit: null}
     cifar10: {kind: linear_probe, step_limit: 80, untrained: false}
   recipes:
-    published: {<<: *tuned, train.steps: 7000, optimizer.schedule.warmup_steps: 350}
+    published: {<<: *tuned, train.steps: 4800, optimizer.schedule.warmup_steps: 240}
 
 candidates:
   validations: 6
@@ -68,11 +68,12 @@ candidates:
       optimizer.muon_max_side: 192
       images.train_transforms: [random_resized_crop, horizontal_flip, normalize]
       images.min_crop_area: 0.6
-    batch 64: &large
+    higher rates, no dropout: &higher
       <<: *muon
-      train.batch_size: 64
-      train.steps: 1150
-      optimizer.lr: 0.005
+      train.steps: 1500
+      model.head.dropout: 0.0
+      optimizer.lr: 0.004
       optimizer.backbone_lr: 0.003
       optimizer.schedule: {name: linear, warmup_steps: 50}
       images.rise_share: 0.85
+    batch 64: {<<: *higher, train.batch_size: 64, train.steps: 850}
