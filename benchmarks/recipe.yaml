@@ -48,6 +48,8 @@ confirm:
     cifar10: {kind: linear_probe, step_limit: 80, untrained: false}
   recipes:
     published: {<<: *tuned, train.steps: 4800, optimizer.schedule.warmup_steps: 240}
+    fast: {preset: fast, evaluate.cifar10.untrained: true}
+    blind: {preset: fast, model.backbone.name: blind}
 
 candidates:
   validations: 6
