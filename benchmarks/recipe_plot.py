@@ -47,8 +47,8 @@ def plot(recipes: dict[str, Trials]) -> Figure:
                     interval = [[mean - low], [high - mean]]
                     axes.errorbar(trial["minutes"], mean, interval, alpha=0.7, **style)
     if untrained := untrained_probes(recipes):
-        scores[1].axhline(fmean(untrained), color="black", linestyle=":", label="untrained")
-        scores[1].legend(frameon=False, loc="center right")
+        scores[1].axhline(fmean(untrained), color="black", linestyle=":")
+        scores[1].annotate("untrained", (0, fmean(untrained)), (4, 4), textcoords="offset points")
     for axes, title in zip([losses, *scores], ["validation loss", *_SCORES.values()], strict=True):
         axes.set(title=title, xlabel="minutes of training on one core")
         axes.set_xlim(left=0)
