@@ -76,6 +76,17 @@ def running(*command, cwd, env=None, name="running"):
         stop_with_descendants(process)
 
 
+@contextmanager
+def held_still(process):
+    """So that a short run cannot outrun the test."""
+    process.suspend()
+    try:
+        yield process
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            process.resume()
+
+
 def are_gone(processes):
     def is_gone(process):
         try:

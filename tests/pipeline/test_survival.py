@@ -16,7 +16,7 @@ from capsight.config.rendering import render_params
 from capsight.files import folder_digest
 from capsight.workspace.dvc_locks import RWLOCK
 from capsight.workspace.servers import is_listening
-from running import STAGE, are_gone, copy_of, only_run, running, until
+from running import STAGE, are_gone, copy_of, held_still, only_run, running, until
 from support import TINY, set_flags, sh, tiny_config
 
 pytestmark = [pytest.mark.pipeline, pytest.mark.survival]
@@ -28,6 +28,8 @@ SETTINGS = {
     "runtime": {"log_every": 4, "validate_every": 25, "device": "cpu"},
     "runtime.resume.every_steps": 7,
 }
+# That of step 14 waits for that of step 7, which is written in the background.
+AFTER_A_WHOLE_CHECKPOINT = "step 16/"
 
 
 def set_params(root, overrides):
@@ -80,7 +82,7 @@ def assert_near(root, unbroken):
 
 def test_dvc_repro_goes_on_after_kill_9_and_after_dvc_alone_is_ended(root, unbroken):
     with running("dvc", "repro", "pretrain", cwd=root) as first:
-        first.awaits("step 12/")
+        first.awaits(AFTER_A_WHOLE_CHECKPOINT)
         for process in (*first.family(), first.process):
             process.kill()
     assert json.loads((root / RWLOCK).read_text())["write"]
@@ -88,9 +90,12 @@ def test_dvc_repro_goes_on_after_kill_9_and_after_dvc_alone_is_ended(root, unbro
     with running("dvc", "repro", "pretrain", cwd=root) as second:
         second.awaits("images/s")
         family = second.family()
-        second.process.terminate()
+        with held_still(second.family("capsight stage pretrain")[0]):
+            second.process.terminate()
+            second.process.wait(timeout=60)
         until(lambda: are_gone(family))
         assert "Resuming from step" in second.said
+        assert "Stopped after step" in second.said, second.said
         step = re.search(r"Stopped after step (\d+)", second.said)[1]
     assert only_run(root)[0] == "KILLED"
     assert f"Resuming from step {step}," in sh("dvc", "repro", "pretrain", cwd=root).output
@@ -167,16 +172,11 @@ def test_training_never_waits_for_mlflow_and_its_record_arrives_whole(root, unbr
     with gated_mlflow(root) as (gate, environment):
         with running("dvc", "repro", cwd=root, env=environment) as repro:
             repro.awaits("step 4/")
-            # Held still, so that the outages fall inside so short a run.
-            stage = repro.family("capsight stage pretrain")[-1]
-            stage.suspend()
-            try:
+            with held_still(repro.family("capsight stage pretrain")[-1]):
                 repro.awaits("training goes on without MLflow")
                 gate.state = "open"
                 repro.awaits("MLflow answers again")
                 gate.state = "silent"
-            finally:
-                stage.resume()
             repro.awaits("step 60/60  validation")
             status, so_far = only_run(root)
             gate.state = "refusing"
@@ -196,10 +196,11 @@ def test_training_never_waits_for_mlflow_and_its_record_arrives_whole(root, unbr
 def test_a_rank_that_dies_fails_the_run_and_two_hosts_finish_it(root, unbroken):
     set_params(root, {"runtime.devices": 2})
     with running(*STAGE, cwd=root) as stage:
-        stage.awaits("step 12/")
-        assert stage.listens_beyond_loopback() == []
-        family = stage.family()
-        stage.family("launching")[1].kill()
+        stage.awaits(AFTER_A_WHOLE_CHECKPOINT)
+        with held_still(stage.family("launching")[1]) as rank:
+            assert stage.listens_beyond_loopback() == []
+            family = stage.family()
+            rank.kill()
         stage.ends(1)
     assert "error: Rank 1 was ended by SIGKILL" in stage.said
     assert are_gone(family)
@@ -227,8 +228,9 @@ def test_ray_prepares_the_same_shards_and_restarts_a_lost_worker(root, unbroken)
     assert prepared[0] == prepared[1]
     with running(*STAGE, cwd=root) as stage:
         until(lambda: has_checkpoint(root) or stage.process.poll() is not None)
-        assert stage.listens_beyond_loopback() == []
-        stage.family("RayTrainWorker")[-1].kill()
+        with held_still(stage.family("RayTrainWorker")[-1]) as worker:
+            assert stage.listens_beyond_loopback() == []
+            worker.kill()
         stage.ends(0)
     assert "Resuming from step" in stage.said
     assert "2 ranks of CPU" in stage.said
