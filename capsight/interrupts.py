@@ -2,26 +2,57 @@
 
 import os
 import signal
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
 STOP_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
+_SECONDS_TO_ASK_AGAIN = 0.05
 
 
 def interrupt_once() -> None:
     """The first request to stop raises KeyboardInterrupt; later ones must not cut the clean-up."""
+    # `nohup` ignores hang-ups, and means it.
+    heeded = [
+        n for n in STOP_SIGNALS if n.name != "SIGHUP" or signal.getsignal(n) != signal.SIG_IGN
+    ]
+    report_unraisable = sys.unraisablehook
+
+    def listen() -> None:
+        for number in heeded:
+            signal.signal(number, interrupt)
 
     def interrupt(number: int, frame: FrameType | None) -> None:
+        callers = [caller.f_code for caller, _ in traceback.walk_stack(frame)]
+        # Raised inside an import, it may be swallowed, or abort the process from torch's C++.
+        is_importing = any(code.co_filename == "<frozen importlib._bootstrap>" for code in callers)
+        if is_importing or recover.__code__ in callers:
+            _ask_again()
+            return
         ignore_interrupts()
         raise KeyboardInterrupt
 
-    for number in STOP_SIGNALS:
-        # `nohup` ignores hang-ups, and means it.
-        if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, interrupt)
+    def recover(dropped: "sys.UnraisableHookArgs") -> None:
+        """Python drops what is raised in a finalizer, and nothing could stop us after that."""
+        if dropped.exc_type is KeyboardInterrupt:
+            listen()
+            _ask_again()
+        else:
+            report_unraisable(dropped)
+
+    sys.unraisablehook = recover
+    listen()
+
+
+def _ask_again() -> None:
+    if threading.main_thread().is_alive():  # If not, the program is cleaning up at its exit.
+        timer = threading.Timer(_SECONDS_TO_ASK_AGAIN, os.kill, (os.getpid(), signal.SIGINT))
+        timer.daemon = True
+        timer.start()
 
 
 def ignore_interrupts() -> None:

@@ -8,11 +8,14 @@ from collections.abc import Sequence
 
 from capsight.cli.parser import build_parser
 from capsight.errors import ERROR_PREFIX, CapsightError, explained_os_error
+from capsight.interrupts import interrupt_once
 from capsight.workspace.environment import without_secrets
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
+    if argv is None:  # A program that calls this keeps its own signals.
+        interrupt_once()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A caption must not end the command because the terminal lacks its script.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -4,7 +4,6 @@ import atexit
 import os
 from pathlib import Path
 
-from capsight.interrupts import interrupt_once
 from capsight.terminal import report
 from capsight.workspace.environment import NO_TELEMETRY, embedded_prefect
 from capsight.workspace.servers import Servers, configured_prefect_api, running_servers
@@ -12,7 +11,6 @@ from capsight.workspace.servers import Servers, configured_prefect_api, running_
 
 def choose_prefect(root: Path) -> None:
     """Call this before importing a flow: Prefect reads its settings when it is imported."""
-    interrupt_once()
     os.environ.update(NO_TELEMETRY)
     if configured_prefect_api():
         return

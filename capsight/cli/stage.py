@@ -6,12 +6,11 @@ import signal
 from argparse import Namespace
 
 from capsight.config.loading import load_config
-from capsight.interrupts import interrupt_once, when_the_parent_ends
+from capsight.interrupts import when_the_parent_ends
 from capsight.workspace import layout
 
 
 def run(arguments: Namespace) -> None:
-    interrupt_once()
     if "DVC_STAGE" in os.environ:
         # DVC passes no signal on, and would leave this process to race the next attempt.
         when_the_parent_ends(os.getppid(), lambda: os.kill(os.getpid(), signal.SIGTERM))

@@ -6,7 +6,6 @@ import sys
 import time
 from argparse import Namespace
 
-from capsight.interrupts import interrupt_once
 from capsight.workspace import layout
 from capsight.workspace.environment import scripts_folder, without_credentials
 from capsight.workspace.servers import Addresses, Servers
@@ -14,7 +13,6 @@ from capsight.workspace.servers import Addresses, Servers
 
 def run(arguments: Namespace) -> None:
     servers = Servers(layout.find_workspace())
-    interrupt_once()
     print("Starting Prefect and MLflow...", file=sys.stderr, flush=True)
     with (
         contextlib.suppress(KeyboardInterrupt),

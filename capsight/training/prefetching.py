@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from capsight.data.parallel import usable_cores
 from capsight.errors import CapsightError
-from capsight.interrupts import ignore_interrupts
+from capsight.interrupts import ignore_interrupts, uninterrupted
 from capsight.training.faults import SharedMemoryError, WorkerLostError
 from capsight.training.ranks import ranks_on_this_host
 
@@ -79,7 +79,8 @@ def prefetch(
     )
     others = set(multiprocessing.active_children())
     # torch installs a handler that raises wherever the program happens to be, clean-ups included.
-    with _when_a_child_ends(None):
+    # A request to stop waits, or it could leave a lock held that the fork has taken.
+    with _when_a_child_ends(None), uninterrupted():
         items = iter(loader)
     started = set(multiprocessing.active_children()) - others
     for _ in indices:

@@ -29,7 +29,6 @@ def dvc_repository(tmp_path_factory):
 def test_every_format_gets_a_workspace_that_watches_all_of_it(
     tmp_path, monkeypatch, capsys, dvc_repository, name
 ):
-    monkeypatch.setattr("capsight.cli.stage.interrupt_once", lambda: None)
     monkeypatch.chdir(tmp_path)
     path = CAPTIONED[name](tmp_path / "set").relative_to(tmp_path)
     shutil.copytree(dvc_repository, "model")

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import signal
+import sys
 import time
 
 import pytest
@@ -86,7 +87,8 @@ def test_a_crash_during_validation_loses_no_point(run, unbroken, monkeypatch):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_checkpoints_first(run, unbroken, number, request):
+def test_a_signal_checkpoints_first(run, unbroken, number, request, monkeypatch):
+    monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)
     before = {own: signal.getsignal(own) for own in STOP_SIGNALS}
     request.addfinalizer(lambda: [signal.signal(*pair) for pair in before.items()])
     interrupt_once()
