@@ -7,7 +7,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import FrameType
 
 STOP_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
@@ -77,6 +77,19 @@ def uninterrupted() -> Iterator[list[int]]:
             signal.signal(number, handler)
     if arrived:
         signal.raise_signal(arrived[0])
+
+
+@contextmanager
+def starting_workers() -> Iterator[None]:
+    """Ctrl-C reaches them too, so they are born deaf to it: it would cut their imports short.
+
+    Our own request to stop waits, or it could leave a lock held that a fork has taken.
+    """
+    with uninterrupted(), ExitStack() as stack:
+        if hasattr(signal, "pthread_sigmask"):
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
+        yield
 
 
 def when_the_parent_ends(parent: int, act: Callable[[], object]) -> None:

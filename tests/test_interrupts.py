@@ -101,3 +101,27 @@ except KeyboardInterrupt:
 """
     done = run(program, tmp_path)
     assert (done.stdout, done.stderr, done.returncode) == ("whole\nstopped\n", "", 0)
+
+
+@pytest.mark.parametrize(
+    "work", ["in_processes(str, range(3), 1)", "prefetch(str, range(3), 1, torch.device('cpu'))"]
+)
+def test_ctrl_c_does_not_reach_a_worker_that_is_still_importing(tmp_path, work):
+    # A spawned worker imports the program first. A loader's are spawned on macOS.
+    program = f"""
+import multiprocessing, signal
+
+if __name__ != "__main__":
+    signal.raise_signal(signal.SIGINT)
+else:
+    import torch
+    from capsight.data.parallel import in_processes
+    from capsight.training.prefetching import prefetch
+
+    multiprocessing.set_start_method("spawn")
+    print(*{work})
+    print(signal.pthread_sigmask(signal.SIG_BLOCK, []))
+"""
+    (tmp_path / "program.py").write_text(program)
+    done = run("import runpy; runpy.run_path('program.py', run_name='__main__')", tmp_path)
+    assert (done.stdout, done.stderr, done.returncode) == ("0 1 2\nset()\n", "", 0)

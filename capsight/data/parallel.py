@@ -11,6 +11,7 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import TypeVar
 
 from capsight.errors import CapsightError
+from capsight.interrupts import starting_workers
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -32,7 +33,8 @@ def in_processes(
     pending: deque[Future[Result]] = deque()
     try:
         for item in items:
-            pending.append(pool.submit(work, item))
+            with starting_workers():
+                pending.append(pool.submit(work, item))
             if len(pending) > workers + 1:
                 yield pending.popleft().result()
         while pending:

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from capsight.data.parallel import usable_cores
 from capsight.errors import CapsightError
-from capsight.interrupts import ignore_interrupts, uninterrupted
+from capsight.interrupts import ignore_interrupts, starting_workers
 from capsight.training.faults import SharedMemoryError, WorkerLostError
 from capsight.training.ranks import ranks_on_this_host
 
@@ -77,10 +77,12 @@ def prefetch(
         # Its own generator: opening a loader must not shift the caller's random numbers.
         generator=torch.Generator(),
     )
+    if loader.num_workers:
+        # The first lock may start Python's resource tracker, which undoes `starting_workers`.
+        multiprocessing.Lock()
     others = set(multiprocessing.active_children())
     # torch installs a handler that raises wherever the program happens to be, clean-ups included.
-    # A request to stop waits, or it could leave a lock held that the fork has taken.
-    with _when_a_child_ends(None), uninterrupted():
+    with _when_a_child_ends(None), starting_workers():
         items = iter(loader)
     started = set(multiprocessing.active_children()) - others
     for _ in indices:
