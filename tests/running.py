@@ -50,12 +50,14 @@ class Running:
         return sorted(found, key=lambda process: (process.create_time(), process.pid))
 
     def listens_beyond_loopback(self):
-        found = []
-        for process in (psutil.Process(self.process.pid), *self.family()):
-            with suppress(psutil.Error):
-                servers = [c.laddr.ip for c in process.net_connections() if c.status == "LISTEN"]
-                found += [(process.name(), ip) for ip in servers if not ip.endswith(_LOOPBACK)]
-        return found
+        found = listeners([psutil.Process(self.process.pid), *self.family()])
+        return [(name, ip) for name, ip in found if not ip.endswith(_LOOPBACK)]
+
+    def crash(self):
+        """Parents first: one that saw its child die would begin to clean up."""
+        for process in (self.process, *self.family()):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
 
     def ends(self, code):
         assert self.process.wait(timeout=300) == code, self.said
@@ -85,6 +87,16 @@ def held_still(process):
     finally:
         with suppress(psutil.NoSuchProcess):
             process.resume()
+
+
+def listeners(processes):
+    """Names and addresses. A process may end while it is looked at."""
+    found = []
+    for process in processes:
+        with suppress(psutil.Error):
+            name, connections = process.name(), process.net_connections()
+            found += [(name, c.laddr.ip) for c in connections if c.status == psutil.CONN_LISTEN]
+    return found
 
 
 def are_gone(processes):

@@ -9,6 +9,7 @@ from mlflow import MlflowClient
 from capsight.bundle import Bundle
 from capsight.workspace.environment import tool_environment
 from capsight.workspace.processes import stop_with_descendants
+from running import are_gone
 from support import TINY, set_flags, sh
 
 
@@ -34,7 +35,7 @@ def test_ctrl_c_ends_a_run_and_leaves_a_checkpoint_and_no_process(tmp_path):
 
     assert run.returncode == 130
     assert "Traceback" not in said
-    assert [p for p in family if p.is_running() and p.status() != psutil.STATUS_ZOMBIE] == []
+    assert are_gone(family), family
     assert (tmp_path / "params.yaml").read_bytes() == params
     (record,) = MlflowClient(f"sqlite:///{tmp_path}/mlflow.db").search_runs(["1"])
     assert record.info.status == "KILLED"

@@ -83,8 +83,7 @@ def assert_near(root, unbroken):
 def test_dvc_repro_goes_on_after_kill_9_and_after_dvc_alone_is_ended(root, unbroken):
     with running("dvc", "repro", "pretrain", cwd=root) as first:
         first.awaits(AFTER_A_WHOLE_CHECKPOINT)
-        for process in (*first.family(), first.process):
-            process.kill()
+        first.crash()
     assert json.loads((root / RWLOCK).read_text())["write"]
     set_params(root, {"runtime.workers": 1})
     with running("dvc", "repro", "pretrain", cwd=root) as second:

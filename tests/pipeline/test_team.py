@@ -20,6 +20,7 @@ from mlflow import MlflowClient
 import capsight
 import team_servers
 from capsight.bundle import Bundle
+from running import are_gone
 from support import TINY, set_flags, sh
 from team_servers import SECRETS, call, free_ports, program, running, until
 
@@ -244,9 +245,7 @@ def test_cancelling_stops_the_training_and_leaves_a_checkpoint(team):
     family = set(psutil.Process(team.up.pid).children(recursive=True)) - set(before)
     team.command("prefect", "flow-run", "cancel", run)
     assert ended(team, run)[0] == "CANCELLED"
-    until(
-        lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in family), 60
-    )
+    until(lambda: are_gone(family), 60)
     (checkpoint,) = (team.root / ".capsight/interrupted").iterdir()
     assert Bundle.load(checkpoint).optimizer_state["updates_done"] >= 10
     assert (team.root / "params.yaml").read_bytes() == params

@@ -14,6 +14,7 @@ import pytest
 import capsight
 from capsight.workspace.environment import tool_environment
 from capsight.workspace.processes import stop_with_descendants
+from running import are_gone, listeners
 from support import TINY, set_flags, sh
 
 pytestmark = [pytest.mark.pipeline, pytest.mark.xdist_group("up")]
@@ -114,8 +115,7 @@ def test_capsight_run_uses_these_servers_and_fails_without_a_traceback(up):
 
 def test_servers_listen_on_loopback_and_ctrl_c_stops_them_all(up):
     family = psutil.Process(up.process.pid).children(recursive=True)
-    listening = [c for p in family for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
-    assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
+    assert {ip for _, ip in listeners(family)} == {"127.0.0.1"}
     up.process.send_signal(signal.SIGINT)
     assert up.process.wait(120) == 0
-    assert [p for p in family if p.is_running() and p.status() != psutil.STATUS_ZOMBIE] == []
+    assert are_gone(family), family
