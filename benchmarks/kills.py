@@ -75,7 +75,8 @@ def kill_at(root: Path, seconds: float, victim: str, in_a_write: bool) -> str | 
     if dvc.poll() is not None:
         return None
     first = psutil.Process(dvc.pid)
-    family, stage = [first, *first.children(recursive=True)], first.children()
+    family = [first, *first.children(recursive=True)]
+    stage = [process for process in family if _is_the_stage(process)][:1]  # Then come its forks.
     for process in {"all processes": family, "the stage": stage or [first], "DVC": [first]}[victim]:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
@@ -84,6 +85,13 @@ def kill_at(root: Path, seconds: float, victim: str, in_a_write: bool) -> str | 
     return (f"after step {steps[-1]}" if steps else "at the start") + ", mid-write" * _is_writing(
         root
     )
+
+
+def _is_the_stage(process: psutil.Process) -> bool:
+    """DVC's own child may be a shell."""
+    with contextlib.suppress(psutil.Error):
+        return process.cmdline()[-2:] == ["stage", "pretrain"]
+    return False
 
 
 def _is_writing(root: Path) -> bool:

@@ -92,11 +92,11 @@ def starting_workers() -> Iterator[None]:
         yield
 
 
-def when_the_parent_ends(parent: int, act: Callable[[], object]) -> None:
-    """Even if it is killed, and so can tell nobody."""
+def as_soon_as(has_happened: Callable[[], bool], act: Callable[[], object]) -> None:
+    """Asked again and again, in the background: a process that is killed can tell nobody."""
 
     def watch() -> None:
-        while os.getppid() == parent:
+        while not has_happened():
             time.sleep(0.2)
         act()
 

@@ -11,6 +11,8 @@ for name in list(os.environ):
     if name.startswith(("MLFLOW_", "PREFECT_", "DVC_")):
         del os.environ[name]
 os.environ.update(NO_TELEMETRY)
+# DVC runs stages with it, and without it with /bin/sh, as in a container.
+os.environ.pop("SHELL", None)
 _SCRATCH = tempfile.TemporaryDirectory()
 os.environ["DVC_SITE_CACHE_DIR"] = f"{_SCRATCH.name}/dvc"
 os.environ["PREFECT_HOME"] = f"{_SCRATCH.name}/prefect"

@@ -49,6 +49,11 @@ class Running:
                 continue
         return sorted(found, key=lambda process: (process.create_time(), process.pid))
 
+    def stage(self):
+        """Neither the shell that DVC runs it with, nor a worker that it has forked."""
+        named = self.family(" ".join(STAGE))
+        return next(process for process in named if process.cmdline()[-2:] == [*STAGE[1:]])
+
     def listens_beyond_loopback(self):
         found = listeners([psutil.Process(self.process.pid), *self.family()])
         return [(name, ip) for name, ip in found if not ip.endswith(_LOOPBACK)]

@@ -16,7 +16,7 @@ from capsight.config.runtime import RuntimeConfig
 from capsight.data.parallel import usable_cores
 from capsight.errors import MAY_PASS, CapsightError, Paused, explained_os_error
 from capsight.files import read_json, write_json
-from capsight.interrupts import interrupt_once, uninterrupted, when_the_parent_ends
+from capsight.interrupts import as_soon_as, interrupt_once, uninterrupted
 from capsight.models.hardware import choose_hardware
 from capsight.terminal import Report, report
 from capsight.training.faults import TRAINING_MEMORY, RankLostError, explained_faults
@@ -118,7 +118,7 @@ def _watch(children: list[subprocess.Popen[bytes]], signals: list[int]) -> list[
 
 
 def _be_a_rank(scratch: Path, parent: int) -> None:
-    when_the_parent_ends(parent, lambda: os._exit(1))
+    as_soon_as(lambda: os.getppid() != parent, lambda: os._exit(1))
     work, runtime = pickle.loads((scratch / "work").read_bytes())
 
     def in_the_group() -> None:

@@ -89,7 +89,7 @@ def test_dvc_repro_goes_on_after_kill_9_and_after_dvc_alone_is_ended(root, unbro
     with running("dvc", "repro", "pretrain", cwd=root) as second:
         second.awaits("images/s")
         family = second.family()
-        with held_still(second.family("capsight stage pretrain")[0]):
+        with held_still(second.stage()):
             second.process.terminate()
             second.process.wait(timeout=60)
         until(lambda: are_gone(family))
@@ -108,7 +108,7 @@ def test_the_flow_clears_a_stale_lock_and_retries_a_killed_stage(root, unbroken)
     os.utime(root / RWLOCK, (0, 0))
     with running("capsight", "run", cwd=root) as flow:
         until(lambda: has_checkpoint(root))
-        flow.family("capsight stage pretrain")[-1].kill()
+        flow.stage().kill()
         flow.ends(0)
     for text in ("which a crash had left", "Retry 1", "Resuming from step", "is version 1"):
         assert text in flow.said
@@ -171,7 +171,7 @@ def test_training_never_waits_for_mlflow_and_its_record_arrives_whole(root, unbr
     with gated_mlflow(root) as (gate, environment):
         with running("dvc", "repro", cwd=root, env=environment) as repro:
             repro.awaits("step 4/")
-            with held_still(repro.family("capsight stage pretrain")[-1]):
+            with held_still(repro.stage()):
                 repro.awaits("training goes on without MLflow")
                 gate.state = "open"
                 repro.awaits("MLflow answers again")
