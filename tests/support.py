@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import subprocess
+import sysconfig
+import venv
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -69,6 +71,16 @@ def copy_checkout(folder):
     sh("git", "init", "-q", cwd=folder)
     commit_all(folder)
     return folder
+
+
+def install(requirement, folder):
+    """A new environment that borrows our libraries, but not our editable capsight."""
+    venv.create(folder)
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
+    (packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    options = ("--no-deps", "--no-build-isolation", "--ignore-installed", "--no-compile")
+    sh(folder / "bin/python", "-m", "pip", "install", *options, requirement, cwd=folder)
+    return packages
 
 
 def commit_all(folder):

@@ -2,14 +2,11 @@
 
 import json
 import sys
-import sysconfig
-import venv
 import zipfile
-from pathlib import Path
 
 import pytest
 
-from support import copy_checkout, sh
+from support import copy_checkout, install, sh
 
 pytestmark = [pytest.mark.pipeline, pytest.mark.xdist_group("installed")]
 
@@ -24,16 +21,6 @@ def wheel(source, tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     sh(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, cwd=source)
     return next(folder.glob("*.whl"))
-
-
-def install(requirement, folder):
-    """A new environment that borrows our libraries, but not our editable capsight."""
-    venv.create(folder)
-    packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
-    (packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))
-    options = ("--no-deps", "--no-build-isolation", "--ignore-installed", "--no-compile")
-    sh(folder / "bin/python", "-m", "pip", "install", *options, requirement, cwd=folder)
-    return packages
 
 
 def test_the_wheel_and_a_git_url_install_the_same_single_package(source, wheel, tmp_path):

@@ -42,9 +42,10 @@ def test_stored_files_take_todays_tasks(folder, tmp_path):
     assert evaluated(bundle, {"kind": "captions", "data": data}, tmp_path)["loss"] == pytest.approx(
         loss, rel=1e-4
     )
-    assert (
-        evaluated(bundle, {"kind": "retrieval", "data": data}, tmp_path)["text_to_image_r10"] == 1
-    )
+    recalls = evaluated(bundle, {"kind": "retrieval", "data": data}, tmp_path)
+    # As the release scores them.
+    released = {"1": (0.0, 0.5), "2": (1.0, 0.75)}[folder.name]
+    assert (recalls["image_to_text_r1"], recalls["text_to_image_r1"]) == released
 
 
 def test_the_first_releases_params_mean_what_they_did():
