@@ -10,7 +10,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from capsight.data.parallel import usable_cores
+from capsight.utils.parallel import usable_cores
 from commands import imported_resnet18, run, trained
 
 SHORT_RESNET20 = {

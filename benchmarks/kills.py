@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from capsight.files import folder_digest
+from capsight.utils.files import folder_digest
 from capsight.workspace.environment import tool_environment
 from commands import run, set_flags
 

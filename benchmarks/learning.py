@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from capsight.config.sources import SourceConfig
+from capsight.config.sections.data import SourceConfig
 from capsight.data.images import open_image
 from capsight.data.readers import open_source
 from capsight.data.samples import Sample

@@ -18,19 +18,19 @@ from typing import Any
 
 import torch
 
-from capsight.bundle import Bundle
 from capsight.config.documents import flatten, read_document
 from capsight.config.loading import load_config, preset_overrides
-from capsight.data.sampling import ExampleStream
+from capsight.data.sampler import ExampleStream
 from capsight.data.shards import Shards
-from capsight.data.tokenizer import Tokenizer
-from capsight.files import read_json, write_json
-from capsight.markdown import table
+from capsight.data.text.tokenizer import Tokenizer
+from capsight.inference.bundle import Bundle
 from capsight.models.hardware import choose_hardware
+from capsight.reporting.markdown import table
 from capsight.training.execution import executing
-from capsight.training.schedules import resolution_at
+from capsight.training.optim.schedules import resolution_at
 from capsight.training.trainer import Job, optimizer_for, training_step
-from capsight.workspace import layout
+from capsight.utils.files import read_json, write_json
+from capsight.workspace import paths as layout
 from commands import run, set_flags
 
 STUDIES = read_document(Path(__file__).with_suffix(".yaml"))

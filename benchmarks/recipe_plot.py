@@ -11,8 +11,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from capsight.files import read_json
-from capsight.markdown import table
+from capsight.reporting.markdown import table
+from capsight.utils.files import read_json
 
 Trials = list[dict[str, Any]]
 _COLOURS = {"published": "#0072b2", "fast": "#d55e00", "blind": "#777777"}

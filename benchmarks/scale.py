@@ -97,12 +97,12 @@ def run_epoch(root: Path) -> dict[str, float]:
     import torch
 
     from capsight.config.loading import load_config
-    from capsight.data.sampling import ExampleStream
+    from capsight.data.sampler import ExampleStream
     from capsight.data.shards import Shards
     from capsight.models.architecture import Architecture
-    from capsight.training.batches import TrainingBatches
-    from capsight.training.prefetching import prefetch
-    from capsight.workspace import layout
+    from capsight.training.loading.batches import TrainingBatches
+    from capsight.training.loading.data_loader import prefetch
+    from capsight.workspace import paths as layout
 
     config = load_config(root / layout.PARAMS)
     model = Architecture(model=config.model, vocabulary_size=2000, max_length=30, image_size=SIDE)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from capsight.errors import CapsightError
 
 if TYPE_CHECKING:
-    from capsight.inference import Model
+    from capsight.inference.model import Model
 
 __version__ = "0.1.0"
 __all__ = ["CapsightError", "__version__", "load"]
@@ -20,7 +20,7 @@ def load(model: str | os.PathLike[str], *, device: str = "auto") -> Model:
     ``device`` is ``auto`` (CUDA when present), ``cpu`` or ``cuda``.
     """
     # Imported here, so that `import capsight` and `capsight --help` never wait for torch.
-    from capsight.inference import Model
-    from capsight.opening import open_bundle
+    from capsight.inference.model import Model
+    from capsight.tracking.model_uri import open_bundle
 
     return Model(open_bundle(os.fspath(model)), device)

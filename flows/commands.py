@@ -14,7 +14,7 @@ from prefect.cache_policies import NO_CACHE
 from prefect.states import Completed, Failed
 
 from capsight.errors import ERROR_PREFIX, MAY_PASS, CapsightError
-from capsight.workspace.dvc_locks import RWLOCK, clear_stale_lock
+from capsight.workspace.dvc.locks import RWLOCK, clear_stale_lock
 from capsight.workspace.environment import tool_environment, without_secrets
 from capsight.workspace.processes import stop_with_descendants
 

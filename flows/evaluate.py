@@ -9,13 +9,13 @@ from prefect.runtime import flow_run
 from prefect.states import Failed
 
 from capsight.errors import CapsightError
-from capsight.evaluation.headlines import markdown_table
 from capsight.flows.commands import run_command
 from capsight.flows.pretrain import Retries
 from capsight.flows.summaries import publish_summary, run_route
+from capsight.reporting.headlines import markdown_table
 from capsight.tracking.runs import log_evaluations
 from capsight.tracking.store import open_experiment
-from capsight.workspace import layout
+from capsight.workspace import paths as layout
 from capsight.workspace.overrides import exclusive_run
 
 

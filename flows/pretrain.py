@@ -10,12 +10,13 @@ from pydantic import Field
 
 from capsight.config.schema import Config
 from capsight.errors import CapsightError
-from capsight.evaluation.headlines import markdown_table
-from capsight.files import read_json
 from capsight.flows.commands import run_command
-from capsight.flows.stages import stage_graph
 from capsight.flows.summaries import publish_summary, run_route
-from capsight.workspace import checks, layout
+from capsight.reporting.headlines import markdown_table
+from capsight.utils.files import read_json
+from capsight.workspace import checks
+from capsight.workspace import paths as layout
+from capsight.workspace.dvc.graph import stage_graph
 from capsight.workspace.environment import RUN_TAGS, tracking_uri, without_credentials
 from capsight.workspace.overrides import exclusive_run
 

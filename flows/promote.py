@@ -10,8 +10,8 @@ from capsight.errors import CapsightError
 from capsight.flows.commands import run_command
 from capsight.flows.pretrain import Retries
 from capsight.flows.summaries import publish_summary, run_route, version_route
-from capsight.markdown import table
-from capsight.workspace import layout
+from capsight.reporting.markdown import table
+from capsight.workspace import paths as layout
 
 
 @flow(name="promote-flow", persist_result=False)

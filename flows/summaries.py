@@ -4,7 +4,7 @@ from pathlib import Path
 
 from prefect.artifacts import create_markdown_artifact
 
-from capsight.markdown import as_markdown
+from capsight.reporting.markdown import as_markdown
 from capsight.workspace.environment import tracking_uri, without_credentials
 from capsight.workspace.servers import Addresses, running_servers
 

@@ -9,16 +9,22 @@ from prefect import State, flow, get_run_logger
 from prefect.states import Failed
 
 from capsight.config.loading import load_config
-from capsight.config.promotion import higher_is_better
-from capsight.config.sweeping import Range, Sweep, Trial, load_sweep, seeded
+from capsight.config.sections.promotion import higher_is_better
+from capsight.config.sweep_file import Range, Sweep, Trial, load_sweep, seeded
 from capsight.errors import CapsightError
 from capsight.flows.pretrain import Retries, pretrain_flow
 from capsight.flows.summaries import publish_summary, run_route
 from capsight.tracking.store import open_experiment
 from capsight.tracking.sweeps import SweepRun
-from capsight.workspace import layout
+from capsight.workspace import paths as layout
 from capsight.workspace.overrides import unchanged_params
-from capsight.workspace.trials import best_trial, by_setting, checked_trials, summary, trial_key
+from capsight.workspace.sweep_trials import (
+    best_trial,
+    by_setting,
+    checked_trials,
+    summary,
+    trial_key,
+)
 
 Outcome = dict[str, Any]
 

@@ -13,9 +13,9 @@ from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredic
 from torchvision.ops import FeaturePyramidNetwork, MultiScaleRoIAlign
 from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
 
-from capsight.config.tasks import DetectionTask
+from capsight.config.sections.tasks import DetectionTask
 from capsight.errors import CapsightError
-from capsight.models.timm_backbone import TimmBackbone
+from capsight.models.backbones.timm_models import TimmBackbone
 
 _PROBE_SIDE, _FINEST_STRIDE, _LEVELS, _STRIDES_PER_ANCHOR = 128, 4, 4, 8
 

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from capsight.models.layouts import Grid
 from capsight.models.network import Network
 from capsight.models.targets import Targets
+from capsight.models.text.packing import Grid
 
 
 def log_likelihoods(network: Network, feature_map: Tensor, captions: Targets) -> Tensor:

@@ -8,11 +8,11 @@ from torch.nn.functional import cross_entropy
 
 from capsight.errors import CapsightError
 from capsight.models.architecture import Architecture
-from capsight.models.backbones import build_backbone, feature_size, pool
+from capsight.models.backbones.base import build_backbone, feature_size, pool
 from capsight.models.hardware import place
-from capsight.models.heads import LinearHead, TextHead
 from capsight.models.targets import Targets
-from capsight.models.transformer import Decoder
+from capsight.models.text.heads import LinearHead, TextHead
+from capsight.models.text.transformer import Decoder
 
 
 class Network(nn.Module):

@@ -11,7 +11,7 @@ from torch import Tensor
 from capsight.config.schema import MaskingConfig
 from capsight.config.tokens import MASK, SPECIAL_PIECES
 from capsight.models.architecture import Architecture
-from capsight.models.layouts import Packed, pack
+from capsight.models.text.packing import Packed, pack
 
 Ids = Sequence[int]
 

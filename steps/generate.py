@@ -4,8 +4,9 @@ from pathlib import Path
 
 from capsight.config.schema import Config
 from capsight.data.scenes import generate_scenes
-from capsight.terminal import report
-from capsight.workspace import checks, layout
+from capsight.utils.terminal import report
+from capsight.workspace import checks
+from capsight.workspace import paths as layout
 
 
 def run(config: Config) -> None:

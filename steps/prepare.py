@@ -3,15 +3,16 @@
 from pathlib import Path
 
 from capsight.config.schema import Config
-from capsight.data.data_report import write_data_report
-from capsight.data.preparing import PROBLEMS, prepare
+from capsight.data.prepare.data_report import write_data_report
+from capsight.data.prepare.pipeline import PROBLEMS, prepare
+from capsight.data.prepare.splits import first_captions, with_background, with_splits
 from capsight.data.readers import open_source
-from capsight.data.splitting import first_captions, with_background, with_splits
-from capsight.files import write_json
-from capsight.steps.starting import choose_tokenizer
-from capsight.terminal import report
-from capsight.workspace import checks, layout
-from capsight.workspace.watching import warning_of_unwatched
+from capsight.utils.files import write_json
+from capsight.utils.terminal import report
+from capsight.workspace import checks
+from capsight.workspace import paths as layout
+from capsight.workspace.dvc.dependencies import warning_of_unwatched
+from capsight.workspace.pinned import choose_tokenizer
 
 
 def run(config: Config) -> None:

@@ -3,18 +3,18 @@
 from pathlib import Path
 
 from capsight.config.schema import Config
-from capsight.evaluation.headlines import headlines
 from capsight.evaluation.signature import SIGNATURE_FILE
-from capsight.files import read_json, write_json
-from capsight.terminal import report
-from capsight.tracking.delivery import deliver_waiting
-from capsight.tracking.provenance import evaluation_data_tags
-from capsight.tracking.record import SPOOL_TAG, TrainingRecord, as_text
+from capsight.reporting.headlines import headlines
+from capsight.tracking.record import EVENT_LOG_TAG, TrainingRecord, as_text
 from capsight.tracking.registry import CANDIDATE, SIGNATURE_TAG, register_version
 from capsight.tracking.runs import find_or_replay_run, log_evaluation
 from capsight.tracking.store import open_experiment
-from capsight.workspace import layout
+from capsight.tracking.sync import deliver_waiting
+from capsight.utils.files import read_json, write_json
+from capsight.utils.terminal import report
+from capsight.workspace import paths as layout
 from capsight.workspace.environment import tracking_uri, without_credentials
+from capsight.workspace.provenance import evaluation_data_tags
 from capsight.workspace.run_state import retire_recorded
 
 
@@ -30,7 +30,7 @@ def run(config: Config) -> None:
     settings |= evaluation_data_tags(Path.cwd(), config) | signatures
 
     retire_recorded(layout.home(), Path.cwd())
-    deliver_waiting(layout.home(), record.tags.get(SPOOL_TAG))
+    deliver_waiting(layout.home(), record.tags.get(EVENT_LOG_TAG))
     with open_experiment(config.runtime.experiment) as (client, experiment_id):
         run = find_or_replay_run(client, experiment_id, record)
         log_evaluation(client, run, metrics, settings)

@@ -2,8 +2,8 @@
 
 from capsight.config.schema import Config
 from capsight.data.fingerprints import fingerprint
-from capsight.files import write_json
-from capsight.workspace import layout
+from capsight.utils.files import write_json
+from capsight.workspace import paths as layout
 
 
 def run(config: Config) -> None:

@@ -2,10 +2,10 @@
 
 from capsight.config.schema import Config
 from capsight.data.shards import Shards
-from capsight.data.tokenizer import Tokenizer
-from capsight.data.tokenizing import tokenize
+from capsight.data.text.token_shards import tokenize
+from capsight.data.text.tokenizer import Tokenizer
 from capsight.steps import leave_empty
-from capsight.workspace import layout
+from capsight.workspace import paths as layout
 
 
 def run(config: Config) -> None:

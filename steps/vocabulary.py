@@ -3,9 +3,9 @@
 from capsight.config.schema import Config
 from capsight.data.shards import Shards
 from capsight.steps import leave_empty
-from capsight.steps.starting import choose_tokenizer
-from capsight.terminal import report
-from capsight.workspace import layout
+from capsight.utils.terminal import report
+from capsight.workspace import paths as layout
+from capsight.workspace.pinned import choose_tokenizer
 
 
 def run(config: Config) -> None:

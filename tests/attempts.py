@@ -9,14 +9,14 @@ from unittest.mock import patch
 from torch import nn
 from torch.nn.functional import silu
 
-from capsight.bundle import Bundle
 from capsight.errors import Paused
-from capsight.steps.pretraining import Assignment, pretrain
-from capsight.tracking.spool import Spool
-from capsight.training.batches import TrainingBatches
+from capsight.inference.bundle import Bundle
+from capsight.steps.pretrain.training_run import TrainingRun, pretrain
+from capsight.tracking.event_log import EventLog
+from capsight.training.checkpoint_manager import Limits
 from capsight.training.checkpoints import newest_first, step_of
-from capsight.training.ranks import current_rank
-from capsight.training.safeguard import Limits
+from capsight.training.distributed.world import current_world
+from capsight.training.loading.batches import TrainingBatches
 from capsight.workspace.run_state import RunState
 from support import tiny_config
 
@@ -67,7 +67,7 @@ class Run:
 
         self.state.folder.mkdir(exist_ok=True)
         with contextlib.chdir(self.root):
-            pretrain(Assignment(config, self.state, {}, {}, limits or Limits()), report)
+            pretrain(TrainingRun(config, self.state, {}, {}, limits or Limits()), report)
         return "\n".join(said)
 
     def crash(self, at, overrides=None):
@@ -88,7 +88,7 @@ class Run:
 
     def points(self):
         """From the lines themselves, where a repeated point would show."""
-        events, _ = Spool(self.state.spool).read()
+        events, _ = EventLog(self.state.event_log).read()
         return sorted(
             (name, event["step"], 0 if "second" in name else value)
             for event in events
@@ -108,7 +108,7 @@ def on_ranks(attempts, report):
     """Several in one launch, since starting the ranks takes longer than any of them."""
     plain = TrainingBatches.__call__
     for run, overrides, limits in attempts:
-        log = run.root / f"{run.name}-rows-{current_rank().number}"
+        log = run.root / f"{run.name}-rows-{current_world().rank}"
 
         def noted(batches, step, log=log):
             batch = plain(batches, step)

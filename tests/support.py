@@ -16,7 +16,7 @@ from threading import Thread
 from PIL import Image
 
 from capsight.config.loading import config_from_presets
-from capsight.config.sources import DataConfig
+from capsight.config.sections.data import DataConfig
 from capsight.workspace.environment import tool_environment
 
 CHECKOUT = Path(__file__).parent.parent
@@ -95,46 +95,46 @@ def write_image(path, colour="red", size=(20, 12)):
 
 
 def prepare_from(path, folder, workers=None, **settings):
-    from capsight.data.preparing import prepare
+    from capsight.data.prepare.pipeline import prepare
+    from capsight.data.prepare.splits import with_background, with_splits
     from capsight.data.readers import open_source
-    from capsight.data.splitting import with_background, with_splits
 
     config = DataConfig(path=str(path), **settings)
     source = with_splits(open_source(config.path, config), config.validation_share)
     return prepare(with_background(source), folder, config, print, workers=workers)
 
 
-def setting(cache, config=None):
-    from capsight.evaluation.setting import Setting
+def context(cache, config=None):
+    from capsight.evaluation.context import EvalContext
     from capsight.models.hardware import choose_hardware
 
     config = config or tiny_config({"runtime.device": "cpu", "train.precision": "fp32"})
     hardware = choose_hardware(config.runtime.device, config.train.precision)
-    return Setting(config.runtime, hardware, cache, print)
+    return EvalContext(config.runtime, hardware, cache, print)
 
 
 def evaluated(bundle, task, folder, overrides=None):
     """One task's metrics. Its details go to `folder / "task"`."""
-    from capsight.evaluation.building import build_task
     from capsight.evaluation.evaluator import Evaluator
+    from capsight.evaluation.factory import build_task
 
     settings = {"runtime.device": "cpu", "train.precision": "fp32", **(overrides or {})}
     config = tiny_config({"evaluate.task": task | {"data": str(task["data"])}} | settings)
-    built = build_task(config.evaluate["task"], setting(folder / "cache", config))
+    built = build_task(config.evaluate["task"], context(folder / "cache", config))
     return Evaluator({"task": built}).evaluate(bundle, folder)["task"]
 
 
 def validation_loss(bundle, prepared):
+    from capsight.evaluation.context import Part
     from capsight.evaluation.evaluator import Evaluator
-    from capsight.evaluation.setting import Part
     from capsight.evaluation.tasks.loss import Loss
 
-    task = Loss(Part.of(prepared, ["val"]), setting(cache=None))
+    task = Loss(Part.of(prepared, ["val"]), context(cache=None))
     return Evaluator({"val": task}).evaluate(bundle)["val"]["loss"]
 
 
 def inspected(path, **settings):
-    from capsight.data.inspecting import inspect
+    from capsight.data.prepare.inspection import inspect
 
     return inspect(str(path), DataConfig(**settings), print)
 
@@ -171,8 +171,8 @@ class Corpus:
     def generate(cls, folder):
         from capsight.data.scenes import generate_scenes
         from capsight.data.shards import Shards
-        from capsight.data.tokenizer import train_tokenizer
-        from capsight.data.tokenizing import tokenize
+        from capsight.data.text.token_shards import tokenize
+        from capsight.data.text.tokenizer import train_tokenizer
 
         config = tiny_config()
         generate_scenes(config.generate["scenes"], folder)
@@ -190,28 +190,30 @@ class Corpus:
         return Shards(self.folder / kind, split)
 
     def stream(self, config):
-        from capsight.data.sampling import ExampleStream
+        from capsight.data.sampler import ExampleStream
 
         images, tokens = self.shards("train"), self.shards("train", "tokens")
         return ExampleStream(images, tokens, config.images, config.train)
 
     def bundle(self, config=None):
-        from capsight.bundle import Bundle
-        from capsight.data.tokenizer import Tokenizer
+        from capsight.data.text.tokenizer import Tokenizer
+        from capsight.inference.bundle import Bundle
 
         return Bundle.untrained(config or tiny_config(), Tokenizer.load(self.folder / "vocabulary"))
 
-    def train(self, overrides=None, keeper=None):
+    def train(self, overrides=None, best_checkpoint=None):
         """The trained bundle and its curves."""
-        from capsight.evaluation.building import training_checks
+        from capsight.evaluation.factory import training_callbacks
         from capsight.training.trainer import Job, train
 
         config = tiny_config(
             {"runtime.device": "cpu", "train.precision": "fp32", **(overrides or {})}
         )
         bundle, curves = self.bundle(config), Curves()
-        own = setting(self.folder / "cache", config)
-        checks = training_checks(bundle, self.folder / "prepared", config.train.checks, own, keeper)
+        own = context(self.folder / "cache", config)
+        checks = training_callbacks(
+            bundle, self.folder / "prepared", config.train.checks, own, best_checkpoint
+        )
         job = Job.of(bundle, self.stream(config), config.train, config.optimizer)
         train(job, config.runtime, own.hardware, [curves], checks)
         return bundle, curves

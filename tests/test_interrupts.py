@@ -7,7 +7,7 @@ import pytest
 
 PROGRAM = """
 import atexit, os, signal, time, weakref
-from capsight.interrupts import interrupt_once
+from capsight.utils.interrupts import interrupt_once
 
 def ask(*_):
     signal.raise_signal(signal.{name})
@@ -85,8 +85,8 @@ def test_a_request_as_a_loader_forks_waits_for_the_fork_to_end(tmp_path):
     # Cut short, the hooks of a fork would leave the lock of `logging` held.
     program = """
 import os, signal, torch
-from capsight.interrupts import interrupt_once
-from capsight.training.prefetching import prefetch
+from capsight.utils.interrupts import interrupt_once
+from capsight.training.loading.data_loader import prefetch
 
 def hook():
     signal.raise_signal(signal.SIGTERM)
@@ -115,8 +115,8 @@ if __name__ != "__main__":
     signal.raise_signal(signal.SIGINT)
 else:
     import torch
-    from capsight.data.parallel import in_processes
-    from capsight.training.prefetching import prefetch
+    from capsight.utils.parallel import in_processes
+    from capsight.training.loading.data_loader import prefetch
 
     multiprocessing.set_start_method("spawn")
     print(*{work})

@@ -18,8 +18,8 @@ import torch
 
 from capsight.config.loading import config_from_presets
 from capsight.config.schema import Config
-from capsight.markdown import table
 from capsight.models.hardware import choose_hardware
+from capsight.reporting.markdown import table
 from speed import sides
 from speed.corpus import Corpus
 from speed.racing import Side, race, ratio

@@ -9,14 +9,14 @@ from io import BytesIO
 from pathlib import Path
 
 from capsight.config.schema import Config, VocabularyConfig
-from capsight.config.sources import DataConfig
-from capsight.data.preparing import prepare
+from capsight.config.sections.data import DataConfig
+from capsight.data.prepare.pipeline import prepare
+from capsight.data.prepare.splits import with_splits
 from capsight.data.readers import open_source
-from capsight.data.sampling import ExampleStream
+from capsight.data.sampler import ExampleStream
 from capsight.data.shards import Shards
-from capsight.data.splitting import with_splits
-from capsight.data.tokenizer import Tokenizer, train_tokenizer
-from capsight.data.tokenizing import tokenize
+from capsight.data.text.token_shards import tokenize
+from capsight.data.text.tokenizer import Tokenizer, train_tokenizer
 
 SHRUNK_TO, EPOCH = 256, 512
 """Every loader's epoch repeats the files to this length, so that none is timed on starting one."""

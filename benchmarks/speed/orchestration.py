@@ -45,11 +45,11 @@ def bookkeeping_share(
         finally:
             stage.terminate()
             stage.communicate()
-    from capsight.tracking.spool import Spool
+    from capsight.tracking.event_log import EventLog
 
-    (spool,) = root.glob(".capsight/runs/*/spool")
+    (event_log,) = root.glob(".capsight/runs/*/spool")
     shares = {name: (after[name] - before[name]) / elapsed for name in after}
-    first, *_, last = (event for event in Spool(spool).read()[0] if "step" in event)
+    first, *_, last = (event for event in EventLog(event_log).read()[0] if "step" in event)
     waited = last["metrics"]["train/seconds_saving"]
     shares["waiting"] = waited / ((last["time"] - first["time"]) / 1000)
     return shares | {"total": sum(shares.values())}

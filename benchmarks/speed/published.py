@@ -22,7 +22,7 @@ from torchvision import transforms
 
 from capsight.config.schema import Config
 from capsight.config.tokens import END, START
-from capsight.data.tokenizer import Tokenizer
+from capsight.data.text.tokenizer import Tokenizer
 
 PADDING = 0
 Batch = tuple[Tensor, Tensor, Tensor]

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from capsight.diagnosis.trial import peak_host_bytes
+from capsight.workspace.doctor.timing import peak_host_bytes
 
 Side = Callable[[], Callable[[], int]]
 """Sets itself up, and gives a round of work, which says how many images it did."""

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from capsight.bundle import Bundle
 from capsight.config.schema import Config
-from capsight.models.decoding import beam_search
+from capsight.inference.bundle import Bundle
 from capsight.models.hardware import Hardware, choose_hardware
-from capsight.training.allocator import keep_freed_memory
-from capsight.training.checkpoints import CheckpointWriter, Reached
+from capsight.models.text.decoding import beam_search
+from capsight.training.checkpoints import CheckpointWriter, TrainerState
 from capsight.training.execution import executing
-from capsight.training.prefetching import choose_workers, prefetch
+from capsight.training.loading.data_loader import choose_workers, prefetch
 from capsight.training.trainer import Job, optimizer_for, training_step
+from capsight.utils.allocator import keep_freed_memory
 from speed import published
 from speed.corpus import EPOCH, Corpus
 
@@ -93,7 +93,7 @@ def our_training(
     def step() -> None:
         training_step(network, optimizer, next(batches), hardware)
         if saves:
-            writer.save(Reached(optimizer.updates_done, 0, []), optimizer.state(writer.copies))
+            writer.save(TrainerState(optimizer.updates_done, 0, []), optimizer.state(writer.copies))
 
     return _rounds(step, steps, config.train.batch_size)
 
@@ -148,7 +148,7 @@ def open_clip_loading(corpus: Corpus, config: Config, kind: str) -> Round:
     path = corpus.folder / ("pairs.tsv" if kind == "csv" else "pairs.tar")
     sizes = ["--train-num-samples", str(EPOCH), "--batch-size", str(config.train.batch_size)]
     arguments = parse_args(["--train-data", str(path), "--workers", "0", *sizes])
-    arguments.distributed, arguments.world_size, arguments.rank = False, 1, 0
+    arguments.distributed, arguments.world_size, arguments.world = False, 1, 0
     augment = published.augmentation(config.images.resolution, flip=True)
     build = get_csv_dataset if kind == "csv" else get_wds_dataset
     data = build(

@@ -5,11 +5,11 @@ from argparse import Namespace
 from pathlib import Path
 
 from capsight.cli.image_arguments import image_paths
-from capsight.evaluation.attention import draw_attention, maps_by_word
-from capsight.inference import decoding_config, see, write_captions
-from capsight.models.attention_maps import attention_maps
+from capsight.inference.model import decoding_config, see, write_captions
 from capsight.models.hardware import choose_hardware
-from capsight.opening import open_bundle
+from capsight.models.text.attention_maps import attention_maps
+from capsight.reporting.attention import draw_attention, maps_by_word
+from capsight.tracking.model_uri import open_bundle
 
 _BATCH_SIZE = 32
 

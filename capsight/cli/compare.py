@@ -4,11 +4,11 @@ import json
 from argparse import Namespace
 from pathlib import Path
 
-from capsight.releasing.comparison import Comparison, find_runs
-from capsight.releasing.comparison_page import write_comparison
-from capsight.terminal import report
+from capsight.release.comparison import Comparison, find_runs
+from capsight.release.comparison_page import write_comparison
 from capsight.tracking.store import open_store
 from capsight.tracking.sweeps import trial_runs
+from capsight.utils.terminal import report
 
 
 def run(arguments: Namespace) -> None:

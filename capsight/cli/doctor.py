@@ -6,10 +6,10 @@ from argparse import Namespace
 
 from capsight.config.documents import parse_assignments
 from capsight.config.loading import config_from_presets, load_config
-from capsight.diagnosis.findings import examine
 from capsight.errors import CapsightError
-from capsight.terminal import report
-from capsight.workspace import layout
+from capsight.utils.terminal import report
+from capsight.workspace import paths as layout
+from capsight.workspace.doctor.findings import examine
 from capsight.workspace.environment import without_secrets
 from capsight.workspace.overrides import unchanged_params
 

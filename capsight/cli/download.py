@@ -4,9 +4,9 @@ import json
 from argparse import Namespace
 from pathlib import Path
 
-from capsight.data.downloading import DATASETS, download, read_checksums
+from capsight.data.downloads import DATASETS, download, read_checksums
 from capsight.errors import CapsightError, suggestion
-from capsight.terminal import report
+from capsight.utils.terminal import report
 
 _OTHER_NAMES = {"coco": "coco2017", "voc07": "voc2007", "cifar-10": "cifar10"}
 

@@ -9,7 +9,7 @@ import numpy as np
 
 import capsight
 from capsight.cli.image_arguments import image_paths
-from capsight.files import write_atomically
+from capsight.utils.files import write_atomically
 
 
 def run(arguments: Namespace) -> None:

@@ -8,21 +8,21 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from capsight.bundle import Bundle
 from capsight.config.documents import parse_assignments
 from capsight.config.loading import config_from_presets, load_config
 from capsight.config.schema import Config
-from capsight.config.sources import is_url
+from capsight.config.sections.data import is_url
 from capsight.errors import CapsightError, suggestion
-from capsight.evaluation.building import build_task
+from capsight.evaluation.context import EvalContext
 from capsight.evaluation.evaluator import Evaluator, Task
-from capsight.evaluation.headlines import markdown_table
-from capsight.evaluation.setting import Setting
-from capsight.files import write_atomically, write_json
+from capsight.evaluation.factory import build_task
+from capsight.inference.bundle import Bundle
 from capsight.models.hardware import choose_hardware
-from capsight.opening import open_bundle
-from capsight.terminal import report
-from capsight.workspace import layout
+from capsight.reporting.headlines import markdown_table
+from capsight.tracking.model_uri import open_bundle
+from capsight.utils.files import write_atomically, write_json
+from capsight.utils.terminal import report
+from capsight.workspace import paths as layout
 
 
 def run(arguments: Namespace) -> None:
@@ -31,12 +31,12 @@ def run(arguments: Namespace) -> None:
         if name not in config.evaluate:
             raise CapsightError(f"There is no task {name}. {suggestion(name, config.evaluate)}")
     bundles = dict(_bundles(arguments))
-    setting = Setting(config.runtime, choose_hardware(config.runtime.device), cache, report)
+    context = EvalContext(config.runtime, choose_hardware(config.runtime.device), cache, report)
     tasks: dict[str, Task[Any]] = {}
     for name in arguments.task or config.evaluate:
         task = config.evaluate[name]
         data = task.data if is_url(task.data) else str(base / os.path.expanduser(task.data))
-        tasks[name] = build_task(task.model_copy(update={"data": data}), setting)
+        tasks[name] = build_task(task.model_copy(update={"data": data}), context)
 
     suited = {model: _suited(tasks, model, bundle) for model, bundle in bundles.items()}
     for name in (

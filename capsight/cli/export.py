@@ -4,8 +4,8 @@ import json
 from argparse import Namespace
 from pathlib import Path
 
-from capsight.interchange.exporting import export
-from capsight.opening import open_bundle
+from capsight.inference.convert.exporters import export
+from capsight.tracking.model_uri import open_bundle
 
 
 def run(arguments: Namespace) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from capsight.config.documents import parse_assignments
 from capsight.config.loading import file_overrides
 from capsight.errors import CapsightError
-from capsight.interchange.importing import import_checkpoint
+from capsight.inference.convert.importers import import_checkpoint
 
 
 def run(arguments: Namespace) -> None:

@@ -11,15 +11,15 @@ from capsight.cli.source_arguments import source_overrides
 from capsight.config.documents import flatten, parse_assignments
 from capsight.config.loading import config_from_presets, file_overrides, preset_overrides
 from capsight.config.schema import Config, Pinned
-from capsight.config.sources import SourceConfig
-from capsight.config.tasks import ProbeTask, Task
+from capsight.config.sections.data import SourceConfig
+from capsight.config.sections.tasks import ProbeTask, Task
 from capsight.data.readers import open_source
 from capsight.data.samples import Source
 from capsight.errors import CapsightError
-from capsight.files import file_digest
+from capsight.utils.files import file_digest
 from capsight.workspace.checks import check_apart, check_objective
-from capsight.workspace.creating import create_workspace
 from capsight.workspace.environment import is_registry_address
+from capsight.workspace.scaffold import create_workspace
 
 _PRESETS_FOR = {
     "captions": ["small"],
@@ -73,7 +73,7 @@ def run(arguments: Namespace) -> None:
 
 def _starting_from(model: str, root: Path, new_head: bool, source: Source | None) -> dict[str, Any]:
     """The model's shape, and its place and digest."""
-    from capsight.opening import open_with_digest
+    from capsight.tracking.model_uri import open_with_digest
 
     bundle, digest = open_with_digest(model)
     architecture = bundle.network.architecture

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from capsight.config.schema import Config
-from capsight.config.sources import DataConfig, is_url
-from capsight.data.placing import hashable
+from capsight.config.sections.data import DataConfig, is_url
+from capsight.data.prepare.source_paths import hashable
+from capsight.data.prepare.splits import first_captions, with_splits
 from capsight.data.readers import open_source
 from capsight.data.samples import Source
-from capsight.data.splitting import first_captions, with_splits
-from capsight.data.tokenizer import largest_tokenizer
+from capsight.data.text.tokenizer import largest_tokenizer
 from capsight.workspace.checks import check_apart
 
 

@@ -7,9 +7,9 @@ from typing import Any
 from capsight.cli.source_arguments import source_overrides
 from capsight.config.documents import parse_assignments
 from capsight.config.loading import config_from_presets
-from capsight.data.inspecting import inspect
+from capsight.data.prepare.inspection import inspect
 from capsight.errors import printable
-from capsight.terminal import report
+from capsight.utils.terminal import report
 
 _SAMPLES_PRINTED, _PROBLEMS_PRINTED = 5, 20
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from capsight.errors import printable
-from capsight.files import write_atomically
-from capsight.releasing.lineage import lineage
-from capsight.tracking.provenance import PACKAGES_THAT_MATTER
+from capsight.release.lineage import lineage
 from capsight.tracking.store import open_store
+from capsight.utils.files import write_atomically
+from capsight.workspace.provenance import PACKAGES_THAT_MATTER
 
 
 def run(arguments: Namespace) -> None:

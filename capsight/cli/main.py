@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from capsight.cli.parser import build_parser
 from capsight.errors import ERROR_PREFIX, CapsightError, explained_os_error
-from capsight.interrupts import interrupt_once
+from capsight.utils.interrupts import interrupt_once
 from capsight.workspace.environment import without_secrets
 
 

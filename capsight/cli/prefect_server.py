@@ -4,7 +4,7 @@ import atexit
 import os
 from pathlib import Path
 
-from capsight.terminal import report
+from capsight.utils.terminal import report
 from capsight.workspace.environment import NO_TELEMETRY, embedded_prefect
 from capsight.workspace.servers import Servers, configured_prefect_api, running_servers
 

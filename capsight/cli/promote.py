@@ -5,13 +5,13 @@ import os
 from argparse import Namespace
 
 from capsight.errors import CapsightError, printable
-from capsight.evaluation.setting import Setting
+from capsight.evaluation.context import EvalContext
 from capsight.models.hardware import choose_hardware
-from capsight.releasing.promotion import promote
-from capsight.terminal import report
+from capsight.release.promotion import promote
 from capsight.tracking.registry import CANDIDATE
 from capsight.tracking.store import open_store
-from capsight.workspace import layout
+from capsight.utils.terminal import report
+from capsight.workspace import paths as layout
 from capsight.workspace.overrides import exclusive_run
 
 
@@ -23,10 +23,10 @@ def run(arguments: Namespace) -> None:
     # Held, so that no other run's overrides or data are taken for the gates.
     with exclusive_run(root, {}, report) as config, open_store() as client:
         address = arguments.model or f"models:/{config.registry.name}@{CANDIDATE}"
-        setting = Setting(
+        context = EvalContext(
             config.runtime, choose_hardware(config.runtime.device), layout.CACHE, report
         )
-        outcome = promote(client, address, config, setting, arguments.dry_run, arguments.reason)
+        outcome = promote(client, address, config, context, arguments.dry_run, arguments.reason)
 
     if arguments.json:
         print(json.dumps(outcome, indent=2))

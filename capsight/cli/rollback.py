@@ -4,9 +4,9 @@ import json
 from argparse import Namespace
 
 from capsight.config.loading import load_config
-from capsight.releasing.promotion import rollback
+from capsight.release.promotion import rollback
 from capsight.tracking.store import open_store
-from capsight.workspace import layout
+from capsight.workspace import paths as layout
 
 
 def run(arguments: Namespace) -> None:

@@ -10,9 +10,10 @@ from capsight.cli.prefect_server import choose_prefect
 from capsight.config.documents import parse_assignments
 from capsight.config.loading import load_config
 from capsight.errors import CapsightError
-from capsight.evaluation.headlines import headlines
-from capsight.files import read_json
-from capsight.workspace import checks, layout
+from capsight.reporting.headlines import headlines
+from capsight.utils.files import read_json
+from capsight.workspace import checks
+from capsight.workspace import paths as layout
 from capsight.workspace.overrides import unchanged_params
 from capsight.workspace.servers import Addresses, running_servers
 

@@ -6,8 +6,8 @@ import signal
 from argparse import Namespace
 
 from capsight.config.loading import load_config
-from capsight.workspace import layout
-from capsight.workspace.dvc_watch import when_dvc_ends
+from capsight.workspace import paths as layout
+from capsight.workspace.dvc.watchdog import when_dvc_ends
 
 
 def run(arguments: Namespace) -> None:

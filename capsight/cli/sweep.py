@@ -6,10 +6,10 @@ from argparse import Namespace
 from typing import Any
 
 from capsight.cli.prefect_server import choose_prefect
-from capsight.config.sweeping import load_sweep
+from capsight.config.sweep_file import load_sweep
 from capsight.errors import CapsightError
-from capsight.workspace import layout
-from capsight.workspace.trials import checked_trials, summary
+from capsight.workspace import paths as layout
+from capsight.workspace.sweep_trials import checked_trials, summary
 
 
 def run(arguments: Namespace) -> None:

@@ -6,7 +6,7 @@ import sys
 import time
 from argparse import Namespace
 
-from capsight.workspace import layout
+from capsight.workspace import paths as layout
 from capsight.workspace.environment import scripts_folder, without_credentials
 from capsight.workspace.servers import Addresses, Servers
 

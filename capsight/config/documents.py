@@ -9,10 +9,10 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from capsight.config.displacing import displaced
+from capsight.config.exclusive_keys import displaced
 from capsight.errors import CapsightError
-from capsight.files import read_text
-from capsight.limits import MAX_NESTING, MAX_YAML_VALUES, TOO_DEEP
+from capsight.utils.files import read_text
+from capsight.utils.limits import MAX_NESTING, MAX_YAML_VALUES, TOO_DEEP
 
 
 def parse_yaml(text: str, source: str | Path, *, keep_comments: bool = False) -> Any:

@@ -8,11 +8,11 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from capsight.config.coercion import respell
 from capsight.config.documents import apply_overrides, flatten, read_document
-from capsight.config.leniency import respell
 from capsight.config.original import from_original_file, is_original
 from capsight.config.schema import Config
-from capsight.config.tasks import KINDS
+from capsight.config.sections.tasks import KINDS
 from capsight.errors import CapsightError, suggestion
 
 Shape = TypeVar("Shape", bound=BaseModel)

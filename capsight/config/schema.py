@@ -12,13 +12,13 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from capsight.config.base import Count, Name, Section, Seed, Share, Text
-from capsight.config.displacing import RESNET_FAMILY
-from capsight.config.images import ImagesConfig
-from capsight.config.optimizer import OptimizerConfig, Positive
-from capsight.config.promotion import PromotionConfig
-from capsight.config.runtime import RuntimeConfig
-from capsight.config.sources import DataConfig
-from capsight.config.tasks import CaptionsTask, ChecksConfig, Task
+from capsight.config.exclusive_keys import RESNET_FAMILY
+from capsight.config.sections.data import DataConfig
+from capsight.config.sections.images import ImagesConfig
+from capsight.config.sections.optimizer import OptimizerConfig, Positive
+from capsight.config.sections.promotion import PromotionConfig
+from capsight.config.sections.runtime import RuntimeConfig
+from capsight.config.sections.tasks import CaptionsTask, ChecksConfig, Task
 
 AccentRule = Literal["latin", "all", "none"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]

@@ -3,8 +3,8 @@
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
 
-from capsight.config.sources import SourceConfig
-from capsight.data.access.locations import Location
+from capsight.config.sections.data import SourceConfig
+from capsight.data.io.locations import Location
 from capsight.data.readers import is_pattern
 
 _REQUESTS_AT_ONCE = 16

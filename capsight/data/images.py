@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from capsight.errors import CapsightError
-from capsight.limits import MAX_PIXELS
+from capsight.utils.limits import MAX_PIXELS
 
 ImageInput = str | os.PathLike[str] | bytes | Image.Image
 # Not all that Pillow registers, which includes .pdf and .h5.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
-from capsight.data.access.locations import Location
+from capsight.data.io.locations import Location
 from capsight.errors import printable
 
 Split = Literal["train", "val", "test"]

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 
 from capsight.config.schema import ScenesConfig
 from capsight.data.samples import stable_fraction
-from capsight.files import write_json
+from capsight.utils.files import write_json
 
 SHAPES = ("circle", "square", "triangle", "cross", "ring")
 # All light, on a dark ground: an outline looks alike in every colour, so shapes are learned fast.

@@ -17,7 +17,7 @@ from PIL import Image
 from capsight.data.images import open_image
 from capsight.data.samples import Objects
 from capsight.errors import CapsightError, suggestion
-from capsight.files import read_versioned
+from capsight.utils.files import read_versioned
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

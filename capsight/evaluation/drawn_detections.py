@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from PIL import Image, ImageColor, ImageDraw, ImageFont, ImageOps
 
-from capsight.contact_sheet import contact_sheet
 from capsight.data.masks import decoded
-from capsight.evaluation.scores.boxes import Detection
+from capsight.evaluation.metrics.boxes import Detection
+from capsight.reporting.contact_sheet import contact_sheet
 
 _SIDE, _LEAST_SCORE, _MOST_DRAWN, _MASK_OPACITY = 448, 0.5, 20, 110
 

@@ -8,10 +8,10 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
-from capsight.bundle import Bundle
-from capsight.evaluation.keeper import BestKeeper
+from capsight.evaluation.best_checkpoint import BestCheckpoint
+from capsight.inference.bundle import Bundle
+from capsight.training.distributed.world import World, all_gather, current_world
 from capsight.training.faults import explained_faults
-from capsight.training.ranks import Rank, current_rank, from_all_ranks
 
 Metrics = dict[str, float]
 Output = TypeVar("Output")
@@ -51,16 +51,20 @@ class Evaluator:
     def __init__(
         self,
         tasks: Mapping[str, Task[Any]],
-        rank: Rank | None = None,
-        keeper: BestKeeper | None = None,
+        world: World | None = None,
+        best_checkpoint: BestCheckpoint | None = None,
     ) -> None:
-        self._tasks, self._rank, self._keeper = tasks, rank or current_rank(), keeper
+        self._tasks, self._world, self._best_checkpoint = (
+            tasks,
+            world or current_world(),
+            best_checkpoint,
+        )
 
     def evaluate(
         self, models: Bundle | Mapping[str, Bundle], folder: Path | None = None, step: int = 0
     ) -> dict[str, Metrics]:
         """Metrics and mean loss by task name, alike on every rank. Only the first rank writes."""
-        is_first, results = self._rank.number == 0, {}
+        is_first, results = self._world.rank == 0, {}
         bundles = models if isinstance(models, Mapping) else dict.fromkeys(self._tasks, models)
         for name, task in self._tasks.items():
             details = folder / name if folder and is_first else None
@@ -68,9 +72,9 @@ class Evaluator:
                 details.mkdir(parents=True, exist_ok=True)
             with explained_faults("Lower runtime.eval_batch_size and runtime.test_batch_size."):
                 results[name] = self._run(task, bundles[name], details)
-        if self._keeper and is_first:
-            scored = bundles[self._keeper.metric.rpartition("/")[0]]
-            self._keeper.offer(step, by_full_name(results), scored)
+        if self._best_checkpoint and is_first:
+            scored = bundles[self._best_checkpoint.metric.rpartition("/")[0]]
+            self._best_checkpoint.offer(step, by_full_name(results), scored)
         return results
 
     def _run(self, task: Task[Any], bundle: Bundle, folder: Path | None) -> Metrics:
@@ -81,7 +85,7 @@ class Evaluator:
                 state = task.aggregate(state, step.output)
                 sums.update(step.loss_sums)
                 terms += step.loss_terms
-            ranks = from_all_ranks((state, sums, terms), self._rank)
+            ranks = all_gather((state, sums, terms), self._world)
             metrics = task.reduce(model, [output for own, _, _ in ranks for output in own], folder)
         # Sums and counts, divided once, so that no split into batches or ranks matters.
         terms = max(1, sum(count for _, _, count in ranks))

@@ -9,14 +9,14 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
-from capsight.bundle import Bundle
-from capsight.data.transforms import Preprocessing
+from capsight.data.transforms.preprocessing import Preprocessing
 from capsight.errors import CapsightError
-from capsight.evaluation.setting import Part, Setting
-from capsight.files import write_atomically
-from capsight.models.backbones import pool
+from capsight.evaluation.context import EvalContext, Part
+from capsight.inference.bundle import Bundle
+from capsight.models.backbones.base import pool
 from capsight.models.weights import read_safetensors
-from capsight.training.ranks import from_all_ranks
+from capsight.training.distributed.world import all_gather
+from capsight.utils.files import write_atomically
 
 _PASSES_KEPT = 32
 _IMAGES_BETWEEN_REPORTS = 5000
@@ -30,41 +30,41 @@ class Features(NamedTuple):
 
 
 def feature_steps(
-    name: str, bundle: Bundle, preprocessing: Preprocessing, part: Part, setting: Setting
+    name: str, bundle: Bundle, preprocessing: Preprocessing, part: Part, context: EvalContext
 ) -> Iterator[Features]:
     """This rank's share, in order."""
     key, stored = _key(bundle, preprocessing, part), None
-    path = setting.cache / "features" / f"{key}.safetensors"
+    path = context.cache / "features" / f"{key}.safetensors"
     with suppress(CapsightError):
         stored = read_safetensors(path)["features"]
         path.touch()
-    if all(from_all_ranks(stored is not None, setting.rank)) and stored is not None:
-        share = setting.rank.share(len(stored))
+    if all(all_gather(stored is not None, context.world)) and stored is not None:
+        share = context.world.share(len(stored))
         yield Features(name, "", stored[share.start : share.stop].clone())
         return
-    backbone, done = bundle.network.place(setting.hardware.device).eval().backbone, 0
-    for rows, images in setting.image_pass(preprocessing).batches(
+    backbone, done = bundle.network.place(context.hardware.device).eval().backbone, 0
+    for rows, images in context.image_pass(preprocessing).batches(
         part.shards.image, part.rows, part.split
     ):
         yield Features(name, key, pool(backbone(images)).cpu())
         done += len(rows)
         if done % _IMAGES_BETWEEN_REPORTS < len(rows):
-            setting.report(f"features of {done:,} of {len(part.rows):,} images")
+            context.report(f"features of {done:,} of {len(part.rows):,} images")
 
 
-def gathered(steps: list[Features], setting: Setting) -> dict[str, Tensor]:
+def gathered(steps: list[Features], context: EvalContext) -> dict[str, Tensor]:
     """All ranks' steps joined by name. What is new is cached."""
-    joined, folder = {}, setting.cache / "features"
+    joined, folder = {}, context.cache / "features"
     for name, key in dict.fromkeys((step.name, step.key) for step in steps):
         joined[name] = values = torch.cat([step.values for step in steps if step.name == name])
         if not values.isfinite().all():
             raise CapsightError("This backbone's features are not finite. Its training diverged.")
-        if key and setting.rank.number == 0:
+        if key and context.world.rank == 0:
             write_atomically(folder / f"{key}.safetensors", save({"features": values}))
             newest_first = sorted(folder.glob("*.safetensors"), key=lambda p: -p.stat().st_mtime_ns)
             for old in newest_first[_PASSES_KEPT:]:
                 old.unlink(missing_ok=True)
-    return {name: values.to(setting.hardware.device) for name, values in joined.items()}
+    return {name: values.to(context.hardware.device) for name, values in joined.items()}
 
 
 def _key(bundle: Bundle, preprocessing: Preprocessing, part: Part) -> str:

@@ -2,15 +2,15 @@
 
 import hashlib
 
-from capsight.config.tasks import BaseTask, DetectionTask, TransferTask
-from capsight.evaluation.setting import Setting, TaskData
+from capsight.config.sections.tasks import BaseTask, DetectionTask, TransferTask
+from capsight.evaluation.context import EvalContext, TaskData
 
 SIGNATURE_FILE = "signature.txt"
 
 
-def signature(task: BaseTask, setting: Setting) -> str:
+def signature(task: BaseTask, context: EvalContext) -> str:
     """By the data's content: where it lies does not matter."""
-    data = TaskData(task, setting)
+    data = TaskData(task, context)
     digest = hashlib.sha256(
         task.model_dump_json(exclude={"data": True, "reading": {"images"}}).encode()
     )

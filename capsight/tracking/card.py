@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from mlflow.entities import Run
 
-from capsight.bundle import Bundle
-from capsight.markdown import as_markdown
+from capsight.inference.bundle import Bundle
+from capsight.reporting.markdown import as_markdown
 
 HEADING = "**Model card, written by capsight**"
 

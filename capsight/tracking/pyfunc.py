@@ -20,13 +20,13 @@ from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 from mlflow.types.schema import Array, DataType
 from PIL import Image
 
-from capsight.bundle import Bundle, read_header
-from capsight.config.tasks import DecodingConfig
+from capsight.config.sections.tasks import DecodingConfig
 from capsight.data.images import open_image
 from capsight.errors import CapsightError
-from capsight.inference import see, write_captions
-from capsight.models.backbones import pool
-from capsight.models.catalog import is_timm
+from capsight.inference.bundle import Bundle, read_header
+from capsight.inference.model import see, write_captions
+from capsight.models.backbones.base import pool
+from capsight.models.backbones.catalog import is_timm
 from capsight.models.hardware import choose_hardware
 
 _INPUTS = Schema([ColSpec(DataType.binary, "image")])

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from capsight.config.documents import flatten
-from capsight.files import read_versioned, write_json
+from capsight.utils.files import read_versioned, write_json
 
 FORMAT_VERSION = 1
-SPOOL_TAG = "capsight.spool_id"
+EVENT_LOG_TAG = "capsight.spool_id"
 """Names a run even before MLflow has heard of it."""
 _HEADER = "record.json"
 

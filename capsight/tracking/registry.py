@@ -14,16 +14,16 @@ from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 from mlflow.models import Model
 
-from capsight.bundle import Bundle
 from capsight.errors import CapsightError
-from capsight.files import folder_digest
+from capsight.inference.bundle import Bundle
+from capsight.inference.golden_outputs import golden_outputs
 from capsight.tracking.card import HEADING, model_card
 from capsight.tracking.pyfunc import log_bundle
 from capsight.tracking.store import open_store
-from capsight.witness import witness
+from capsight.utils.files import folder_digest
 
 CANDIDATE, CHAMPION = "candidate", "champion"
-DIGEST_TAG, WITNESS_TAG, SIGNATURE_TAG = "bundle_sha256", "recorded_outputs", "scored_on."
+DIGEST_TAG, GOLDEN_OUTPUTS_TAG, SIGNATURE_TAG = "bundle_sha256", "recorded_outputs", "scored_on."
 _ADDRESS = re.compile(r"models:/(?P<name>[^/@]+)(?:@(?P<alias>[\w-]+)|/(?P<version>\d+))")
 _LONGEST_DESCRIPTION = 5000
 
@@ -57,7 +57,11 @@ def register_version(
         )
 
     bundle, number = Bundle.load(folder), str(version.version)
-    wanted = {WITNESS_TAG: version.tags.get(WITNESS_TAG) or json.dumps(witness(bundle)), **tags}
+    wanted = {
+        GOLDEN_OUTPUTS_TAG: version.tags.get(GOLDEN_OUTPUTS_TAG)
+        or json.dumps(golden_outputs(bundle)),
+        **tags,
+    }
     # An earlier evaluation's scores must not pass for this one's.
     for key in version.tags.keys() - wanted.keys():
         if key.startswith(("eval/", SIGNATURE_TAG, "checkpoint")):

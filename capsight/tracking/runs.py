@@ -8,7 +8,7 @@ from pathlib import Path
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run
 
-from capsight.tracking.record import SPOOL_TAG, TrainingRecord
+from capsight.tracking.record import EVENT_LOG_TAG, TrainingRecord
 
 ORIGIN_TAG = "capsight.first_run_id"
 
@@ -34,10 +34,14 @@ def find_run(client: MlflowClient, tag: str, hexadecimal: str) -> Run | None:
 
 def find_or_replay_run(client: MlflowClient, experiment_id: str, record: TrainingRecord) -> Run:
     """The record's run. A store that lacks it, as after `dvc pull`, gets it from the record."""
-    own = find_run(client, SPOOL_TAG, record.tags[SPOOL_TAG]) if SPOOL_TAG in record.tags else None
+    own = (
+        find_run(client, EVENT_LOG_TAG, record.tags[EVENT_LOG_TAG])
+        if EVENT_LOG_TAG in record.tags
+        else None
+    )
     if found := own or find_run(client, ORIGIN_TAG, record.run_id):
         return found
-    tags = {key: value for key, value in record.tags.items() if key != SPOOL_TAG}
+    tags = {key: value for key, value in record.tags.items() if key != EVENT_LOG_TAG}
     run_id = client.create_run(experiment_id, tags=tags).info.run_id
     _log_parameters(client, run_id, record)
     RunLogger(client, run_id).log_points(record.points())

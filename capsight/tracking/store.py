@@ -13,7 +13,7 @@ from mlflow.exceptions import MlflowException
 from sqlalchemy.exc import OperationalError
 
 from capsight.errors import MAY_PASS, CapsightError
-from capsight.workspace import layout
+from capsight.workspace import paths as layout
 from capsight.workspace.environment import tracking_uri, without_credentials, without_secrets
 
 _DOWN = ("Max retries exceeded", "failed with timeout", "OperationalError", "Connection aborted")

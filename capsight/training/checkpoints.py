@@ -13,10 +13,11 @@ from pathlib import Path
 
 from torch import Tensor
 
-from capsight.bundle import Bundle
-from capsight.config.runtime import ResumeConfig
+from capsight.config.sections.runtime import ResumeConfig
 from capsight.errors import CapsightError
-from capsight.files import (
+from capsight.inference.bundle import Bundle
+from capsight.models.weights import distinct_weights, on_host
+from capsight.utils.files import (
     NewerFormatError,
     file_digest,
     flush_to_disk,
@@ -24,14 +25,13 @@ from capsight.files import (
     read_versioned,
     write_json,
 )
-from capsight.models.weights import distinct_weights, on_host
 
 FORMAT_VERSION = 1
 _HEADER, _PROGRESS, _DRAFT = "checkpoint.json", "progress.json", "draft"
 
 
 @dataclass(frozen=True)
-class Reached:
+class TrainerState:
     """What a run has come to, but for its weights and optimiser."""
 
     step: int
@@ -40,7 +40,7 @@ class Reached:
     """The figures of the steps since the last report."""
 
     @classmethod
-    def load(cls, checkpoint: Path) -> "Reached":
+    def load(cls, checkpoint: Path) -> "TrainerState":
         return cls(**read_json(checkpoint / _PROGRESS))
 
 
@@ -89,7 +89,7 @@ class CheckpointWriter:
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
-    def save(self, reached: Reached, optimizer_state: dict[str, Tensor]) -> None:
+    def save(self, reached: TrainerState, optimizer_state: dict[str, Tensor]) -> None:
         self.wait()
         bundle = replace(self._bundle, optimizer_state=optimizer_state)
         weights = on_host(distinct_weights(bundle.network), self.copies)
@@ -106,7 +106,7 @@ class CheckpointWriter:
         if self._writing and self._writing.done():
             self.wait()
 
-    def _write(self, reached: Reached, bundle: Bundle, weights: dict[str, Tensor]) -> None:
+    def _write(self, reached: TrainerState, bundle: Bundle, weights: dict[str, Tensor]) -> None:
         draft, final = self._folder / _DRAFT, self._folder / f"step-{reached.step:09}"
         try:
             shutil.rmtree(draft, ignore_errors=True)

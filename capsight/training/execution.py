@@ -14,10 +14,10 @@ from torch.utils.checkpoint import checkpoint
 
 from capsight.config.schema import TrainConfig
 from capsight.errors import CapsightError
-from capsight.models import products, unfolding, winograd
-from capsight.models.backbones import library_module
+from capsight.models.backbones.base import library_module
+from capsight.models.cpu_kernels import im2col, onednn_linear, winograd
 from capsight.models.hardware import Hardware
-from capsight.training.allocator import keep_freed_memory, return_freed_memory
+from capsight.utils.allocator import keep_freed_memory, return_freed_memory
 
 
 @contextmanager
@@ -52,9 +52,9 @@ def _faster_on_a_cpu(layer: nn.Module, precision: str) -> Callable[..., Any] | N
     if not isinstance(layer, nn.Conv2d):
         return None
     # Winograd's products are MKL's.
-    if precision == "fp32" and not products.mkl_lags():
+    if precision == "fp32" and not onednn_linear.mkl_lags():
         return partial(winograd.forward, layer) if winograd.is_plain_3x3(layer) else None
-    return partial(unfolding.forward, layer) if unfolding.is_wide_3x3(layer) else None
+    return partial(im2col.forward, layer) if im2col.is_wide_3x3(layer) else None
 
 
 def _blocks(parent: nn.Module) -> Iterator[nn.Module]:

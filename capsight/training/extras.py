@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from capsight.config.tokens import MASK, SPECIAL_PIECES
-from capsight.data.sampling import Example
+from capsight.data.sampler import Example
 from capsight.models.targets import Bags, Targets
 
 _PARALLEL = 1

@@ -4,14 +4,14 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
-from capsight.terminal import as_clock
+from capsight.utils.terminal import as_clock
 
 
 class Logger(Protocol):
     def log(self, step: int, metrics: Mapping[str, float]) -> None: ...
 
 
-class Progress:
+class ProgressLogger:
     """Whole lines, which read as well in Prefect's logs as in a terminal."""
 
     def __init__(self, total_steps: int, report: Callable[[str], None]) -> None:

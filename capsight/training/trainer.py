@@ -13,26 +13,26 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from capsight.bundle import Bundle
-from capsight.config.optimizer import OptimizerConfig
-from capsight.config.runtime import RuntimeConfig
 from capsight.config.schema import TrainConfig
-from capsight.data.augmenting import finish
-from capsight.data.sampling import ExampleStream
+from capsight.config.sections.optimizer import OptimizerConfig
+from capsight.config.sections.runtime import RuntimeConfig
+from capsight.data.sampler import ExampleStream
+from capsight.data.transforms.augmentation import finish
 from capsight.errors import CapsightError, Paused
-from capsight.interrupts import uninterrupted
+from capsight.inference.bundle import Bundle
 from capsight.models.hardware import Hardware, place
-from capsight.training.batches import TrainingBatches
+from capsight.training.checkpoint_manager import CheckpointManager, Verdict
+from capsight.training.distributed.ddp import broadcast, replicated
+from capsight.training.distributed.world import SINGLE_PROCESS, World, all_reduce_sum
 from capsight.training.execution import executing
 from capsight.training.faults import TRAINING_MEMORY, DivergedError, explained_faults
+from capsight.training.loading.batches import TrainingBatches
+from capsight.training.loading.data_loader import choose_workers, prefetch
 from capsight.training.loggers import Logger
-from capsight.training.optimizer import Optimizer
-from capsight.training.prefetching import choose_workers, prefetch
-from capsight.training.ranks import ALONE, Rank, summed
-from capsight.training.replicas import copy_from, replicated
-from capsight.training.safeguard import Safeguard, Verdict
-from capsight.training.schedules import in_steps, total_steps
-from capsight.training.window import NORM, Window
+from capsight.training.optim.optimizer import Optimizer
+from capsight.training.optim.schedules import in_steps, total_steps
+from capsight.training.running_metrics import NORM, RunningMetrics
+from capsight.utils.interrupts import uninterrupted
 
 Batch = Sequence[tuple[Any, Any, list[int]]]
 """A step's passes on this rank, each of pixels, targets and rows."""
@@ -52,7 +52,7 @@ class Job:
     train: TrainConfig
     optimizer: OptimizerConfig
     optimizer_state: dict[str, Tensor] | None = None
-    rank: Rank = ALONE
+    world: World = SINGLE_PROCESS
 
     @classmethod
     def of(
@@ -61,18 +61,18 @@ class Job:
         stream: ExampleStream,
         train: TrainConfig,
         optimizer: OptimizerConfig,
-        rank: Rank = ALONE,
+        world: World = SINGLE_PROCESS,
     ) -> "Job":
-        batches = TrainingBatches(stream, train, bundle.network.architecture, rank)
+        batches = TrainingBatches(stream, train, bundle.network.architecture, world)
         data = (batches, batches.names, partial(finish, bundle.preprocessing), stream.epoch_size)
-        return cls(bundle.network, *data, train, optimizer, bundle.optimizer_state, rank)
+        return cls(bundle.network, *data, train, optimizer, bundle.optimizer_state, world)
 
     @property
     def steps(self) -> int:
         return total_steps(self.train, self.epoch_size)
 
 
-class Check(NamedTuple):
+class Callback(NamedTuple):
     """Run every so many steps, and after the last. Takes the step, and gives metrics."""
 
     every: int
@@ -82,24 +82,24 @@ class Check(NamedTuple):
 def training_step(
     network: nn.Module,
     optimizer: Optimizer,
-    passes: Sequence[tuple[Any, Any]],
+    micro_batches: Sequence[tuple[Any, Any]],
     hardware: Hardware,
     seed: int = 0,
-    rank: Rank = ALONE,
+    world: World = SINGLE_PROCESS,
 ) -> dict[str, Tensor]:
     """One update. This rank's figures stay on the device, so that the host need not wait."""
-    (terms,) = summed([sum(targets.terms for _, targets in passes)], rank)
+    (terms,) = all_reduce_sum([sum(targets.terms for _, targets in micro_batches)], world)
     terms, losses = max(1, terms), dict[str, Tensor]()
-    for number, (images, targets) in enumerate(passes, start=1):
+    for number, (images, targets) in enumerate(micro_batches, start=1):
         _seed_dropout(
-            hardware.device, seed, optimizer.updates_done, rank.number * len(passes) + number
+            hardware.device, seed, optimizer.updates_done, world.rank * len(micro_batches) + number
         )
-        is_early = isinstance(network, DistributedDataParallel) and number < len(passes)
+        is_early = isinstance(network, DistributedDataParallel) and number < len(micro_batches)
         with network.no_sync() if is_early else nullcontext():  # type: ignore[operator]
             with hardware.autocast():
                 sums = network(images, targets)
             loss = torch.stack(list(sums.values())).sum() / terms
-            optimizer.backward(loss * rank.of)  # DDP takes the mean of the ranks.
+            optimizer.backward(loss * world.world_size)  # DDP takes the mean of the ranks.
         parts = {"loss": loss} | {f"loss_{name}": value / terms for name, value in sums.items()}
         losses = {name: losses.get(name, 0) + value.detach() for name, value in parts.items()}
     return losses | {NORM: optimizer.update()}
@@ -118,8 +118,8 @@ def train(
     runtime: RuntimeConfig,
     hardware: Hardware,
     loggers: Sequence[Logger],
-    checks: Sequence[Check] = (),
-    safeguard: Safeguard | None = None,
+    callbacks: Sequence[Callback] = (),
+    manager: CheckpointManager | None = None,
 ) -> Optimizer:
     """Train the job's network in place. With a safeguard, the run can be resumed."""
     config = job.train
@@ -128,17 +128,17 @@ def train(
     torch.backends.cudnn.benchmark = config.cudnn_benchmark and not config.cudnn_deterministic
     with explained_faults(TRAINING_MEMORY):
         network = place(job.network, hardware.device).train()
-        loop = _Loop(job, runtime, hardware, loggers, checks, safeguard)
+        loop = _Loop(job, runtime, hardware, loggers, callbacks, manager)
         with (
-            replicated(network, config, job.rank) as replica,
+            replicated(network, config, job.world) as replica,
             executing(network.get_submodule("visual.cnn"), config, hardware),
             torch.enable_grad(),
         ):
             try:
                 loop.run(replica)
             finally:
-                if safeguard:
-                    safeguard.wait()
+                if manager:
+                    manager.wait()
     if loop.optimizer.average:
         loop.optimizer.average.apply()
     network.eval()
@@ -152,12 +152,12 @@ class _Loop:
         runtime: RuntimeConfig,
         hardware: Hardware,
         loggers: Sequence[Logger],
-        checks: Sequence[Check],
-        safeguard: Safeguard | None,
+        callbacks: Sequence[Callback],
+        manager: CheckpointManager | None,
     ) -> None:
         self._job, self._runtime, self._hardware = job, runtime, hardware
-        self._loggers, self._checks, self._safeguard = loggers, checks, safeguard
-        self._resumed = safeguard.resumed if safeguard else None
+        self._loggers, self._callbacks, self._manager = loggers, callbacks, manager
+        self._resumed = manager.resumed if manager else None
         self.optimizer = optimizer_for(job, runtime, hardware)
         if self._resumed and job.optimizer_state:
             # It maps the checkpoint's file, which NFS would then refuse to prune.
@@ -169,9 +169,9 @@ class _Loop:
                 "Raise train.steps or train.epochs."
             )
         self._also_reported = {job.steps} if self._resumed else {done + 1, job.steps}
-        self._window = Window(
+        self._running = RunningMetrics(
             job.train.batch_size,
-            job.rank,
+            job.world,
             job.samples_at,
             skips_overflows=hardware.precision == "fp16",
             earlier=self._resumed.unreported if self._resumed else (),
@@ -180,7 +180,7 @@ class _Loop:
     def run(self, replica: nn.Module) -> None:
         job, device, optimizer = self._job, self._hardware.device, self.optimizer
         if self._resumed:
-            self._check()  # A step is saved before it is checked.
+            self._run_callbacks()  # A step is saved before it is checked.
         steps = range(optimizer.updates_done, job.steps)
         batches = prefetch(
             job.batch_at, steps, choose_workers(self._runtime.workers, device), device
@@ -196,18 +196,18 @@ class _Loop:
                     f"runtime.time_limit_minutes is used up, and step {optimizer.updates_done} is "
                     "saved. Run the same command again to go on."
                 )
-            self._check()
+            self._run_callbacks()
 
     def _until_a_pause(
         self, replica: nn.Module, batches: Iterator[Batch], signals: list[int]
     ) -> Verdict:
         while True:
-            step, guard = self._step(replica, next(batches)), self._safeguard
+            step, guard = self._step(replica, next(batches)), self._manager
             verdict = guard.verdict(step, bool(signals)) if guard else Verdict(False, bool(signals))
             stops = verdict.interrupted or verdict.out_of_time
-            pauses = stops or step == self._job.steps or bool(self._due_checks())
+            pauses = stops or step == self._job.steps or bool(self._due_callbacks())
             if guard and (verdict.save or pauses):
-                guard.save(step, self.optimizer, self._window)
+                guard.save(step, self.optimizer, self._running)
             if guard and stops:
                 guard.stop_together()
             if pauses:
@@ -215,40 +215,40 @@ class _Loop:
 
     def _step(self, replica: nn.Module, batch: Batch) -> int:
         job, device, optimizer = self._job, self._hardware.device, self.optimizer
-        passes = [
+        micro_batches = [
             (job.normalize(pixels, device), targets.to(device)) for pixels, targets, _ in batch
         ]
         figures = training_step(
-            replica, optimizer, passes, self._hardware, job.train.seed, job.rank
+            replica, optimizer, micro_batches, self._hardware, job.train.seed, job.world
         )
         step = optimizer.updates_done
-        self._window.add(step, figures)
+        self._running.add(step, figures)
         if step % self._runtime.log_every == 0 or step in self._also_reported:
-            means = self._window.close() | {"epoch": step * job.train.batch_size / job.epoch_size}
-            if self._safeguard:
-                means["seconds_saving"] = self._safeguard.seconds_saving
+            means = self._running.close() | {"epoch": step * job.train.batch_size / job.epoch_size}
+            if self._manager:
+                means["seconds_saving"] = self._manager.seconds_saving
             rates = {f"lr/{part}": rate for part, rate in optimizer.rates.items()}
             self._log({f"train/{name}": value for name, value in means.items()} | rates)
         return step
 
-    def _due_checks(self) -> list[Check]:
+    def _due_callbacks(self) -> list[Callback]:
         step = self.optimizer.updates_done
-        return [c for c in self._checks if step % c.every == 0 or step == self._job.steps]
+        return [c for c in self._callbacks if step % c.every == 0 or step == self._job.steps]
 
-    def _check(self) -> None:
+    def _run_callbacks(self) -> None:
         network, step, started = self._job.network, self.optimizer.updates_done, time.perf_counter()
-        self._window.settle()
+        self._running.settle()
         metrics: dict[str, float] = {}
         with average.applied() if (average := self.optimizer.average) else nullcontext():
-            if self._job.rank.of > 1:
-                copy_from(0, list(network.buffers()))
-            for check in self._due_checks():
-                metrics |= check.run(step)
+            if self._job.world.world_size > 1:
+                broadcast(0, list(network.buffers()))
+            for callback in self._due_callbacks():
+                metrics |= callback.run(step)
                 network.train()
                 if not math.isfinite(loss := metrics.get("val/loss", 0)):
                     raise DivergedError("val/loss", loss, step, self._job.samples_at(step - 1))
         self._log(metrics)
-        self._window.exclude(time.perf_counter() - started)
+        self._running.exclude(time.perf_counter() - started)
 
     def _log(self, metrics: Mapping[str, float]) -> None:
         for logger in self._loggers if metrics else ():
@@ -258,8 +258,8 @@ class _Loop:
 def optimizer_for(job: Job, runtime: RuntimeConfig, hardware: Hardware) -> Optimizer:
     schedule = in_steps(job.optimizer.schedule, job.epoch_size / job.train.batch_size, job.steps)
     config = job.optimizer.model_copy(update={"schedule": schedule})
-    sharers = job.rank if runtime.shard_optimizer else ALONE
-    optimizer = Optimizer(job.network, config, job.steps, hardware, sharers)
+    zero_group = job.world if runtime.shard_optimizer else SINGLE_PROCESS
+    optimizer = Optimizer(job.network, config, job.steps, hardware, zero_group)
     if job.optimizer_state:
         optimizer.load(job.optimizer_state)
     return optimizer

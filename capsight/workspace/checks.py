@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from capsight.config.schema import Config
-from capsight.config.sources import is_url
+from capsight.config.sections.data import is_url
 from capsight.errors import CapsightError
-from capsight.models.catalog import check_backbone
-from capsight.workspace import layout
+from capsight.models.backbones.catalog import check_backbone
+from capsight.workspace import paths as layout
 from capsight.workspace.environment import is_registry_address
 
 

@@ -6,7 +6,7 @@ import sysconfig
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from capsight.workspace import layout
+from capsight.workspace import paths as layout
 
 RUN_TAGS = "CAPSIGHT_RUN_TAGS"
 """JSON, from a flow to the stage that starts the MLflow run."""

@@ -14,8 +14,8 @@ from filelock import FileLock, Timeout
 from capsight.config.documents import apply_overrides, dump_yaml, read_document
 from capsight.config.loading import load_config
 from capsight.config.schema import Config
-from capsight.files import write_atomically
-from capsight.workspace import layout
+from capsight.utils.files import write_atomically
+from capsight.workspace import paths as layout
 
 _BEFORE, _DURING = layout.STATE / "params.before.yaml", layout.STATE / "params.during.yaml"
 

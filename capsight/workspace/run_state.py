@@ -17,8 +17,8 @@ from filelock import FileLock, Timeout
 from capsight.config.documents import flatten, read_document
 from capsight.config.schema import Config
 from capsight.errors import MAY_PASS, CapsightError
-from capsight.files import flush_to_disk, read_text, read_versioned, write_json
-from capsight.workspace import layout
+from capsight.utils.files import flush_to_disk, read_text, read_versioned, write_json
+from capsight.workspace import paths as layout
 
 FORMAT_VERSION = 1
 _HEADER, _RETIRED = "run.json", "retired-"
@@ -56,7 +56,7 @@ class RunState:
         return self.folder / "versions"
 
     @property
-    def spool(self) -> Path:
+    def event_log(self) -> Path:
         return self.folder / "spool"
 
     @property

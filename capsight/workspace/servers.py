@@ -14,8 +14,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from capsight.errors import CapsightError
-from capsight.files import read_json, write_json
-from capsight.workspace import layout
+from capsight.utils.files import read_json, write_json
+from capsight.workspace import paths as layout
 from capsight.workspace.environment import (
     embedded_prefect,
     tool_environment,

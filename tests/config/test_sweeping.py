@@ -1,10 +1,10 @@
 import pytest
 
 from capsight.config.loading import config_from_presets
-from capsight.config.rendering import render_params
-from capsight.config.sweeping import Trial, load_sweep, shipped_sweeps
+from capsight.config.params_writer import render_params
+from capsight.config.sweep_file import Trial, load_sweep, shipped_sweeps
 from capsight.errors import CapsightError
-from capsight.workspace.trials import best_trial, checked_trials, summary, trial_key
+from capsight.workspace.sweep_trials import best_trial, checked_trials, summary, trial_key
 from support import write_image
 
 

@@ -6,12 +6,12 @@ import torch
 from PIL import Image
 from torchvision import transforms
 
-from capsight.config.images import ImagesConfig
-from capsight.data.augmenting import augment, random_crop_box
+from capsight.config.sections.images import ImagesConfig
 from capsight.data.images import open_image, open_reduced
-from capsight.data.transforms import Preprocessing, stack_pixels
+from capsight.data.transforms.augmentation import augment, random_crop_box
+from capsight.data.transforms.preprocessing import Preprocessing, stack_pixels
 from capsight.errors import CapsightError
-from capsight.models.backbones import IMAGENET
+from capsight.models.backbones.base import IMAGENET
 
 
 def encoded(image, kind="PNG", **options):

@@ -7,15 +7,16 @@ import psutil
 import pytest
 from PIL import Image
 
-from capsight.config.sources import DataConfig
-from capsight.data import packing, shards
-from capsight.data.data_report import write_data_report
-from capsight.data.preparing import prepare
+from capsight.config.sections.data import DataConfig
+from capsight.data import shards
+from capsight.data.prepare import chunks as packing
+from capsight.data.prepare.data_report import write_data_report
+from capsight.data.prepare.pipeline import prepare
+from capsight.data.prepare.splits import with_splits
 from capsight.data.readers import open_source
 from capsight.data.shards import Shards
-from capsight.data.splitting import with_splits
 from capsight.errors import CapsightError
-from capsight.files import folder_digest
+from capsight.utils.files import folder_digest
 from support import inspected, prepare_from, write_image
 from writers import csv_text
 

@@ -1,10 +1,10 @@
 from capsight.config.schema import ScenesConfig
-from capsight.data import sampling
-from capsight.data.augmenting import View
+from capsight.data import sampler as sampling
 from capsight.data.scenes import generate_scenes
 from capsight.data.shards import Shards
-from capsight.data.text import mirror_caption
-from capsight.files import folder_digest
+from capsight.data.text.normalization import mirror_caption
+from capsight.data.transforms.augmentation import View
+from capsight.utils.files import folder_digest
 from support import prepare_from, tiny_config
 
 

@@ -4,8 +4,8 @@ import pytest
 
 from capsight.config.schema import VocabularyConfig
 from capsight.config.tokens import END, START, UNKNOWN
-from capsight.data.text import mirror_caption, normalize_caption
-from capsight.data.tokenizer import Tokenizer, train_tokenizer
+from capsight.data.text.normalization import mirror_caption, normalize_caption
+from capsight.data.text.tokenizer import Tokenizer, train_tokenizer
 from capsight.errors import CapsightError
 
 CAPTIONS = ["A dog on the left", "Two cats, one ball", "the dog's bright ball"]

@@ -10,11 +10,11 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from capsight.evaluation.scores import classifiers
-from capsight.evaluation.scores.bootstrap import mean_with_interval, with_interval
-from capsight.evaluation.scores.classes import best_five, class_metrics
-from capsight.evaluation.scores.classifiers import Labelled
-from capsight.evaluation.scores.svm import average_precision
+from capsight.evaluation.metrics import classifiers
+from capsight.evaluation.metrics.bootstrap import mean_with_interval, with_interval
+from capsight.evaluation.metrics.classes import best_five, class_metrics
+from capsight.evaluation.metrics.classifiers import Labelled
+from capsight.evaluation.metrics.svm import average_precision
 
 
 def blobs(count, seed):

@@ -9,15 +9,15 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from capsight.config.schema import BackboneConfig, TrainConfig
-from capsight.config.sources import SourceConfig
-from capsight.config.tasks import DetectionTask
+from capsight.config.sections.data import SourceConfig
+from capsight.config.sections.tasks import DetectionTask
 from capsight.data.readers import open_source
 from capsight.data.shards import Shards
 from capsight.errors import CapsightError
-from capsight.evaluation.scores.boxes import Scored, coco_scores, lvis_scores, voc_scores
-from capsight.models.backbones import build_backbone
+from capsight.evaluation.metrics.boxes import Scored, coco_scores, lvis_scores, voc_scores
+from capsight.models.backbones.base import build_backbone
 from capsight.models.detector import Detector
-from capsight.training.region_batches import RegionBatches
+from capsight.training.loading.region_batches import RegionBatches
 from support import evaluated, prepare_from
 from writers import voc, write_json
 

@@ -4,12 +4,12 @@ import sys
 import pytest
 import torch
 
-from capsight.bundle import Bundle
-from capsight.config.tasks import KeepBestConfig
+from capsight.config.sections.tasks import KeepBestConfig
 from capsight.errors import CapsightError
+from capsight.evaluation.best_checkpoint import BestCheckpoint
+from capsight.evaluation.context import Part
 from capsight.evaluation.evaluator import Evaluator, Step, Task
-from capsight.evaluation.keeper import BestKeeper
-from capsight.evaluation.setting import Part
+from capsight.inference.bundle import Bundle
 from support import CHECKOUT, evaluated, sh, tiny_config
 from writers import table
 
@@ -43,7 +43,7 @@ def test_tasks_fold_and_finish_on_their_own_models_and_start_afresh(corpus):
 
 
 def test_a_step_limit_draws_from_the_whole_split(corpus, monkeypatch):
-    monkeypatch.setattr("capsight.evaluation.setting.IMAGES_PER_STEP", 5)
+    monkeypatch.setattr("capsight.evaluation.context.IMAGES_PER_STEP", 5)
     rows = Part.of(corpus.folder / "prepared", ["train"], step_limit=2).rows
     assert (len(set(rows)), max(rows) > 24, rows == sorted(rows)) == (10, True, True)
 
@@ -53,13 +53,13 @@ def test_the_keeper_holds_a_copy_of_the_best_across_restarts(corpus, tmp_path):
     bias, kept = bundle.network.textual.output.bias.data, []
     for step, loss in enumerate([3.0, 2.0, float("nan"), 2.0, 2.5, 1.0, 4.0]):
         bias.fill_(step)
-        keeper = BestKeeper(tmp_path, LOWEST_LOSS)
-        keeper.offer(step, {"val/loss": loss}, bundle)
-        kept.append(keeper.load().network.textual.output.bias[0].item())
+        best_checkpoint = BestCheckpoint(tmp_path, LOWEST_LOSS)
+        best_checkpoint.offer(step, {"val/loss": loss}, bundle)
+        kept.append(best_checkpoint.load().network.textual.output.bias[0].item())
     assert kept == [0, 1, 1, 1, 1, 5, 5]
     assert len(list(tmp_path.iterdir())) == 2
 
-    highest = BestKeeper(tmp_path, KeepBestConfig(metric="val/top1", better="higher"))
+    highest = BestCheckpoint(tmp_path, KeepBestConfig(metric="val/top1", better="higher"))
     assert [highest.offer(0, {"val/top1": v}, bundle) for v in (0.2, 0.1, 0.3)] == [
         True,
         False,
@@ -71,12 +71,12 @@ def test_the_keeper_holds_a_copy_of_the_best_across_restarts(corpus, tmp_path):
 
 def test_an_interrupted_export_leaves_the_last_best_whole(corpus, tmp_path, monkeypatch):
     bundle = corpus.bundle()
-    BestKeeper(tmp_path, LOWEST_LOSS).offer(1, {"val/loss": 2.0}, bundle)
+    BestCheckpoint(tmp_path, LOWEST_LOSS).offer(1, {"val/loss": 2.0}, bundle)
     monkeypatch.setattr(bundle.tokenizer, "save", lambda _: sys.exit())
     with pytest.raises(SystemExit):
-        BestKeeper(tmp_path, LOWEST_LOSS).offer(2, {"val/loss": 1.0}, bundle)
-    keeper = BestKeeper(tmp_path, LOWEST_LOSS)
-    assert (keeper.best["step"], type(keeper.load())) == (1, Bundle)
+        BestCheckpoint(tmp_path, LOWEST_LOSS).offer(2, {"val/loss": 1.0}, bundle)
+    best_checkpoint = BestCheckpoint(tmp_path, LOWEST_LOSS)
+    assert (best_checkpoint.best["step"], type(best_checkpoint.load())) == (1, Bundle)
 
 
 def test_checks_in_training_use_val_keep_the_best_and_change_no_weight(corpus, tmp_path):
@@ -85,9 +85,9 @@ def test_checks_in_training_use_val_keep_the_best_and_change_no_weight(corpus, t
     tasks = {"knn": {"kind": "knn", "data": data}, "tuned": tuning}
     dropout = {"model.head.dropout": 0.3, "runtime.validate_every": 2}
     # The worst, since that is surely not the last.
-    keeper = BestKeeper(tmp_path, KeepBestConfig(metric="val/loss", better="higher"))
+    best_checkpoint = BestCheckpoint(tmp_path, KeepBestConfig(metric="val/loss", better="higher"))
     checks = {"every": 2, "tasks": tasks, "keep_best": {"metric": "val/loss", "better": "higher"}}
-    checked, curves = corpus.train(dropout | {"train.checks": checks}, keeper)
+    checked, curves = corpus.train(dropout | {"train.checks": checks}, best_checkpoint)
     plain, _ = corpus.train(dropout)
     torch.testing.assert_close(
         checked.network.state_dict(), plain.network.state_dict(), rtol=0, atol=0
@@ -97,9 +97,9 @@ def test_checks_in_training_use_val_keep_the_best_and_change_no_weight(corpus, t
     on_val = evaluated(plain, tasks["knn"] | {"split": "val"}, tmp_path)
     assert curves["check/knn/top1"][6] == on_val["top1"]
     best = evaluated(
-        keeper.load(), {"kind": "captions", "data": corpus.folder / "prepared"}, tmp_path
+        best_checkpoint.load(), {"kind": "captions", "data": corpus.folder / "prepared"}, tmp_path
     )
-    assert (keeper.best["step"], best["loss"]) == (2, pytest.approx(curves["val/loss"][2]))
+    assert (best_checkpoint.best["step"], best["loss"]) == (2, pytest.approx(curves["val/loss"][2]))
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ ON_RANKS = """
 import json, os, sys, torch
 from pathlib import Path
 sys.path.insert(0, sys.argv[1])
-from capsight.bundle import Bundle
+from capsight.inference.bundle import Bundle
 from support import evaluated
 
 folder, tasks, ranks = Path(sys.argv[2]), json.loads(sys.argv[3]), 3

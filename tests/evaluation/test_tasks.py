@@ -13,7 +13,7 @@ from sklearn.svm import LinearSVC
 
 import capsight
 from capsight.cli.main import main
-from capsight.evaluation.samples import Prediction, write_samples
+from capsight.evaluation.caption_samples import Prediction, write_samples
 from capsight.evaluation.tasks import recipes
 from capsight.evaluation.tasks.retrieval import recalls
 from capsight.models.likelihood import log_likelihoods

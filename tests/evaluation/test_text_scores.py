@@ -9,8 +9,8 @@ from pycocoevalcap.cider.cider import Cider
 from pycocoevalcap.rouge.rouge import Rouge
 from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
 
-from capsight.evaluation.scores.text import bleu, cider_d, rouge_l
-from capsight.evaluation.scores.words import scoring_words
+from capsight.evaluation.metrics.text import bleu, cider_d, rouge_l
+from capsight.evaluation.metrics.words import scoring_words
 
 
 def ours(candidates, references):

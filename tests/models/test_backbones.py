@@ -7,9 +7,9 @@ import torchvision
 
 from capsight.config.schema import BackboneConfig
 from capsight.errors import CapsightError
-from capsight.models.backbones import build_backbone, feature_size, library_module, pool
-from capsight.models.catalog import check_backbone, torchvision_names
-from capsight.training.starting import with_published_weights
+from capsight.models.backbones.base import build_backbone, feature_size, library_module, pool
+from capsight.models.backbones.catalog import check_backbone, torchvision_names
+from capsight.training.initial_weights import with_published_weights
 from support import tiny_config
 
 # One of each family, with the layer whose input is torchvision's own last feature map.

@@ -5,15 +5,15 @@ import torch
 
 from capsight.config.schema import HeadConfig
 from capsight.config.tokens import END, START
-from capsight.models.decoding import beam_search, draw_from_nucleus, nucleus_sampling
-from capsight.models.heads import TextHead
-from capsight.models.layouts import pack
+from capsight.models.text.decoding import beam_search, draw_from_nucleus, nucleus_sampling
+from capsight.models.text.heads import TextHead
+from capsight.models.text.packing import pack
 
 WORDS, MAX_LENGTH = (4, 5, 6), 6
 
 
 @pytest.fixture(params=range(3))
-def setting(request):
+def context(request):
     torch.manual_seed(request.param)
     config = HeadConfig(layers=2, width=16, heads=2, feedforward=32, init_std=0.7)
     head = TextHead(config, 8, 7, MAX_LENGTH).eval().requires_grad_(False)
@@ -34,8 +34,8 @@ def score(head, feature_map, words):
     return sum(log_probs[i, token].item() for i, token in enumerate([*words, END]))
 
 
-def test_a_wide_beam_equals_exhaustive_search(setting):
-    head, maps = setting
+def test_a_wide_beam_equals_exhaustive_search(context):
+    head, maps = context
     captions = [
         list(words)
         for length in range(MAX_LENGTH - 1)
@@ -48,8 +48,8 @@ def test_a_wide_beam_equals_exhaustive_search(setting):
         assert found.log_prob == pytest.approx(score(head, feature_map, best), abs=1e-4)
 
 
-def test_a_beam_of_one_equals_uncached_greedy_search(setting):
-    head, maps = setting
+def test_a_beam_of_one_equals_uncached_greedy_search(context):
+    head, maps = context
     for feature_map, found in zip(maps, beam_search(head, maps, 1, MAX_LENGTH), strict=True):
         tokens = [START]
         while tokens[-1] != END and len(tokens) < MAX_LENGTH - 1:
@@ -58,14 +58,14 @@ def test_a_beam_of_one_equals_uncached_greedy_search(setting):
         assert found.tokens == [token for token in tokens if token in WORDS]
 
 
-def test_a_caption_does_not_depend_on_its_batch_mates(setting):
-    head, maps = setting
+def test_a_caption_does_not_depend_on_its_batch_mates(context):
+    head, maps = context
     alone = [beam_search(head, one[None], 2, MAX_LENGTH)[0].tokens for one in maps]
     assert [found.tokens for found in beam_search(head, maps, 2, MAX_LENGTH)] == alone
 
 
-def test_a_prompt_is_continued_by_the_best_ending(setting):
-    head, maps = setting
+def test_a_prompt_is_continued_by_the_best_ending(context):
+    head, maps = context
     endings = [[], [4], [6], [4, 5], [4, 6], [6, 4], [6, 5]]
     found = beam_search(head, maps, 64, MAX_LENGTH, prompt=[4, 5])
     for feature_map, (tokens, _) in zip(maps, found, strict=True):
@@ -74,8 +74,8 @@ def test_a_prompt_is_continued_by_the_best_ending(setting):
         )
 
 
-def test_samples_are_seeded_per_image_and_scored_as_without_a_cache(setting):
-    head, maps = setting
+def test_samples_are_seeded_per_image_and_scored_as_without_a_cache(context):
+    head, maps = context
     together = nucleus_sampling(head, maps, 0.95, MAX_LENGTH, range(6))
     for seed, (feature_map, (tokens, log_prob)) in enumerate(zip(maps, together, strict=True)):
         assert (
@@ -85,8 +85,8 @@ def test_samples_are_seeded_per_image_and_scored_as_without_a_cache(setting):
         assert set(tokens) <= set(WORDS)
 
 
-def test_a_nucleus_of_one_forbidden_token_still_gives_a_caption(setting):
-    head, maps = setting
+def test_a_nucleus_of_one_forbidden_token_still_gives_a_caption(context):
+    head, maps = context
     head.output.bias[5] = 100
     greedy = [found.tokens for found in beam_search(head, maps, 1, MAX_LENGTH)]
     sampled = nucleus_sampling(head, maps, 1e-6, MAX_LENGTH, range(6))

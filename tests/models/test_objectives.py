@@ -6,11 +6,11 @@ from torch import nn
 
 from capsight.config.schema import HeadConfig, MaskingConfig
 from capsight.config.tokens import END, MASK, START
-from capsight.models.attention_maps import attention_maps
-from capsight.models.heads import TextHead
-from capsight.models.layouts import pack
 from capsight.models.targets import Annotation, class_targets, corrupt, make_targets, masked_targets
-from capsight.models.transformer import Decoder
+from capsight.models.text.attention_maps import attention_maps
+from capsight.models.text.heads import TextHead
+from capsight.models.text.packing import pack
+from capsight.models.text.transformer import Decoder
 from support import tiny_config
 
 

@@ -5,14 +5,14 @@ import pytest
 import torch
 
 import reference_cases
-from capsight.bundle import Bundle
 from capsight.cli.main import main
 from capsight.config.loading import config_from_presets, file_overrides
 from capsight.config.tokens import MASK
-from capsight.models.backbones import pool
+from capsight.inference.bundle import Bundle
+from capsight.models.backbones.base import pool
 from capsight.models.hardware import choose_hardware
 from capsight.models.targets import Annotation, make_targets, masked_targets
-from capsight.training.optimizer import Optimizer
+from capsight.training.optim.optimizer import Optimizer
 from capsight.training.trainer import training_step
 from reference_cases import CASES
 

@@ -3,12 +3,12 @@ import torch
 import torchvision
 from torch import nn
 
-from capsight.bundle import Bundle
 from capsight.config.loading import config_from_presets
 from capsight.config.schema import BackboneConfig
 from capsight.errors import CapsightError
-from capsight.models.backbones import build_backbone
-from capsight.training.optimizer import parameter_groups
+from capsight.inference.bundle import Bundle
+from capsight.models.backbones.base import build_backbone
+from capsight.training.optim.optimizer import parameter_groups
 
 
 def resnet(name, depth, shortcut):

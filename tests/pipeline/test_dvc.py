@@ -10,8 +10,8 @@ from mlflow import MlflowClient
 
 import capsight
 from capsight.config.documents import flatten, read_document
-from capsight.config.rendering import render_params
-from capsight.data.tokenizer import Tokenizer
+from capsight.config.params_writer import render_params
+from capsight.data.text.tokenizer import Tokenizer
 from support import commit_all, copy_checkout, sh, tiny_config
 
 pytestmark = [pytest.mark.pipeline, pytest.mark.xdist_group("dvc")]

@@ -6,7 +6,7 @@ import psutil
 import pytest
 from mlflow import MlflowClient
 
-from capsight.bundle import Bundle
+from capsight.inference.bundle import Bundle
 from capsight.workspace.environment import tool_environment
 from capsight.workspace.processes import stop_with_descendants
 from running import are_gone

@@ -9,7 +9,7 @@ from mlflow import MlflowClient
 
 import capsight
 from capsight.config.loading import config_from_presets
-from capsight.config.rendering import render_params
+from capsight.config.params_writer import render_params
 from support import TINY, set_flags, sh
 
 pytestmark = [pytest.mark.pipeline, pytest.mark.xdist_group("objectives")]

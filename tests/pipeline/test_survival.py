@@ -12,9 +12,9 @@ from socketserver import BaseRequestHandler, ThreadingTCPServer
 import pytest
 from mlflow import MlflowClient
 
-from capsight.config.rendering import render_params
-from capsight.files import folder_digest
-from capsight.workspace.dvc_locks import RWLOCK
+from capsight.config.params_writer import render_params
+from capsight.utils.files import folder_digest
+from capsight.workspace.dvc.locks import RWLOCK
 from capsight.workspace.servers import is_listening
 from running import STAGE, are_gone, copy_of, held_still, only_run, running, until
 from support import TINY, set_flags, sh, tiny_config
@@ -196,7 +196,7 @@ def test_a_rank_that_dies_fails_the_run_and_two_hosts_finish_it(root, unbroken):
     set_params(root, {"runtime.devices": 2})
     with running(*STAGE, cwd=root) as stage:
         stage.awaits(AFTER_A_WHOLE_CHECKPOINT)
-        with held_still(stage.family("launching")[1]) as rank:
+        with held_still(stage.family("launcher")[1]) as rank:
             assert stage.listens_beyond_loopback() == []
             family = stage.family()
             rank.kill()

@@ -19,7 +19,7 @@ from mlflow import MlflowClient
 
 import capsight
 import team_servers
-from capsight.bundle import Bundle
+from capsight.inference.bundle import Bundle
 from running import are_gone
 from support import TINY, set_flags, sh
 from team_servers import SECRETS, call, free_ports, program, running, until

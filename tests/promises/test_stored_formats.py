@@ -5,9 +5,9 @@ import json
 import pytest
 
 import capsight
-from capsight.bundle import Bundle
 from capsight.config.loading import config_from_presets, load_config
 from capsight.data.shards import Shards
+from capsight.inference.bundle import Bundle
 from capsight.tracking.record import TrainingRecord
 from support import FIXTURES, evaluated, validation_loss
 

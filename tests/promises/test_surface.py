@@ -10,7 +10,7 @@ import pytest
 
 from capsight.cli.parser import build_parser
 from capsight.config.loading import preset_names
-from capsight.config.sweeping import shipped_sweeps
+from capsight.config.sweep_file import shipped_sweeps
 from support import FIXTURES
 
 RELEASED = json.loads((FIXTURES / "released/surface.json").read_text())

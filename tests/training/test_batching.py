@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 import torch
 
-from capsight.config.runtime import RuntimeConfig
-from capsight.data import packing
-from capsight.training.batches import TrainingBatches
-from capsight.training.image_pass import ImagePass
-from capsight.training.prefetching import prefetch
-from capsight.training.ranks import Rank
+from capsight.config.sections.runtime import RuntimeConfig
+from capsight.data.prepare import chunks as packing
+from capsight.training.distributed.world import World
+from capsight.training.loading.batches import TrainingBatches
+from capsight.training.loading.data_loader import prefetch
+from capsight.training.loading.image_pass import ImagePass
 from support import Corpus, tiny_config
 
 CPU, IMAGES = torch.device("cpu"), 48
@@ -17,14 +17,14 @@ CPU, IMAGES = torch.device("cpu"), 48
 def corpus(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(packing, "IMAGES_PER_SHARD", 17)
-        patch.setattr("capsight.data.preparing.usable_cores", lambda: 1)
+        patch.setattr("capsight.data.prepare.pipeline.usable_cores", lambda: 1)
         return Corpus.generate(tmp_path_factory.mktemp("sharded"))
 
 
-def batches(corpus, settings, steps, workers=0, rank=(0, 1)):
+def batches(corpus, settings, steps, workers=0, world=(0, 1)):
     config = tiny_config(settings)
     architecture = corpus.bundle(config).network.architecture
-    build = TrainingBatches(corpus.stream(config), config.train, architecture, Rank(*rank))
+    build = TrainingBatches(corpus.stream(config), config.train, architecture, World(*world))
     return list(prefetch(build, range(steps), workers, CPU))
 
 
@@ -73,7 +73,7 @@ def test_evaluation_takes_each_row_once_in_order_at_its_splits_size(corpus, rank
     runtime, shards = RuntimeConfig(eval_batch_size=3, test_batch_size=2), corpus.shards("val")
     preprocessing = corpus.bundle().preprocessing
     for split, size in (("val", 3), ("test", 2)):
-        passes = [ImagePass(preprocessing, runtime, CPU, Rank(r, ranks)) for r in range(ranks)]
+        passes = [ImagePass(preprocessing, runtime, CPU, World(r, ranks)) for r in range(ranks)]
         found = [batch for p in passes for batch in p.batches(shards.image, range(10), split)]
         assert [row for rows, _ in found for row in rows] == list(range(10))
         assert max(len(images) for _, images in found) == (size if ranks < 10 else 1)

@@ -10,10 +10,10 @@ from PIL import Image
 from torch.nn.functional import conv2d
 from torchvision.transforms import functional
 
-from capsight.config.images import ImagesConfig
-from capsight.data.augmenting import Pixels, augment, finish, random_crop_box
-from capsight.data.jitter import draw_jitter, jitter_each, jitter_together
-from capsight.models import products, unfolding, winograd
+from capsight.config.sections.images import ImagesConfig
+from capsight.data.transforms.augmentation import Pixels, augment, finish, random_crop_box
+from capsight.data.transforms.color_jitter import draw_jitter, jitter_each, jitter_together
+from capsight.models.cpu_kernels import im2col, onednn_linear, winograd
 from capsight.models.hardware import choose_hardware
 from capsight.models.targets import caption_targets
 from capsight.training.execution import executing
@@ -52,7 +52,7 @@ def test_an_unfolded_convolution_equals_the_plain_one_and_its_gradients(stride, 
     given = torch.randn_like(layer(inputs))
     ours, plain = (
         (outputs, *torch.autograd.grad(outputs, (inputs, *layer.parameters()), given))
-        for outputs in (unfolding.forward(layer, inputs), layer(inputs))
+        for outputs in (im2col.forward(layer, inputs), layer(inputs))
     )
     torch.testing.assert_close(ours, plain)
 
@@ -60,9 +60,11 @@ def test_an_unfolded_convolution_equals_the_plain_one_and_its_gradients(stride, 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize("has_bias", [False, True])
 def test_a_linear_layer_by_onednn_equals_the_plain_one_and_its_gradients(monkeypatch, has_bias):
-    multiplied, product = [], products._product
-    monkeypatch.setattr(products, "mkl_lags", lambda: True)
-    monkeypatch.setattr(products, "_product", lambda *a: multiplied.append(a[0]) or product(*a))
+    multiplied, product = [], onednn_linear._product
+    monkeypatch.setattr(onednn_linear, "mkl_lags", lambda: True)
+    monkeypatch.setattr(
+        onednn_linear, "_product", lambda *a: multiplied.append(a[0]) or product(*a)
+    )
     torch.manual_seed(0)
     # Slices, as attention takes of its weights.
     rows, weight, bias = torch.randn(7, 41, 400)[..., 9:], torch.randn(900, 391), torch.randn(900)
@@ -73,7 +75,7 @@ def test_a_linear_layer_by_onednn_equals_the_plain_one_and_its_gradients(monkeyp
     )
     ours, plain = (
         (outputs, *torch.autograd.grad(outputs, leaves, given, retain_graph=True))
-        for outputs in (products.linear(*arguments), torch.nn.functional.linear(*arguments))
+        for outputs in (onednn_linear.linear(*arguments), torch.nn.functional.linear(*arguments))
     )
     assert [len(own) for own in multiplied] == [288, 288, 600]
     assert max(map(relative_error, ours, plain)) < 1e-5
@@ -84,8 +86,8 @@ def test_a_linear_layer_by_onednn_equals_the_plain_one_and_its_gradients(monkeyp
     ("precision", "mkl_lags", "kernels", "tolerance"),
     [
         ("fp32", False, winograd, 1e-4),
-        ("fp32", True, unfolding, 1e-4),
-        ("bf16", False, unfolding, 0.05),
+        ("fp32", True, im2col, 1e-4),
+        ("bf16", False, im2col, 0.05),
     ],
 )
 def test_a_backbone_in_training_takes_other_kernels_and_gives_the_same(
@@ -100,7 +102,7 @@ def test_a_backbone_in_training_takes_other_kernels_and_gives_the_same(
     core = "convolve" if kernels is winograd else "linear"
     images, original = torch.randn(8, 3, 64, 64), getattr(kernels, core)
     monkeypatch.setattr(kernels, core, lambda *a: calls.append(a) or original(*a))
-    monkeypatch.setattr(products, "mkl_lags", lambda: mkl_lags)
+    monkeypatch.setattr(onednn_linear, "mkl_lags", lambda: mkl_lags)
     with (hardware := choose_hardware("cpu", precision)).autocast():
         plain = backbone(images).float()
         with executing(backbone, config.train, hardware):

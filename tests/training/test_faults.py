@@ -7,7 +7,7 @@ import torch
 from attempts import EVENTFUL, Run
 from capsight.errors import MAY_PASS, CapsightError
 from capsight.models.network import Network
-from capsight.training.batches import TrainingBatches
+from capsight.training.loading.batches import TrainingBatches
 from support import tiny_config
 
 

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from capsight.config.optimizer import OptimizerConfig, ScheduleConfig
-from capsight.training.optimizer import parameter_groups
-from capsight.training.schedules import rate_multiplier
+from capsight.config.sections.optimizer import OptimizerConfig, ScheduleConfig
+from capsight.training.optim.optimizer import parameter_groups
+from capsight.training.optim.schedules import rate_multiplier
 from support import FIXTURES
 
 REFERENCE = json.loads((FIXTURES / "reference" / "schedules.json").read_text())

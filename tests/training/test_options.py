@@ -3,8 +3,8 @@ import torch
 
 from capsight.config.schema import StartConfig
 from capsight.errors import CapsightError
-from capsight.models.backbones import PixelStatistics
-from capsight.training.starting import continue_from
+from capsight.models.backbones.base import PixelStatistics
+from capsight.training.initial_weights import continue_from
 from support import tiny_config
 
 

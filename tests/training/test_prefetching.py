@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from capsight.errors import CapsightError
-from capsight.training.prefetching import prefetch
+from capsight.training.loading.data_loader import prefetch
 
 CPU = torch.device("cpu")
 

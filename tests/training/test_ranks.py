@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from attempts import Run, on_ranks
-from capsight.config.runtime import RuntimeConfig
-from capsight.training.launching import run_locally
-from capsight.training.safeguard import Limits
+from capsight.config.sections.runtime import RuntimeConfig
+from capsight.training.checkpoint_manager import Limits
+from capsight.training.distributed.launcher import run_locally
 from support import CHECKOUT
 
 pytestmark = [

@@ -4,17 +4,17 @@ import pytest
 import torch
 from torch.nn import Conv2d, Linear
 
-from capsight.config.optimizer import OptimizerConfig
+from capsight.config.sections.optimizer import OptimizerConfig
 from capsight.config.tokens import MASK
-from capsight.data.sampling import Example
+from capsight.data.sampler import Example
 from capsight.errors import CapsightError
 from capsight.models.hardware import choose_hardware
 from capsight.models.targets import caption_targets
-from capsight.training.averaging import WeightAverage
-from capsight.training.batches import TrainingBatches
 from capsight.training.extras import inverse_frequencies, with_bags
-from capsight.training.muon import Muon, hidden_weights
-from capsight.training.optimizer import Optimizer
+from capsight.training.loading.batches import TrainingBatches
+from capsight.training.optim.ema import EMA
+from capsight.training.optim.muon import Muon, hidden_weights
+from capsight.training.optim.optimizer import Optimizer
 from support import tiny_config, validation_loss
 
 
@@ -113,7 +113,7 @@ def test_muon_leaves_matrices_beyond_its_largest_side_to_adamw():
 
 def test_the_average_is_exponential_and_lends_itself_to_a_check():
     layer = torch.nn.BatchNorm1d(1)
-    average = WeightAverage(layer, 0.15)
+    average = EMA(layer, 0.15)
     for step, value in enumerate((11.0, 20.0), start=1):
         layer.running_var.fill_(value)
         average.after_update(step)

@@ -11,9 +11,9 @@ import torch
 from attempts import Run
 from capsight.data.shards import Shards
 from capsight.errors import CapsightError, Paused
-from capsight.interrupts import STOP_SIGNALS, interrupt_once
+from capsight.training.checkpoint_manager import Limits
 from capsight.training.checkpoints import newest_first
-from capsight.training.safeguard import Limits
+from capsight.utils.interrupts import STOP_SIGNALS, interrupt_once
 from capsight.workspace.run_state import RunState, identity
 from support import FIXTURES, prepare_from, tiny_config, write_image
 
@@ -153,7 +153,7 @@ def test_with_every_checkpoint_damaged_the_run_starts_again(run, unbroken):
     run.crash("step 8/")
     for checkpoint in newest_first(run.state.checkpoints):
         flip_a_bit(checkpoint / "optimizer.safetensors")
-    with (run.state.spool / "events.jsonl").open("r+b") as lines:
+    with (run.state.event_log / "events.jsonl").open("r+b") as lines:
         lines.truncate(lines.seek(0, 2) - 20)
     assert "Going back to the start" in run.attempt()
     assert_identical(run, unbroken)
@@ -208,7 +208,7 @@ def test_data_is_known_by_its_content(tmp_path):
 
 @pytest.mark.parametrize("folder", sorted((FIXTURES / "resume").iterdir()), ids=lambda p: p.name)
 def test_a_run_that_a_release_stopped_is_found_and_goes_on(folder, tmp_path):
-    from capsight.steps.pretrain import data_digests
+    from capsight.steps.pretrain.stage import data_digests
 
     expected = json.loads((folder / "expected.json").read_text())
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)

@@ -6,17 +6,17 @@ import pytest
 import torch
 from PIL import Image
 
-from capsight.bundle import Bundle
 from capsight.config.loading import config_from_presets
 from capsight.config.schema import StartConfig
-from capsight.data.augmenting import augment
 from capsight.data.images import encode_pixels
-from capsight.data.sampling import ExampleStream
+from capsight.data.sampler import ExampleStream
 from capsight.data.shards import Shards
-from capsight.data.transforms import stack_pixels
+from capsight.data.transforms.augmentation import augment
+from capsight.data.transforms.preprocessing import stack_pixels
 from capsight.errors import CapsightError
+from capsight.inference.bundle import Bundle
 from capsight.models.hardware import choose_hardware
-from capsight.training.starting import continue_from, with_per_pixel_statistics
+from capsight.training.initial_weights import continue_from, with_per_pixel_statistics
 from capsight.training.trainer import Job, train
 from support import Curves
 

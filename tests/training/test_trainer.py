@@ -1,12 +1,12 @@
 import pytest
 import torch
 
-from capsight.data.augmenting import finish
+from capsight.data.transforms.augmentation import finish
 from capsight.errors import CapsightError
 from capsight.models.hardware import choose_hardware
-from capsight.training.batches import TrainingBatches
-from capsight.training.optimizer import Optimizer
-from capsight.training.prefetching import prefetch
+from capsight.training.loading.batches import TrainingBatches
+from capsight.training.loading.data_loader import prefetch
+from capsight.training.optim.optimizer import Optimizer
 from capsight.training.trainer import training_step
 from support import tiny_config
 

@@ -2,8 +2,8 @@ import pytest
 
 from capsight.cli.main import main
 from capsight.config.loading import config_from_presets, load_config
-from capsight.config.rendering import render_params
-from capsight.workspace.creating import template
+from capsight.config.params_writer import render_params
+from capsight.workspace.scaffold import template
 from support import CHECKOUT, sh
 
 

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from capsight.workspace.dvc_locks import RWLOCK, clear_stale_lock
+from capsight.workspace.dvc.locks import RWLOCK, clear_stale_lock
 
 OURS = json.dumps({"read": {"data": [{"pid": os.getpid(), "cmd": "dvc repro"}]}})
 

@@ -4,24 +4,20 @@ import os
 from collections.abc import Callable
 from functools import partial
 
-from capsight.config.sources import DataConfig, SourceConfig, is_url
-from capsight.data.access.locations import Location
-from capsight.data.readers import (
-    cifar,
-    class_folders,
+from capsight.config.sections.data import DataConfig, SourceConfig, is_url
+from capsight.data.io.locations import Location
+from capsight.data.readers.captioned import (
     coco,
     flickr,
-    instances,
     karpathy,
     parquet,
-    sequence_files,
     sidecars,
     tables,
-    voc,
     webdataset,
 )
-from capsight.data.readers.coco_labels import with_labels
-from capsight.data.readers.recognizing import find_in_folder, format_of_file
+from capsight.data.readers.format_detection import find_in_folder, format_of_file
+from capsight.data.readers.labelled import cifar, class_folders, instances, sequence_files, voc
+from capsight.data.readers.labelled.coco_labels import with_labels
 from capsight.data.readers.request import Request
 from capsight.data.samples import Source
 from capsight.errors import CapsightError

@@ -7,9 +7,9 @@ from typing import Any, NotRequired
 
 from typing_extensions import TypedDict
 
-from capsight.data.access.groups import Groups
-from capsight.data.access.json_files import JsonFile
-from capsight.data.access.locations import Location
+from capsight.data.io.groups import Groups
+from capsight.data.io.json_files import JsonFile
+from capsight.data.io.locations import Location
 from capsight.data.readers.request import Request
 from capsight.data.samples import Problem, Sample
 from capsight.errors import CapsightError

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from capsight.config.sources import SourceConfig
-from capsight.data.access.groups import Groups
-from capsight.data.access.image_finder import ImageFinder
-from capsight.data.access.locations import Location
+from capsight.config.sections.data import SourceConfig
+from capsight.data.io.groups import Groups
+from capsight.data.io.image_finder import ImageFinder
+from capsight.data.io.locations import Location
 from capsight.data.samples import Problem, Record, Sample, Split
 from capsight.errors import CapsightError
 

@@ -6,18 +6,18 @@ from statistics import fmean
 
 from torch import Tensor
 
-from capsight.bundle import Bundle
-from capsight.config.tasks import DecodingConfig
+from capsight.config.sections.tasks import DecodingConfig
+from capsight.evaluation.caption_samples import Prediction, write_samples
+from capsight.evaluation.context import EvalContext, Part
 from capsight.evaluation.evaluator import Metrics
-from capsight.evaluation.samples import Prediction, write_samples
-from capsight.evaluation.scores.bootstrap import mean_with_interval
-from capsight.evaluation.scores.text import bleu, cider_d, rouge_l
-from capsight.evaluation.scores.words import scoring_words
-from capsight.evaluation.setting import Part, Setting
+from capsight.evaluation.metrics.bootstrap import mean_with_interval
+from capsight.evaluation.metrics.text import bleu, cider_d, rouge_l
+from capsight.evaluation.metrics.words import scoring_words
 from capsight.evaluation.tasks.loss import Loss, annotations
-from capsight.files import write_json
-from capsight.inference import write_captions
+from capsight.inference.bundle import Bundle
+from capsight.inference.model import write_captions
 from capsight.models.targets import Annotation, make_targets
+from capsight.utils.files import write_json
 
 _LABELS_SHOWN = 3
 
@@ -25,8 +25,8 @@ _LABELS_SHOWN = 3
 class Captions(Loss):
     """A model that writes no captions gets its loss, and its predictions in words."""
 
-    def __init__(self, part: Part, setting: Setting, decoding: DecodingConfig) -> None:
-        super().__init__(part, setting)
+    def __init__(self, part: Part, context: EvalContext, decoding: DecodingConfig) -> None:
+        super().__init__(part, context)
         self._decoding = decoding
 
     def unsuited(self, bundle: Bundle) -> str:

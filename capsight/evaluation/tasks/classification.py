@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from capsight.bundle import Bundle
 from capsight.evaluation.evaluator import Metrics
-from capsight.evaluation.scores.classes import Ids, best_five, class_metrics
+from capsight.evaluation.metrics.classes import Ids, best_five, class_metrics
 from capsight.evaluation.tasks.loss import Loss
-from capsight.models.backbones import pool
+from capsight.inference.bundle import Bundle
+from capsight.models.backbones.base import pool
 
 
 class Classification(Loss):

@@ -9,22 +9,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from capsight.bundle import Bundle
-from capsight.config.tasks import DetectionTask
+from capsight.config.sections.tasks import DetectionTask
 from capsight.data import masks
-from capsight.data.transforms import Preprocessing, stack_pixels
+from capsight.data.transforms.preprocessing import Preprocessing, stack_pixels
 from capsight.errors import CapsightError
+from capsight.evaluation.context import EvalContext, TaskData
 from capsight.evaluation.drawn_detections import draw_detections
 from capsight.evaluation.evaluator import Metrics, Step, Task
-from capsight.evaluation.scores import boxes
-from capsight.evaluation.scores.boxes import Detection, Scored
-from capsight.evaluation.setting import Setting, TaskData
+from capsight.evaluation.metrics import boxes
+from capsight.evaluation.metrics.boxes import Detection, Scored
 from capsight.evaluation.tasks.recipes import History, recipe, train_for_task
-from capsight.files import write_json
-from capsight.models.catalog import BLIND
+from capsight.inference.bundle import Bundle
+from capsight.models.backbones.catalog import BLIND
 from capsight.models.detector import Detector
-from capsight.training.region_batches import RegionBatches, normalize_each
+from capsight.training.loading.region_batches import RegionBatches, normalize_each
 from capsight.training.trainer import Job
+from capsight.utils.files import write_json
 
 _PICTURES, _IMAGES_LOOKED_AT = 8, 100
 _CLIP_NORM = 10.0
@@ -37,9 +37,9 @@ class Trained(NamedTuple):
 
 
 class Detecting(Task[Scored]):
-    def __init__(self, config: DetectionTask, setting: Setting) -> None:
-        data = TaskData(config, setting).require("objects")
-        self._config, self._setting, self._scored = config, setting, data.scored
+    def __init__(self, config: DetectionTask, context: EvalContext) -> None:
+        data = TaskData(config, context).require("objects")
+        self._config, self._context, self._scored = config, context, data.scored
         self._train = shards = data.fitted(limited=False).shards
         rows = range(min(len(shards), _IMAGES_LOOKED_AT))
         has_masks = any("mask" in i for row in rows for i in shards.objects(row)["instances"])
@@ -53,7 +53,7 @@ class Detecting(Task[Scored]):
         )
 
     def sub_model(self, bundle: Bundle) -> Trained:
-        config, setting = self._config, self._setting
+        config, context = self._config, self._context
         limits: dict[str, Any] = {}
         if self._train.format == "lvis":
             limits = {
@@ -75,14 +75,14 @@ class Detecting(Task[Scored]):
             training.model_copy(update={"cudnn_benchmark": False}),
             optimizer.model_copy(update={"clip_norm": _CLIP_NORM}),
         )
-        return Trained(detector, bundle.preprocessing, train_for_task(job, setting))
+        return Trained(detector, bundle.preprocessing, train_for_task(job, context))
 
     def steps(self, model: Trained) -> Iterator[Step[Scored]]:
         shards, rows = self._scored.shards, self._scored.rows
-        for row in (rows[place] for place in self._setting.rank.share(len(rows))):
+        for row in (rows[place] for place in self._context.world.share(len(rows))):
             image = shards.image(row)
             normalized = model.preprocessing.normalize(
-                stack_pixels([image]), self._setting.hardware.device
+                stack_pixels([image]), self._context.hardware.device
             )
             found = {name: v.cpu() for name, v in model.detector.detect(normalized[0]).items()}
             width, height = (shards.value(row, side) for side in ("width", "height"))

@@ -6,22 +6,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from capsight.bundle import Bundle
-from capsight.config.images import ImagesConfig
 from capsight.config.schema import ModelConfig
-from capsight.config.tasks import AugmentedLinearTask, KeepBestConfig, TunedTask
-from capsight.data.sampling import ExampleStream
+from capsight.config.sections.images import ImagesConfig
+from capsight.config.sections.tasks import AugmentedLinearTask, KeepBestConfig, TunedTask
+from capsight.data.sampler import ExampleStream
 from capsight.data.shards import Shards
+from capsight.evaluation.best_checkpoint import BestCheckpoint
+from capsight.evaluation.context import EvalContext, Part, TaskData
 from capsight.evaluation.evaluator import Evaluator, Metrics, Step, Task, by_full_name
-from capsight.evaluation.keeper import BestKeeper
-from capsight.evaluation.setting import Part, Setting, TaskData
 from capsight.evaluation.tasks.classification import Classification
 from capsight.evaluation.tasks.recipes import History, recipe, train_for_task
-from capsight.files import write_json
+from capsight.inference.bundle import Bundle
 from capsight.models.network import build_network
 from capsight.models.weights import distinct_weights, load_strictly
-from capsight.training.ranks import ALONE
-from capsight.training.trainer import Check, Job
+from capsight.training.distributed.world import SINGLE_PROCESS
+from capsight.training.trainer import Callback, Job
+from capsight.utils.files import write_json
 
 
 class Tuned(NamedTuple):
@@ -31,14 +31,14 @@ class Tuned(NamedTuple):
 
 
 class Finetuning(Task[Any]):
-    def __init__(self, config: TunedTask, setting: Setting) -> None:
-        self._config, self._setting = config, setting
-        self._data = TaskData(config, setting).require("classes")
-        self._scoring = Classification(self._data.scored, setting)
+    def __init__(self, config: TunedTask, context: EvalContext) -> None:
+        self._config, self._context = config, context
+        self._data = TaskData(config, context).require("classes")
+        self._scoring = Classification(self._data.scored, context)
 
     def sub_model(self, bundle: Bundle) -> Tuned:
-        config, setting, folder = self._config, self._setting, self._data.folder
-        images, tuned = Shards(folder, "train", setting.runtime.cache == "ram"), self._fresh(bundle)
+        config, context, folder = self._config, self._context, self._data.folder
+        images, tuned = Shards(folder, "train", context.runtime.cache == "ram"), self._fresh(bundle)
         view = ImagesConfig(
             resolution=tuned.preprocessing.size,
             resize_to=tuned.preprocessing.resize_to,
@@ -52,17 +52,19 @@ class Finetuning(Task[Any]):
         job = Job.of(tuned, ExampleStream(images, None, view, training), training, optimizer)
         validation = Part.of(folder, ["val"], config.step_limit)
         with tempfile.TemporaryDirectory() as scratch:
-            keeper = BestKeeper(Path(scratch), KeepBestConfig(metric="val/top1", better="higher"))
-            tasks = {"val": Classification(validation, replace(setting, rank=ALONE))}
-            evaluator = Evaluator(tasks, ALONE, keeper)
+            best_checkpoint = BestCheckpoint(
+                Path(scratch), KeepBestConfig(metric="val/top1", better="higher")
+            )
+            tasks = {"val": Classification(validation, replace(context, world=SINGLE_PROCESS))}
+            evaluator = Evaluator(tasks, SINGLE_PROCESS, best_checkpoint)
             # Where the validation split is the one reported, only the last weights are offered.
             count = config.checks if self._data.scored.split == "test" else 1
-            check = Check(
+            check = Callback(
                 -(-job.steps // count),
                 lambda step: by_full_name(evaluator.evaluate(tuned, step=step)),
             )
-            history = train_for_task(job, setting, [check])
-            return Tuned(keeper.load(), (keeper.best or {})["step"], history)
+            history = train_for_task(job, context, [check])
+            return Tuned(best_checkpoint.load(), (best_checkpoint.best or {})["step"], history)
 
     def _fresh(self, bundle: Bundle) -> Bundle:
         config, earlier = self._config, bundle.network.architecture

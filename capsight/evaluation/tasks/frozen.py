@@ -11,18 +11,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from capsight.bundle import Bundle
-from capsight.config.tasks import KnnTask, LowShotTask, ProbeTask, SvmTask, TransferTask
-from capsight.data.transforms import Preprocessing
+from capsight.config.sections.tasks import KnnTask, LowShotTask, ProbeTask, SvmTask, TransferTask
+from capsight.data.transforms.preprocessing import Preprocessing
 from capsight.errors import CapsightError
+from capsight.evaluation.context import EvalContext, Part, TaskData
 from capsight.evaluation.evaluator import Metrics, Step, Task
 from capsight.evaluation.features import Features, feature_steps, gathered
-from capsight.evaluation.scores import classifiers
-from capsight.evaluation.scores.bootstrap import Weights, mean_with_interval, with_interval
-from capsight.evaluation.scores.classes import best_five, class_metrics
-from capsight.evaluation.scores.classifiers import Labelled, choose
-from capsight.evaluation.setting import Part, Setting, TaskData
-from capsight.files import write_json
+from capsight.evaluation.metrics import classifiers
+from capsight.evaluation.metrics.bootstrap import Weights, mean_with_interval, with_interval
+from capsight.evaluation.metrics.classes import best_five, class_metrics
+from capsight.evaluation.metrics.classifiers import Labelled, choose
+from capsight.inference.bundle import Bundle
+from capsight.utils.files import write_json
 
 Config = TypeVar("Config", bound=TransferTask)
 
@@ -30,9 +30,9 @@ Config = TypeVar("Config", bound=TransferTask)
 class _Frozen(Task[Features], Generic[Config]):
     _KINDS: tuple[str, ...] = ("classes",)
 
-    def __init__(self, config: Config, setting: Setting) -> None:
-        data = TaskData(config, setting).require(*self._KINDS)
-        self._config, self._setting = config, setting
+    def __init__(self, config: Config, context: EvalContext) -> None:
+        data = TaskData(config, context).require(*self._KINDS)
+        self._config, self._context = config, context
         self._fitted, self._scored = data.fitted(), data.scored
         self._classes = self._scored.shards.classes
 
@@ -46,12 +46,12 @@ class _Frozen(Task[Features], Generic[Config]):
         for suffix, bundle in self._variants(model).items():
             for name, part in (("fitted", self._fitted), ("scored", self._scored)):
                 found = feature_steps(
-                    name + suffix, bundle, self._view(bundle), part, self._setting
+                    name + suffix, bundle, self._view(bundle), part, self._context
                 )
                 yield from map(Step, found)
 
     def reduce(self, model: Bundle, outputs: list[Features], folder: Path | None) -> Metrics:
-        features, metrics = gathered(outputs, self._setting), Metrics()
+        features, metrics = gathered(outputs, self._context), Metrics()
         if folder:
             sizes = {"train_images": len(self._fitted.rows), "test_images": len(self._scored.rows)}
             write_json(folder / "dataset.json", {"classes": self._classes, **sizes})
@@ -136,7 +136,7 @@ class Svm(_Frozen[SvmTask]):
 
     def _score(self, fitted: Tensor, scored: Tensor, folder: Path | None) -> Metrics:
         # Only here, since scikit-learn is slow to import.
-        from capsight.evaluation.scores.svm import average_precision, fit_one_class
+        from capsight.evaluation.metrics.svm import average_precision, fit_one_class
 
         train, queries = (normalize(features).cpu().numpy() for features in (fitted, scored))
         in_train, in_test = (self._presence(part) for part in (self._fitted, self._scored))

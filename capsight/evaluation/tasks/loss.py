@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from capsight.bundle import Bundle
 from capsight.data.shards import Shards
+from capsight.evaluation.context import EvalContext, Part
 from capsight.evaluation.evaluator import Step, Task
-from capsight.evaluation.setting import Part, Setting
+from capsight.inference.bundle import Bundle
 from capsight.models.targets import Annotation, make_targets
 
 
@@ -25,12 +25,12 @@ def annotations(bundle: Bundle, shards: Shards, row: int) -> list[Annotation]:
 
 
 class Loss(Task[Any]):
-    def __init__(self, part: Part, setting: Setting) -> None:
-        self._part, self._setting = part, setting
+    def __init__(self, part: Part, context: EvalContext) -> None:
+        self._part, self._context = part, context
 
     def steps(self, model: Bundle) -> Iterator[Step[Any]]:
-        network, part = model.network.place(self._setting.hardware.device), self._part
-        image_pass = self._setting.image_pass(model.preprocessing)
+        network, part = model.network.place(self._context.hardware.device), self._part
+        image_pass = self._context.image_pass(model.preprocessing)
         for rows, images in image_pass.batches(part.shards.image, part.rows, part.split):
             feature_map = network.backbone(images)
             notes = [annotations(model, part.shards, row) for row in rows]

@@ -3,15 +3,15 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from capsight.config.optimizer import LookaheadConfig, OptimizerConfig, ScheduleConfig
 from capsight.config.schema import TrainConfig
-from capsight.config.tasks import Trained
+from capsight.config.sections.optimizer import LookaheadConfig, OptimizerConfig, ScheduleConfig
+from capsight.config.sections.tasks import Trained
 from capsight.errors import CapsightError
-from capsight.evaluation.setting import Setting
+from capsight.evaluation.context import EvalContext
 from capsight.training.faults import TRAINING_MEMORY, DivergedError, OutOfMemoryError
-from capsight.training.loggers import Progress
-from capsight.training.schedules import total_steps
-from capsight.training.trainer import Check, Job, train
+from capsight.training.loggers import ProgressLogger
+from capsight.training.optim.schedules import total_steps
+from capsight.training.trainer import Callback, Job, train
 
 
 def recipe(task: Trained, images: int) -> tuple[TrainConfig, OptimizerConfig]:
@@ -50,12 +50,12 @@ class History:
         self.rows[-1] |= {k: v for k, v in metrics.items() if "second" not in k}
 
 
-def train_for_task(job: Job, setting: Setting, checks: Sequence[Check] = ()) -> History:
+def train_for_task(job: Job, context: EvalContext, callbacks: Sequence[Callback] = ()) -> History:
     """Its faults name the task's own settings, not those of pretraining."""
     history = History()
-    loggers = (Progress(job.steps, setting.report), history)
+    loggers = (ProgressLogger(job.steps, context.report), history)
     try:
-        train(job, setting.runtime, setting.hardware, loggers, checks)
+        train(job, context.runtime, context.hardware, loggers, callbacks)
     except DivergedError as error:
         raise CapsightError(f"{error.finding} Lower this task's lr.") from error
     except OutOfMemoryError as error:

@@ -6,11 +6,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from capsight.bundle import Bundle
+from capsight.evaluation.context import EvalContext, Part
 from capsight.evaluation.evaluator import Metrics, Step, Task
-from capsight.evaluation.scores.bootstrap import mean_with_interval
-from capsight.evaluation.setting import Part, Setting
+from capsight.evaluation.metrics.bootstrap import mean_with_interval
 from capsight.evaluation.tasks.loss import annotations
+from capsight.inference.bundle import Bundle
 from capsight.models.likelihood import log_likelihoods
 from capsight.models.targets import make_targets
 
@@ -20,15 +20,15 @@ _TIE = 1e-4
 
 
 class Retrieval(Task[Tensor]):
-    def __init__(self, part: Part, setting: Setting) -> None:
-        self._part, self._setting = part, setting
+    def __init__(self, part: Part, context: EvalContext) -> None:
+        self._part, self._context = part, context
 
     def unsuited(self, bundle: Bundle) -> str:
         writes = bundle.tokenizer and bundle.network.architecture.model.writes_captions
         return "" if writes else "it writes no captions"
 
     def steps(self, model: Bundle) -> Iterator[Step[Tensor]]:
-        part, device = self._part, self._setting.hardware.device
+        part, device = self._part, self._context.hardware.device
         network = model.network.place(device)
         notes = [note for row in part.rows for note in annotations(model, part.shards, row)]
         groups = [
@@ -37,7 +37,7 @@ class Retrieval(Task[Tensor]):
             )
             for start in range(0, len(notes), _CAPTIONS_AT_A_TIME)
         ]
-        image_pass = self._setting.image_pass(model.preprocessing)
+        image_pass = self._context.image_pass(model.preprocessing)
         for _, images in image_pass.batches(part.shards.image, part.rows, part.split):
             for feature_map in network.backbone(images):
                 yield Step(

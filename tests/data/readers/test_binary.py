@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from capsight.config.sources import SourceConfig
-from capsight.data.access import hadoop
-from capsight.data.access.locations import Location
-from capsight.data.checking import Rules, check
+from capsight.config.sections.data import SourceConfig
 from capsight.data.images import open_image
+from capsight.data.io import hadoop
+from capsight.data.io.locations import Location
+from capsight.data.prepare.rows import Rules, check
 from capsight.data.readers import open_source
 from capsight.data.samples import Sample
 from capsight.errors import CapsightError

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from capsight.data.access import json_files, locations
+from capsight.data.io import json_files, locations
 from capsight.data.shards import Shards
 from capsight.errors import CapsightError
 from support import captions_by_image, inspected, prepare_from, write_image

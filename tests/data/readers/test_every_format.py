@@ -7,7 +7,7 @@ import fsspec
 import pytest
 
 from capsight.cli.main import main
-from capsight.data.access import json_files, locations
+from capsight.data.io import json_files, locations
 from capsight.errors import CapsightError
 from support import SHARED, captions_by_image, inspected, serving_folder, write_image
 from writers import CAPTIONED, CAPTIONS

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from capsight.config.sources import SourceConfig
+from capsight.config.sections.data import SourceConfig
 from capsight.data.readers import open_source
 from capsight.data.shards import Shards
 from capsight.errors import CapsightError

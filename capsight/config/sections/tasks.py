@@ -1,0 +1,191 @@
+"""Evaluation tasks. Each default is the published protocol's, where there is one."""
+
+from typing import Annotated, Literal, Self, get_args
+
+from pydantic import Field, model_validator
+
+from capsight.config.base import Count, Name, Section, Seed, Text
+from capsight.config.sections.data import Place, SourceConfig
+from capsight.config.sections.images import Transform, check_transforms
+from capsight.config.sections.optimizer import Positive
+
+IMAGES_PER_STEP = 64
+"""In `step_limit`, whatever the batch size, so that the batch size cannot change a result."""
+Resolution = Annotated[int, Field(ge=16)]
+
+
+class DecodingConfig(Section):
+    name: Literal["beam_search", "nucleus_sampling"] = Field(
+        default="beam_search", description="or nucleus_sampling"
+    )
+    beam_size: Count = 5
+    nucleus_size: float = Field(default=0.9, gt=0, le=1)
+    seed: Seed = Field(default=0, description="of the sampling")
+    max_steps: Count | None = Field(default=None, description="null: the caption limit")
+    prompt: str = Field(default="", description="words that every caption begins with")
+
+
+class BaseTask(Section):
+    kind: str
+    data: Place
+    reading: SourceConfig | None = Field(default=None, description="keys as in the section data")
+    split: Literal["val", "test"] | None = Field(
+        default=None, description="null: val for captions, test for labels"
+    )
+    step_limit: Count | None = Field(
+        default=None, description=f"steps of {IMAGES_PER_STEP} images from each split"
+    )
+
+
+class CaptionsTask(BaseTask):
+    kind: Literal["captions"] = Field(
+        default="captions", description="loss, CIDEr-D, BLEU, ROUGE-L"
+    )
+    data: Place = "artifacts/prepared"
+    decoding: DecodingConfig = DecodingConfig()
+
+
+class RetrievalTask(BaseTask):
+    kind: Literal["retrieval"] = "retrieval"
+    data: Place = "artifacts/prepared"
+    step_limit: Count | None = Field(default=2, description="the cost grows with its square")
+
+
+class ClassificationTask(BaseTask):
+    kind: Literal["classification"] = Field(default="classification", description="by its own head")
+    data: Place = "artifacts/prepared"
+
+
+class TransferTask(BaseTask):
+    resolution: Resolution | None = Field(default=None, description="null: the model's own")
+    resize_to: Count | None = Field(default=None, description="the shorter side, before the crop")
+
+
+class ProbeTask(TransferTask):
+    kind: Literal["linear_probe"] = "linear_probe"
+    l2_grid: tuple[Positive, ...] = Field(
+        default=(0.1, 0.01, 1e-3, 1e-4, 1e-5, 1e-6),
+        min_length=1,
+        description="chosen on a fifth of train",
+    )
+    rates: tuple[Positive, ...] = Field(default=(), description="if any: SGD, on this grid instead")
+    epochs: Count = Field(default=30, description="of SGD")
+    untrained: bool = Field(default=True, description="also probe the backbone untrained")
+
+
+class KnnTask(TransferTask):
+    kind: Literal["knn"] = "knn"
+    neighbours: tuple[Count, ...] = Field(default=(1, 5, 10, 20, 100), min_length=1)
+    temperature: Positive = 0.07
+
+
+class LowShotTask(TransferTask):
+    kind: Literal["low_shot"] = "low_shot"
+    shots: tuple[Count, ...] = Field(default=(1, 2, 4, 8, 16), min_length=1)
+    draws: Count = 5
+    l2: Positive = 0.1
+    seed: Seed = 0
+
+
+class SvmTask(TransferTask):
+    kind: Literal["svm"] = Field(default="svm", description="the VOC07 protocol")
+    resolution: Resolution | None = 224
+    resize_to: Count | None = Field(default=None, description="null: 8/7 of the resolution")
+    costs: tuple[Positive, ...] = Field(default=(0.01, 0.1, 1.0, 10.0), min_length=1)
+
+
+class Trained(Section):
+    """What a task that trains is trained with."""
+
+    optimizer: Literal["sgd", "adamw"] = "sgd"
+    lr: Positive
+    weight_decay: float = Field(default=1e-4, ge=0)
+    epochs: Positive = 100.0
+    batch_size: int = Field(default=256, ge=2)
+    micro_batch_size: int = Field(default=32, ge=2)
+    warmup_steps: int = Field(default=0, ge=0)
+    drops: tuple[Annotated[float, Field(gt=0, lt=1)], ...] = Field(
+        default=(), description="shares of the run at which the rate is divided by 10; none: cosine"
+    )
+    seed: Seed = 0
+
+
+class TunedTask(Trained, TransferTask):
+    train_transforms: tuple[Transform, ...] = ("random_resized_crop", "horizontal_flip")
+    min_crop_area: float = Field(default=0.08, gt=0, le=1)
+    checks: Count = Field(default=10, description="on the validation split; the best is tested")
+
+    @model_validator(mode="after")
+    def _gives_squares(self) -> Self:
+        check_transforms("train_transforms", self.train_transforms)
+        return self
+
+
+class AugmentedLinearTask(TunedTask):
+    kind: Literal["augmented_linear"] = "augmented_linear"
+    lr: Positive = 0.3
+    weight_decay: float = Field(default=0.0, ge=0)
+
+
+class FinetuneTask(TunedTask):
+    kind: Literal["finetune"] = "finetune"
+    lr: Positive = 0.025
+    drops: tuple[Annotated[float, Field(gt=0, lt=1)], ...] = (0.7, 0.9)
+
+
+class DetectionTask(Trained, BaseTask):
+    kind: Literal["detection"] = "detection"
+    detector: Literal["auto", "faster_rcnn", "mask_rcnn"] = Field(
+        default="auto", description="auto: mask_rcnn if the data has masks"
+    )
+    lr: Positive = 0.02
+    epochs: Positive = 12.0
+    batch_size: int = Field(default=16, ge=1)
+    micro_batch_size: int = Field(default=2, ge=1)
+    warmup_steps: int = Field(default=500, ge=0)
+    drops: tuple[Annotated[float, Field(gt=0, lt=1)], ...] = (0.67, 0.89)
+    shorter_side: Resolution = 800
+    longest_side: Resolution = 1333
+    channels: Annotated[int, Field(ge=8)] = Field(default=256, description="of the FPN and heads")
+    regions: Annotated[int, Field(ge=4)] = Field(default=512, description="trained on, per image")
+    freeze_norm: bool = Field(default=True, description="keep batch norm's statistics")
+
+
+_AnyTask = (
+    CaptionsTask
+    | RetrievalTask
+    | ClassificationTask
+    | ProbeTask
+    | KnnTask
+    | LowShotTask
+    | SvmTask
+    | AugmentedLinearTask
+    | FinetuneTask
+    | DetectionTask
+)
+Task = Annotated[_AnyTask, Field(discriminator="kind")]
+KINDS: list[str] = [task.model_fields["kind"].default for task in get_args(_AnyTask)]
+
+
+class KeepBestConfig(Section):
+    metric: Text = Field(description="such as val/loss, or check/TASK/top1")
+    better: Literal["higher", "lower"]
+
+
+class ChecksConfig(Section):
+    every: Count = Field(default=2000, description="steps")
+    tasks: dict[Name, Task] = Field(default={}, description="as in evaluate; scored on val")
+    keep_best: KeepBestConfig | None = Field(
+        default=None, description="{metric, better}; null keeps the last weights"
+    )
+
+    @model_validator(mode="after")
+    def _no_test_split(self) -> Self:
+        for name, task in self.tasks.items():
+            if task.split == "test":
+                raise ValueError(f"{name} would choose weights on a test split. Remove its split")
+        if self.keep_best:
+            prefixes = ("val/", *(f"check/{name}/" for name in self.tasks))
+            if not self.keep_best.metric.startswith(prefixes):
+                raise ValueError(f"keep_best.metric must begin with {' or '.join(prefixes)}")
+        return self

@@ -1,0 +1,1 @@
+"""Files, archives and tables, on this machine or behind a URL."""

@@ -1,0 +1,260 @@
+"""A file or folder, on this machine or behind an fsspec URL."""
+
+import fnmatch
+import gzip
+import os
+import posixpath
+import re
+import shutil
+import stat
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from typing import IO, Any, cast
+from urllib.parse import quote, unquote
+
+from braceexpand import braceexpand
+
+from capsight.config.sections.data import is_url
+from capsight.errors import MAY_PASS, CapsightError
+from capsight.utils.limits import MAX_FILES_IN_A_PATTERN, MAX_RECORD_BYTES, TOO_LARGE
+
+_LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__", "$recycle.bin"}
+_VERSION_FIELDS = ("size", "ETag", "etag", "Last-Modified", "LastModified", "mtime", "updated")
+_PIECE = 2**20
+_OFFLINE = "its server cannot be reached"
+
+
+class UnreadableFileError(CapsightError):
+    def __init__(self, name: str, cause: str) -> None:
+        super().__init__(name, cause)
+        self.name, self.cause = name, cause
+
+    def __str__(self) -> str:
+        remedy = MAY_PASS if self.cause == _OFFLINE else "Check the path, or fetch the file again."
+        return f"{self.name}: {self.cause}. {remedy}"
+
+
+def is_litter(name: str) -> bool:
+    """What file managers, editors and notebooks leave in folders."""
+    return any(part.startswith((".", "~$")) or part.lower() in _LITTER for part in name.split("/"))
+
+
+@dataclass(frozen=True, slots=True)
+class Location:
+    path: str
+    fs: Any = None
+    """An fsspec file system. Local files go without, which is several times faster."""
+
+    @classmethod
+    def of(cls, text: str | os.PathLike[str]) -> "Location":
+        text = os.fspath(text)
+        if not is_url(text):
+            return cls(os.path.normpath(os.path.expanduser(text)))
+        import fsspec
+
+        try:
+            fs, path = fsspec.url_to_fs(text)
+        except (ImportError, ValueError, OSError) as error:
+            raise CapsightError(
+                f"{text}: this URL cannot be opened ({error}). Check it, and install the fsspec "
+                "package for its protocol, such as s3fs or gcsfs."
+            ) from error
+        return cls(path) if "file" in fs.protocol else cls(path.rstrip("/"), fs)
+
+    def __str__(self) -> str:
+        # A signed URL's query is a credential.
+        return self.fs.unstrip_protocol(self._plain) if self.fs else self.path
+
+    def __truediv__(self, name: str) -> "Location":
+        if self._is_http:
+            scheme, _, rest = self._plain.partition("://")
+            return Location(f"{scheme}://{posixpath.normpath(f'{rest}/{quote(name)}')}", self.fs)
+        paths = posixpath if self.fs else os.path
+        return Location(paths.normpath(paths.join(self.path, name)), self.fs)
+
+    def within(self, pattern: str) -> "Location":
+        """Unlike `/`, this leaves braces and stars as they are."""
+        return Location(f"{self.path}/{pattern}", self.fs)
+
+    @property
+    def _is_http(self) -> bool:
+        return self.fs is not None and self.path.startswith(("http://", "https://"))
+
+    @property
+    def _plain(self) -> str:
+        return self.path.partition("?")[0] if self._is_http else self.path
+
+    @property
+    def name(self) -> str:
+        name = os.path.basename(self._plain)
+        return unquote(name) if self._is_http else name
+
+    @property
+    def stem(self) -> str:
+        return os.path.splitext(self.name.removesuffix(".gz"))[0]
+
+    @property
+    def suffix(self) -> str:
+        """In lower case, and looking through `.gz`."""
+        return os.path.splitext(self.name.lower().removesuffix(".gz"))[1]
+
+    @property
+    def parent(self) -> "Location":
+        if self.fs is None:
+            return self / ".."
+        is_host = self._is_http and self._plain.count("/") == 2
+        return self if is_host else Location(posixpath.dirname(self._plain), self.fs)
+
+    def is_dir(self) -> bool:
+        if self.fs is None:
+            return os.path.isdir(self.path)
+        if self._is_http and self.suffix and self.parent != self:
+            return False  # fsspec would download the whole file, to look for links in it.
+        with self._explained():
+            return self.fs.isdir(self.path + "/" * self._is_http)
+
+    def is_file(self) -> bool:
+        if self.fs is None:
+            return os.path.isfile(self.path)
+        with self._explained():
+            return self.fs.isfile(self.path) and not (self._is_http and self.is_dir())
+
+    def stamp(self) -> str:
+        """Changes when the file does, and costs no read."""
+        try:
+            with self._explained():
+                if self.fs is None:
+                    status = os.stat(self.path)
+                    return f"{status.st_size} {status.st_mtime_ns}"
+                facts = self.fs.info(self.path)
+                return " ".join(str(facts[key]) for key in _VERSION_FIELDS if key in facts)
+        except UnreadableFileError as error:
+            return error.cause
+
+    def listing(self) -> tuple[list[str], list[str]]:
+        """The names of its folders and of its files: sorted, and without litter."""
+        folders: list[str] = []
+        files: list[str] = []
+        if self.is_dir():
+            with self._explained():
+                for name, is_folder in self._entries():
+                    if not is_litter(name):
+                        (folders if is_folder else files).append(name)
+        return sorted(folders), sorted(files)
+
+    def _entries(self) -> Iterator[tuple[str, bool]]:
+        if self.fs is None:
+            with os.scandir(self.path) as entries:
+                yield from ((entry.name, entry.is_dir()) for entry in entries)
+            return
+        for entry in self.fs.ls(self.path + "/" * self._is_http, detail=True):
+            child = Location(entry["name"].rstrip("/"), self.fs)
+            if child.parent == self and child != self and child.path == child._plain:
+                yield child.name, entry["type"] == "directory"
+
+    def folders(self) -> list["Location"]:
+        return [self / name for name in self.listing()[0]]
+
+    def files(self, *patterns: str) -> list["Location"]:
+        """Those directly inside whose names match, in any case."""
+        wanted = re.compile("|".join(map(fnmatch.translate, patterns)), re.IGNORECASE)
+        return [self / name for name in self.listing()[1] if wanted.match(name)]
+
+    def walk(self, _above: tuple[str, ...] = ()) -> Iterator[tuple[str, list[str]]]:
+        """Each folder from this one down, as a prefix such as `a/b/`, with its files' names."""
+        real = self.path if self.fs else os.path.realpath(self.path)
+        if real in _above:
+            return  # A link to a folder that holds it.
+        folders, files = self.listing()
+        yield "", files
+        for folder in folders:
+            for prefix, names in (self / folder).walk((*_above, real)):
+                yield f"{folder}/{prefix}", names
+
+    def expand(self) -> list["Location"]:
+        """The files that a name with brace ranges or `*` stands for."""
+        try:
+            paths = list(islice(braceexpand(self.path, escape=False), MAX_FILES_IN_A_PATTERN + 1))
+        except ValueError as error:
+            raise CapsightError(f"{self}: a brace is not closed. Correct the pattern.") from error
+        if len(paths) > MAX_FILES_IN_A_PATTERN:
+            raise CapsightError(
+                f"{self}: over the limit of {MAX_FILES_IN_A_PATTERN:,} files. Narrow the pattern."
+            )
+        found = []
+        for file in (Location(path, self.fs) for path in paths):
+            matches = file.parent.files(file.name) if "*" in file.name else [file]
+            if not matches or not matches[0].is_file():
+                raise CapsightError(f"{file} does not exist. Check the path.")
+            found += matches
+        return found
+
+    @contextmanager
+    def open(self, *, seekable: bool = False) -> Iterator[IO[bytes]]:
+        """A `.gz` file is unpacked as it is read."""
+        with self._explained(), self._open(seekable) as file:
+            is_packed = self.name.lower().endswith(".gz")
+            yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if is_packed else file
+
+    def _open(self, seekable: bool) -> IO[bytes]:
+        if self.fs is None:
+            if not stat.S_ISREG(os.stat(self.path).st_mode):
+                # Opening a pipe would wait for ever.
+                raise UnreadableFileError(self.path, "it is not a plain file")
+            return open(self.path, "rb")
+        if not self._is_http:
+            return self.fs.open(self.path, "rb")
+        # One plain request, since many servers cannot serve ranges.
+        stream = self.fs.open(self.path, "rb", block_size=0)
+        if not seekable:
+            return stream
+        copy = tempfile.TemporaryFile()  # noqa: SIM115
+        with stream:
+            shutil.copyfileobj(stream, copy)
+        copy.seek(0)
+        return copy
+
+    def pieces(self) -> Iterator[bytes]:
+        with self.open() as file:
+            while piece := read_up_to(file, _PIECE):
+                yield piece
+
+    def read(self) -> bytes:
+        """One record's worth."""
+        content = bytearray()
+        for piece in self.pieces():
+            content += piece
+            if len(content) > MAX_RECORD_BYTES:
+                raise UnreadableFileError(str(self), TOO_LARGE)
+        return bytes(content)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except CapsightError:
+            raise
+        except FileNotFoundError as error:
+            # fsspec reports a refused connection as a missing file.
+            offline = isinstance(error.__cause__, OSError) and self.fs is not None
+            cause = _OFFLINE if offline else "it does not exist"
+            raise UnreadableFileError(str(self), cause) from error
+        except Exception as error:
+            # Each remote file system has exceptions of its own.
+            if self.fs is None and not isinstance(error, OSError | EOFError | zlib.error):
+                raise
+            cause = getattr(error, "strerror", None) or str(error).partition("?")[0]
+            raise UnreadableFileError(str(self), cause or type(error).__name__) from error
+
+
+def read_up_to(file: IO[bytes], count: int) -> bytes:
+    """Fewer bytes only at the end, whereas a network stream gives whatever has arrived."""
+    pieces = []
+    while count and (piece := file.read(min(count, _PIECE))):
+        pieces.append(piece)
+        count -= len(piece)
+    return b"".join(pieces)

@@ -1,0 +1,55 @@
+"""Turns what a user calls a dataset into places that DVC can hash."""
+
+import os
+import posixpath
+from itertools import takewhile
+from typing import TypeVar
+
+from capsight.config.sections.data import SourceConfig
+from capsight.data.io.locations import Location
+from capsight.data.readers import is_pattern
+from capsight.data.samples import Sample, Source
+
+Options = TypeVar("Options", bound=SourceConfig)
+
+
+def hashable(path: str, config: Options, source: Source) -> tuple[str, Options]:
+    """`path` as one folder or file, and `images` set if they lie outside it."""
+    files = config.files
+    if is_pattern(path):
+        parts = path.split("/")
+        plain = len(list(takewhile(lambda part: not set(part) & set("{*"), parts)))
+        path, files = "/".join(parts[:plain]), "/".join(parts[plain:])
+    elif not files and len(source.files) > 1 and not Location.of(path).is_dir():
+        # Its neighbours are read too, such as Flickr's lists of splits.
+        path, _, files = path.rpartition("/")
+    images = config.images or (None if source.holds_images else _image_folder(source, path))
+    return path, config.model_copy(update={"files": files, "images": images})
+
+
+def _image_folder(source: Source, path: str) -> str | None:
+    place, common = Location.of(path), None
+    for record in source.records():
+        image = record.image if isinstance(record, Sample) else None
+        if not isinstance(image, Location) or image.fs != place.fs:
+            continue
+        if common is None or not _holds(common, image):
+            if not image.fs and not image.is_file():
+                continue
+            common = common or image.parent
+            while not _holds(common, image) and common != common.parent:
+                common = common.parent
+    if common is None or _holds(place, common):
+        return None
+    # Up to the folder that lies beside the captions, which later images may join.
+    for base in (place.parent, place.parent.parent):
+        if _holds(base, common):
+            while base not in (common, common.parent):
+                common = common.parent
+            break
+    return str(common)
+
+
+def _holds(folder: Location, other: Location) -> bool:
+    separator = posixpath.sep if folder.fs else os.sep
+    return (other.path + separator).startswith(folder.path.rstrip(separator) + separator)

@@ -1,0 +1,35 @@
+"""Karpathy's split files: `images`, each with its file, split and sentences."""
+
+from collections.abc import Iterator
+from typing import Any, NotRequired
+
+from typing_extensions import TypedDict
+
+from capsight.data.io.columns import as_captions
+from capsight.data.io.json_files import JsonFile
+from capsight.data.readers.request import ByImage, Request, split_in_cell
+from capsight.data.samples import Sample, Source
+
+
+class _Image(TypedDict):
+    filename: str
+    filepath: NotRequired[str]
+    split: NotRequired[str]
+    cocoid: NotRequired[int]
+    sentences: list[Any]
+
+
+def read(request: Request) -> Source:
+    def rows() -> Iterator[Sample]:
+        for file in request.files:
+            finder, default = request.finder(file), request.split_of(file)
+            images = JsonFile(file, request.config.encoding).checked("images", _Image)
+            for index, image in enumerate(images):
+                name = "/".join(filter(None, [image.get("filepath"), image["filename"]]))
+                origin, captions = f"{file}, images.{index}", as_captions(image["sentences"])
+                split = split_in_cell(image.get("split", ""), default, origin)
+                found = finder.find(name)
+                yield Sample(name, found, origin, split, tuple(captions), id=image.get("cocoid"))
+
+    images = ByImage(rows())
+    return Source("karpathy", images, images.splits, request.files)

@@ -1,0 +1,1 @@
+"""Caption normalisation and tokenization."""

@@ -1,0 +1,84 @@
+"""Named image transforms. Workers give uint8; the device makes floats of them."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn.functional import interpolate
+from torchvision.transforms import functional
+
+from capsight.config.base import Section
+from capsight.config.sections.images import EvalTransform
+
+_FILTER = Image.Resampling.BILINEAR
+
+
+class PerPixel(Section):
+    """Of the training images on a scale of 0 to 1, each flattened from (3, side, side)."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+class Preprocessing(Section):
+    """How a trained model expects its images. Stored with the weights."""
+
+    size: int
+    transforms: tuple[EvalTransform, ...]
+    mean: tuple[float, float, float]
+    std: tuple[float, float, float]
+    resize_to: int | None = None
+    bgr: bool = False
+    """Channels are reversed first, and `mean` and `std` are in that order."""
+    per_pixel: PerPixel | None = None
+    """In place of `mean` and `std`."""
+
+    def at(self, size: int | None, resize_to: int | None) -> "Preprocessing":
+        """The same pixel values, in another view."""
+        if not (size or resize_to):
+            return self
+        cropped = ("smallest_resize", "center_crop", *({"normalize"} & set(self.transforms)))
+        view = {"size": size or self.size, "resize_to": resize_to, "transforms": cropped}
+        return self.model_copy(update=view)
+
+    def resize(self, image: Image.Image) -> Image.Image:
+        for name in self.transforms:
+            image = fixed_transform(name, image, self.size, self.resize_to)
+        return image
+
+    def normalize(self, pixels: Tensor, device: torch.device) -> Tensor:
+        """From uint8 (images, height, width, 3) to channels-last floats on the device."""
+        pixels = pixels.to(device, non_blocking=True)
+        images = (pixels.flip(3) if self.bgr else pixels).permute(0, 3, 1, 2).float()
+        if "normalize" not in self.transforms:
+            return images.div_(255)
+        statistics = torch.tensor([self.mean, self.std])[:, :, None, None]
+        if self.per_pixel:
+            side = math.isqrt(len(self.per_pixel.mean) // 3)
+            statistics = torch.tensor([self.per_pixel.mean, self.per_pixel.std])
+            statistics = interpolate(statistics.view(2, 3, side, side), images.shape[2:])
+        mean, std = (255 * statistics).to(device, non_blocking=True)
+        # Whole rows of them: over an innermost axis of three, a CPU cannot vectorise.
+        rows = (3, mean.shape[1], images.shape[3])
+        mean, std = (own.expand(rows).permute(1, 2, 0).contiguous() for own in (mean, std))
+        images.permute(0, 2, 3, 1).sub_(mean).div_(std)
+        return images
+
+
+def stack_pixels(images: Sequence[Image.Image]) -> Tensor:
+    return torch.from_numpy(np.stack([np.asarray(image) for image in images]))
+
+
+def fixed_transform(
+    name: EvalTransform, image: Image.Image, size: int, resize_to: int | None
+) -> Image.Image:
+    if name == "smallest_resize":
+        return functional.resize(image, resize_to or size)
+    if name == "center_crop":
+        return functional.center_crop(image, size)
+    if name == "global_resize":
+        return image.resize((size, size), _FILTER)
+    return image  # `normalize` happens on the device.

@@ -1,0 +1,1 @@
+"""Metrics, and classifiers on frozen features: plain functions of arrays and words."""

@@ -1,1 +1,0 @@
-"""Metrics and the classifiers on frozen features: plain functions of arrays and words."""

@@ -1,0 +1,1 @@
+"""Bundles, and the loaded model. Imports no training code."""

@@ -1,0 +1,139 @@
+"""Writes a bundle for torchvision or timm, Detectron2, the original VirTex, or ONNX."""
+
+import io
+import logging
+import pickle
+import re
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from capsight.config.documents import dump_yaml
+from capsight.config.loading import config_from_presets
+from capsight.config.original import to_original_document
+from capsight.errors import CapsightError
+from capsight.inference.bundle import Bundle
+from capsight.inference.convert.checkpoint_files import State
+from capsight.inference.convert.original_names import to_original
+from capsight.models.backbones.base import library_module
+from capsight.models.backbones.catalog import OWN_BACKBONES, is_timm
+from capsight.utils.files import write_atomically
+
+Files = dict[Path, bytes]
+_RESNET_PART = r"(conv\d|bn\d|downsample\.[01])\.\w+"
+_RESNET_KEY = re.compile(rf"(layer[1-4]\.\d+\.)?{_RESNET_PART}")
+
+
+def export(bundle: Bundle, format_name: str, path: Path) -> list[Path]:
+    if path.is_dir():
+        raise CapsightError(f"{path} is a folder. Give --out the name of a file.")
+    writer = {"torchvision": _library, "detectron2": _detectron2, "virtex": _virtex, "onnx": _onnx}
+    files = writer[format_name](bundle, path)
+    for file, content in files.items():
+        write_atomically(file, content)
+    return list(files)
+
+
+def _backbone_name(bundle: Bundle) -> str:
+    return bundle.network.architecture.model.backbone.name
+
+
+def _refuse(bundle: Bundle, consumer: str) -> CapsightError:
+    return CapsightError(f"{consumer} cannot build {_backbone_name(bundle)}. Use --format onnx.")
+
+
+def _backbone_state(bundle: Bundle) -> State:
+    state = library_module(bundle.network.backbone).state_dict()
+    # In place, to keep the modules' versions, which ride on this very dict.
+    state.update({name: tensor.contiguous() for name, tensor in state.items()})
+    return state
+
+
+def _saved(content: Any) -> bytes:
+    file = io.BytesIO()
+    torch.save(content, file)
+    return file.getvalue()
+
+
+def _library(bundle: Bundle, path: Path) -> Files:
+    if _backbone_name(bundle) in OWN_BACKBONES:
+        raise _refuse(bundle, "torchvision")
+    return {path: _saved(_backbone_state(bundle))}
+
+
+def detectron2_name(name: str) -> str:
+    name = re.sub(r"\bbn(\d)\.", r"conv\1.norm.", name)
+    name = name.replace("downsample.0.", "shortcut.").replace("downsample.1.", "shortcut.norm.")
+    stage = re.match(r"layer(\d)", name)
+    return f"res{int(stage[1]) + 1}{name[stage.end() :]}" if stage else f"stem.{name}"
+
+
+def _detectron2(bundle: Bundle, path: Path) -> Files:
+    state = _backbone_state(bundle)
+    if _backbone_name(bundle) in OWN_BACKBONES or not all(map(_RESNET_KEY.fullmatch, state)):
+        raise _refuse(bundle, "Detectron2")
+    renamed = {detectron2_name(name): tensor for name, tensor in state.items()}
+    header = {"__author__": "capsight", "matching_heuristics": True}
+    # Detectron2 picks its reader by the extension.
+    if path.suffix == ".pkl":
+        return {path: pickle.dumps({"model": {k: v.numpy() for k, v in renamed.items()}, **header})}
+    return {path: _saved({"model": renamed, **header})}
+
+
+def _virtex(bundle: Bundle, path: Path) -> Files:
+    """With the config and the tokenizer, which the original keeps in files of their own."""
+    name, network = _backbone_name(bundle), bundle.network
+    if name in OWN_BACKBONES or is_timm(name) or not hasattr(network.backbone, "layer4"):
+        raise _refuse(bundle, "The original VirTex")
+    if network.textual is None or network.architecture.model.objective == "classification":
+        raise CapsightError(
+            "This model is a backbone alone, or has a head that the original lacks. "
+            "Use --format torchvision."
+        )
+    architecture = network.architecture
+    settings = {
+        "model": architecture.model.model_dump(mode="json"),
+        "model.backbone.pretrained": False,
+        "data.labels": architecture.model.uses_labels,
+        "tokenize.max_length": architecture.max_length,
+        "images.resolution": architecture.image_size,
+    }
+    document = to_original_document(config_from_presets([], settings), network.feature_size)
+    document["DATA"]["VOCAB_SIZE"] = architecture.vocabulary_size
+    document["DATA"]["IMAGE_TRANSFORM_VAL"] = list(bundle.preprocessing.transforms)
+    files = {path: _saved({"model": to_original(network)})}
+    if bundle.tokenizer:
+        tokenizer = path.with_name(f"{path.name}.tokenizer.model")
+        document["DATA"]["TOKENIZER_MODEL"] = str(tokenizer)
+        files[tokenizer] = bundle.tokenizer.model_file
+    return files | {path.with_name(f"{path.name}.yaml"): dump_yaml(document).encode()}
+
+
+def _onnx(bundle: Bundle, path: Path) -> Files:
+    if not (find_spec("onnx") and find_spec("onnxscript")):
+        raise CapsightError("ONNX export needs two packages. Run `pip install onnx onnxscript`.")
+    size = bundle.preprocessing.size
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            program = torch.onnx.export(
+                bundle.network.backbone.eval(),
+                (torch.zeros(2, 3, size, size),),
+                input_names=["images"],
+                output_names=["feature_map"],
+                dynamic_shapes=({0: torch.export.Dim("batch")},),
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        raise CapsightError(
+            f"torch cannot export {_backbone_name(bundle)} to ONNX ({cause}). "
+            "Use --format torchvision."
+        ) from error
+    assert program is not None
+    program.model.metadata_props["preprocessing"] = bundle.preprocessing.model_dump_json()
+    return {path: program.model_proto.SerializeToString()}

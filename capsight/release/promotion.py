@@ -1,0 +1,226 @@
+"""Moves the alias `champion`: forwards through the gates, or back."""
+
+import getpass
+import json
+import math
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+from mlflow import MlflowClient
+from mlflow.entities.model_registry import ModelVersion
+from mlflow.exceptions import MlflowException
+
+from capsight.config.schema import Config
+from capsight.config.sections.tasks import Task
+from capsight.errors import CapsightError, suggestion
+from capsight.evaluation.context import EvalContext
+from capsight.evaluation.evaluator import Evaluator
+from capsight.evaluation.factory import build_task
+from capsight.evaluation.signature import signature
+from capsight.inference.bundle import Bundle
+from capsight.inference.golden_outputs import agrees, golden_outputs
+from capsight.release.gates import Scores, Verdict, judge
+from capsight.tracking.registry import (
+    CHAMPION,
+    GOLDEN_OUTPUTS_TAG,
+    SIGNATURE_TAG,
+    address_of,
+    fetched_bundle,
+    find_version,
+)
+
+_HISTORY_TAG, _AUDIT = "earlier_champions", "audit."
+_LONGEST_TAG, _LONGEST_HISTORY = 5000, 400
+
+
+def promote(
+    client: MlflowClient,
+    address: str,
+    config: Config,
+    context: EvalContext,
+    dry_run: bool = False,
+    forced_because: str | None = None,
+) -> dict[str, Any]:
+    """Force overrules the metrics, but never promotes an artifact that does not work."""
+    if forced_because is not None and not forced_because.strip():
+        raise CapsightError("A forced promotion needs a reason. Say why, for the audit trail.")
+    version = find_version(client, address)
+    champion = _champion(client, version.name)
+    outcome: dict[str, Any] = {
+        "model": address_of(version),
+        "previous": champion and address_of(champion),
+        "run_id": version.run_id,
+        "experiment_id": version.run_id and client.get_run(version.run_id).info.experiment_id,
+    }
+    if champion and str(champion.version) == str(version.version):
+        return outcome | {"decision": "champion already", "gates": []}
+
+    tasks = _gated_tasks(config)
+    bundle, artifact = _open_checked(client, version)
+    verdicts = [artifact]
+    if bundle:
+        verdicts += _judged(client, version, bundle, champion, tasks, config, context)
+    passed = all(verdict.passed for verdict in verdicts)
+    decision = "promoted" if passed else "forced" if forced_because and bundle else "refused"
+    outcome |= {"gates": [verdict._asdict() for verdict in verdicts]}
+    if dry_run:
+        return outcome | {"decision": f"would be {decision}"}
+
+    if decision != "refused":
+        # Evaluation can take hours, in which somebody else may have promoted.
+        now = _champion(client, version.name)
+        if (now and address_of(now)) != outcome["previous"]:
+            raise CapsightError(
+                "The champion changed while this model was judged. Promote it again."
+            )
+        history = _history(client, version.name) + ([str(champion.version)] if champion else [])
+        _crown(client, version, history)
+        if champion:
+            _audit(client, champion, "replaced", by=address_of(version))
+    _audit(
+        client,
+        version,
+        decision,
+        reason=forced_because,
+        previous=outcome["previous"],
+        gates=verdicts,
+    )
+    return outcome | {"decision": decision}
+
+
+def rollback(client: MlflowClient, name: str, reason: str | None = None) -> dict[str, Any]:
+    """To the champion before this one. Called again, it goes further back."""
+    champion = find_version(client, f"models:/{name}@{CHAMPION}")
+    history = _history(client, name)
+    while history and history[-1] == str(champion.version):
+        history.pop()
+    if not history:
+        raise CapsightError(
+            f"{address_of(champion)} is the first champion, so none is to go back to."
+        )
+    earlier = find_version(client, f"models:/{name}/{history.pop()}")
+    if not (artifact := _open_checked(client, earlier)[1]).passed:
+        raise CapsightError(
+            f"{address_of(earlier)} cannot be the champion again: {artifact.finding}"
+        )
+    _crown(client, earlier, history)
+    _audit(client, champion, "rolled back", reason=reason, to=address_of(earlier))
+    _audit(client, earlier, "restored", reason=reason, previous=address_of(champion))
+    return {"model": address_of(earlier), "previous": address_of(champion), "decision": "restored"}
+
+
+def audit_trail(version: ModelVersion) -> list[dict[str, Any]]:
+    return [json.loads(version.tags[key]) for key in sorted(version.tags) if key.startswith(_AUDIT)]
+
+
+def _champion(client: MlflowClient, name: str) -> ModelVersion | None:
+    number = client.get_registered_model(name).aliases.get(CHAMPION)
+    return client.get_model_version(name, str(number)) if number else None
+
+
+def _history(client: MlflowClient, name: str) -> list[str]:
+    return json.loads(client.get_registered_model(name).tags.get(_HISTORY_TAG, "[]"))
+
+
+def _crown(client: MlflowClient, version: ModelVersion, history: list[str]) -> None:
+    client.set_registered_model_alias(version.name, CHAMPION, version.version)
+    client.set_registered_model_tag(
+        version.name, _HISTORY_TAG, json.dumps(history[-_LONGEST_HISTORY:])
+    )
+
+
+def _audit(client: MlflowClient, version: ModelVersion, action: str, **details: Any) -> None:
+    when = datetime.now(UTC).strftime("%Y-%m-%dT%H-%M-%S.%fZ")
+    entry = {"time": when, "user": _user(), "action": action}
+    entry |= {
+        key: value[:500] if isinstance(value, str) else value
+        for key, value in details.items()
+        if value
+    }
+    if len(json.dumps(entry)) > _LONGEST_TAG:
+        failed = sum(not verdict.passed for verdict in details["gates"])
+        entry["gates"] = f"{failed} of {len(details['gates'])} failed"
+    client.set_model_version_tag(version.name, version.version, _AUDIT + when, json.dumps(entry))
+
+
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (OSError, KeyError):
+        return "unknown"  # A container's user may have no name.
+
+
+def _open_checked(client: MlflowClient, version: ModelVersion) -> tuple[Bundle | None, Verdict]:
+    try:
+        with fetched_bundle(client, version) as folder:
+            bundle = Bundle.load(folder)
+    except (CapsightError, MlflowException, OSError) as error:
+        return None, Verdict("artifact", False, f"it does not load. {error}")
+    found, recorded = golden_outputs(bundle), version.tags.get(GOLDEN_OUTPUTS_TAG)
+    if not all(map(math.isfinite, found)):
+        return None, Verdict("artifact", False, "its outputs are not numbers.")
+    if recorded and not agrees(found, json.loads(recorded)):
+        return None, Verdict("artifact", False, "its outputs are not those that were recorded.")
+    proof = (
+        "reproduces its recorded outputs" if recorded else "is whole; it has no recorded outputs"
+    )
+    return bundle, Verdict("artifact", True, f"it loads, and {proof}")
+
+
+def _gated_tasks(config: Config) -> dict[str, Task]:
+    named = [gate.split("/")[1] for gate in config.promotion.gates]
+    for task in named:
+        if task not in config.evaluate:
+            hint = suggestion(task, config.evaluate)
+            raise CapsightError(
+                f"params.yaml: promotion.gates names no task of evaluate: {task}. {hint}"
+            )
+    are_all = config.promotion.regression is not None
+    return {name: task for name, task in config.evaluate.items() if are_all or name in named}
+
+
+def _judged(
+    client: MlflowClient,
+    version: ModelVersion,
+    bundle: Bundle,
+    champion: ModelVersion | None,
+    tasks: Mapping[str, Task],
+    config: Config,
+    context: EvalContext,
+) -> list[Verdict]:
+    signatures = {name: signature(task, context) for name, task in tasks.items()}
+
+    def scores(scored: ModelVersion, own: Bundle | None) -> Scores:
+        """As recorded, if that was on today's data with today's settings; else measured now."""
+        found: dict[str, dict[str, float]] = {}
+        for name, settings in tasks.items():
+            prefix, found[name] = f"eval/{name}/", {}
+            if scored.tags.get(SIGNATURE_TAG + name) == signatures[name]:
+                tags = {k: v for k, v in scored.tags.items() if k.startswith(prefix)}
+                found[name] = {
+                    key.removeprefix(prefix): float(value) for key, value in tags.items()
+                }
+            elif own and not (task := build_task(settings, context)).unsuited(own):
+                context.report(f"Evaluating {address_of(scored)} on {name}, as it stands today")
+                metrics = Evaluator({name: task}).evaluate(own)[name]
+                # Rounded as the recorded ones are, or equal models would differ.
+                found[name] = {key: float(f"{value:.6g}") for key, value in metrics.items()}
+        return found
+
+    if champion is None:
+        return judge(config.promotion, scores(version, bundle), None, True)
+    theirs = _open_checked(client, champion)[0]
+    alike = theirs is not None and _loss_means(theirs) == _loss_means(bundle)
+    return judge(config.promotion, scores(version, bundle), scores(champion, theirs), alike)
+
+
+def _loss_means(bundle: Bundle) -> tuple[Any, ...]:
+    architecture, tokenizer = bundle.network.architecture, bundle.tokenizer
+    model = architecture.model
+    return (
+        model.objective,
+        model.masking,
+        architecture.max_length,
+        tokenizer and tokenizer.model_file,
+    )

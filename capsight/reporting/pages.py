@@ -1,0 +1,30 @@
+"""Self-contained HTML pages. Whatever is put into one stays text."""
+
+import base64
+import io
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from PIL import Image, ImageOps
+
+from capsight.utils.files import write_atomically
+
+
+def thumbnail(image: Image.Image) -> str:
+    """A small JPEG, in base 64."""
+    encoded = io.BytesIO()
+    ImageOps.contain(image, (160, 160)).save(encoded, "JPEG", quality=90)
+    return base64.b64encode(encoded.getvalue()).decode()
+
+
+def write_page(path: Path, template: str, **values: Any) -> None:
+    pages = Environment(
+        loader=FileSystemLoader(Path(__file__).parent / "templates"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+    )
+    pages.filters["thumbnail"] = lambda image: f"data:image/jpeg;base64,{thumbnail(image)}"
+    page = pages.get_template(f"{template}.html").render(values)
+    write_atomically(path, page.encode(errors="replace"))

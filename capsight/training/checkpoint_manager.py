@@ -1,0 +1,92 @@
+"""When a run checkpoints, and when it stops."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from capsight.config.sections.runtime import ResumeConfig
+from capsight.training.checkpoints import CheckpointWriter, TrainerState
+from capsight.training.distributed.world import World, all_reduce_sum
+from capsight.training.optim.optimizer import Optimizer
+from capsight.training.running_metrics import RunningMetrics
+
+
+class Verdict(NamedTuple):
+    save: bool = False
+    interrupted: bool = False
+    out_of_time: bool = False
+
+
+class Limits(NamedTuple):
+    deadline: float | None = None
+    """As `time.time()`."""
+    stop_file: Path | None = None
+    """Stands in for a signal, which cannot reach a cluster's workers."""
+
+
+class CheckpointManager:
+    """Only the first rank has a writer, and goes by its clock."""
+
+    def __init__(
+        self,
+        config: ResumeConfig,
+        world: World,
+        writer: CheckpointWriter | None,
+        resumed: TrainerState | None = None,
+        limits: Limits | None = None,
+        before_saving: Callable[[], None] | None = None,
+    ) -> None:
+        self.resumed = resumed
+        self._config, self._world, self._writer = config, world, writer
+        self._limits, self._before_saving = limits or Limits(), before_saving
+        self._started = self._last_saved = self._last_step = time.monotonic()
+        self.seconds_saving = 0.0
+        """How long this attempt has waited for checkpoints so far."""
+
+    @property
+    def seconds(self) -> float:
+        """Of the work that was kept, over all attempts."""
+        return time.monotonic() - self._started + (self.resumed.seconds if self.resumed else 0)
+
+    def verdict(self, step: int, is_signalled: bool) -> Verdict:
+        """Alike on all ranks, which must all ask."""
+        own = self._judged(step) if self._writer else Verdict()
+        votes = [own.save, own.interrupted or is_signalled, own.out_of_time]
+        return Verdict(*map(bool, all_reduce_sum(votes, self._world)))
+
+    def save(self, step: int, optimizer: Optimizer, running: RunningMetrics) -> None:
+        # First, so that weights that are not finite never replace good ones.
+        reached = TrainerState(step, self.seconds, running.settle())
+        started = time.monotonic()
+        self.wait()
+        state = optimizer.state(copy=self._config.in_background)
+        if self._writer:
+            if self._before_saving:
+                self._before_saving()
+            self._writer.save(reached, state)
+        self._last_saved = time.monotonic()
+        self.seconds_saving += self._last_saved - started
+
+    def stop_together(self) -> None:
+        """A launcher kills all ranks once one has left, so none leaves before the write is done."""
+        self.wait()
+        all_reduce_sum([0], self._world)
+
+    def wait(self) -> None:
+        if self._writer:
+            self._writer.wait()
+
+    def _judged(self, step: int) -> Verdict:
+        assert self._writer
+        self._writer.raise_any_failure()
+        now, (deadline, stop_file) = time.monotonic(), self._limits
+        # Judged by when the next step would end, so that the interval is not overrun.
+        step_seconds, self._last_step = now - max(self._last_step, self._last_saved), now
+        seconds, steps = self._config.every_seconds, self._config.every_steps
+        is_due = bool(seconds and now + step_seconds - self._last_saved >= seconds)
+        return Verdict(
+            save=is_due or bool(steps and step % steps == 0),
+            interrupted=bool(stop_file and stop_file.exists()),
+            out_of_time=bool(deadline and time.time() >= deadline),
+        )

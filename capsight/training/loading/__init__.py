@@ -1,0 +1,1 @@
+"""Batches, and the workers that load them."""

@@ -1,0 +1,63 @@
+"""The figures of the steps since the last report."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from capsight.training.distributed.world import World, all_gather
+from capsight.training.faults import DivergedError
+
+Figures = dict[str, float]
+NORM = "gradient_norm"
+
+
+class RunningMetrics:
+    def __init__(
+        self,
+        batch_size: int,
+        world: World,
+        samples_at: Callable[[int], Sequence[str]],
+        skips_overflows: bool,
+        earlier: Sequence[Figures] = (),
+    ) -> None:
+        self._batch_size, self._world, self._samples_at = batch_size, world, samples_at
+        self._skips_overflows = skips_overflows
+        self._settled = list(earlier)
+        self._on_device: dict[int, dict[str, Tensor]] = {}
+        self._timed_steps, self._opened = 0, time.perf_counter()
+
+    def add(self, step: int, figures: dict[str, Tensor]) -> None:
+        self._on_device[step] = figures
+        self._timed_steps += 1
+
+    def exclude(self, seconds: float) -> None:
+        self._opened += seconds
+
+    def settle(self) -> list[Figures]:
+        """Waits for the device and for all ranks. Raises at the first step that is not finite."""
+        steps, self._on_device = self._on_device, {}
+        own = [torch.stack([*figures.values()]) for figures in steps.values()]
+        ranks = all_gather(torch.stack(own).tolist() if own else [], self._world)
+        for (step, names), *shares in zip(steps.items(), *ranks, strict=True):
+            by_name = zip(names, zip(*shares, strict=True), strict=True)
+            figures = {name: parts[0] if name == NORM else sum(parts) for name, parts in by_name}
+            if self._skips_overflows and not math.isfinite(figures[NORM]):
+                del figures[NORM]
+            for name, value in figures.items():
+                if not math.isfinite(value):
+                    raise DivergedError(f"train/{name}", value, step, self._samples_at(step - 1))
+            self._settled.append(figures)
+        return list(self._settled)
+
+    def close(self) -> Figures:
+        """Means, and throughput."""
+        steps, self._settled = self.settle(), []
+        names = dict.fromkeys(name for figures in steps for name in figures)
+        means = {name: fmean(own[name] for own in steps if name in own) for name in names}
+        opened, self._opened = self._opened, time.perf_counter()
+        images, self._timed_steps = self._timed_steps * self._batch_size, 0
+        return means | {"images_per_second": images / (self._opened - opened)}

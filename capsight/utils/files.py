@@ -1,0 +1,118 @@
+"""Reading text as people save it, and writing files that are whole or absent."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from capsight.errors import CapsightError
+from capsight.utils.charsets import decode
+
+
+class NewerFormatError(CapsightError):
+    """The file is sound, but this release cannot read it."""
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CapsightError(f"{path}: {error.strerror}. Check the path.") from error
+
+
+def read_bytes(path: Path) -> bytes:
+    with _explained(path):
+        return path.read_bytes()
+
+
+def read_text(path: Path) -> str:
+    raw = read_bytes(path)
+    return "".join(decode(lambda: [raw], path))
+
+
+def read_json(path: Path) -> Any:
+    return parse_json(read_text(path), path)
+
+
+def parse_json(text: str, name: object) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise CapsightError(
+            f"{name}, line {error.lineno}, column {error.colno}: invalid JSON ({error.msg}). "
+            "Correct the file, or fetch it again if it was cut short."
+        ) from error
+    except (ValueError, RecursionError) as error:
+        raise CapsightError(f"{name}: invalid JSON ({error}). Correct the file.") from error
+
+
+def read_versioned(path: Path, newest_version: int) -> dict[str, Any]:
+    """Read the JSON header of one of our stored formats."""
+    header = read_json(path)
+    version = header.get("format_version") if isinstance(header, dict) else None
+    if not isinstance(version, int):
+        raise CapsightError(f"{path}: no format_version, so capsight did not write this file.")
+    if version > newest_version:
+        raise NewerFormatError(
+            f"{path}: format version {version} is newer than this capsight reads "
+            f"({newest_version}). Upgrade capsight."
+        )
+    return header
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
+    text = json.dumps(value, indent=indent, ensure_ascii=False) + "\n"
+    write_atomically(path, text.encode(errors="backslashreplace"))
+
+
+def file_digest(path: Path) -> str:
+    with _explained(path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def flush_to_disk(*paths: Path) -> None:
+    """So that they outlast a power cut. A folder's own flush is of its list of names."""
+    for path in paths if os.name == "posix" else ():
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def link_or_copy(folder: Path, to: Path) -> None:
+    """For files that are never changed in place."""
+
+    def link(source: str, target: str) -> None:
+        try:
+            os.link(source, target)
+        except OSError:
+            shutil.copy(source, target)
+
+    shutil.rmtree(to, ignore_errors=True)
+    shutil.copytree(folder, to, copy_function=link)
+
+
+def folder_digest(folder: Path) -> str:
+    """SHA-256 over the names and contents of a folder's files."""
+    digest = hashlib.sha256()
+    for path in sorted(path for path in folder.rglob("*") if path.is_file()):
+        with path.open("rb") as file:
+            digest.update(path.relative_to(folder).as_posix().encode())
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()

@@ -1,0 +1,64 @@
+"""A whole run's time, memory and disk space, from a trial of one pass."""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+from capsight.config.schema import Config
+from capsight.errors import CapsightError
+from capsight.models.hardware import Hardware
+from capsight.training.faults import TRAINING_MEMORY, OutOfMemoryError
+from capsight.training.loading.batches import count_micro_batches
+from capsight.training.loading.data_loader import choose_workers
+from capsight.training.optim.schedules import total_steps
+from capsight.utils.parallel import WorkerDiedError, in_processes
+from capsight.workspace.doctor.timing import run_trial
+
+_BATCHES_AHEAD = 2
+
+
+class Estimate(NamedTuple):
+    steps: int
+    seconds: float
+    """Of the steps alone: with no validation, and no time for ranks to talk."""
+    images_per_second: float
+    waits_for_the_loader: bool
+    memory_bytes: int
+    gpu_memory_bytes: int
+    shared_memory_bytes: int
+    disk_bytes: int
+
+
+def estimate(config: Config, hardware: Hardware, ranks: int) -> Estimate:
+    train, on_gpus = config.train, hardware.device.type == "cuda"
+    micro_batches, share = count_micro_batches(train, ranks), math.ceil(train.batch_size / ranks)
+    try:
+        (trial,) = in_processes(partial(run_trial, config), [math.ceil(share / micro_batches)], 1)
+    except WorkerDiedError as error:
+        raise OutOfMemoryError(TRAINING_MEMORY) from error
+    if isinstance(trial, CapsightError):
+        raise trial
+
+    # Ranks on a CPU share the cores that the trial had to itself.
+    computing = (micro_batches * trial.pass_seconds + trial.update_seconds) * (
+        1 if on_gpus else ranks
+    )
+    workers = choose_workers(config.runtime.workers, hardware.device, ranks)
+    loading = share * trial.loading_seconds / max(1, workers)
+    step_seconds = max(computing, loading) if workers else computing + loading
+    images = (trial.images or 0) * train.percentage / 100
+    steps = total_steps(train, max(1, round(images)))
+    batch_bytes = train.batch_size * 3 * config.images.resolution**2
+    versions = steps // train.checkpoint_every if train.checkpoint_every else 0
+    # The model lies in the run's state, in DVC's cache and in MLflow's store.
+    kept = (config.runtime.resume.keep + 1) * trial.checkpoint_bytes
+    return Estimate(
+        steps,
+        steps * step_seconds,
+        train.batch_size / step_seconds,
+        loading > computing,
+        ranks * trial.host_bytes,
+        trial.gpu_bytes,
+        workers * _BATCHES_AHEAD * batch_bytes,
+        kept + 3 * (1 + versions) * trial.model_bytes,
+    )

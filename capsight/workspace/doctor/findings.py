@@ -1,0 +1,161 @@
+"""Each thing that a run needs, set against what this machine has."""
+
+import os
+import shutil
+import socket
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Literal, NamedTuple
+from urllib.parse import urlsplit
+
+import psutil
+import torch
+
+from capsight.config.schema import Config
+from capsight.config.sections.runtime import RayConfig
+from capsight.errors import CapsightError
+from capsight.models.hardware import Hardware, choose_hardware
+from capsight.ray_cluster import named_cluster
+from capsight.training.checkpoints import newest_first, step_of
+from capsight.training.distributed.launcher import local_ranks
+from capsight.training.faults import TRAINING_MEMORY
+from capsight.utils.parallel import usable_cores
+from capsight.utils.terminal import as_clock
+from capsight.workspace import checks
+from capsight.workspace.doctor.estimate import Estimate, estimate
+from capsight.workspace.dvc.locks import RWLOCK, has_stale_lock
+from capsight.workspace.environment import without_credentials
+from capsight.workspace.run_state import all_states
+from capsight.workspace.servers import is_listening
+
+_SHARED_MEMORY = Path("/dev/shm")
+_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+class Finding(NamedTuple):
+    name: str
+    status: Literal["ok", "warning", "error"]
+    detail: str
+
+
+def examine(root: Path | None, config: Config) -> tuple[list[Finding], Estimate | None]:
+    """With no workspace there is no run to estimate."""
+    findings, needs = [], None
+    try:
+        hardware = choose_hardware(config.runtime.device, config.train.precision)
+        ranks = 1 if config.runtime.ray.enabled else local_ranks(config.runtime)
+        findings += [_devices(hardware, ranks), _precision(hardware)]
+        if root:
+            checks.check_source(root, config)
+            checks.check_training_and_evaluation(root, config)
+            needs = estimate(config, hardware, ranks)
+            findings.append(_time(needs, config))
+    except CapsightError as error:
+        findings.append(Finding("run" if findings else "devices", "error", str(error)))
+    findings += [*_room(root or Path.cwd(), needs), *_servers(), *_ray(config.runtime.ray)]
+    return findings + (list(_leftovers(root)) if root else []), needs
+
+
+def _devices(hardware: Hardware, ranks: int) -> Finding:
+    gpus = [torch.cuda.get_device_name(number) for number in range(torch.cuda.device_count())]
+    found = f"{usable_cores()} cores and {', '.join(gpus) or 'no GPU'}"
+    if not gpus and shutil.which("nvidia-smi"):
+        remedy = "There is an NVIDIA driver, so check that torch is a CUDA build that suits it."
+        return Finding("devices", "warning", f"{found}. {remedy}")
+    if len(gpus) > (ranks if hardware.device.type == "cuda" else 0):
+        return Finding("devices", "warning", f"{found}; some are idle. Set runtime.devices to all.")
+    return Finding("devices", "ok", f"{found}; {ranks} {'rank' if ranks == 1 else 'ranks'}")
+
+
+def _precision(hardware: Hardware) -> Finding:
+    native = choose_hardware(hardware.device.type).precision
+    on_gpu = hardware.device.type == "cuda"
+    if hardware.precision in ("fp32", native) or (on_gpu and native == "bf16"):
+        return Finding("precision", "ok", hardware.precision)
+    remedy = f"Set train.precision to auto, which gives {native}."
+    return Finding("precision", "warning", f"{hardware.precision} is emulated here. {remedy}")
+
+
+def _time(needs: Estimate, config: Config) -> Finding:
+    detail = (
+        f"about {as_clock(needs.seconds)} for {needs.steps:,} steps at "
+        f"{needs.images_per_second:,.1f} images/s, validation aside"
+    )
+    if config.runtime.ray.enabled:
+        detail += ", on one device of this machine"
+    if needs.waits_for_the_loader:
+        remedy = "The loader is the limit: raise runtime.workers, or set data.shrink_to."
+        return Finding("time", "warning", f"{detail}. {remedy}")
+    return Finding("time", "ok", detail)
+
+
+def _room(folder: Path, needs: Estimate | None) -> Iterator[Finding]:
+    def against(name: str, free: int, needed: int | None, remedy: str) -> Finding:
+        detail = f"{_size(free)} free" + (f"; the run needs {_size(needed)}" if needed else "")
+        if needed and needed > free:
+            return Finding(name, "error", f"{detail}. {remedy}")
+        return Finding(name, "ok", detail)
+
+    memory = psutil.virtual_memory().available
+    if _CGROUP_LIMIT.exists() and (limit := _CGROUP_LIMIT.read_text().strip()).isdigit():
+        memory = min(memory, int(limit))
+    yield against("memory", memory, needs and needs.memory_bytes, TRAINING_MEMORY)
+    if needs and needs.gpu_memory_bytes:
+        free, _ = torch.cuda.mem_get_info()
+        yield against("GPU memory", free, needs.gpu_memory_bytes, TRAINING_MEMORY)
+    if _SHARED_MEMORY.is_dir():
+        remedy = "Lower runtime.workers, or enlarge /dev/shm (in Docker, with --shm-size)."
+        free = shutil.disk_usage(_SHARED_MEMORY).free
+        yield against("shared memory", free, needs and needs.shared_memory_bytes, remedy)
+    remedy = "Free some, lower runtime.resume.keep, or raise train.checkpoint_every."
+    yield against("disk", shutil.disk_usage(folder).free, needs and needs.disk_bytes, remedy)
+
+
+def _servers() -> Iterator[Finding]:
+    for name, variable in (("MLflow", "MLFLOW_TRACKING_URI"), ("Prefect", "PREFECT_API_URL")):
+        address = os.environ.get(variable, "")
+        shown = without_credentials(address)
+        if not address.startswith(("http://", "https://")):
+            yield Finding(
+                name, "ok", f"{shown} is no server, and was not tried" if shown else "embedded"
+            )
+        elif is_listening(address.rstrip("/")):
+            yield Finding(name, "ok", f"{shown} answers")
+        else:
+            remedy = f"Start that server, or unset {variable}."
+            yield Finding(name, "error", f"nothing answers at {shown}. {remedy}")
+
+
+def _ray(config: RayConfig) -> Iterator[Finding]:
+    if not config.enabled:
+        return
+    address = named_cluster(config)
+    if find_spec("ray") is None:
+        yield Finding("Ray", "error", "it is not installed. Run `pip install 'ray[train]'`.")
+    elif address in (None, "auto", "local"):
+        yield Finding("Ray", "ok", "installed")
+    else:
+        try:
+            place = urlsplit(f"//{address}")
+            socket.create_connection((place.hostname, place.port or 6379), timeout=10).close()
+            yield Finding("Ray", "ok", f"{address} answers")
+        except (OSError, ValueError):
+            yield Finding(
+                "Ray", "error", f"nothing answers at {address}. Check runtime.ray.address."
+            )
+
+
+def _leftovers(root: Path) -> Iterator[Finding]:
+    if has_stale_lock(root):
+        remedy = "`capsight run` removes it; before `dvc repro`, delete it."
+        yield Finding("DVC", "warning", f"a crash has left {RWLOCK}. {remedy}")
+    for state in all_states(root):
+        for checkpoint in newest_first(state.checkpoints)[:1]:
+            size = sum(path.stat().st_size for path in state.folder.rglob("*") if path.is_file())
+            place = f"{state.folder.relative_to(root)} ({_size(size)})"
+            yield Finding("unfinished run", "ok", f"at step {step_of(checkpoint):,}, in {place}")
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"

@@ -1,0 +1,1 @@
+"""Running DVC, and guarding what it records."""

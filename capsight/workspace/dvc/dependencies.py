@@ -1,0 +1,64 @@
+"""Which of a dataset's files DVC watches, so that a change to any of them reruns `prepare`."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from capsight.config.documents import read_document
+from capsight.config.sections.data import DataConfig, is_url
+from capsight.data.io.locations import Location
+from capsight.data.samples import Record, Sample, Source
+from capsight.workspace import paths as layout
+
+_PATH, _IMAGES = "${data.path}", "${data.images}"
+_SURVEY = f"""\
+  survey:
+    cmd: capsight stage survey
+    always_changed: true  # DVC cannot hash every URL, so this asks the server each time.
+    outs: [{layout.SURVEY.as_posix()}]
+
+"""
+
+
+def watching(pipeline: str, config: DataConfig) -> str:
+    """The text of dvc.yaml for this data. DVC has no optional dependencies."""
+    usual = f'deps: ["{_PATH}"]'
+    if is_url(config.path) or is_url(config.images or ""):
+        pipeline = pipeline.replace("  prepare:\n", f"{_SURVEY}  prepare:\n")
+        return pipeline.replace(usual, f"deps: [{layout.SURVEY.as_posix()}]")
+    return pipeline.replace(usual, f'deps: ["{_PATH}", "{_IMAGES}"]') if config.images else pipeline
+
+
+def warning_of_unwatched(
+    source: Source, root: Path, config: DataConfig, report: Callable[[str], None]
+) -> Source:
+    """The same source, which says so once if it reads a file that `prepare` does not depend on."""
+    listed = read_document(root / "dvc.yaml").get("stages", {}).get("prepare", {}).get("deps", [])
+    named: dict[str, list[str | None]] = {_PATH: [config.path], _IMAGES: [config.images]}
+    named[layout.SURVEY.as_posix()] = [config.path, config.images]
+    watched = tuple(_full(Location.of(p)) for dep in listed for p in named.get(dep, [dep]) if p)
+    has_warned = False
+
+    def look_at(file: Location) -> None:
+        nonlocal has_warned
+        if not has_warned and not _full(file).startswith(watched):
+            has_warned = True
+            report(
+                f"Warning: DVC does not watch {file}, so changing it will rerun nothing. "
+                "Add its folder to the deps of prepare in dvc.yaml."
+            )
+
+    def records() -> Iterator[Record]:
+        for file in source.files:
+            look_at(file)
+        for record in source.records():
+            if isinstance(record, Sample) and isinstance(record.image, Location):
+                look_at(record.image)
+            yield record
+
+    return replace(source, records=records)
+
+
+def _full(place: Location) -> str:
+    return f"{place}/" if place.fs else os.path.abspath(place.path) + os.sep

@@ -1,0 +1,38 @@
+"""The files from which a run can be made again."""
+
+from importlib.metadata import distributions
+from pathlib import Path
+
+from capsight.errors import CapsightError
+from capsight.workspace import paths as layout
+from capsight.workspace.environment import without_secrets
+from capsight.workspace.processes import run_tool
+
+PATCH, PACKAGES = "uncommitted.patch", "packages.txt"
+_LARGEST_PATCH = 5 * 2**20
+# params.yaml is kept whole, dvc.lock is an output, and the rest may hold credentials.
+_NOT_IN_THE_PATCH = (":!params.yaml", ":!dvc.lock", ":!.dvc/config*", ":(exclude,glob)**/.env*")
+
+
+def sources(root: Path) -> dict[str, str]:
+    """By their names under the run's artifact folder `lineage`."""
+    installed = {d.name: d.version for d in distributions() if d.name}
+    files = {
+        layout.PARAMS.name: (root / layout.PARAMS).read_text("utf-8-sig", "replace"),
+        PACKAGES: "".join(
+            f"{name}=={installed[name]}\n" for name in sorted(installed, key=str.lower)
+        ),
+        PATCH: _patch(root),
+    }
+    return {name: without_secrets(text) for name, text in files.items() if text}
+
+
+def _patch(root: Path) -> str:
+    command = ("git", "diff", "HEAD", "--no-color", "--no-ext-diff", "--binary", "--src-prefix=a/")
+    try:
+        patch = run_tool(
+            *command, "--dst-prefix=b/", "--", *_NOT_IN_THE_PATCH, folder=root, whole=True
+        )
+    except CapsightError:
+        return ""
+    return patch if len(patch) <= _LARGEST_PATCH else "# Too large to keep.\n"

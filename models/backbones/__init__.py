@@ -1,0 +1,1 @@
+"""Backbones: from a normalised batch to a feature map."""

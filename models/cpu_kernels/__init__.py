@@ -1,0 +1,1 @@
+"""Faster kernels for training on a CPU. `converter` swaps them in."""

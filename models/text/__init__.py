@@ -1,0 +1,1 @@
+"""The transformer head, and decoding with it."""

@@ -1,0 +1,136 @@
+"""Finds the run's state, has its ranks train, and writes the bundle and its record."""
+
+import json
+import os
+import shutil
+import time
+from functools import partial
+from pathlib import Path
+
+from capsight.config.schema import Config
+from capsight.data.shards import Shards
+from capsight.errors import CapsightError
+from capsight.evaluation.context import EvalContext
+from capsight.evaluation.signature import signature
+from capsight.models.hardware import choose_hardware
+from capsight.steps.pretrain.training_run import TrainingRun, pretrain
+from capsight.tracking.event_log import EventLog
+from capsight.tracking.sync_daemon import tracked
+from capsight.training.checkpoint_manager import Limits
+from capsight.training.checkpoints import newest_first, step_of
+from capsight.training.distributed.launcher import local_ranks, run_locally
+from capsight.training.distributed.ray_train import STOP_FILE, run_on_ray
+from capsight.training.distributed.world import (
+    SINGLE_PROCESS,
+    World,
+    all_gather,
+    is_launched,
+    joined,
+)
+from capsight.training.faults import TRAINING_MEMORY, explained_faults
+from capsight.utils.files import folder_digest, link_or_copy, write_atomically
+from capsight.utils.terminal import report
+from capsight.workspace import checks
+from capsight.workspace import paths as layout
+from capsight.workspace.environment import RUN_TAGS
+from capsight.workspace.lineage_files import sources
+from capsight.workspace.provenance import provenance_tags
+from capsight.workspace.run_state import RunState, all_states, identity, retire_recorded
+
+
+def run(config: Config) -> None:
+    checks.check_training_and_evaluation(Path.cwd(), config)
+    with explained_faults(TRAINING_MEMORY):
+        if not is_launched():
+            _lead(config, None)
+            return
+        with joined(config.runtime) as world:
+            if world.rank == 0:
+                _lead(config, world)
+            elif training := all_gather(None, world)[0]:
+                pretrain(training, report)
+
+
+def _lead(config: Config, launched: World | None) -> None:
+    """`launched` is this process's rank, if torchrun gave it one."""
+    root, home, started = Path.cwd(), layout.home(), time.time()
+    retire_recorded(home, root)
+    known_by, files = identity(config, data_digests(config)), sources(root)
+    state = RunState.of(home, known_by)
+    if not state.folder.exists():
+        stopped = (other for other in all_states(home) if newest_first(other.checkpoints))
+        if other := next(stopped, None):
+            differences = ", ".join(other.differences(known_by))
+            report(f"A new run: the stopped one in {other.folder} differs in {differences}.")
+    with state.held(known_by):
+        event_log, is_finished = EventLog(state.event_log), state.summary.exists()
+        training = None if is_finished else _training_run(config, state, started)
+        all_gather(training, launched or SINGLE_PROCESS)
+        if training:
+            with tracked(event_log):
+                _train(training, launched)
+        else:
+            report(f"This run has finished already. Its model is taken from {state.folder}.")
+            event_log.end("FINISHED")
+        _publish(state, event_log, files)
+
+
+def data_digests(config: Config) -> dict[str, str]:
+    images = Shards(layout.PREPARED, ["train", "val"])
+    checks.check_objective(config, images.kind)
+    digests = {"prepared": images.content_digest()}
+    if not config.model.uses_labels:
+        digests["tokens"] = Shards(layout.TOKENS, "train").content_digest()
+        digests["vocabulary"] = folder_digest(layout.VOCABULARY)
+    context = EvalContext(config.runtime, choose_hardware("cpu"), layout.CACHE, report)
+    for name, task in config.train.checks.tasks.items():
+        digests[f"check {name}"] = signature(task.model_copy(update={"split": "val"}), context)
+    return digests
+
+
+def _training_run(config: Config, state: RunState, started: float) -> TrainingRun:
+    labels = json.loads(os.environ.get(RUN_TAGS) or "{}")
+    if name := os.environ.get("DVC_EXP_NAME"):
+        labels.setdefault("mlflow.runName", name)
+    minutes = config.runtime.time_limit_minutes
+    limits = Limits(
+        deadline=started + 60 * minutes if minutes else None,
+        stop_file=state.folder / "ray" / STOP_FILE if config.runtime.ray.enabled else None,
+    )
+    return TrainingRun(config, state, provenance_tags(Path.cwd(), config), labels, limits)
+
+
+def _train(training: TrainingRun, launched: World | None) -> None:
+    runtime, work = training.config.runtime, partial(pretrain, training)
+    try:
+        if launched and runtime.ray.enabled:
+            raise CapsightError("torchrun and runtime.ray.enabled both start ranks. Drop one.")
+        if runtime.ray.enabled:
+            run_on_ray(work, runtime, training.state.folder / "ray")
+        elif not launched and (ranks := local_ranks(runtime)) > 1:
+            run_locally(work, runtime, ranks)
+        else:
+            work(report)
+    except KeyboardInterrupt:
+        for checkpoint in newest_first(training.state.checkpoints)[:1]:
+            # Checkpoints are pruned, and a new run may want to start from this one.
+            step = step_of(checkpoint)
+            folder = layout.INTERRUPTED / f"{time.strftime('%Y%m%d-%H%M%S')}-step-{step}"
+            link_or_copy(checkpoint, folder)
+            report(f"Stopped after step {step}. The same command goes on from there.")
+            report(f"Its weights and optimiser state are also in {folder}.")
+        raise
+
+
+def _publish(state: RunState, event_log: EventLog, sources: dict[str, str]) -> None:
+    shutil.rmtree(state.checkpoints, ignore_errors=True)
+    shutil.rmtree(layout.TRAINING, ignore_errors=True)
+    link_or_copy(state.model, layout.MODEL)
+    if state.versions.exists():
+        link_or_copy(state.versions, layout.CHECKPOINTS)
+    record = event_log.record()
+    record.run_id = event_log.delivered().get("run_id", event_log.id)
+    record.save(layout.TRAINING)
+    for name, text in sources.items():
+        write_atomically(layout.SOURCES / name, text.encode())
+    write_atomically(layout.PRETRAIN_METRICS, state.summary.read_bytes())
