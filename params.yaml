@@ -12,7 +12,7 @@ data:
   files: null                   # only these in it: part-{000..099}.tar
   images: null                  # their folder, if it lies elsewhere
   format: auto                  # `capsight inspect` says what auto finds
-  encoding: null                # null: Unicode or Windows-1252
+  encoding: null                # null: detected
   image_column: null            # null: by the usual names
   caption_column: null
   split_column: null
@@ -83,7 +83,7 @@ optimizer:
   no_decay: .*textual.(embedding|transformer).*(norm.*|bias) # parameter names
   double_rate: ''               # parameter names
   clip_norm: 10.0               # null turns clipping off
-  average_decay: null           # of a weight average, which is the result
+  average_decay: null           # of the weights' EMA, which is the result
   lookahead:
     enabled: true
     alpha: 0.5
@@ -102,7 +102,7 @@ train:
   steps: 1000                   # optimiser updates
   epochs: null                  # in place of steps
   batch_size: 32                # images per update
-  micro_batch_size: 32          # most images per pass, and per batch norm
+  micro_batch_size: 32          # images per forward pass; more use gradient accumulation
   seed: 0
   precision: auto               # auto, fp32, bf16 or fp16
   cudnn_deterministic: false
@@ -116,7 +116,7 @@ train:
   pooling:
     enabled: false              # batch captions of like length together
     batches: 1000               # sorted at a time
-  recompute: false              # activations: slower, in less memory
+  recompute: false              # activation checkpointing: slower, in less memory
   compile: false                # the backbone, with torch.compile
   keep_optimizer: false         # store its state in the bundle
   checkpoint_every: null        # steps; each gets a version

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from capsight.workspace.environment import tool_environment
+from capsight.workspace.processes import tool_environment
 
 
 def set_flags(settings: Mapping[str, Any]) -> list[str]:

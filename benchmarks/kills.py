@@ -16,7 +16,8 @@ from typing import Any
 import psutil
 
 from capsight.utils.files import folder_digest
-from capsight.workspace.environment import tool_environment
+from capsight.utils.process import claim_process
+from capsight.workspace.processes import tool_environment
 from commands import run, set_flags
 
 # Everything that has a state: dropout, augmentation, AdamW, Lookahead, and the best so far.
@@ -42,7 +43,8 @@ _BY_THE_CLOCK = ("system/", "train/images_per_second", "train/seconds_saving")
 
 
 def outcome(root: Path) -> dict[str, Any]:
-    from capsight.tracking.store import MlflowClient  # With telemetry off.
+    claim_process()  # It turns MLflow's telemetry off.
+    from mlflow import MlflowClient
 
     client = MlflowClient(f"sqlite:///{root}/mlflow.db")
     runs = client.search_runs(

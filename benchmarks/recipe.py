@@ -22,15 +22,17 @@ from capsight.config.documents import flatten, read_document
 from capsight.config.loading import load_config, preset_overrides
 from capsight.data.sampler import ExampleStream
 from capsight.data.shards import Shards
-from capsight.data.text.tokenizer import Tokenizer
+from capsight.data.text.tokenizer import load_tokenizer
 from capsight.inference.bundle import Bundle
-from capsight.models.hardware import choose_hardware
+from capsight.models.hardware import choose_hardware, to_device
 from capsight.reporting.markdown import table
 from capsight.training.execution import executing
 from capsight.training.optim.schedules import resolution_at
-from capsight.training.trainer import Job, optimizer_for, training_step
+from capsight.training.step import training_step
+from capsight.training.trainer import Job, optimizer_for
 from capsight.utils.files import read_json, write_json
-from capsight.workspace import paths as layout
+from capsight.utils.process import claim_process
+from capsight.workspace.paths import WorkspacePaths
 from commands import run, set_flags
 
 STUDIES = read_document(Path(__file__).with_suffix(".yaml"))
@@ -39,10 +41,12 @@ _WARMUP_SHARE, _TIMED_STEPS = 0.05, 7
 
 def seconds_per_step(overrides: dict[str, Any]) -> float:
     """With its loading, and over all of its resolutions."""
-    config = load_config(layout.PARAMS, overrides)
+    config = load_config(WorkspacePaths.params, overrides)
     hardware = choose_hardware(precision=config.train.precision)
-    bundle = Bundle.untrained(config, Tokenizer.load(layout.VOCABULARY))
-    shards = (Shards(folder, "train") for folder in (layout.PREPARED, layout.TOKENS))
+    bundle = Bundle.untrained(config, load_tokenizer(WorkspacePaths.vocabulary))
+    shards = (
+        Shards(folder, "train") for folder in (WorkspacePaths.prepared, WorkspacePaths.tokens)
+    )
     stream = ExampleStream(*shards, config.images, config.train)
     job = Job.of(bundle, stream, config.train, config.optimizer)
     network, device = bundle.network.place(hardware.device), hardware.device
@@ -51,13 +55,14 @@ def seconds_per_step(overrides: dict[str, Any]) -> float:
     def timed(step: int) -> float:
         started = time.perf_counter()
         passes = [
-            (job.normalize(pixels, device), t.to(device)) for pixels, t, _ in job.batch_at(step)
+            (job.source.on_device(pixels, device), to_device(t, device))
+            for pixels, t, _ in job.source(step)
         ]
         training_step(network, optimizer, passes, hardware)["loss"].item()
         return time.perf_counter() - started
 
     sizes = [resolution_at(config.images, step, job.steps) for step in range(job.steps)]
-    with executing(network.backbone, config.train, hardware):
+    with executing(network, config.train, hardware):
         times = {
             size: median(timed(sizes.index(size) + n) for n in range(_TIMED_STEPS))
             for size in set(sizes)
@@ -88,7 +93,7 @@ def _timed_once(overrides: dict[str, Any]) -> float:
 def result(trial: dict[str, Any]) -> dict[str, Any]:
     from capsight.tracking.store import open_store
 
-    with open_store() as client:
+    with open_store(WorkspacePaths.find(Path()).store) as client:
         found = client.get_run(trial["run_id"])
         losses, rates = (
             sorted(
@@ -111,6 +116,7 @@ def result(trial: dict[str, Any]) -> dict[str, Any]:
 
 
 def main() -> None:
+    claim_process()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)

@@ -19,7 +19,7 @@ import numpy as np
 import psutil
 from PIL import Image
 
-from capsight.workspace.environment import tool_environment
+from capsight.workspace.processes import tool_environment
 
 SIDE, IMAGES_PER_FOLDER, WORDS, BATCH_SIZE, WORKERS = 32, 10_000, 20_000, 256, 2
 SETTINGS = (
@@ -99,17 +99,19 @@ def run_epoch(root: Path) -> dict[str, float]:
     from capsight.config.loading import load_config
     from capsight.data.sampler import ExampleStream
     from capsight.data.shards import Shards
-    from capsight.models.architecture import Architecture
+    from capsight.inference.bundle import Bundle
     from capsight.training.loading.batches import TrainingBatches
     from capsight.training.loading.data_loader import prefetch
-    from capsight.workspace import paths as layout
+    from capsight.workspace.paths import WorkspacePaths
 
-    config = load_config(root / layout.PARAMS)
-    model = Architecture(model=config.model, vocabulary_size=2000, max_length=30, image_size=SIDE)
+    config = load_config(root / WorkspacePaths.params)
+    bundle = Bundle.blank(config, 2000)
     started = time.perf_counter()
-    images, tokens = (Shards(root / path, "train") for path in (layout.PREPARED, layout.TOKENS))
+    images, tokens = (
+        Shards(root / path, "train") for path in (WorkspacePaths.prepared, WorkspacePaths.tokens)
+    )
     build = TrainingBatches(
-        ExampleStream(images, tokens, config.images, config.train), config.train, model
+        bundle, ExampleStream(images, tokens, config.images, config.train), config.train
     )
     steps, visits, figures = len(images) // BATCH_SIZE, np.zeros(len(images), int), {}
     for step, batch in enumerate(prefetch(build, range(steps), WORKERS, torch.device("cpu"))):

@@ -3,24 +3,40 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from capsight.errors import CapsightError
+from capsight.errors import CapsightError, Paused, ResourceError, TransientError
 
 if TYPE_CHECKING:
+    from capsight.api.workspace import Workspace
     from capsight.inference.model import Model
 
 __version__ = "0.1.0"
-__all__ = ["CapsightError", "__version__", "load"]
+__all__ = [
+    "CapsightError",
+    "Paused",
+    "ResourceError",
+    "TransientError",
+    "Workspace",
+    "__version__",
+    "load",
+]
 
 
 def load(model: str | os.PathLike[str], *, device: str = "auto") -> Model:
-    """Open a bundle folder, or a registry address such as ``models:/capsight@candidate``.
+    """Open a bundle, a version's folder, or an address such as ``models:/capsight@candidate``.
 
     ``device`` is ``auto`` (CUDA when present), ``cpu`` or ``cuda``.
     """
-    # Imported here, so that `import capsight` and `capsight --help` never wait for torch.
-    from capsight.inference.model import Model
-    from capsight.tracking.model_uri import open_bundle
+    from capsight.api.session import Session
 
-    return Model(open_bundle(os.fspath(model)), device)
+    return Session.here().load(model, device=device)
+
+
+def __getattr__(name: str) -> Any:
+    """Imported late, so that `import capsight` and `capsight --help` wait for nothing."""
+    if name == "Workspace":
+        from capsight.api.workspace import Workspace
+
+        return Workspace
+    raise AttributeError(f"module 'capsight' has no attribute {name!r}")

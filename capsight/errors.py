@@ -1,23 +1,41 @@
-"""The one exception that users see."""
+"""Errors, by type. Nothing is decided from a message's words."""
 
 import difflib
+import errno
 import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-ERROR_PREFIX = "error: "
-MAY_PASS = "This may pass."
-"""In a message, it tells a flow that another try is worthwhile."""
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 class CapsightError(Exception):
     """Something the user can put right. The message names the place, cause and remedy."""
 
+    def within(self, place: str) -> "CapsightError":
+        """The same kind of error, with that in front of its message."""
+        kinds = (TransientError, ResourceError, Paused, CapsightError)
+        return next(kind for kind in kinds if isinstance(self, kind))(f"{place}: {self}")
+
+
+class TransientError(CapsightError):
+    """The same call may succeed later, as after an outage. Only these are retried."""
+
+
+class ResourceError(CapsightError):
+    """The machine lacks memory or disk space."""
+
 
 class Paused(CapsightError):
     """The run stopped as it was told to, and can go on."""
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, and the chain of those that led to it."""
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
 
 
 @contextmanager
@@ -29,13 +47,17 @@ def explained_os_error() -> Iterator[None]:
             raise
         place = f"{error.filename}: " if error.filename else ""
         remedy = "Check the path, its permissions and the free disk space."
-        raise CapsightError(f"{place}{os.strerror(error.errno)}. {remedy}") from error
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM)
+        kind = ResourceError if is_full else CapsightError
+        raise kind(f"{place}{os.strerror(error.errno)}. {remedy}") from error
 
 
 def suggestion(wrong: str, choices: Iterable[str]) -> str:
     """Offers the nearest choice, or lists them all when they are few and none is near."""
     known = sorted(choices)
     nearest = difflib.get_close_matches(wrong, known, n=1, cutoff=0.6 if len(known) < 30 else 0)
+    if not known:
+        return "Remove it."
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(known)}."
 
 

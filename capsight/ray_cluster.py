@@ -6,10 +6,12 @@ import signal
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 from capsight.config.sections.runtime import RayConfig
-from capsight.errors import MAY_PASS, CapsightError, explained_os_error
+from capsight.errors import CapsightError, TransientError, explained_os_error
+from capsight.utils.process import claim_process
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -44,9 +46,9 @@ def connected(config: RayConfig, local_cpus: int | None = None) -> Iterator[Any]
             **({} if address else local),
         )
     except (ConnectionError, ValueError) as error:
-        raise CapsightError(
+        raise TransientError(
             f"Ray at {address} cannot be reached ({error}). Check runtime.ray.address, "
-            f"and run this on one of the cluster's nodes. {MAY_PASS}"
+            f"and run this on one of the cluster's nodes."
         ) from error
     signal.signal(signal.SIGTERM, handler)  # Ray's own would exit before a checkpoint.
     try:
@@ -55,46 +57,48 @@ def connected(config: RayConfig, local_cpus: int | None = None) -> Iterator[Any]
         ray.shutdown()
 
 
-def enter_workspace(root: str) -> None:
-    if not os.path.isdir(root):
+def become_worker(shared: Path) -> None:
+    claim_process()
+    if not shared.is_dir():
         raise CapsightError(
-            f"{root} is missing on one of Ray's nodes. Mount the workspace there, at that path."
+            f"{shared} is missing on one of Ray's nodes. Mount the workspace there, at that path."
         )
-    os.chdir(root)
 
 
 def on_cluster(
-    work: Callable[[Item], Result], items: Iterable[Item], config: RayConfig
+    work: Callable[[Item], Result], items: Iterable[Item], config: RayConfig, shared: Path
 ) -> Iterator[Result]:
     """Reads no further ahead than the cluster has cores."""
     with connected(config) as ray:
-        task = ray.remote(max_retries=config.restarts)(_in_workspace)
+        task = ray.remote(max_retries=config.restarts)(_on_a_worker)
         pending: deque[Any] = deque()
 
         def oldest() -> Result:
             try:
                 result = ray.get(pending.popleft())
             except ray.exceptions.WorkerCrashedError as error:
-                raise CapsightError(
-                    f"A Ray worker died, and again on each of runtime.ray.restarts. Run the same "
-                    f"command again: finished work is kept. {MAY_PASS}"
+                raise TransientError(
+                    "A Ray worker died, and again on each of runtime.ray.restarts. Run the same "
+                    "command again: finished work is kept."
                 ) from error
             if isinstance(result, CapsightError):
                 raise result
             return result
 
         for item in items:
-            pending.append(task.remote(os.getcwd(), work, item))
+            pending.append(task.remote(shared, work, item))
             if len(pending) > ray.cluster_resources().get("CPU", 1) + 1:
                 yield oldest()
         while pending:
             yield oldest()
 
 
-def _in_workspace(root: str, work: Callable[[Item], Result], item: Item) -> Result | CapsightError:
+def _on_a_worker(
+    shared: Path, work: Callable[[Item], Result], item: Item
+) -> Result | CapsightError:
     try:
-        enter_workspace(root)
+        become_worker(shared)
         with explained_os_error():
             return work(item)
     except CapsightError as error:
-        return CapsightError(str(error))  # Raised, it would arrive inside a traceback.
+        return error  # Raised, it would arrive inside a traceback.

@@ -1,52 +1,53 @@
 """The promote flow."""
 
 import json
+from pathlib import Path
 from typing import Any
 
-from prefect import State, flow
-from prefect.states import Failed
+from prefect import flow
 
+from capsight.api.results import Promotion
 from capsight.errors import CapsightError
-from capsight.flows.commands import run_command
-from capsight.flows.pretrain import Retries
-from capsight.flows.summaries import publish_summary, run_route, version_route
+from capsight.flows.support import (
+    Retries,
+    failing_plainly,
+    publish_summary,
+    result_of,
+    run_route,
+    run_task,
+)
 from capsight.reporting.markdown import table
-from capsight.workspace import paths as layout
+from capsight.workspace.paths import WorkspacePaths
+from capsight.workspace.processes import Command
 
 
 @flow(name="promote-flow", persist_result=False)
+@failing_plainly
 def promote_flow(
     model: str | None = None,
     dry_run: bool = False,
     force_reason: str | None = None,
     retries: Retries = 3,
-) -> dict[str, Any] | State[Any]:
+) -> dict[str, Any]:
     """Makes a version the champion if the gates in params.yaml hold, and fails if they do not.
 
     Args:
         model: A registry address. By default, the candidate.
         dry_run: Judge it, and change nothing.
         force_reason: Promote it whatever its metrics, for this reason.
-        retries: After a fault that may pass, such as a server that is down.
+        retries: After a transient error, such as a server that is down.
     """
-    flags = ["--dry-run"] if dry_run else []
+    paths, flags = WorkspacePaths.find(Path()), ["--dry-run"] if dry_run else []
     flags += [] if force_reason is None else ["--force", f"--reason={force_reason}"]
-    command = ["capsight", "promote", "--json", *flags, *(["--", model] if model else [])]
-    try:
-        root = layout.find_workspace()
-        outcome = json.loads(
-            run_command("promote", root, command, retries, has_result=True).result()
-        )
-    except CapsightError as error:
-        return Failed(message=str(error))
-    gates = [
-        [g["gate"], "passed" if g["passed"] else "FAILED", g["finding"]] for g in outcome["gates"]
-    ]
-    routes = {outcome["model"]: version_route(outcome["model"]), "Its run": run_route(outcome)}
-    publish_summary(root, "promote", table([["gate", outcome["decision"], ""], *gates]), routes)
-    if outcome["decision"].endswith("refused"):
-        failed = "; ".join(
-            f"{name}: {finding}" for name, state, finding in gates if state == "FAILED"
-        )
-        return Failed(message=f"{outcome['model']} is not promoted. {failed}")
+    flags += ["--", model] if model else []
+    command = Command(["capsight", "promote", "--json", *flags], paths.root, has_result=True)
+    outcome = json.loads(result_of(run_task("promote", command.run, retries)))
+    result = Promotion(**outcome)
+    gates = [[g["gate"], "passed" if g["passed"] else "FAILED", g["finding"]] for g in result.gates]
+    _, name, version = result.model.split("/")
+    routes = {result.model: f"/models/{name}/versions/{version}", "Its run": run_route(outcome)}
+    publish_summary(paths, "promote", table([["gate", result.decision, ""], *gates]), routes)
+    if result.refused:
+        failed = "; ".join(f"{g['gate']}: {g['finding']}" for g in result.gates if not g["passed"])
+        raise CapsightError(f"{result.model} is not promoted. {failed}")
     return outcome

@@ -1,7 +1,7 @@
 """All that is needed to build a network again."""
 
 from capsight.config.base import Section
-from capsight.config.schema import ModelConfig
+from capsight.config.sections.model import ModelConfig
 
 
 class Architecture(Section):

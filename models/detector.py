@@ -1,8 +1,7 @@
 """torchvision's Faster R-CNN and Mask R-CNN, with a feature pyramid on any of our backbones."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +14,7 @@ from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
 
 from capsight.config.sections.tasks import DetectionTask
 from capsight.errors import CapsightError
-from capsight.models.backbones.timm_models import TimmBackbone
+from capsight.models.backbones.base import Backbone
 
 _PROBE_SIDE, _FINEST_STRIDE, _LEVELS, _STRIDES_PER_ANCHOR = 128, 4, 4, 8
 
@@ -29,36 +28,13 @@ class Regions(NamedTuple):
     def terms(self) -> int:
         return len(self.images)
 
-    def to(self, device: torch.device) -> "Regions":
-        return Regions([{k: v.to(device) for k, v in image.items()} for image in self.images])
-
-
-def _in_order(module: nn.Module) -> Iterator[nn.Module]:
-    if isinstance(module, nn.Sequential):
-        yield from (part for child in module for part in _in_order(child))
-    else:
-        yield module
-
-
-def stage_outputs(backbone: nn.Module, images: Tensor) -> list[Tensor]:
-    """The last feature map at each resolution, finest first."""
-    by_size: dict[torch.Size, Tensor] = {}
-    if isinstance(backbone, TimmBackbone):
-        maps = backbone.model.forward_intermediates(images, intermediates_only=True)
-        by_size = {found.shape[2:]: found for found in maps}
-    else:
-        for part in _in_order(backbone):
-            images = part(images)
-            by_size[images.shape[2:]] = images
-    return list(by_size.values())
-
 
 class _Pyramid(nn.Module):
-    def __init__(self, body: nn.Module, channels: int) -> None:
+    def __init__(self, body: Backbone, channels: int) -> None:
         super().__init__()
         try:
             with torch.no_grad():
-                maps = stage_outputs(body.eval(), torch.zeros(1, 3, _PROBE_SIDE, _PROBE_SIDE))
+                maps = body.eval().stages(torch.zeros(1, 3, _PROBE_SIDE, _PROBE_SIDE))
         except (AttributeError, AssertionError, RuntimeError) as error:
             raise CapsightError(
                 f"Detection needs feature maps at any image size, which this backbone lacks "
@@ -74,7 +50,7 @@ class _Pyramid(nn.Module):
         self.fpn = FeaturePyramidNetwork(widths, channels, LastLevelMaxPool())
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
-        maps = stage_outputs(self.body, images)
+        maps = self.body.stages(images)
         return self.fpn(OrderedDict((str(stage), maps[stage]) for stage in self.stages))
 
 
@@ -90,7 +66,7 @@ class Detector(nn.Module):
     """Takes lists of normalised images, each (3, height, width)."""
 
     def __init__(
-        self, backbone: nn.Module, classes: int, config: DetectionTask, masks: bool, **limits: Any
+        self, backbone: Backbone, classes: int, config: DetectionTask, masks: bool, **limits: Any
     ) -> None:
         super().__init__()
         # First, and under this name, by which the optimiser knows a backbone.
@@ -121,8 +97,8 @@ class Detector(nn.Module):
         self.train()
 
     @property
-    def backbone(self) -> nn.Module:
-        return self.visual["cnn"]
+    def backbone(self) -> Backbone:
+        return cast(Backbone, self.visual["cnn"])
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

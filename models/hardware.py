@@ -8,6 +8,7 @@ import torch
 
 from capsight.config.schema import Precision
 from capsight.errors import CapsightError
+from capsight.models.cpu_kernels.capabilities import cpu_precision
 
 _Module = TypeVar("_Module", bound=torch.nn.Module)
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -36,9 +37,7 @@ def choose_hardware(device: str = "auto", precision: Precision = "auto") -> Hard
         raise CapsightError("The device is set to cuda, but torch sees no GPU. Set it to auto.")
     on_gpu = device != "cpu" and torch.cuda.is_available()
     if precision == "auto":
-        precision = (
-            gpu_precision(torch.cuda.get_device_capability()) if on_gpu else _cpu_precision()
-        )
+        precision = gpu_precision(torch.cuda.get_device_capability()) if on_gpu else cpu_precision()
     return Hardware(torch.device("cuda" if on_gpu else "cpu"), precision)
 
 
@@ -49,15 +48,25 @@ def gpu_precision(capability: tuple[int, int]) -> Precision:
     return "fp16" if capability >= (7, 0) else "fp32"
 
 
-def _cpu_precision() -> Precision:
-    # Emulated bf16 is slower than fp32.
-    return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
-
-
 def place(network: _Module, device: torch.device) -> _Module:
+    """Called again, it moves nothing: the optimiser, EMA and Lookahead hold these tensors."""
     network.to(device)
     # By hand, because `to(memory_format=...)` fails on models with five-dimensional tensors.
     for module in network.modules():
         if isinstance(module, torch.nn.Conv2d):
-            module.weight.data = module.weight.data.to(memory_format=torch.channels_last)
+            placed = module.weight.data.to(memory_format=torch.channels_last)
+            # torch copies a depthwise 1x1 kernel every time, though nothing changes.
+            if placed.stride() != module.weight.stride():
+                module.weight.data = placed
     return network
+
+
+def to_device(value: Any, device: torch.device) -> Any:
+    """Every tensor in it, through named tuples, lists and dicts."""
+    if isinstance(value, torch.Tensor):
+        return value.to(device, non_blocking=True)
+    if isinstance(value, dict):
+        return {key: to_device(item, device) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return getattr(value, "_make", type(value))(to_device(item, device) for item in value)
+    return value

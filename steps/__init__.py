@@ -1,9 +1,20 @@
-"""One thin module per DVC stage. Each has `run(config)`, and runs in the workspace's root."""
+"""One thin module per DVC stage. Each has `run(stage)`."""
 
+from importlib import import_module
 from pathlib import Path
+
+from capsight.workspace.dvc.stage import Stage
+from capsight.workspace.paths import WorkspacePaths
 
 
 def leave_empty(output: Path) -> None:
     """Labelled data has no text, yet DVC expects every stage's output."""
     output.mkdir(parents=True, exist_ok=True)
     (output / "empty.txt").write_text("The data has no captions.\n")
+
+
+def run_stage(name: str, task: str = "") -> None:
+    # The inputs are noted first, since importing the step may take seconds.
+    stage = Stage(WorkspacePaths.of_this_stage(), name, task)
+    step = import_module(f"{__name__}.{name}")
+    stage.run(step.run, keeps_its_own_work=name in ("survey", "prepare", "pretrain", "register"))

@@ -1,6 +1,5 @@
 """Runs one evaluation task on the bundle."""
 
-from capsight.config.schema import Config
 from capsight.errors import CapsightError, suggestion
 from capsight.evaluation.context import EvalContext
 from capsight.evaluation.evaluator import Evaluator
@@ -11,18 +10,18 @@ from capsight.models.hardware import choose_hardware
 from capsight.reporting.headlines import headlines
 from capsight.utils.files import write_json
 from capsight.utils.terminal import report
-from capsight.workspace import paths as layout
+from capsight.workspace.dvc.stage import Stage
 
 
-def run(config: Config, name: str = "") -> None:
+def run(stage: Stage) -> None:
+    paths, config, name = stage.paths, stage.config, stage.task
     if name not in config.evaluate:
         raise CapsightError(f"evaluate has no task {name}. {suggestion(name, config.evaluate)}")
-    bundle, hardware = Bundle.load(layout.MODEL), choose_hardware(config.runtime.device)
-    context = EvalContext(config.runtime, hardware, layout.CACHE, report)
+    bundle, hardware = Bundle.load(paths.model), choose_hardware(config.runtime.device)
+    context = EvalContext(config.runtime, hardware, paths.cache, report, paths.root)
     task = suited_task(f"evaluate.{name}", config.evaluate[name], context, bundle)
-    metrics = Evaluator({name: task}).evaluate(bundle, layout.EVALUATION)[name]
-    (layout.EVALUATION / name / SIGNATURE_FILE).write_text(
-        signature(config.evaluate[name], context)
-    )
-    write_json(layout.task_metrics(name), metrics)
-    report(", ".join(f"{key} {value}" for key, value in headlines(metrics).items()))
+    metrics = Evaluator({name: task}).evaluate(bundle, paths.evaluation)[name]
+    (paths.evaluation / name / SIGNATURE_FILE).write_text(signature(config.evaluate[name], context))
+    write_json(paths.task_metrics(name), metrics)
+    shown = headlines(config.evaluate[name].metrics, metrics)
+    report(", ".join(f"{key} {value}" for key, value in shown.items()))

@@ -1,16 +1,14 @@
 """Draws the synthetic scenes."""
 
-from pathlib import Path
-
-from capsight.config.schema import Config
 from capsight.data.scenes import generate_scenes
 from capsight.utils.terminal import report
 from capsight.workspace import checks
-from capsight.workspace import paths as layout
+from capsight.workspace.dvc.stage import Stage
 
 
-def run(config: Config) -> None:
-    checks.check_source(Path.cwd(), config)
+def run(stage: Stage) -> None:
+    paths, config = stage.paths, stage.config
+    checks.check_source(paths.root, config)
     for scenes in config.generate.values():
         report(f"Drawing {scenes.train_images + scenes.val_images} captioned scenes")
-        generate_scenes(scenes, layout.SCENES)
+        generate_scenes(scenes, paths.scenes)

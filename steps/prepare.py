@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from capsight.config.schema import Config
 from capsight.data.prepare.data_report import write_data_report
 from capsight.data.prepare.pipeline import PROBLEMS, prepare
 from capsight.data.prepare.splits import first_captions, with_background, with_splits
@@ -10,34 +9,48 @@ from capsight.data.readers import open_source
 from capsight.utils.files import write_json
 from capsight.utils.terminal import report
 from capsight.workspace import checks
-from capsight.workspace import paths as layout
 from capsight.workspace.dvc.dependencies import warning_of_unwatched
+from capsight.workspace.dvc.stage import Stage
 from capsight.workspace.pinned import choose_tokenizer
 
 
-def run(config: Config) -> None:
-    checks.check_training_and_evaluation(Path.cwd(), config)
+def run(stage: Stage) -> None:
+    paths, config = stage.paths, stage.config
+    checks.check_training_and_evaluation(paths.root, config)
     data = config.data
-    source = with_background(with_splits(open_source(data.path, data), data.validation_share))
+    source = open_source(data.path, data, base=paths.root)
+    source = with_background(with_splits(source, data.validation_share))
     checks.check_objective(config, source.kind)
     # A trial, which takes seconds: packing the images can take hours. Only a small dataset can
     # be too small for its vocabulary.
     captions, are_all = first_captions(source)
     if captions and are_all:
-        choose_tokenizer(config, captions)
+        choose_tokenizer(paths, config.vocabulary, config.start_from, captions)
 
-    source = warning_of_unwatched(source, Path.cwd(), data, report)
+    source = warning_of_unwatched(source, stage, report)
+    counts: dict[str, float] = {}
+
+    def approve(drafts: Path) -> None:
+        counts.update(write_data_report(drafts, paths.data_report))
+        stage.verify()
+
     workers, ray = config.runtime.workers, config.runtime.ray
     prepare(
-        source, layout.PREPARED, data, report, drafts=layout.PREPARING, workers=workers, ray=ray
+        source,
+        paths.prepared,
+        data,
+        report,
+        drafts=paths.preparing,
+        workers=workers,
+        ray=ray,
+        approve=approve,
     )
-    counts = write_data_report(layout.PREPARED, layout.DATA_REPORT)
-    write_json(layout.PREPARE_METRICS, counts)
+    write_json(paths.prepare_metrics, counts)
     report(f"{counts['train_images']} training and {counts['val_images']} validation images")
     if counts["problems"]:
         report(
             f"{counts['skipped_images']} images were left out, and "
             f"{counts['duplicates_across_splits']} are in two splits. "
-            f"All {counts['problems']} problems are listed in {layout.PREPARED / PROBLEMS}"
+            f"All {counts['problems']} problems are listed in {paths.prepared / PROBLEMS}"
         )
-    report(f"Data report: {layout.DATA_REPORT / 'report.html'}")
+    report(f"Data report: {paths.data_report / 'report.html'}")

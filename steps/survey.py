@@ -1,10 +1,12 @@
 """Asks a remote source whether it has changed."""
 
-from capsight.config.schema import Config
-from capsight.data.fingerprints import fingerprint
+from capsight.data.fingerprints import data_fingerprint
 from capsight.utils.files import write_json
-from capsight.workspace import paths as layout
+from capsight.workspace.dvc.stage import Stage
 
 
-def run(config: Config) -> None:
-    write_json(layout.SURVEY, {"sha256": fingerprint(config.data.path, config.data)})
+def run(stage: Stage) -> None:
+    paths, config = stage.paths, stage.config
+    write_json(
+        paths.survey, {"sha256": data_fingerprint(config.data.path, config.data, paths.root)}
+    )

@@ -1,16 +1,16 @@
 """Turns the training captions into token ids."""
 
-from capsight.config.schema import Config
 from capsight.data.shards import Shards
 from capsight.data.text.token_shards import tokenize
-from capsight.data.text.tokenizer import Tokenizer
+from capsight.data.text.tokenizer import load_tokenizer
 from capsight.steps import leave_empty
-from capsight.workspace import paths as layout
+from capsight.workspace.dvc.stage import Stage
 
 
-def run(config: Config) -> None:
-    if Shards(layout.PREPARED, "train").kind != "captions":
-        leave_empty(layout.TOKENS)
+def run(stage: Stage) -> None:
+    paths, config = stage.paths, stage.config
+    if Shards(paths.prepared, "train").kind != "captions":
+        leave_empty(paths.tokens)
         return
-    tokenizer = Tokenizer.load(layout.VOCABULARY)
-    tokenize(layout.PREPARED, tokenizer, config.tokenize.max_length, layout.TOKENS)
+    tokenizer = load_tokenizer(paths.vocabulary)
+    tokenize(paths.prepared, tokenizer, config.tokenize.max_length, paths.tokens)

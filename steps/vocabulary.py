@@ -1,18 +1,18 @@
 """Learns the SentencePiece vocabulary from the training split alone, or takes a ready one."""
 
-from capsight.config.schema import Config
 from capsight.data.shards import Shards
 from capsight.steps import leave_empty
 from capsight.utils.terminal import report
-from capsight.workspace import paths as layout
+from capsight.workspace.dvc.stage import Stage
 from capsight.workspace.pinned import choose_tokenizer
 
 
-def run(config: Config) -> None:
-    train = Shards(layout.PREPARED, "train")
+def run(stage: Stage) -> None:
+    paths, config = stage.paths, stage.config
+    train = Shards(paths.prepared, "train")
     if train.kind != "captions":
-        leave_empty(layout.VOCABULARY)
+        leave_empty(paths.vocabulary)
         return
-    tokenizer = choose_tokenizer(config, train.captions())
-    tokenizer.save(layout.VOCABULARY)
+    tokenizer = choose_tokenizer(paths, config.vocabulary, config.start_from, train.captions())
+    tokenizer.save(paths.vocabulary)
     report(f"{len(tokenizer)} pieces")

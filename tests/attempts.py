@@ -17,6 +17,7 @@ from capsight.training.checkpoint_manager import Limits
 from capsight.training.checkpoints import newest_first, step_of
 from capsight.training.distributed.world import current_world
 from capsight.training.loading.batches import TrainingBatches
+from capsight.workspace.paths import WorkspacePaths
 from capsight.workspace.run_state import RunState
 from support import tiny_config
 
@@ -66,8 +67,10 @@ class Run:
                 on_report(line)
 
         self.state.folder.mkdir(exist_ok=True)
-        with contextlib.chdir(self.root):
-            pretrain(TrainingRun(config, self.state, {}, {}, limits or Limits()), report)
+        pretrain(
+            TrainingRun(WorkspacePaths(self.root), config, self.state, {}, {}, limits or Limits()),
+            report,
+        )
         return "\n".join(said)
 
     def crash(self, at, overrides=None):

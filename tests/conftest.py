@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from capsight.workspace.environment import NO_TELEMETRY
+from capsight.utils.process import NO_TELEMETRY
 
 # Tests never touch the servers or the DVC state of the person who runs them.
 for name in list(os.environ):

@@ -8,8 +8,7 @@ from contextlib import contextmanager, suppress
 import psutil
 from mlflow import MlflowClient
 
-from capsight.workspace.environment import tool_environment
-from capsight.workspace.processes import stop_with_descendants
+from capsight.workspace.processes import stop_with_descendants, tool_environment
 
 STAGE = ("capsight", "stage", "pretrain")
 _LOOPBACK = ("127.0.0.1", "::1")

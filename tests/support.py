@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sysconfig
 import venv
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -17,12 +17,15 @@ from PIL import Image
 
 from capsight.config.loading import config_from_presets
 from capsight.config.sections.data import DataConfig
-from capsight.workspace.environment import tool_environment
+from capsight.config.sections.tasks import CaptionsTask
+from capsight.workspace.processes import tool_environment
 
 CHECKOUT = Path(__file__).parent.parent
 FIXTURES = Path(__file__).parent / "fixtures"
 SHARED = (CHECKOUT / os.environ.get("CAPSIGHT_SHARED", "../shared")).resolve()
 
+# Each of these characters means something in a URL or in SQL.
+ODD_NAME = """my%20ws why? it's "odd" #1"""
 TINY = {
     "generate.scenes.train_images": 48,
     "generate.scenes.val_images": 10,
@@ -125,12 +128,34 @@ def evaluated(bundle, task, folder, overrides=None):
 
 
 def validation_loss(bundle, prepared):
-    from capsight.evaluation.context import Part
     from capsight.evaluation.evaluator import Evaluator
     from capsight.evaluation.tasks.loss import Loss
 
-    task = Loss(Part.of(prepared, ["val"]), context(cache=None))
+    task = Loss(CaptionsTask(data=str(prepared)), context(cache=None))
     return Evaluator({"val": task}).evaluate(bundle)["val"]["loss"]
+
+
+def targets_of(network, *images):
+    """Each image is a list of captions."""
+    from capsight.models.objectives.base import Annotation
+
+    return network.objective.targets([[Annotation(c, [], [0]) for c in own] for own in images])
+
+
+def loss_on(network, feature_map, *images):
+    from capsight.models.backbones.base import Features
+
+    sums = network.loss_sums(Features.averaged(feature_map), targets_of(network, *images))
+    return sum(sums.values())
+
+
+def run_stages(root, *stages):
+    """As DVC would, but in this process: a stage takes longer to start than to run."""
+    from capsight.cli.main import main
+
+    with chdir(root):
+        for stage in stages:
+            assert main(["stage", *stage.split()]) == 0, stage
 
 
 def inspected(path, **settings):
@@ -171,8 +196,8 @@ class Corpus:
     def generate(cls, folder):
         from capsight.data.scenes import generate_scenes
         from capsight.data.shards import Shards
+        from capsight.data.text.sentence_piece import train_tokenizer
         from capsight.data.text.token_shards import tokenize
-        from capsight.data.text.tokenizer import train_tokenizer
 
         config = tiny_config()
         generate_scenes(config.generate["scenes"], folder)
@@ -196,10 +221,10 @@ class Corpus:
         return ExampleStream(images, tokens, config.images, config.train)
 
     def bundle(self, config=None):
-        from capsight.data.text.tokenizer import Tokenizer
+        from capsight.data.text.tokenizer import load_tokenizer
         from capsight.inference.bundle import Bundle
 
-        return Bundle.untrained(config or tiny_config(), Tokenizer.load(self.folder / "vocabulary"))
+        return Bundle.untrained(config or tiny_config(), load_tokenizer(self.folder / "vocabulary"))
 
     def train(self, overrides=None, best_checkpoint=None):
         """The trained bundle and its curves."""

@@ -12,8 +12,7 @@ import time
 import urllib.error
 import urllib.request
 
-from capsight.workspace.environment import tool_environment
-from capsight.workspace.processes import stop_with_descendants
+from capsight.workspace.processes import stop_with_descendants, tool_environment
 
 DATABASE_PASSWORD, S3_SECRET, WEB_PASSWORD = "database-0f3a91", "storage-77c2e5b1", "web-5d81be44"
 SECRETS = (DATABASE_PASSWORD, S3_SECRET, WEB_PASSWORD)

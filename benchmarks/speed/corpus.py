@@ -15,8 +15,9 @@ from capsight.data.prepare.splits import with_splits
 from capsight.data.readers import open_source
 from capsight.data.sampler import ExampleStream
 from capsight.data.shards import Shards
+from capsight.data.text.sentence_piece import train_tokenizer
 from capsight.data.text.token_shards import tokenize
-from capsight.data.text.tokenizer import Tokenizer, train_tokenizer
+from capsight.data.text.tokenizer import Tokenizer, load_tokenizer
 
 SHRUNK_TO, EPOCH = 256, 512
 """Every loader's epoch repeats the files to this length, so that none is timed on starting one."""
@@ -60,7 +61,7 @@ class Corpus:
         return [once[number % len(once)] for number in range(count)]
 
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer.load(self.folder / "vocabulary")
+        return load_tokenizer(self.folder / "vocabulary")
 
     def stream(self, config: Config, images: str = "whole") -> ExampleStream:
         shards = (Shards(self.folder / name, "train") for name in (images, "tokens"))

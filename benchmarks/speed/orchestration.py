@@ -7,7 +7,7 @@ from typing import Any
 
 import psutil
 
-from capsight.workspace.environment import tool_environment
+from capsight.workspace.processes import tool_environment
 from commands import run, set_flags
 from speed.racing import ratio, spread
 

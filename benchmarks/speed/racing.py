@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from capsight.utils.process import claim_process
 from capsight.workspace.doctor.timing import peak_host_bytes
 
 Side = Callable[[], Callable[[], int]]
@@ -16,6 +17,7 @@ Side = Callable[[], Callable[[], int]]
 
 
 def _serve(side: Side, line: Connection) -> None:
+    claim_process()
     work = side()
     while line.recv():
         started = time.perf_counter()

@@ -10,13 +10,14 @@ from torch.utils.data import DataLoader
 
 from capsight.config.schema import Config
 from capsight.inference.bundle import Bundle
-from capsight.models.hardware import Hardware, choose_hardware
+from capsight.models.hardware import Hardware, choose_hardware, to_device
 from capsight.models.text.decoding import beam_search
 from capsight.training.checkpoints import CheckpointWriter, TrainerState
 from capsight.training.execution import executing
 from capsight.training.loading.data_loader import choose_workers, prefetch
-from capsight.training.trainer import Job, optimizer_for, training_step
-from capsight.utils.allocator import keep_freed_memory
+from capsight.training.step import training_step
+from capsight.training.trainer import Job, optimizer_for
+from capsight.utils.process import tune_allocator
 from speed import published
 from speed.corpus import EPOCH, Corpus
 
@@ -78,12 +79,13 @@ def our_training(
     network, device = bundle.network.place(hardware.device).train(), hardware.device
     torch.backends.cudnn.benchmark = True
     optimizer = optimizer_for(job, config.runtime, hardware)
-    _FOR_GOOD.enter_context(executing(network.backbone, config.train, hardware))
-    loaded = prefetch(
-        job.batch_at, range(10**6), choose_workers(None, device) * with_loader, device
-    )
+    _FOR_GOOD.enter_context(executing(network, config.train, hardware))
+    loaded = prefetch(job.source, range(10**6), choose_workers(None, device) * with_loader, device)
     batches: Iterator[Any] = (
-        [(job.normalize(pixels, device), targets.to(device)) for pixels, targets, _ in batch]
+        [
+            (job.source.on_device(pixels, device), to_device(targets, device))
+            for pixels, targets, _ in batch
+        ]
         for batch in loaded
     )
     if not with_loader:
@@ -101,7 +103,7 @@ def our_training(
 def bare_backbone(config: Config, steps: int) -> Round:
     """torch's own kernels, given capsight's layout and allocator."""
     hardware, size = _hardware(config), config.images.resolution
-    keep_freed_memory()
+    tune_allocator()
     torch.backends.cudnn.benchmark = True
     backbone = Bundle.blank(config, 0).network.place(hardware.device).train().backbone
     images = torch.randn(config.train.batch_size, size, size, 3, device=hardware.device)
@@ -128,11 +130,11 @@ def plain_loading(corpus: Corpus, config: Config) -> Round:
 def our_loading(corpus: Corpus, config: Config, images: str, is_finished: bool = True) -> Round:
     """Finished, it includes what the device does: colour jitter, and making floats."""
     _, job = _job(corpus, config, images)
-    keep_freed_memory()
+    tune_allocator()
     batches = (
         [
-            job.normalize(pixels, _CPU) if is_finished else pixels
-            for pixels, _, _ in job.batch_at(step)
+            job.source.on_device(pixels, _CPU) if is_finished else pixels
+            for pixels, _, _ in job.source(step)
         ]
         for step in count()
     )

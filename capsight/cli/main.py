@@ -1,29 +1,52 @@
-"""Each command is the module of its name, imported only when called."""
+"""Runs a command, and turns its error into a message and an exit status."""
 
-import importlib
 import io
 import os
 import sys
+import traceback
 from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
 
 from capsight.cli.parser import build_parser
-from capsight.errors import ERROR_PREFIX, CapsightError, explained_os_error
+from capsight.errors import CapsightError
 from capsight.utils.interrupts import interrupt_once
-from capsight.workspace.environment import without_secrets
+from capsight.utils.outcomes import OUTCOME_FILE, recording_outcome
+from capsight.utils.process import claim_process, library_call, scoped_environment
+from capsight.utils.secrets import without_secrets
+from capsight.utils.terminal import DEBUG, is_debugging
+
+# Imported only when called.
+_MODULES = {
+    "data_commands": ("inspect", "download", "init"),
+    "workspace_commands": ("run", "sweep", "doctor", "up"),
+    "stage_command": ("stage",),
+    "model_commands": ("caption", "embed", "evaluate", "import", "export"),
+    "release_commands": ("compare", "promote", "rollback", "lineage"),
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = build_parser().parse_args(argv)
-    if argv is None:  # A program that calls this keeps its own signals.
+    arguments, outcome = build_parser().parse_args(argv), None
+    if argv is None:  # A program that calls this keeps its own signals and allocator.
+        claim_process()
         interrupt_once()
+        outcome = os.environ.pop(OUTCOME_FILE, None)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A caption must not end the command because the terminal lacks its script.
         sys.stdout.reconfigure(errors="backslashreplace")
+    name = next(name for name, commands in _MODULES.items() if arguments.command in commands)
+    debug = {DEBUG: "1"} if "debug" in arguments or is_debugging() else {}
     try:
-        with explained_os_error():
-            importlib.import_module(f"capsight.cli.{arguments.command}").run(arguments)
+        with (
+            recording_outcome(Path(outcome) if outcome else None),
+            library_call(),
+            scoped_environment(debug),
+        ):
+            getattr(import_module(f"capsight.cli.{name}"), f"run_{arguments.command}")(arguments)
     except CapsightError as error:
-        print(f"{ERROR_PREFIX}{without_secrets(str(error))}", file=sys.stderr)
+        trace = "".join(traceback.format_exception(error)) if debug else ""
+        print(without_secrets(f"{trace}error: {error}"), file=sys.stderr)
         return 1
     except BrokenPipeError:
         # The reader, such as `head`, has had enough. Python must not flush to it again at exit.

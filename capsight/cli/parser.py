@@ -1,6 +1,6 @@
 """The commands and their flags. Nothing heavy is imported, so that --help answers at once."""
 
-from argparse import ArgumentParser
+from argparse import SUPPRESS, ArgumentParser
 from typing import Any
 
 from capsight import __version__
@@ -18,7 +18,7 @@ STAGES = (
 _DATASET = "a file, a folder, a pattern such as 'part-{000..099}.tar', or a URL"
 _FORMATS = (
     "coco, karpathy, flickr, csv, jsonl, parquet, webdataset, sidecars, class_folders, "
-    "coco_instances, lvis, voc, inaturalist, cifar10, sequence_files"
+    "coco_instances, lvis, voc, inaturalist, cifar10, sequence_files, or a plug-in's"
 )
 
 
@@ -31,6 +31,7 @@ def build_parser() -> ArgumentParser:
         prog="capsight", description="Turn captioned images into a traceable vision backbone."
     )
     parser.add_argument("--version", action="version", version=f"capsight {__version__}")
+    _add_debug(parser)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     _data_commands(commands)
     _workspace_commands(commands)
@@ -129,7 +130,6 @@ def _model_commands(commands: Commands) -> None:
     bring = _command(
         commands, "import", "make a bundle from original VirTex, torchvision or timm weights"
     )
-    bring.set_defaults(command="import_")
     bring.add_argument("checkpoint", metavar="CHECKPOINT")
     bring.add_argument("--out", required=True, metavar="DIR")
     bring.add_argument("--config", metavar="YAML", help="default: read from the weights' shapes")
@@ -187,7 +187,14 @@ def _release_commands(commands: Commands) -> None:
 
 
 def _command(commands: Commands, name: str, summary: str) -> ArgumentParser:
-    return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    _add_debug(command)
+    return command
+
+
+def _add_debug(to: ArgumentParser) -> None:
+    effect = "show an error's traceback and its causes"
+    to.add_argument("--debug", action="store_true", default=SUPPRESS, help=effect)
 
 
 def _add_set(to: ArgumentParser, effect: str) -> None:
@@ -201,7 +208,7 @@ def _add_json(to: ArgumentParser) -> None:
 def _add_source(to: ArgumentParser) -> None:
     to.add_argument("--images", metavar="DIR", help="the images' folder, if it lies elsewhere")
     to.add_argument("--format", metavar="NAME", help=f"if not recognised: {_FORMATS}")
-    to.add_argument("--encoding", metavar="NAME", help="if not Unicode or Windows-1252")
+    to.add_argument("--encoding", metavar="NAME", help="such as cp1251; default: detected")
     for role in ("image", "caption", "split"):
         to.add_argument(f"--{role}-column", metavar="NAME", help="if it has no usual name")
 

@@ -1,5 +1,6 @@
 """YAML documents and dotted keys. YAML 1.2, as DVC reads it, so `1e-4` is a number."""
 
+import copy
 import io
 import re
 from collections.abc import Iterable, Mapping, MutableMapping
@@ -9,7 +10,6 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from capsight.config.exclusive_keys import displaced
 from capsight.errors import CapsightError
 from capsight.utils.files import read_text
 from capsight.utils.limits import MAX_NESTING, MAX_YAML_VALUES, TOO_DEEP
@@ -88,15 +88,13 @@ def flatten(document: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def apply_overrides(document: MutableMapping[str, Any], overrides: Mapping[str, Any]) -> None:
     """Set dotted or nested keys in place, leaving their siblings alone. null removes a task."""
-    given, present = flatten(overrides), flatten(document)
-    reset = {key: value for key, value in displaced(given).items() if key in present}
-    for dotted, value in (reset | given).items():
+    for dotted, value in flatten(overrides).items():
         *parents, leaf = dotted.split(".")
         section = document
         for parent in parents:
             if not isinstance(section.get(parent), MutableMapping):
                 section[parent] = {}
             section = section[parent]
-        section[leaf] = value
+        section[leaf] = copy.deepcopy(value)
         if value is None and parents in (["evaluate"], ["train", "checks", "tasks"]):
             del section[leaf]

@@ -1,27 +1,61 @@
 """Overrides that rule out other settings, which would else make them an error."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-RESNET_FAMILY = ("cifar_resnet", "imagenet_resnet")
+from capsight.config.sections.model import RESNET_FAMILY
+from capsight.plugins import OBJECTIVES
+
 _SCHEDULE = "optimizer.schedule"
+# While the first is set, the second must have that value.
+_EXCLUDED = [
+    ("train.steps", "train.epochs", None),
+    ("train.epochs", "train.steps", None),
+    ("train.single_caption", "train.captions_per_image", 1),
+    (f"{_SCHEDULE}.warmup_steps", f"{_SCHEDULE}.warmup_epochs", None),
+    (f"{_SCHEDULE}.warmup_epochs", f"{_SCHEDULE}.warmup_steps", 0),
+]
+_OF_MOMENTUM = {"optimizer.nesterov": False, "optimizer.dampening": 0.0}
+_OF_CAPTIONING = {
+    "train.captions_per_image": 1,
+    "train.token_term": 0.0,
+    "train.parallel_share": 0.0,
+}
+_PLUGIN_SETTINGS = {
+    "model.objective": "model.settings",
+    "model.backbone.name": "model.backbone.settings",
+    "data.format": "data.settings",
+}
 
 
-def displaced(overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys to put back to nothing. `train.steps=10` should mean 10 steps in any preset."""
-    reset: dict[str, Any] = {}
-    if overrides.get("train.steps"):
-        reset["train.epochs"] = None
-    if overrides.get("train.epochs"):
-        reset["train.steps"] = None
-    if overrides.get(f"{_SCHEDULE}.warmup_steps"):
-        reset[f"{_SCHEDULE}.warmup_epochs"] = None
-    if overrides.get(f"{_SCHEDULE}.warmup_epochs"):
-        reset[f"{_SCHEDULE}.warmup_steps"] = 0
-    if overrides.get(f"{_SCHEDULE}.name", "multistep") != "multistep":
-        reset |= {f"{_SCHEDULE}.drop_epochs": [], f"{_SCHEDULE}.drop_every_epochs": None}
-    if overrides.get("optimizer.name") == "adamw":
-        reset |= {"optimizer.nesterov": False, "optimizer.dampening": 0.0}
-    if overrides.get("model.backbone.name", RESNET_FAMILY[0]) not in RESNET_FAMILY:
-        reset |= {"model.backbone.depth": None, "model.backbone.shortcut": None}
-    return {key: value for key, value in reset.items() if key not in overrides}
+def displaced(given: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, Any]:
+    """The dotted keys to reset. `train.steps=10` should mean 10 steps in any preset."""
+    reset = {key: value for own in _ruled_out(given, current) for key, value in own.items()}
+    reset = {key: value for key, value in reset.items() if current.get(key, value) != value}
+    for choice, settings in _PLUGIN_SETTINGS.items():
+        is_other = given.get(choice, current.get(choice)) != current.get(choice)
+        if is_other and any(key.startswith(f"{settings}.") for key in current):
+            reset[settings] = {}
+    return {key: value for key, value in reset.items() if key not in given}
+
+
+def _ruled_out(given: Mapping[str, Any], current: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    yield {other: value for key, other, value in _EXCLUDED if given.get(key)}
+    if given.get(f"{_SCHEDULE}.name", "multistep") != "multistep":
+        yield {f"{_SCHEDULE}.drop_epochs": [], f"{_SCHEDULE}.drop_every_epochs": None}
+    if given.get("optimizer.name", "sgd") != "sgd" or given.get("optimizer.momentum") == 0:
+        yield _OF_MOMENTUM
+    if given.get("optimizer.name", "muon") != "muon":
+        yield {"optimizer.muon_max_side": None}
+    if given.get("train.captions_per_image", 1) != 1:
+        yield {"train.single_caption": False}
+    if given.get("model.backbone.name", RESNET_FAMILY[0]) not in RESNET_FAMILY:
+        yield {"model.backbone.depth": None, "model.backbone.shortcut": None}
+    side, start = given.get("images.resolution"), current.get("images.start_resolution")
+    if isinstance(side, int) and isinstance(start, int) and side <= start:
+        yield {"images.start_resolution": None}
+    # Only then is the objective imported, and torch with it.
+    has_extras = any(current.get(key, plain) != plain for key, plain in _OF_CAPTIONING.items())
+    name = str(given.get("model.objective"))
+    if has_extras and name in OBJECTIVES and not OBJECTIVES.load(name).writes_captions:
+        yield _OF_CAPTIONING

@@ -9,6 +9,7 @@ from capsight.config.documents import apply_overrides, flatten, parse_yaml, read
 from capsight.config.schema import Config
 from capsight.config.tokens import END, MASK, START, UNKNOWN
 from capsight.errors import CapsightError, suggestion
+from capsight.plugins import OBJECTIVES
 
 _DECODING = "evaluate.captions.decoding"
 _RENAMED = {
@@ -66,6 +67,7 @@ _TRANSLATED = (
     "MODEL.TEXTUAL.NAME",
 )
 _KEYS = (*_RENAMED, *_FIXED, *_TRANSLATED)
+_OTHER_NAMES = {"virtex": "bicaptioning"}
 _BASE = "_BASE_"
 _TORCHVISION = "torchvision::"
 _HEAD = re.compile(r"transdec_(post|pre)norm::L(\d+)_H(\d+)_A(\d+)_F(\d+)")
@@ -92,9 +94,10 @@ def from_original_file(path: Path) -> dict[str, Any]:
 
     objective = str(overrides.get("model.objective", "bicaptioning"))
     head, source = given.get("MODEL.TEXTUAL.NAME", (None, path))
-    if head == "none" and not objective.endswith("classification"):
+    kind = OBJECTIVES.load(objective)
+    if head == "none" and kind.has_text_head:
         raise CapsightError(f"{source}: MODEL.TEXTUAL.NAME is none, but {objective} needs a head.")
-    if objective == "multilabel_classification":
+    if kind.uses_labels:
         # There it counts categories, which we find in the data.
         overrides.pop("vocabulary.pieces", None)
         overrides |= {"data.labels": True, "vocabulary.pad": True}
@@ -126,7 +129,9 @@ def _translate(key: str, value: Any) -> dict[str, Any]:
         case "DATA.TOKENIZER_MODEL":
             return {"vocabulary.reuse.path": value}
         case "MODEL.NAME":
-            return {"model.objective": "bicaptioning" if value == "virtex" else value}
+            if (name := _OTHER_NAMES.get(str(value), str(value))) not in OBJECTIVES:
+                raise ValueError(suggestion(name, OBJECTIVES.names()))
+            return {"model.objective": name}
         case "MODEL.VISUAL.NAME":
             return {"model.backbone.name": str(value).removeprefix(_TORCHVISION)}
         case "MODEL.VISUAL.FEATURE_SIZE":
@@ -161,16 +166,16 @@ def to_original_document(config: Config, feature_size: int) -> dict[str, Any]:
         k for k, v in _RENAMED.items() if v.startswith(("model.", "tokenize.", "images.resolution"))
     ]
     sizes = f"L{head.layers}_H{head.width}_A{head.heads}_F{head.feedforward}"
-    document: dict[str, Any] = {}
+    text_head, document = f"transdec_{head.norm}norm::{sizes}", dict[str, Any]()
     apply_overrides(
         document,
         {
             "MODEL.NAME": model.objective,
             "MODEL.VISUAL.NAME": _TORCHVISION + model.backbone.name,
             "MODEL.VISUAL.FEATURE_SIZE": feature_size,
-            "MODEL.TEXTUAL.NAME": "none"
-            if model.classifies
-            else f"transdec_{head.norm}norm::{sizes}",
+            "MODEL.TEXTUAL.NAME": text_head
+            if OBJECTIVES.load(model.objective).has_text_head
+            else "none",
             # Label smoothing is a matter of training, not of the weights.
             **{k: ours[_RENAMED[k]] for k in wanted if k != "MODEL.LABEL_SMOOTHING"},
         },

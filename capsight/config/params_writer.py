@@ -24,6 +24,8 @@ def _commented(value: Any) -> Any:
     if isinstance(value, BaseModel):
         section = CommentedMap()
         for key, field in type(value).model_fields.items():
+            if field.exclude_if and field.exclude_if(getattr(value, key)):
+                continue
             section[key] = _commented(getattr(value, key))
             if field.description:
                 section.yaml_add_eol_comment(field.description, key, column=_COMMENT_COLUMN)

@@ -12,24 +12,17 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from capsight.config.base import Count, Name, Section, Seed, Share, Text
-from capsight.config.exclusive_keys import RESNET_FAMILY
 from capsight.config.sections.data import DataConfig
 from capsight.config.sections.images import ImagesConfig
+from capsight.config.sections.model import ModelConfig
 from capsight.config.sections.optimizer import OptimizerConfig, Positive
 from capsight.config.sections.promotion import PromotionConfig
 from capsight.config.sections.runtime import RuntimeConfig
-from capsight.config.sections.tasks import CaptionsTask, ChecksConfig, Task
+from capsight.config.sections.tasks import AnyTask, CaptionsTask, ChecksConfig
+from capsight.plugins import OBJECTIVES
 
 AccentRule = Literal["latin", "all", "none"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
-Objective = Literal[
-    "bicaptioning",
-    "captioning",
-    "masked_lm",
-    "token_classification",
-    "multilabel_classification",
-    "classification",
-]
 
 
 class Pinned(Section):
@@ -71,90 +64,6 @@ class TokenizeConfig(Section):
     max_length: int = Field(default=30, ge=3, description="tokens, start and end included")
 
 
-class BackboneConfig(Section):
-    name: str = Field(
-        default="resnet50", description="a torchvision CNN, timm/NAME, or one of capsight's own"
-    )
-    depth: Count | None = Field(default=None, description="of cifar_resnet or imagenet_resnet")
-    shortcut: Literal["A", "B", "C"] | None = Field(
-        default=None, description="of the same: A, B or C"
-    )
-    pretrained: bool = Field(default=False, description="start from the publisher's weights")
-    frozen: bool = Field(default=False, description="batch norm too")
-
-    @model_validator(mode="after")
-    def _depth_exists(self) -> Self:
-        depth = self.depth
-        if (depth or self.shortcut) and self.name not in RESNET_FAMILY:
-            raise ValueError(
-                f"depth and shortcut are for {' and '.join(RESNET_FAMILY)}. Unset them"
-            )
-        if depth and self.name == "cifar_resnet" and (depth % 6 != 2 or depth < 8):
-            raise ValueError(f"depth cannot be {depth}. It must be 6n + 2, such as 20 or 32")
-        if depth and self.name == "imagenet_resnet" and depth not in (18, 34, 50, 101, 152, 200):
-            raise ValueError(f"depth cannot be {depth}. Choose from: 18, 34, 50, 101, 152, 200")
-        return self
-
-
-class ClassifierConfig(Section):
-    hidden: int = Field(default=0, ge=0, description="width of a dense layer before the output")
-    dropout: float = Field(default=0.0, ge=0, lt=1, description="before each of the two")
-
-
-class HeadConfig(Section):
-    layers: Count = 1
-    width: Count = 2048
-    heads: Count = Field(default=32, description="must divide the width")
-    feedforward: Count = 8192
-    norm: Literal["post", "pre"] = Field(default="post", description="post or pre")
-    dropout: float = Field(default=0.1, ge=0, lt=1)
-    init_std: float = Field(
-        default=0.02, gt=0, description="a narrow head needs about 1 / sqrt(width)"
-    )
-
-    @model_validator(mode="after")
-    def _heads_divide_width(self) -> Self:
-        if self.width % self.heads:
-            raise ValueError(f"heads ({self.heads}) must divide width ({self.width})")
-        return self
-
-
-class MaskingConfig(Section):
-    proportion: float = Field(default=0.15, gt=0, le=1, description="of tokens, for masked_lm")
-    mask_probability: Share = 0.85
-    replace_probability: Share = 0.1
-
-    @model_validator(mode="after")
-    def _probabilities_fit(self) -> Self:
-        if self.mask_probability + self.replace_probability > 1 + 1e-9:
-            raise ValueError("mask_probability and replace_probability must add up to 1 or less")
-        return self
-
-
-class ModelConfig(Section):
-    objective: Objective = Field(
-        default="bicaptioning",
-        description="or captioning, masked_lm, classification, token_ or multilabel_classification",
-    )
-    label_smoothing: float = Field(default=0.0, ge=0, lt=1, description="in training only")
-    backbone: BackboneConfig = BackboneConfig()
-    head: HeadConfig = HeadConfig()
-    masking: MaskingConfig = MaskingConfig()
-    classifier: ClassifierConfig = ClassifierConfig()
-
-    @property
-    def writes_captions(self) -> bool:
-        return self.objective in ("bicaptioning", "captioning")
-
-    @property
-    def classifies(self) -> bool:
-        return self.objective.endswith("classification")
-
-    @property
-    def uses_labels(self) -> bool:
-        return self.objective in ("multilabel_classification", "classification")
-
-
 class PoolingConfig(Section):
     enabled: bool = Field(default=False, description="batch captions of like length together")
     batches: Count = Field(default=1000, description="sorted at a time")
@@ -165,7 +74,7 @@ class TrainConfig(Section):
     epochs: Positive | None = Field(default=None, description="in place of steps")
     batch_size: int = Field(default=256, ge=2, description="images per update")
     micro_batch_size: int = Field(
-        default=32, ge=2, description="most images per pass, and per batch norm"
+        default=32, ge=2, description="images per forward pass; more use gradient accumulation"
     )
     seed: Seed = 0
     precision: Precision = Field(default="auto", description="auto, fp32, bf16 or fp16")
@@ -180,7 +89,9 @@ class TrainConfig(Section):
     parallel_share: Share = Field(default=0.0, description="of captions, predicted from masks")
     percentage: float = Field(default=100.0, gt=0, le=100, description="of the training images")
     pooling: PoolingConfig = PoolingConfig()
-    recompute: bool = Field(default=False, description="activations: slower, in less memory")
+    recompute: bool = Field(
+        default=False, description="activation checkpointing: slower, in less memory"
+    )
     compile: bool = Field(default=False, description="the backbone, with torch.compile")
     keep_optimizer: bool = Field(default=False, description="store its state in the bundle")
     checkpoint_every: Count | None = Field(default=None, description="steps; each gets a version")
@@ -216,7 +127,7 @@ class Config(Section):
     model: ModelConfig = ModelConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     train: TrainConfig = TrainConfig()
-    evaluate: dict[Name, Task] = Field(
+    evaluate: dict[Name, AnyTask] = Field(
         default={"captions": CaptionsTask()},
         min_length=1,
         description="Each task is a stage of its own.",
@@ -231,12 +142,9 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
-        if self.model.objective == "multilabel_classification" and not self.data.labels:
-            raise ValueError("multilabel_classification needs labels. Set data.labels to true")
         train = self.train
-        if not self.model.writes_captions and (
-            train.captions_per_image != 1 or train.token_term or train.parallel_share
-        ):
+        has_extras = train.captions_per_image != 1 or train.token_term or train.parallel_share
+        if has_extras and not OBJECTIVES.load(self.model.objective).writes_captions:
             raise ValueError(
                 "train.captions_per_image, token_term and parallel_share are for the captioning "
                 "objectives. Set them to 1, 0 and 0"

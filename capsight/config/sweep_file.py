@@ -10,7 +10,9 @@ from pydantic import Field, model_validator
 
 from capsight.config.base import Count, Name, Section, Seed, Text
 from capsight.config.documents import flatten, read_document
-from capsight.config.loading import preset_overrides, validate_as
+from capsight.config.loading import preset_overrides
+from capsight.config.metrics import Direction
+from capsight.config.validation import validate_as
 from capsight.errors import CapsightError, suggestion
 
 _SHIPPED = Path(__file__).parent / "sweeps"
@@ -37,6 +39,7 @@ class Search(Section):
 class Sweep(Section):
     name: Name
     metric: Text | None = None
+    better: Direction | None = None
     set: dict[str, Any] = Field(default={})
     presets: tuple[str | tuple[str, ...], ...] = ()
     grid: dict[str, tuple[Any, ...]] = Field(default={})
@@ -61,16 +64,17 @@ class Trial(NamedTuple):
     setting: str
     """What its seeds have in common."""
     name: str
-    overrides: dict[str, Any]
+    layers: list[dict[str, Any]]
+    """Overrides, from the lowest rank."""
 
 
 def shipped_sweeps() -> list[str]:
     return sorted(path.stem for path in _SHIPPED.glob("*.yaml"))
 
 
-def load_sweep(name: str) -> Sweep:
-    """A file, or one that ships with capsight."""
-    path = Path(name)
+def load_sweep(name: str, folder: Path) -> Sweep:
+    """A file, from that folder, or one that ships with capsight."""
+    path = folder / name
     if not path.is_file():
         if name not in shipped_sweeps():
             raise CapsightError(
@@ -95,9 +99,7 @@ def seeded(
     sweep: Sweep, presets: list[str], point: dict[str, Any], variant: str = ""
 ) -> list[Trial]:
     """One setting's trials. From the lowest rank: the presets, `set`, the variant, the point."""
-    own = flatten(sweep.variants.get(variant, {}))
-    layers = (*map(preset_overrides, presets), flatten(sweep.set), own, point)
-    overrides = {key: value for layer in layers for key, value in layer.items()}
+    layers = [*map(preset_overrides, presets), sweep.set, sweep.variants.get(variant, {}), point]
     parts = [
         *presets,
         *filter(None, [variant]),
@@ -105,9 +107,9 @@ def seeded(
     ]
     setting = " ".join(parts) or "as it is"
     if not sweep.seeds:
-        return [Trial(setting, setting, overrides)]
+        return [Trial(setting, setting, layers)]
     return [
-        Trial(setting, f"{setting} seed={n}", overrides | {"train.seed": n}) for n in sweep.seeds
+        Trial(setting, f"{setting} seed={n}", [*layers, {"train.seed": n}]) for n in sweep.seeds
     ]
 
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import requests
 from tqdm import tqdm
 
-from capsight.errors import CapsightError
+from capsight.errors import CapsightError, suggestion
 from capsight.utils.files import read_text
 
 _ATTEMPTS, _SECONDS_TO_ANSWER = 4, 60
@@ -67,6 +67,13 @@ DATASETS = {
         "cifar-10-batches-bin",
     ),
 }
+
+
+def dataset_name(typed: str) -> str:
+    other_names = {"coco": "coco2017", "voc07": "voc2007", "cifar-10": "cifar10"}
+    if (name := other_names.get(typed.lower(), typed.lower())) not in DATASETS:
+        raise CapsightError(f"There is no dataset {name} to fetch. {suggestion(name, DATASETS)}")
+    return name
 
 
 def read_checksums(path: Path) -> dict[str, str]:

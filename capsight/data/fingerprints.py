@@ -1,21 +1,21 @@
 """Tells whether a dataset has changed, without reading it."""
 
 import hashlib
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 from capsight.config.sections.data import SourceConfig
 from capsight.data.io.locations import Location
-from capsight.data.readers import is_pattern
 
 _REQUESTS_AT_ONCE = 16
 
 
-def fingerprint(path: str, config: SourceConfig) -> str:
+def data_fingerprint(path: str, config: SourceConfig, base: str | os.PathLike[str] = "") -> str:
     """A digest of the files' names, sizes and versions."""
-    place = Location.of(path)
+    place = Location.of(path, base)
     place = place.within(config.files) if config.files else place
-    places = place.expand() if config.files or is_pattern(path) else [place]
-    places += [Location.of(config.images)] if config.images else []
+    places = place.expand() if config.files or place.is_pattern else [place]
+    places += [Location.of(config.images, base)] if config.images else []
     digest = hashlib.sha256()
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
         for place in places:

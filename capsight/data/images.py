@@ -2,8 +2,7 @@
 
 import io
 import os
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
@@ -48,9 +47,6 @@ _NOT_IMAGES = {
 _NOT_IMAGES |= {".yaml", ".yml", ".html", ".pdf", ".ini", ".py", ".npy", ".npz", ".dvc", ".zip"}
 _QUARTER_TURNS = (5, 6, 7, 8)
 
-# Pillow warns a little below the limit that is enforced here.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
-
 
 class UnreadableImageError(CapsightError):
     def __init__(self, name: str, cause: str) -> None:
@@ -85,6 +81,19 @@ def images_under(folder: Path) -> list[PurePosixPath]:
         for file in files
     )
     return sorted(filter(is_image_name, names))
+
+
+def image_paths(given: Iterable[str | os.PathLike[str]]) -> list[Path]:
+    """In the order given; a folder stands for all the images under it, by name."""
+    paths = []
+    for path in map(Path, given):
+        if not path.exists():
+            raise CapsightError(f"{path} does not exist. Give image files, or folders of them.")
+        found = [path / name for name in images_under(path)] if path.is_dir() else [path]
+        if not found:
+            raise CapsightError(f"{path} holds no images. Check the path.")
+        paths += found
+    return paths
 
 
 def open_image(source: ImageInput, name: str | None = None) -> Image.Image:

@@ -52,7 +52,8 @@ class ExampleStream:
         row, caption = self._row_and_caption(epoch, offset)
         random = self._random(_EXAMPLE, epoch, row)
         config = self.config.at(resolution) if resolution else self.config
-        view, drawn = augment(self._images.value(row, "image"), config, random), []
+        with self._images.naming_damage(row):
+            view, drawn = augment(self._images.value(row, "image"), config, random), []
         if self._tokens:
             captions = view.mirrored and self._tokens.value(row, "mirrored")
             captions = captions or self._tokens.value(row, "tokens")

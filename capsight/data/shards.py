@@ -4,6 +4,7 @@ import hashlib
 import json
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from PIL import Image
 
-from capsight.data.images import open_image
+from capsight.config.tokens import END, START
+from capsight.data.images import UnreadableImageError, open_image
 from capsight.data.samples import Objects
-from capsight.errors import CapsightError, suggestion
+from capsight.errors import CapsightError, ResourceError, suggestion
 from capsight.utils.files import read_versioned
 
 FORMAT_VERSION = 1
@@ -40,7 +42,7 @@ def is_prepared(folder: Path) -> bool:
 def read_manifest(folder: Path) -> dict[str, Any]:
     if not (folder / MANIFEST).is_file():
         raise CapsightError(f"{folder} holds no prepared data. Run `dvc repro` or `dvc pull`.")
-    return read_versioned(folder / MANIFEST, FORMAT_VERSION)
+    return read_versioned(folder / MANIFEST, FORMAT_VERSION, "splits")
 
 
 class Shards:
@@ -108,7 +110,29 @@ class Shards:
         return json.loads(self.value(row, "objects") or '{"size": null, "instances": []}')
 
     def image(self, row: int) -> Image.Image:
-        return open_image(self.value(row, "image"))
+        with self.naming_damage(row):
+            return open_image(self.value(row, "image"))
+
+    @contextmanager
+    def naming_damage(self, row: int) -> Iterator[None]:
+        """Around decoding an image, which was whole when it was packed."""
+        try:
+            yield
+        except UnreadableImageError as error:
+            raise self._damaged(bisect_right(self._starts, row) - 1) from error
+
+    def check_tokens(self, vocabulary_size: int) -> None:
+        """Of token shards: every caption runs from the start token, by known ids, to the end."""
+        for index in range(len(self._files)):
+            for captions in (column.flatten() for column in self._shard(index).columns):
+                ids, ends = captions.values.to_numpy(), captions.offsets.to_numpy()
+                if len(captions) and not (
+                    (np.diff(ends) >= 2).all()
+                    and ((ids >= 0) & (ids < vocabulary_size)).all()
+                    and (ids[ends[:-1]] == START).all()
+                    and (ids[ends[1:] - 1] == END).all()
+                ):
+                    raise self._damaged(index)
 
     def column_by_shard(self, column: str) -> Iterator[list[Any]]:
         for shard in range(len(self._files)):
@@ -141,20 +165,27 @@ class Shards:
         return self._open[index]
 
     def _read(self, index: int, open_file: Callable[[str], Any]) -> pa.RecordBatch:
-        path = self._folder / self._files[index]
         try:
             # A map outlives its file descriptor, of which a process may have only 1024.
-            with open_file(str(path)) as file:
-                return pa.ipc.open_file(file).get_batch(0)
-        except (OSError, pa.ArrowInvalid) as error:
-            raise CapsightError(
-                f"{path}: this shard is missing or damaged. Run `dvc checkout --force`."
-            ) from error
+            with open_file(str(self._folder / self._files[index])) as file:
+                batch = pa.ipc.open_file(file).get_batch(0)
+            batch.validate(full=True)  # Offsets and text; no image is read.
+        except (OSError, ValueError, pa.ArrowException) as error:
+            raise self._damaged(index) from error
+        if len(batch) != self._starts[index + 1] - self._starts[index]:
+            raise self._damaged(index)
+        return batch
+
+    def _damaged(self, index: int) -> CapsightError:
+        return CapsightError(
+            f"{self._folder / self._files[index]}: this shard is missing or damaged. Run "
+            "`dvc checkout --force`; if that does not mend it, `dvc repro --force`."
+        )
 
 
 def _check_memory(size: int, folder: Path) -> None:
     if size > (free := psutil.virtual_memory().available):
-        raise CapsightError(
+        raise ResourceError(
             f"{folder} needs {size / 2**30:.1f} GiB of memory, and {free / 2**30:.1f} are free. "
             "Set runtime.cache to mapped."
         )

@@ -13,6 +13,7 @@ from capsight.utils.files import flush_to_disk, read_versioned, write_json
 
 FORMAT_VERSION = 1
 _RECORD = "best.json"
+_REMEDY = "Delete it, and the best weights are chosen among the steps still to come."
 
 
 class BestCheckpoint:
@@ -21,7 +22,9 @@ class BestCheckpoint:
         self.metric, self._identity = config.metric, config.model_dump()
         self.best: dict[str, Any] | None = None
         if (folder / _RECORD).exists():
-            stored = read_versioned(folder / _RECORD, FORMAT_VERSION)
+            stored = read_versioned(
+                folder / _RECORD, FORMAT_VERSION, "value", "bundle", remedy=_REMEDY
+            )
             self.best = stored if stored.items() >= self._identity.items() else None
 
     def offer(self, step: int, metrics: Mapping[str, float], bundle: Bundle) -> bool:

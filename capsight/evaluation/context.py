@@ -1,28 +1,32 @@
 """What every task works with: the machine, the caches, and its data as shards."""
 
 import hashlib
+import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
+from torch import Tensor
 
+from capsight.config.fingerprint import fingerprint
 from capsight.config.sections.data import SourceConfig, is_url
 from capsight.config.sections.runtime import RuntimeConfig
-from capsight.config.sections.tasks import IMAGES_PER_STEP, BaseTask, CaptionsTask, RetrievalTask
-from capsight.data.fingerprints import fingerprint
+from capsight.config.sections.tasks import IMAGES_PER_STEP, TaskConfig
+from capsight.data.fingerprints import data_fingerprint
 from capsight.data.prepare.pipeline import PROBLEMS, prepare
 from capsight.data.prepare.source_paths import hashable
 from capsight.data.prepare.splits import with_background, with_splits
 from capsight.data.readers import open_source
 from capsight.data.shards import MANIFEST, Shards, is_prepared
-from capsight.data.transforms.preprocessing import Preprocessing
+from capsight.data.transforms.preprocessing import Preprocessing, stack_pixels
 from capsight.errors import CapsightError
 from capsight.models.hardware import Hardware
 from capsight.training.distributed.world import World, current_world
-from capsight.training.loading.image_pass import ImagePass
+from capsight.training.loading.data_loader import choose_workers, prefetch
 
 
 @dataclass(frozen=True)
@@ -31,12 +35,36 @@ class EvalContext:
     hardware: Hardware
     cache: Path
     report: Callable[[str], None]
+    base: Path = Path()
+    """Where the tasks' relative paths start."""
     world: World = field(default_factory=current_world)
     prepared: dict[str, Path] = field(default_factory=dict)
     """So that one command looks over each source only once."""
 
-    def image_pass(self, preprocessing: Preprocessing) -> ImagePass:
-        return ImagePass(preprocessing, self.runtime, self.hardware.device, self.world)
+    def batches(
+        self, part: "Part", preprocessing: Preprocessing
+    ) -> Iterator[tuple[Sequence[int], Tensor]]:
+        """This rank's share of the rows, in order, with their normalised images on the device."""
+        runtime, device, share = (
+            self.runtime,
+            self.hardware.device,
+            self.world.share(len(part.rows)),
+        )
+        size = (part.split == "test" and runtime.test_batch_size) or runtime.eval_batch_size
+        own = part.rows[share.start : share.stop]
+        batches = [own[start : start + size] for start in range(0, len(own), size)]
+        load = partial(_pixels, part.shards, preprocessing, batches)
+        loaded = prefetch(
+            load, range(len(batches)), choose_workers(runtime.workers, device), device
+        )
+        for rows, pixels in zip(batches, loaded, strict=True):
+            yield rows, preprocessing.normalize(pixels, device)
+
+
+def _pixels(
+    shards: Shards, view: Preprocessing, batches: list[Sequence[int]], batch: int
+) -> Tensor:
+    return stack_pixels([view.resize(shards.image(row)) for row in batches[batch]])
 
 
 @dataclass(frozen=True)
@@ -64,8 +92,8 @@ class Part:
 class TaskData:
     """`scored` is reported on. All fitting and choosing is done on `fitted`, which it is not in."""
 
-    def __init__(self, task: BaseTask, context: EvalContext) -> None:
-        needs_captions = isinstance(task, CaptionsTask | RetrievalTask)
+    def __init__(self, task: TaskConfig, context: EvalContext) -> None:
+        needs_captions = task.needs_captions
         self.folder = _prepared(task, not needs_captions, context)
         self._task, split = task, task.split or ("val" if needs_captions else "test")
         self.scored = Part.of(self.folder, [split], task.step_limit)
@@ -83,13 +111,20 @@ class TaskData:
         return self
 
 
-def _prepared(task: BaseTask, labelled: bool, context: EvalContext) -> Path:
+def _prepared(task: TaskConfig, labelled: bool, context: EvalContext) -> Path:
     """The data as it is, if it is prepared; else packed once, for all tasks and models."""
-    if not is_url(task.data) and is_prepared(Path(task.data)):
-        return Path(task.data)
-    config, keep_test = task.reading or SourceConfig(), task.split == "test" and not labelled
-    path = task.data if is_url(task.data) else str(Path(task.data).absolute())
-    name = _digest(f"{path} {config.model_dump_json()} {labelled} {keep_test}")
+
+    def absolute(place: str) -> str:
+        return (
+            place if is_url(place) else str((context.base / os.path.expanduser(place)).absolute())
+        )
+
+    path, config = absolute(task.data), task.reading or SourceConfig()
+    if not is_url(path) and is_prepared(Path(path)):
+        return Path(path)
+    keep_test = task.split == "test" and not labelled
+    name = _digest(f"{path} {fingerprint(config)} {labelled} {keep_test}")
+    config = config.model_copy(update={"images": config.images and absolute(config.images)})
     if name in context.prepared:
         return context.prepared[name]
     home = context.cache / "datasets" / name
@@ -113,7 +148,7 @@ def _version(path: str, config: SourceConfig, labelled: bool) -> str:
     if Path(path).suffix == ".json":
         # Annotations name images that lie elsewhere.
         path, config = hashable(path, config, open_source(path, config, labelled))
-    return fingerprint(path, config)[:16]
+    return data_fingerprint(path, config)[:16]
 
 
 def _digest(text: str) -> str:

@@ -1,44 +1,27 @@
-"""From settings to tasks, and to the checks that run during training."""
+"""From settings to tasks, and to the callbacks that run during training."""
 
-from collections.abc import Callable
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
-from capsight.config.sections import tasks as settings
+from capsight.config.sections.tasks import CaptionsTask, ChecksConfig, TaskConfig
 from capsight.errors import CapsightError
 from capsight.evaluation.best_checkpoint import BestCheckpoint
-from capsight.evaluation.context import EvalContext, Part, TaskData
+from capsight.evaluation.context import EvalContext
 from capsight.evaluation.evaluator import Evaluator, Metrics, Task, by_full_name
-from capsight.evaluation.tasks import frozen
-from capsight.evaluation.tasks.captions import Captions
 from capsight.evaluation.tasks.classification import Classification
-from capsight.evaluation.tasks.detection import Detecting
-from capsight.evaluation.tasks.finetuning import Finetuning
 from capsight.evaluation.tasks.loss import Loss
-from capsight.evaluation.tasks.retrieval import Retrieval
 from capsight.inference.bundle import Bundle
 from capsight.training.trainer import Callback
 
-_TASKS: dict[str, Callable[[Any, EvalContext], Task[Any]]] = {
-    "captions": lambda c, s: Captions(TaskData(c, s).scored, s, c.decoding),
-    "retrieval": lambda c, s: Retrieval(TaskData(c, s).require("captions").scored, s),
-    "classification": lambda c, s: Classification(TaskData(c, s).require("classes").scored, s),
-    "linear_probe": frozen.LinearProbe,
-    "knn": frozen.NearestNeighbours,
-    "low_shot": frozen.LowShot,
-    "svm": frozen.Svm,
-    "augmented_linear": Finetuning,
-    "finetune": Finetuning,
-    "detection": Detecting,
-}
 
-
-def build_task(config: settings.Task, context: EvalContext) -> Task[Any]:
+def build_task(config: TaskConfig, context: EvalContext) -> Task[Any]:
     """This prepares its data, so that a fault there shows before any model is run."""
-    return _TASKS[config.kind](config, context)
+    kind = type(config).implementation
+    return (resolve_name(kind) if isinstance(kind, str) else kind)(config, context)
 
 
-def suited_task(key: str, config: settings.Task, context: EvalContext, bundle: Bundle) -> Task[Any]:
+def suited_task(key: str, config: TaskConfig, context: EvalContext, bundle: Bundle) -> Task[Any]:
     task = build_task(config, context)
     if reason := task.unsuited(bundle):
         raise CapsightError(f"{key} cannot score this model: {reason}. Remove that task.")
@@ -48,15 +31,13 @@ def suited_task(key: str, config: settings.Task, context: EvalContext, bundle: B
 def training_callbacks(
     bundle: Bundle,
     prepared: Path,
-    config: settings.ChecksConfig,
+    config: ChecksConfig,
     context: EvalContext,
     best_checkpoint: BestCheckpoint | None = None,
 ) -> list[Callback]:
     """Validation at `runtime.validate_every`, which decides nothing; then the configured checks."""
-    classifies = bundle.network.architecture.model.objective == "classification"
-    validation = {
-        "val": (Classification if classifies else Loss)(Part.of(prepared, ["val"]), context)
-    }
+    kind = Classification if bundle.network.objective.classifies else Loss
+    validation = {"val": kind(CaptionsTask(data=str(prepared)), context)}
     tasks = {
         f"check/{name}": suited_task(
             f"train.checks.tasks.{name}", task.model_copy(update={"split": "val"}), context, bundle

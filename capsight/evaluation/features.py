@@ -9,11 +9,11 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
+from capsight.config.fingerprint import fingerprint
 from capsight.data.transforms.preprocessing import Preprocessing
 from capsight.errors import CapsightError
 from capsight.evaluation.context import EvalContext, Part
 from capsight.inference.bundle import Bundle
-from capsight.models.backbones.base import pool
 from capsight.models.weights import read_safetensors
 from capsight.training.distributed.world import all_gather
 from capsight.utils.files import write_atomically
@@ -22,7 +22,7 @@ _PASSES_KEPT = 32
 _IMAGES_BETWEEN_REPORTS = 5000
 
 
-class Features(NamedTuple):
+class FeatureRows(NamedTuple):
     name: str
     """What they are to the task, such as `fitted`."""
     key: str
@@ -31,7 +31,7 @@ class Features(NamedTuple):
 
 def feature_steps(
     name: str, bundle: Bundle, preprocessing: Preprocessing, part: Part, context: EvalContext
-) -> Iterator[Features]:
+) -> Iterator[FeatureRows]:
     """This rank's share, in order."""
     key, stored = _key(bundle, preprocessing, part), None
     path = context.cache / "features" / f"{key}.safetensors"
@@ -40,19 +40,17 @@ def feature_steps(
         path.touch()
     if all(all_gather(stored is not None, context.world)) and stored is not None:
         share = context.world.share(len(stored))
-        yield Features(name, "", stored[share.start : share.stop].clone())
+        yield FeatureRows(name, "", stored[share.start : share.stop].clone())
         return
     backbone, done = bundle.network.place(context.hardware.device).eval().backbone, 0
-    for rows, images in context.image_pass(preprocessing).batches(
-        part.shards.image, part.rows, part.split
-    ):
-        yield Features(name, key, pool(backbone(images)).cpu())
+    for rows, images in context.batches(part, preprocessing):
+        yield FeatureRows(name, key, backbone.features(images).pooled.cpu())
         done += len(rows)
         if done % _IMAGES_BETWEEN_REPORTS < len(rows):
             context.report(f"features of {done:,} of {len(part.rows):,} images")
 
 
-def gathered(steps: list[Features], context: EvalContext) -> dict[str, Tensor]:
+def gathered(steps: list[FeatureRows], context: EvalContext) -> dict[str, Tensor]:
     """All ranks' steps joined by name. What is new is cached."""
     joined, folder = {}, context.cache / "features"
     for name, key in dict.fromkeys((step.name, step.key) for step in steps):
@@ -69,7 +67,8 @@ def gathered(steps: list[Features], context: EvalContext) -> dict[str, Tensor]:
 
 def _key(bundle: Bundle, preprocessing: Preprocessing, part: Part) -> str:
     backbone = bundle.network.architecture.model.backbone
-    facts = (backbone.name, backbone.shortcut, preprocessing, part.shards.stamp(), part.rows)
+    shape = fingerprint(backbone, "pretrained", "frozen")
+    facts = (shape, fingerprint(preprocessing), part.shards.stamp(), part.rows)
     digest = hashlib.sha256(ascii(facts).encode())
     for tensor in bundle.network.backbone.state_dict().values():
         digest.update(tensor.cpu().contiguous().numpy().tobytes())

@@ -2,20 +2,18 @@
 
 import hashlib
 
-from capsight.config.sections.tasks import BaseTask, DetectionTask, TransferTask
+from capsight.config.fingerprint import fingerprint
+from capsight.config.sections.tasks import TaskConfig
 from capsight.evaluation.context import EvalContext, TaskData
 
 SIGNATURE_FILE = "signature.txt"
 
 
-def signature(task: BaseTask, context: EvalContext) -> str:
+def signature(task: TaskConfig, context: EvalContext) -> str:
     """By the data's content: where it lies does not matter."""
     data = TaskData(task, context)
-    digest = hashlib.sha256(
-        task.model_dump_json(exclude={"data": True, "reading": {"images"}}).encode()
-    )
-    is_fitted = isinstance(task, TransferTask | DetectionTask)
-    for part in (data.scored, *([data.fitted()] if is_fitted else [])):
+    digest = hashlib.sha256(fingerprint(task, "data", "reading.images").encode())
+    for part in (data.scored, *([data.fitted()] if task.is_fitted else [])):
         shards = part.shards
         digest.update(ascii(shards.classes).encode())
         columns = ["digest", "width", "objects"] if shards.has("digest") else ["image"]

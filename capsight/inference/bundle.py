@@ -1,18 +1,19 @@
 """A bundle: weights, architecture, tokenizer and preprocessing, loadable with nothing else."""
 
-import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 from torch import Tensor
 
 from capsight.config.base import Section
 from capsight.config.schema import Config
-from capsight.data.text.tokenizer import Tokenizer
+from capsight.data.text.tokenizer import Tokenizer, load_tokenizer
 from capsight.data.transforms.preprocessing import PerPixel, Preprocessing
-from capsight.errors import CapsightError
+from capsight.errors import CapsightError, printable
 from capsight.models.architecture import Architecture
 from capsight.models.backbones.base import IMAGENET, PixelStatistics
 from capsight.models.network import Network, build_network
@@ -22,9 +23,11 @@ from capsight.models.weights import (
     read_safetensors,
     write_safetensors,
 )
+from capsight.plugins import BACKBONES, OBJECTIVES, Registry
 from capsight.utils.files import read_versioned, write_json
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+"""Only a bundle that needs plug-ins is written so; the others are still version 2."""
 _HEADER, _WEIGHTS = "bundle.json", "weights.safetensors"
 _OPTIMIZER = "optimizer.safetensors"
 # BigDL's: BGR minus (104, 117, 123), times 1/128.
@@ -38,6 +41,8 @@ class Header(Section):
     seed: int
     has_tokenizer: bool = True
     classes: tuple[str, ...] = ()
+    plugins: dict[str, str] = Field(default={}, exclude_if=lambda own: not own)
+    """The package of its `backbone` and of its `objective`, to tell a user what to install."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,7 @@ class Bundle:
     def untrained(
         cls, config: Config, tokenizer: Tokenizer | None, classes: Sequence[str] = ()
     ) -> "Bundle":
-        if config.model.uses_labels:
+        if OBJECTIVES.load(config.model.objective).uses_labels:
             return replace(cls.blank(config, len(classes)), classes=tuple(classes))
         assert tokenizer is not None
         return replace(cls.blank(config, len(tokenizer)), tokenizer=tokenizer)
@@ -105,8 +110,12 @@ class Bundle:
             self.tokenizer.save(folder)
         if self.optimizer_state:
             write_safetensors(self.optimizer_state, folder / _OPTIMIZER)
+        parts = _plugin_names(self.network.architecture.model.model_dump())
+        packages = {own.what: own.package_of(name) for own, name in parts if name in own}
+        plugins = {what: package for what, package in packages.items() if package}
         header = Header(
-            format_version=FORMAT_VERSION,
+            format_version=FORMAT_VERSION if plugins else 2,
+            plugins=plugins,
             architecture=self.network.architecture,
             preprocessing=self.preprocessing,
             seed=self.seed,
@@ -120,7 +129,7 @@ class Bundle:
         header = read_header(folder)
         network = build_network(header.architecture, header.seed)
         load_strictly(network, read_safetensors(folder / _WEIGHTS), folder / _WEIGHTS)
-        tokenizer = Tokenizer.load(folder) if header.has_tokenizer else None
+        tokenizer = load_tokenizer(folder) if header.has_tokenizer else None
         if tokenizer:
             check_tokenizer_fits(tokenizer, header.architecture, folder)
         state = read_safetensors(folder / _OPTIMIZER) if (folder / _OPTIMIZER).exists() else None
@@ -144,9 +153,27 @@ def read_header(folder: Path) -> Header:
             f"{folder} is not a bundle: it has no {_HEADER}. Give a folder such as "
             "artifacts/model, or an address such as models:/capsight@candidate."
         )
+    stored = read_versioned(path, FORMAT_VERSION, remedy="Restore the file.")
+    _require_plugins(stored, folder)
     try:
-        return Header.model_validate_json(json.dumps(read_versioned(path, FORMAT_VERSION)))
+        return Header.model_validate(stored)
     except ValidationError as error:
         problem = error.errors()[0]
         place = ".".join(map(str, problem["loc"]))
         raise CapsightError(f"{path}, {place}: {problem['msg']}. Restore the file.") from error
+
+
+def _plugin_names(model: Mapping[str, Any]) -> list[tuple[Registry, str]]:
+    family = model["backbone"]["name"].partition("/")[0]
+    return [(BACKBONES, family), (OBJECTIVES, model["objective"])]
+
+
+def _require_plugins(stored: Mapping[str, Any], folder: Path) -> None:
+    # A header that is damaged besides is explained by its validation.
+    with suppress(KeyError, TypeError, AttributeError):
+        for registry, name in _plugin_names(stored["architecture"]["model"]):
+            if (package := stored["plugins"].get(registry.what)) and name not in registry:
+                raise CapsightError(
+                    f"{folder} needs the {registry.what} {printable(name)}, a plug-in. "
+                    f"If you trust it, install the package {printable(package)}."
+                )

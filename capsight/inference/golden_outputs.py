@@ -1,4 +1,4 @@
-"""A few numbers that a bundle gives for a fixed picture, by which to know it again."""
+"""Golden outputs: what a bundle gives for a fixed image, stored to detect a changed model."""
 
 import numpy as np
 import torch
@@ -6,9 +6,8 @@ from PIL import Image
 
 from capsight.config.tokens import END, SPECIAL_PIECES, START
 from capsight.inference.bundle import Bundle
-from capsight.inference.model import see
-from capsight.models.backbones.base import pool
-from capsight.models.targets import Annotation, make_targets
+from capsight.inference.model import encode_images
+from capsight.models.objectives.base import Annotation
 
 _SUMS = 8
 # Other processors round otherwise.
@@ -21,13 +20,11 @@ def golden_outputs(bundle: Bundle) -> list[float]:
     y, x, channel = np.indices((96, 128, 3))
     picture = Image.fromarray(((x * (channel + 2) + y * y // (channel + 5)) % 256).astype(np.uint8))
     network = bundle.network.place(torch.device("cpu")).eval()
-    (seen,) = see(bundle, picture, 1, torch.device("cpu"))
-    numbers = [part.abs().mean() for part in pool(seen.feature_map)[0].chunk(_SUMS)]
-    if network.textual:
+    (batch,) = encode_images(bundle, picture, 1, torch.device("cpu"))
+    numbers = [part.abs().mean() for part in batch.features.pooled[0].chunk(_SUMS)]
+    if network.has_head:
         note = Annotation([START, len(SPECIAL_PIECES), END], [1], (0,))
-        numbers += network.loss_sums(
-            seen.feature_map, make_targets(network.architecture, [note])
-        ).values()
+        numbers += network.loss_sums(batch.features, network.objective.targets([[note]])).values()
     return [number.item() for number in numbers]
 
 

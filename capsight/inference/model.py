@@ -1,8 +1,7 @@
 """What `capsight.load` returns. Imports no training code."""
 
-import os
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -14,16 +13,13 @@ from pydantic import ValidationError
 from torch import Tensor, nn
 
 from capsight.config.sections.tasks import DecodingConfig
-from capsight.data.images import ImageInput, open_image
 from capsight.data.transforms.preprocessing import stack_pixels
 from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle
-from capsight.models.backbones.base import pool
+from capsight.inference.inputs import Images, each_image
+from capsight.models.backbones.base import Features
 from capsight.models.hardware import choose_hardware
 from capsight.models.text.decoding import Decoded, beam_search, nucleus_sampling
-
-Images = ImageInput | Iterable[ImageInput]
-_ONE_IMAGE = (str, os.PathLike, bytes, Image.Image)
 
 
 class Caption(NamedTuple):
@@ -31,16 +27,16 @@ class Caption(NamedTuple):
     log_prob: float
 
 
-class Seen(NamedTuple):
-    """A batch on its way through the backbone."""
+class Batch(NamedTuple):
+    """Images that have been through the backbone."""
 
-    crops: list[Image.Image]
     images: Tensor
-    feature_map: Tensor
+    features: Features
+    crops: Sequence[Image.Image] = ()
 
 
 class Model:
-    """Images are paths, encoded bytes or PIL images; results come in the order given.
+    """Takes paths, folders, encoded bytes, PIL images, arrays and tensors, and keeps their order.
 
     Inference is in fp32, so that a result does not depend on its batch.
     """
@@ -56,9 +52,9 @@ class Model:
         return self._bundle.network.backbone
 
     def embed(self, images: Images, *, batch_size: int = 32) -> NDArray[np.float32]:
-        """Average-pooled features, one row per image."""
-        batches = see(self._bundle, images, batch_size, self._device)
-        pooled = [pool(batch.feature_map).cpu() for batch in batches]
+        """Pooled features, one row per image."""
+        batches = encode_images(self._bundle, images, batch_size, self._device)
+        pooled = [batch.features.pooled.cpu() for batch in batches]
         return torch.cat([torch.empty(0, self._bundle.network.feature_size), *pooled]).numpy()
 
     def caption(
@@ -73,10 +69,8 @@ class Model:
         config = decoding_config(**decoding)
         return [
             Caption(self._bundle.require_tokenizer().decode(tokens), log_prob)
-            for batch in see(self._bundle, images, batch_size, self._device)
-            for tokens, log_prob in write_captions(
-                self._bundle, batch.images, batch.feature_map, config
-            )
+            for batch in encode_images(self._bundle, images, batch_size, self._device)
+            for tokens, log_prob in write_captions(self._bundle, batch, config)
         ]
 
 
@@ -94,19 +88,19 @@ def decoding_config(**options: int | float | str | None) -> DecodingConfig:
 
 
 @torch.no_grad()
-def see(bundle: Bundle, images: Images, batch_size: int, device: torch.device) -> Iterator[Seen]:
+def encode_images(
+    bundle: Bundle, images: Images, batch_size: int, device: torch.device
+) -> Iterator[Batch]:
     if batch_size < 1:
         raise CapsightError(f"batch_size cannot be {batch_size}. Give 1 or more.")
     preprocessing = bundle.preprocessing
-    remaining = iter([images] if isinstance(images, _ONE_IMAGE) else images)
-    while crops := [preprocessing.resize(open_image(i)) for i in islice(remaining, batch_size)]:
+    remaining = each_image(images)
+    while crops := [preprocessing.resize(image) for image in islice(remaining, batch_size)]:
         normalized = preprocessing.normalize(stack_pixels(crops), device)
-        yield Seen(crops, normalized, bundle.network.backbone(normalized))
+        yield Batch(normalized, bundle.network.backbone.features(normalized), crops)
 
 
-def write_captions(
-    bundle: Bundle, images: Tensor, feature_map: Tensor, config: DecodingConfig
-) -> list[Decoded]:
+def write_captions(bundle: Bundle, batch: Batch, config: DecodingConfig) -> list[Decoded]:
     head, limit = bundle.network.captioner, bundle.network.architecture.max_length
     prompt = bundle.require_tokenizer().encode_prompt(config.prompt)
     if len(prompt) > limit - 2:
@@ -116,7 +110,7 @@ def write_captions(
     if config.max_steps:
         limit = min(limit, 1 + len(prompt) + config.max_steps)
     if config.name == "beam_search":
-        return beam_search(head, feature_map, config.beam_size, limit, prompt)
+        return beam_search(head, batch.features.map, config.beam_size, limit, prompt)
     # Seeded by its own pixels, an image gets the same sample wherever it stands in the list.
-    seeds = [zlib.crc32(image.cpu().numpy().tobytes(), config.seed) for image in images]
-    return nucleus_sampling(head, feature_map, config.nucleus_size, limit, seeds, prompt)
+    seeds = [zlib.crc32(image.cpu().numpy().tobytes(), config.seed) for image in batch.images]
+    return nucleus_sampling(head, batch.features.map, config.nucleus_size, limit, seeds, prompt)

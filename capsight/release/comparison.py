@@ -8,11 +8,14 @@ from typing import Any
 from mlflow import MlflowClient
 from mlflow.entities import Run
 
+from capsight.config.metrics import Metric
 from capsight.errors import CapsightError, printable
+from capsight.plugins import TASKS
 from capsight.reporting.headlines import headlines
 from capsight.reporting.markdown import table
+from capsight.tracking.address import is_registry_address
 from capsight.tracking.registry import SIGNATURE_TAG, find_version
-from capsight.workspace.environment import is_registry_address
+from capsight.tracking.runs import search_runs
 
 _NEWEST_SHOWN = 6
 
@@ -30,13 +33,17 @@ class Entry:
                 by_task.setdefault(found[1], {})[found[2]] = value
         return by_task
 
+    def declared(self, task: str) -> Sequence[Metric]:
+        """Nothing, for the task of a plug-in that is not installed here."""
+        kind = self.run.data.tags.get(f"evaluate.{task}.kind", "")
+        return TASKS.load(kind).metrics if kind in TASKS else ()
+
 
 def find_runs(client: MlflowClient, names: Sequence[str]) -> list[Run]:
     """Registry addresses or run ids; with none, the newest finished runs."""
     if not names:
-        experiments = [experiment.experiment_id for experiment in client.search_experiments()]
         wanted = "attributes.status = 'FINISHED' and params.`train.steps` != ''"
-        return client.search_runs(experiments, wanted, max_results=_NEWEST_SHOWN)[::-1]
+        return search_runs(client, wanted, _NEWEST_SHOWN)[::-1]
     runs = []
     for name in names:
         if is_registry_address(name):
@@ -75,7 +82,9 @@ class Comparison:
         rows: dict[str, list[str]] = {}
         for place, entry in enumerate(self.entries):
             shown = {
-                f"{t}, {n}": v for t, own in entry.scores.items() for n, v in headlines(own).items()
+                f"{t}, {n}": v
+                for t, own in entry.scores.items()
+                for n, v in headlines(entry.declared(t), own).items()
             }
             if "val/loss" in entry.run.data.metrics:
                 shown["validation loss"] = f"{entry.run.data.metrics['val/loss']:.3f}"
@@ -87,6 +96,8 @@ class Comparison:
         found = []
         for task in dict.fromkeys(task for entry in self.entries for task in entry.scores):
             scored = [entry for entry in self.entries if task in entry.scores]
+            if not all(entry.declared(task) for entry in scored):
+                found.append(f"{task} is not shown: its kind is a plug-in that is not installed.")
             # Older runs have DVC's hash of the data only.
             has_all = all(SIGNATURE_TAG + task in entry.run.data.tags for entry in scored)
             tag = SIGNATURE_TAG + task if has_all else f"data.eval.{task}.md5"

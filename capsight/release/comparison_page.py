@@ -11,9 +11,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from mlflow import MlflowClient
 
+from capsight.config.metrics import headline_metrics
 from capsight.evaluation.caption_samples import SAMPLES_FILE
 from capsight.release.comparison import Comparison
-from capsight.reporting.headlines import headline_names
 from capsight.reporting.pages import write_page
 
 _CURVES = ("train/loss", "val/loss", "val/top1", "lr/backbone")
@@ -82,10 +82,10 @@ def _curves(client: MlflowClient, comparison: Comparison) -> str:
 def _intervals(comparison: Comparison) -> str:
     entries = comparison.entries
     shown = {
-        (task, key): f"{task}, {name}"
+        (task, key): f"{task}, {metric.headline}"
         for entry in entries
         for task, metrics in entry.scores.items()
-        for key, name in headline_names(metrics).items()
+        for key, metric in headline_metrics(entry.declared(task), metrics).items()
         if f"{key}_low" in metrics
     }
     if not shown:

@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from capsight.config.sections.promotion import Gate, PromotionConfig, higher_is_better
+from capsight.config.metrics import declared, headline_metrics
+from capsight.config.sections.promotion import Gate, PromotionConfig
+from capsight.config.sections.tasks import Declared
 from capsight.errors import suggestion
-from capsight.reporting.headlines import headline_names
 
 Scores = Mapping[str, Mapping[str, float]]
 """By task, then by metric."""
@@ -19,14 +20,19 @@ class Verdict(NamedTuple):
 
 
 def judge(
-    config: PromotionConfig, own: Scores, champion: Scores | None, same_vocabulary: bool
+    config: PromotionConfig,
+    tasks: Declared,
+    own: Scores,
+    champion: Scores | None,
+    same_vocabulary: bool,
 ) -> list[Verdict]:
     """Whatever cannot be shown to hold, fails."""
     gates = dict(config.gates)
     for task, metrics in own.items() if config.regression is not None else ():
         # The champion's main metric, so that a model cannot pass by lacking it.
         theirs = (champion or {}).get(task, {})
-        metric = next(iter(headline_names(theirs or metrics)))
+        headlines = [*headline_metrics(tasks[task], theirs or metrics)]
+        metric = [*headlines, *(m.pattern for m in tasks[task] if m.headline), "headline"][0]
         gate = gates.get(f"eval/{task}/{metric}")
         if gate is None or gate.tolerance is None:
             allowed = (config.regression or 0) * abs(theirs.get(metric, 0))
@@ -36,18 +42,23 @@ def judge(
     return [
         v
         for name, gate in gates.items()
-        for v in _judge(name, gate, own, champion, same_vocabulary)
+        for v in _judge(name, gate, tasks, own, champion, same_vocabulary)
     ]
 
 
 def _judge(
-    name: str, gate: Gate, own: Scores, champion: Scores | None, same_vocabulary: bool
+    name: str,
+    gate: Gate,
+    tasks: Declared,
+    own: Scores,
+    champion: Scores | None,
+    same_vocabulary: bool,
 ) -> Iterator[Verdict]:
     _, task, metric = name.split("/")
     value = own.get(task, {}).get(metric)
     if value is None or not math.isfinite(value):
-        known = [f"eval/{t}/{m}" for t, metrics in own.items() for m in metrics]
-        hint = f" {suggestion(name, known)}" if value is None and own.get(task) else ""
+        names = [f"eval/{t}/{m}" for t, metrics in own.items() for m in metrics]
+        hint = f" {suggestion(name, names)}" if value is None and own.get(task) else ""
         yield Verdict(name, False, f"it is {'missing' if value is None else value}.{hint}")
         return
     if gate.at_least is not None:
@@ -60,15 +71,19 @@ def _judge(
         )
     if gate.tolerance is None:
         return
-    if champion is None:
+    known = declared(tasks[task], metric)
+    if not (better := gate.better or (known and known.better)):
+        unsaid = "its task does not say whether higher or lower is better. Give the gate `better`."
+        yield Verdict(name, False, unsaid)
+    elif champion is None:
         yield Verdict(name, True, f"{value:.6g}, and there is no champion yet")
     elif not math.isfinite(theirs := champion.get(task, {}).get(metric, math.nan)):
         yield Verdict(name, False, "the champion has no such score to compare with")
-    elif not higher_is_better(name) and not same_vocabulary:
+    elif known and known.is_loss and not same_vocabulary:
         yield Verdict(
             name, False, "losses under different vocabularies or objectives do not compare"
         )
     else:
-        behind = theirs - value if higher_is_better(name) else value - theirs
+        behind = theirs - value if better == "higher" else value - theirs
         finding = f"{value:.6g} against the champion's {theirs:.6g}; tolerance {gate.tolerance:.3g}"
         yield Verdict(name, round(behind - gate.tolerance, 9) <= 0, finding)

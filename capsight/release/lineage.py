@@ -10,16 +10,18 @@ from mlflow import MlflowClient
 from mlflow.entities import Run
 
 from capsight.config.documents import apply_overrides, parse_yaml
-from capsight.config.loading import validate
 from capsight.config.params_writer import render_params
+from capsight.config.schema import Config
+from capsight.config.validation import validate_as
 from capsight.errors import CapsightError
 from capsight.release.promotion import audit_trail
-from capsight.tracking.registry import DIGEST_TAG, address_of, find_version
-from capsight.workspace import paths as layout
-from capsight.workspace.environment import without_credentials
+from capsight.tracking.model_uri import DIGEST_TAG
+from capsight.tracking.registry import address_of, find_version
+from capsight.utils.secrets import without_credentials
 from capsight.workspace.lineage_files import PACKAGES, PATCH
+from capsight.workspace.paths import WorkspacePaths
 
-_FOLDER = (layout.STATE / "lineage").as_posix()
+_FOLDER = (WorkspacePaths.state / "lineage").as_posix()
 
 
 def lineage(client: MlflowClient, address: str) -> tuple[dict[str, Any], dict[str, str]]:
@@ -63,7 +65,11 @@ def _files(client: MlflowClient, run: Run) -> dict[str, str]:
         document: dict[str, Any] = {}
         given = {key: _value(text) for key, text in run.data.params.items()}
         apply_overrides(document, given)
-        return {layout.PARAMS.name: render_params(validate(document, f"run {run.info.run_id}"))}
+        return {
+            WorkspacePaths.params.name: render_params(
+                validate_as(Config, document, f"run {run.info.run_id}")
+            )
+        }
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(client.download_artifacts(run.info.run_id, "lineage", scratch))
         return {path.name: path.read_bytes().decode() for path in folder.iterdir()}
@@ -89,9 +95,11 @@ def _commands(facts: dict[str, Any], store: str, folder: str, is_checkpoint: boo
     commands.append(f'MLFLOW_TRACKING_URI="${{MLFLOW_TRACKING_URI:-$STORE}}" {fetch} > /dev/null')
     commands.insert(-1, f"STORE={quoted(store)}")
     commands += [f"git apply {_FOLDER}/{PATCH}"] if facts["patch"] and is_committed else []
-    commands.append(f"cp {_FOLDER}/{layout.PARAMS} {layout.PARAMS}")
+    commands.append(f"cp {_FOLDER}/{WorkspacePaths.params} {WorkspacePaths.params}")
     # Sums, and so weights, depend on how the work is split between threads.
     threads = re.search(r"(\d+) threads", facts["hardware"] or "")
     commands.append(f"{f'OMP_NUM_THREADS={threads[1]} ' if threads else ''}dvc repro pretrain")
-    result = layout.CHECKPOINTS / str(facts["step"]) if is_checkpoint else layout.MODEL
+    result = (
+        WorkspacePaths.checkpoints / str(facts["step"]) if is_checkpoint else WorkspacePaths.model
+    )
     return [*commands, f"ls {result.as_posix()}"]

@@ -11,8 +11,8 @@ from mlflow import MlflowClient
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 
-from capsight.config.schema import Config
-from capsight.config.sections.tasks import Task
+from capsight.config.sections.promotion import PromotionConfig
+from capsight.config.sections.tasks import TaskConfig, declared_by
 from capsight.errors import CapsightError, suggestion
 from capsight.evaluation.context import EvalContext
 from capsight.evaluation.evaluator import Evaluator
@@ -37,7 +37,8 @@ _LONGEST_TAG, _LONGEST_HISTORY = 5000, 400
 def promote(
     client: MlflowClient,
     address: str,
-    config: Config,
+    config: PromotionConfig,
+    evaluate: Mapping[str, TaskConfig],
     context: EvalContext,
     dry_run: bool = False,
     forced_because: str | None = None,
@@ -56,7 +57,7 @@ def promote(
     if champion and str(champion.version) == str(version.version):
         return outcome | {"decision": "champion already", "gates": []}
 
-    tasks = _gated_tasks(config)
+    tasks = _gated_tasks(config, evaluate)
     bundle, artifact = _open_checked(client, version)
     verdicts = [artifact]
     if bundle:
@@ -168,16 +169,18 @@ def _open_checked(client: MlflowClient, version: ModelVersion) -> tuple[Bundle |
     return bundle, Verdict("artifact", True, f"it loads, and {proof}")
 
 
-def _gated_tasks(config: Config) -> dict[str, Task]:
-    named = [gate.split("/")[1] for gate in config.promotion.gates]
+def _gated_tasks(
+    config: PromotionConfig, evaluate: Mapping[str, TaskConfig]
+) -> dict[str, TaskConfig]:
+    named = [gate.split("/")[1] for gate in config.gates]
     for task in named:
-        if task not in config.evaluate:
-            hint = suggestion(task, config.evaluate)
+        if task not in evaluate:
+            hint = suggestion(task, evaluate)
             raise CapsightError(
                 f"params.yaml: promotion.gates names no task of evaluate: {task}. {hint}"
             )
-    are_all = config.promotion.regression is not None
-    return {name: task for name, task in config.evaluate.items() if are_all or name in named}
+    are_all = config.regression is not None
+    return {name: task for name, task in evaluate.items() if are_all or name in named}
 
 
 def _judged(
@@ -185,8 +188,8 @@ def _judged(
     version: ModelVersion,
     bundle: Bundle,
     champion: ModelVersion | None,
-    tasks: Mapping[str, Task],
-    config: Config,
+    tasks: Mapping[str, TaskConfig],
+    config: PromotionConfig,
     context: EvalContext,
 ) -> list[Verdict]:
     signatures = {name: signature(task, context) for name, task in tasks.items()}
@@ -209,10 +212,12 @@ def _judged(
         return found
 
     if champion is None:
-        return judge(config.promotion, scores(version, bundle), None, True)
+        return judge(config, declared_by(tasks), scores(version, bundle), None, True)
     theirs = _open_checked(client, champion)[0]
     alike = theirs is not None and _loss_means(theirs) == _loss_means(bundle)
-    return judge(config.promotion, scores(version, bundle), scores(champion, theirs), alike)
+    return judge(
+        config, declared_by(tasks), scores(version, bundle), scores(champion, theirs), alike
+    )
 
 
 def _loss_means(bundle: Bundle) -> tuple[Any, ...]:
@@ -221,6 +226,7 @@ def _loss_means(bundle: Bundle) -> tuple[Any, ...]:
     return (
         model.objective,
         model.masking,
+        model.settings,
         architecture.max_length,
-        tokenizer and tokenizer.model_file,
+        tokenizer and tokenizer.files(),
     )

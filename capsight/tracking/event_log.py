@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from capsight.tracking.record import EVENT_LOG_TAG, TrainingRecord
-from capsight.utils.files import flush_to_disk, read_versioned, write_json
+from capsight.utils.files import flush_to_disk, read_if_sound, write_json
+from capsight.utils.terminal import report
 
 FORMAT_VERSION = 1
 EVENTS, SYSTEM = "events.jsonl", "system.jsonl"
@@ -27,10 +28,13 @@ Event = dict[str, Any]
 class EventLog:
     def __init__(self, folder: Path) -> None:
         self.folder, header = folder, folder / _HEADER
-        if not header.exists():
-            write_json(header, {"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex})
+        if (stored := read_if_sound(header, FORMAT_VERSION, "id")) is None:
+            if header.exists():
+                report(f"warning: {header} is damaged. Its events go to a new MLflow run.")
+            stored = {"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex}
+            write_json(header, stored)
             flush_to_disk(header)
-        self.id: str = read_versioned(header, FORMAT_VERSION)["id"]
+        self.id: str = stored["id"]
         self._written: set[tuple[int, str]] | None = None
 
     def add(self, file: str = EVENTS, /, **event: Any) -> None:

@@ -1,27 +1,44 @@
-"""Opens a MODEL, be it a bundle folder or a registry address."""
+"""Opens a MODEL: a bundle folder, a version's folder as MLflow downloads it, or an address."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from capsight.config.documents import flatten, read_document
+from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle
+from capsight.tracking.address import StoreAddress, is_registry_address
 from capsight.utils.files import folder_digest
-from capsight.workspace.environment import is_registry_address
+
+DIGEST_TAG = "bundle_sha256"
 
 
-def open_bundle(model: str) -> Bundle:
-    with _bundle_folder(model) as folder:
+def open_bundle(model: str, store: StoreAddress) -> Bundle:
+    with bundle_folder(model, store) as folder:
         return Bundle.load(folder)
 
 
-def open_with_digest(model: str) -> tuple[Bundle, str]:
-    with _bundle_folder(model) as folder:
-        return Bundle.load(folder), folder_digest(folder)
+@contextmanager
+def bundle_folder(model: str, store: StoreAddress, base: Path = Path()) -> Iterator[Path]:
+    if is_registry_address(model):
+        # Only here, so that a folder opens where MLflow is not installed.
+        from capsight.tracking.registry import downloaded_bundle
+
+        with downloaded_bundle(model, store) as folder:
+            yield folder
+    else:
+        folder = base / Path(model).expanduser()
+        yield checked_bundle(folder) if (folder / "MLmodel").is_file() else folder
 
 
-def _bundle_folder(model: str) -> AbstractContextManager[Path]:
-    if not is_registry_address(model):
-        return nullcontext(Path(model))
-    # Only here, so that a folder opens where MLflow is not installed.
-    from capsight.tracking.registry import downloaded_bundle
-
-    return downloaded_bundle(model)
+def checked_bundle(version: Path) -> Path:
+    """The bundle in a version's folder. The earliest versions hold no digest to check it by."""
+    facts = flatten(read_document(version / "MLmodel"))
+    if not isinstance(data := facts.get("flavors.python_function.data"), str):
+        raise CapsightError(f"{version} was not registered by capsight. Check the path.")
+    if (digest := facts.get(f"metadata.{DIGEST_TAG}")) and digest != folder_digest(version / data):
+        raise CapsightError(
+            f"{version / data}: these files are not those that were registered. "
+            "Restore them, or download the version again."
+        )
+    return version / data

@@ -14,7 +14,7 @@ from typing import Any
 import mlflow
 import pandas as pd
 from mlflow.exceptions import MlflowException
-from mlflow.models import ModelSignature
+from mlflow.models import Model, ModelSignature
 from mlflow.models.model import ModelInfo
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 from mlflow.types.schema import Array, DataType
@@ -24,10 +24,11 @@ from capsight.config.sections.tasks import DecodingConfig
 from capsight.data.images import open_image
 from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle, read_header
-from capsight.inference.model import see, write_captions
-from capsight.models.backbones.base import pool
-from capsight.models.backbones.catalog import is_timm
+from capsight.inference.model import encode_images, write_captions
+from capsight.models.backbones.catalog import backbone_class
 from capsight.models.hardware import choose_hardware
+from capsight.plugins import OBJECTIVES
+from capsight.tracking.model_uri import DIGEST_TAG, checked_bundle
 
 _INPUTS = Schema([ColSpec(DataType.binary, "image")])
 _CAPTION = [ColSpec(DataType.string, "caption"), ColSpec(DataType.double, "log_prob")]
@@ -35,10 +36,12 @@ _EMBEDDING = ColSpec(Array(DataType.float), "embedding")
 _PARAMETERS = ParamSchema([ParamSpec("output", DataType.string, "all")])
 _BATCH_SIZE = 32
 _LIBRARIES = (
+    "chardet",
     "mlflow",
     "numpy",
     "pillow",
     "pydantic",
+    "ruamel.yaml",
     "safetensors",
     "sentencepiece",
     "torch",
@@ -53,16 +56,18 @@ class _Predictor:
 
     def predict(self, model_input: pd.DataFrame, params: Any = None) -> pd.DataFrame:
         output, bundle = (params or {}).get("output", "all"), self._bundle
-        writes_captions = bundle.network.architecture.model.writes_captions
+        writes_captions = bundle.network.objective.writes_captions
         if output not in (known := ("all", "embedding", *["caption"] * writes_captions)):
             raise _refusal(f"output cannot be {output!r}. Choose from: {', '.join(known)}.")
         wants_captions = writes_captions and output != "embedding"
         columns = ["caption", "log_prob"] * wants_captions + ["embedding"] * (output != "caption")
         rows: list[dict[str, Any]] = []
-        for batch in see(bundle, _decoded(model_input["image"]), _BATCH_SIZE, self._device):
-            own = [{"embedding": values} for values in pool(batch.feature_map).cpu().numpy()]
+        for batch in encode_images(
+            bundle, _decoded(model_input["image"]), _BATCH_SIZE, self._device
+        ):
+            own = [{"embedding": values} for values in batch.features.pooled.cpu().numpy()]
             if wants_captions:
-                decoded = write_captions(bundle, batch.images, batch.feature_map, DecodingConfig())
+                decoded = write_captions(bundle, batch, DecodingConfig())
                 for row, (tokens, log_prob) in zip(own, decoded, strict=True):
                     row |= {
                         "caption": bundle.require_tokenizer().decode(tokens),
@@ -93,23 +98,33 @@ def _refusal(message: str) -> MlflowException:
 
 def _load_pyfunc(data_path: str) -> _Predictor:
     """MLflow's entry point. Registered versions name this module, so it must not move."""
+    folder = Path(data_path)
+    if (folder.parent.parent / "MLmodel").is_file():
+        checked_bundle(folder.parent.parent)
     return _Predictor(data_path)
 
 
-def log_bundle(bundle: Path, run_id: str) -> ModelInfo:
+def log_bundle(bundle: Path, digest: str, run_id: str) -> ModelInfo:
     """Log the bundle to the run, with the code that reads it."""
-    model = read_header(bundle).architecture.model
-    outputs = Schema([*(_CAPTION if model.writes_captions else []), _EMBEDDING])
-    libraries = [*_LIBRARIES, *(["timm"] if is_timm(model.backbone.name) else [])]
-    # Given an example, MLflow would load and run the whole model again while registering it.
-    warnings.filterwarnings("ignore", message=".*An input example was not provided")
-    with tempfile.TemporaryDirectory() as scratch, mlflow.start_run(run_id=run_id):
-        return mlflow.pyfunc.log_model(
+    header = read_header(bundle)
+    model = header.architecture.model
+    outputs = [*(_CAPTION if OBJECTIVES.load(model.objective).writes_captions else []), _EMBEDDING]
+    own = [backbone_class(model.backbone.name).library, *header.plugins.values()]
+    libraries = dict.fromkeys([*_LIBRARIES, *filter(None, own)])
+    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
+        # Given an example, MLflow would load and run the whole model again while registering it.
+        warnings.filterwarnings("ignore", message=".*An input example was not provided")
+        # Not `log_model`, which logs to the caller's active run.
+        return Model.log(
+            None,
+            mlflow.pyfunc,
             name="model",
+            run_id=run_id,
+            metadata={DIGEST_TAG: digest},
             loader_module=__name__,
             data_path=str(bundle),
             code_paths=[str(_copy_package(Path(scratch)))],
-            signature=ModelSignature(_INPUTS, outputs, _PARAMETERS),
+            signature=ModelSignature(_INPUTS, Schema([*outputs]), _PARAMETERS),
             pip_requirements=[f"{name}=={version(name).split('+')[0]}" for name in libraries],
         )
 

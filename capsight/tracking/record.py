@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from capsight.config.documents import flatten
+from capsight.errors import CapsightError
 from capsight.utils.files import read_versioned, write_json
 
 FORMAT_VERSION = 1
@@ -55,12 +56,17 @@ class TrainingRecord:
 
     @classmethod
     def load(cls, folder: Path) -> "TrainingRecord":
-        header = read_versioned(folder / _HEADER, FORMAT_VERSION)
+        header = read_versioned(folder / _HEADER, FORMAT_VERSION, "parameters", "tags", "run_id")
         record = cls(header["parameters"], header["tags"], header["run_id"])
         for path in sorted(folder.glob("*.csv")):
             with path.open(newline="") as file:
-                record.curves[path.stem] = [
-                    {column: float(value) for column, value in row.items() if value}
-                    for row in csv.DictReader(file)
-                ]
+                try:
+                    record.curves[path.stem] = [
+                        {column: float(value) for column, value in row.items() if value}
+                        for row in csv.DictReader(file)
+                    ]
+                except (ValueError, TypeError, csv.Error) as error:
+                    raise CapsightError(
+                        f"{path} is damaged. Run `dvc checkout --force`."
+                    ) from error
         return record

@@ -17,13 +17,15 @@ from mlflow.models import Model
 from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle
 from capsight.inference.golden_outputs import golden_outputs
+from capsight.tracking.address import StoreAddress
 from capsight.tracking.card import HEADING, model_card
+from capsight.tracking.model_uri import DIGEST_TAG
 from capsight.tracking.pyfunc import log_bundle
-from capsight.tracking.store import open_store
+from capsight.tracking.store import as_default_store, open_store
 from capsight.utils.files import folder_digest
 
 CANDIDATE, CHAMPION = "candidate", "champion"
-DIGEST_TAG, GOLDEN_OUTPUTS_TAG, SIGNATURE_TAG = "bundle_sha256", "recorded_outputs", "scored_on."
+GOLDEN_OUTPUTS_TAG, SIGNATURE_TAG = "recorded_outputs", "scored_on."
 _ADDRESS = re.compile(r"models:/(?P<name>[^/@]+)(?:@(?P<alias>[\w-]+)|/(?P<version>\d+))")
 _LONGEST_DESCRIPTION = 5000
 
@@ -48,14 +50,12 @@ def register_version(
         if "checkpoint" in tags and "checkpoint" not in version.tags:
             return str(version.version)  # It has been a run's result, with scores of its own.
     else:
-        logged = log_bundle(folder, run_id)
-        # Logging a model reopens its run, whose duration should stay that of the training.
-        client.set_terminated(run_id, end_time=run.info.end_time)
-        # A server, unlike a local store, insists on the model's id.
-        version = client.create_model_version(
-            name, logged.model_uri, run_id, {DIGEST_TAG: digest}, model_id=logged.model_id
-        )
-
+        with as_default_store(client):
+            logged = log_bundle(folder, digest, run_id)
+            # A server, unlike a local store, insists on the model's id.
+            version = client.create_model_version(
+                name, logged.model_uri, run_id, {DIGEST_TAG: digest}, model_id=logged.model_id
+            )
     bundle, number = Bundle.load(folder), str(version.version)
     wanted = {
         GOLDEN_OUTPUTS_TAG: version.tags.get(GOLDEN_OUTPUTS_TAG)
@@ -126,7 +126,10 @@ def fetched_bundle(client: MlflowClient, version: ModelVersion) -> Iterator[Path
 
 
 @contextmanager
-def downloaded_bundle(address: str) -> Iterator[Path]:
+def downloaded_bundle(address: str, store: StoreAddress) -> Iterator[Path]:
     _parsed(address)  # Its fault is worth telling even where there is no store.
-    with open_store() as client, fetched_bundle(client, find_version(client, address)) as folder:
+    with (
+        open_store(store) as client,
+        fetched_bundle(client, find_version(client, address)) as folder,
+    ):
         yield folder

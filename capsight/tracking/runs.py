@@ -13,23 +13,21 @@ from capsight.tracking.record import EVENT_LOG_TAG, TrainingRecord
 ORIGIN_TAG = "capsight.first_run_id"
 
 
-class RunLogger:
-    def __init__(self, client: MlflowClient, run_id: str) -> None:
-        self._client, self._run_id = client, run_id
+def _log_points(
+    client: MlflowClient, run_id: str, points: Iterable[tuple[str, int, float]]
+) -> None:
+    now = int(time.time() * 1000)
+    client.log_batch(run_id, [Metric(name, value, now, step) for name, step, value in points])
 
-    def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        self.log_points((name, step, value) for name, value in metrics.items())
 
-    def log_points(self, points: Iterable[tuple[str, int, float]]) -> None:
-        now = int(time.time() * 1000)
-        batch = [Metric(name, value, now, step) for name, step, value in points]
-        self._client.log_batch(self._run_id, metrics=batch)
+def search_runs(client: MlflowClient, wanted: str, most: int = 1000) -> list[Run]:
+    """In every experiment, the newest first."""
+    experiments = [experiment.experiment_id for experiment in client.search_experiments()]
+    return client.search_runs(experiments, wanted, max_results=most)
 
 
 def find_run(client: MlflowClient, tag: str, hexadecimal: str) -> Run | None:
-    experiments = [experiment.experiment_id for experiment in client.search_experiments()]
-    wanted = f"tags.`{tag}` = '{int(hexadecimal, 16):032x}'"
-    return next(iter(client.search_runs(experiments, wanted, max_results=1)), None)
+    return next(iter(search_runs(client, f"tags.`{tag}` = '{int(hexadecimal, 16):032x}'", 1)), None)
 
 
 def find_or_replay_run(client: MlflowClient, experiment_id: str, record: TrainingRecord) -> Run:
@@ -43,8 +41,8 @@ def find_or_replay_run(client: MlflowClient, experiment_id: str, record: Trainin
         return found
     tags = {key: value for key, value in record.tags.items() if key != EVENT_LOG_TAG}
     run_id = client.create_run(experiment_id, tags=tags).info.run_id
-    _log_parameters(client, run_id, record)
-    RunLogger(client, run_id).log_points(record.points())
+    client.log_batch(run_id, params=[Param(*item) for item in record.parameters.items()])
+    _log_points(client, run_id, record.points())
     client.set_terminated(run_id)
     # Last, so that an interrupted replay is not taken for a whole one.
     client.set_tag(run_id, ORIGIN_TAG, record.run_id)
@@ -55,8 +53,9 @@ def log_evaluation(
     client: MlflowClient, run: Run, metrics: Mapping[str, float], settings: Mapping[str, str]
 ) -> None:
     """Settings are tags, because a model may be evaluated again and parameters cannot change."""
-    changed = {name: v for name, v in metrics.items() if run.data.metrics.get(name) != v}
-    RunLogger(client, run.info.run_id).log(int(run.data.params["train.steps"]), changed)
+    step = int(run.data.params["train.steps"])
+    changed = [(name, step, v) for name, v in metrics.items() if run.data.metrics.get(name) != v]
+    _log_points(client, run.info.run_id, changed)
     for key, value in settings.items():
         client.set_tag(run.info.run_id, key, value)
 
@@ -74,12 +73,8 @@ def log_evaluations(
     run_id = client.create_run(experiment_id, run_name="evaluation").info.run_id
     client.log_param(run_id, "models", json.dumps(list(results)))
     for place, tasks in enumerate(results.values()):
-        scores = {f"eval/{task}/{k}": v for task, own in tasks.items() for k, v in own.items()}
-        RunLogger(client, run_id).log(place, scores)
+        scores = [(f"eval/{t}/{k}", place, v) for t, own in tasks.items() for k, v in own.items()]
+        _log_points(client, run_id, scores)
     client.log_artifacts(run_id, str(details))
     client.set_terminated(run_id)
     return run_id
-
-
-def _log_parameters(client: MlflowClient, run_id: str, record: TrainingRecord) -> None:
-    client.log_batch(run_id, params=[Param(*item) for item in record.parameters.items()])

@@ -1,86 +1,106 @@
-"""Which MLflow store is used, and what is said when it fails."""
+"""Clients of an MLflow store, and what is said when it fails. MLflow's global state is not used."""
 
-import os
+import sqlite3
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import mlflow
+import requests
 from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
-from sqlalchemy.exc import OperationalError
+from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+from sqlalchemy.exc import OperationalError, SQLAlchemyError
 
-from capsight.errors import MAY_PASS, CapsightError
-from capsight.workspace import paths as layout
-from capsight.workspace.environment import tracking_uri, without_credentials, without_secrets
+from capsight.errors import CapsightError, TransientError, causes
+from capsight.tracking.address import StoreAddress, sqlite_uri
+from capsight.utils.secrets import without_secrets
 
-_DOWN = ("Max retries exceeded", "failed with timeout", "OperationalError", "Connection aborted")
 _OPENS_ON_TRAINING_RUNS = {"mlflow.experimentKind": "custom_model_development"}
+_OUTAGES = (
+    requests.ConnectionError,
+    requests.Timeout,
+    requests.exceptions.RetryError,
+    requests.exceptions.ChunkedEncodingError,
+    OperationalError,
+)
 
 
 @contextmanager
-def explained_failures(uri: str) -> Iterator[None]:
-    try:
-        yield
-    except (MlflowException, OperationalError) as error:
-        message = without_secrets(getattr(error, "message", None) or str(error))
-        is_down = isinstance(error, OperationalError) or any(sign in message for sign in _DOWN)
-        raise CapsightError(
-            f"MLflow at {without_credentials(uri)}: {message}\n"
-            "Check the server and MLFLOW_TRACKING_URI; unset, the workspace's own store is used."
-            f"{f' {MAY_PASS}' if is_down else ''}"
-        ) from error
-
-
-@contextmanager
-def open_store() -> Iterator[MlflowClient]:
+def open_store(store: StoreAddress) -> Iterator[MlflowClient]:
     """A client of a store that exists already."""
-    uri = os.environ.get("MLFLOW_TRACKING_URI") or _existing_embedded_store()
-    with explained_failures(uri):
-        yield MlflowClient(uri)
-
-
-def _existing_embedded_store() -> str:
-    remedy = "Work in the workspace that trained the model, or set MLFLOW_TRACKING_URI."
+    if store.database and not store.database.exists():
+        raise CapsightError(
+            f"In {store.home}, nothing is registered yet. Run `capsight run`, work in the "
+            "workspace that trained the model, or set MLFLOW_TRACKING_URI."
+        )
+    store.check()
     try:
-        root = layout.home()
-    except CapsightError as error:
-        raise CapsightError(f"There is no registry here. {remedy}") from error
-    if not (root / layout.MLFLOW_DATABASE).exists():
-        raise CapsightError(f"In {root}, nothing is registered yet. {remedy}")
-    return tracking_uri(root)
+        yield MlflowClient(store.uri, store.uri)
+    except (MlflowException, SQLAlchemyError, requests.RequestException) as error:
+        raise _explained(store, error) from error
+
+
+def _explained(store: StoreAddress, error: Exception) -> CapsightError:
+    is_transient = any(isinstance(cause, _OUTAGES) for cause in causes(error))
+    is_transient |= getattr(error, "error_code", None) == "TEMPORARILY_UNAVAILABLE"
+    for cause in causes(error):
+        if isinstance(cause, sqlite3.Error):
+            # SQLite calls even a syntax error operational.
+            code = getattr(cause, "sqlite_errorcode", 0) & 0xFF
+            if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+                return store.damaged(cause)
+            is_transient = code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
+    return (TransientError if is_transient else CapsightError)(
+        f"MLflow at {store}: {without_secrets(getattr(error, 'message', None) or str(error))}\n"
+        "Check the server and MLFLOW_TRACKING_URI; unset, the workspace's own store is used."
+    )
 
 
 @contextmanager
-def open_experiment(name: str) -> Iterator[tuple[MlflowClient, str]]:
-    """A client and the experiment's id. Sets global state, so only stages and flows use it."""
-    root = layout.home()
-    uri = tracking_uri(root)
-    # MLflow's own 7 take four minutes to tell of a server that is down.
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")
-    with explained_failures(uri):
-        if uri == f"sqlite:///{root / layout.MLFLOW_DATABASE}":
-            _create_whole(root / layout.MLFLOW_DATABASE, root / layout.STATE)
-        mlflow.set_tracking_uri(uri)
-        client = MlflowClient()
-        if client.get_experiment_by_name(name) is None:
-            is_server = uri.startswith(("http://", "https://"))
-            files = None if is_server else (root / layout.MLFLOW_ARTIFACTS / name).as_uri()
-            client.create_experiment(name, files, _OPENS_ON_TRAINING_RUNS)
-        yield client, mlflow.set_experiment(name).experiment_id
+def open_experiment(store: StoreAddress, name: str) -> Iterator[tuple[MlflowClient, str]]:
+    """A client and the experiment's id. Both the store and the experiment are made if need be."""
+    create_embedded(store)
+    with open_store(store) as client:
+        if (experiment := client.get_experiment_by_name(name)) is None:
+            files = None if store.is_server or not store.home else _files(store.home, name)
+            yield client, client.create_experiment(name, files, _OPENS_ON_TRAINING_RUNS)
+        elif experiment.lifecycle_stage != "active":
+            raise CapsightError(
+                f"MLflow's experiment {name} is deleted. Restore it, or change runtime.experiment."
+            )
+        else:
+            yield client, experiment.experiment_id
 
 
-def _create_whole(database: Path, scratch: Path) -> None:
+def _files(home: Path, experiment: str = "") -> str:
+    return (home / "mlruns" / experiment).as_uri()
+
+
+def create_embedded(store: StoreAddress) -> None:
     """Killed in the middle of its migrations, MLflow would leave a store that never opens."""
-    if database.exists():
+    if (database := store.database) is None or database.exists():
         return
+    scratch = database.with_name(".capsight")
     scratch.mkdir(exist_ok=True)
     with FileLock(scratch / "mlflow.lock"):
         if not database.exists():
             for left in scratch.glob("mlflow-*.db*"):
                 left.unlink()
             draft = scratch / f"mlflow-{uuid.uuid4().hex}.db"
-            MlflowClient(f"sqlite:///{draft}").search_experiments()
+            # A client would paste the current folder, unescaped, into an SQL statement.
+            SqlAlchemyStore(sqlite_uri(draft), _files(database.parent)).engine.dispose()
             draft.rename(database)
+
+
+@contextmanager
+def as_default_store(client: MlflowClient) -> Iterator[None]:
+    """For logging and registering a model, where MLflow consults its default store."""
+    before = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
+    mlflow.set_tracking_uri(client.tracking_uri)
+    try:
+        yield
+    finally:
+        mlflow.set_tracking_uri(before)  # type: ignore[arg-type]

@@ -8,14 +8,14 @@ from mlflow import MlflowClient
 from mlflow.entities import Run
 
 from capsight.errors import CapsightError
+from capsight.tracking.runs import search_runs
 
 SWEEP_TAG, SETTING_TAG = "sweep", "sweep.setting"
 _PARENT_TAG, _IS_PARENT, _TRIAL = "mlflow.parentRunId", "sweep.parent", "trial."
 
 
 def _find(client: MlflowClient, name: str) -> Run | None:
-    experiments = [experiment.experiment_id for experiment in client.search_experiments()]
-    parents = client.search_runs(experiments, f"tags.`{_IS_PARENT}` != ''")
+    parents = search_runs(client, f"tags.`{_IS_PARENT}` != ''")
     return next((run for run in parents if run.data.tags[_IS_PARENT] == name), None)
 
 

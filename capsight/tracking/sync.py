@@ -1,34 +1,30 @@
-"""From a spool to its MLflow run.
+"""Sends an event log to its MLflow run.
 
 Whatever is in doubt after a fault is sent again: MLflow ignores a point that it has already, to
 the same timestamp.
 """
-
-import shutil
-from pathlib import Path
 
 from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 from mlflow.tracking.context.default_context import DefaultRunContext
 
-from capsight.errors import MAY_PASS, CapsightError
+from capsight.tracking.address import StoreAddress
 from capsight.tracking.event_log import EVENTS, SYSTEM, EventLog
 from capsight.tracking.record import EVENT_LOG_TAG
 from capsight.tracking.runs import ORIGIN_TAG, find_run
-from capsight.tracking.store import open_experiment
-from capsight.utils.terminal import report
-from capsight.workspace.run_state import all_states
+from capsight.tracking.store import open_experiment, open_store
 
 
-def deliver(event_log: EventLog, is_known_store: bool = False) -> None:
-    """With `is_known_store`, the run that was last delivered to is not looked for again."""
+def sync(event_log: EventLog, store: StoreAddress, is_known_store: bool = False) -> None:
+    """With `is_known_store`, the run that was last sent to is not looked for again."""
     with FileLock(event_log.folder / "lock"):
         if is_known_store:
-            _send(MlflowClient(), event_log, event_log.delivered()["run_id"])
+            with open_store(store) as client:
+                _send(client, event_log, event_log.delivered()["run_id"])
             return
         start = next(event for event in event_log.read()[0] if "experiment" in event)
-        with open_experiment(start["experiment"]) as (client, experiment):
+        with open_experiment(store, start["experiment"]) as (client, experiment):
             name = start["labels"].get("mlflow.runName")
             tags = DefaultRunContext().tags() | {"mlflow.source.name": "capsight"}
             run = find_run(client, EVENT_LOG_TAG, event_log.id) or client.create_run(
@@ -61,18 +57,3 @@ def _send(client: MlflowClient, event_log: EventLog, run_id: str) -> None:
         else:
             client.set_terminated(run_id, last["status"], last["time"])
     event_log.mark_delivered(run_id, {file: end for file, (_, end) in read.items()})
-
-
-def deliver_waiting(home: Path, needed: str | None) -> None:
-    """What any run in this workspace could not send at the time. Only one of them must arrive."""
-    for state in all_states(home):
-        if state.event_log.exists() and (event_log := EventLog(state.event_log)).is_waiting():
-            try:
-                deliver(event_log)
-            except CapsightError as error:
-                if event_log.id == needed or MAY_PASS in str(error):
-                    raise
-                report(f"warning: {event_log.folder} was not delivered. {error}")
-                continue
-        if state.is_retired:
-            shutil.rmtree(state.folder, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""A process that carries a spool to MLflow while training goes on, and samples the machine.
+"""A process that sends an event log to MLflow while training goes on, and samples the machine.
 
 Not a thread: a request that hangs could not be ended, and the loader forks.
 """
@@ -15,10 +15,12 @@ from pathlib import Path
 from typing import Any
 
 from capsight.errors import Paused
+from capsight.tracking.address import StoreAddress
 from capsight.tracking.event_log import SYSTEM, EventLog
 from capsight.utils.interrupts import ignore_interrupts
+from capsight.utils.process import claim_process
+from capsight.utils.secrets import without_secrets
 from capsight.utils.terminal import report
-from capsight.workspace.environment import without_secrets
 
 _SECONDS_BETWEEN_ROUNDS, _SECONDS_BETWEEN_SAMPLES, _SECONDS_TO_FINISH = 2, 5, 60
 # It tries again by itself.
@@ -26,9 +28,9 @@ _IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEO
 
 
 @contextlib.contextmanager
-def tracked(event_log: EventLog) -> Iterator[None]:
-    """The run ends as the block does. What is still waiting then stays in the spool."""
-    command = [sys.executable, "-P", "-m", __name__, str(event_log.folder)]
+def tracked(event_log: EventLog, store: StoreAddress) -> Iterator[None]:
+    """The run ends as the block does. What is still waiting then stays in the event log."""
+    command = [sys.executable, "-P", "-m", __name__, str(event_log.folder), str(store.home)]
     daemon = subprocess.Popen(
         command, stdin=subprocess.PIPE, env=os.environ | _IMPATIENT, start_new_session=True
     )
@@ -88,11 +90,12 @@ def _sample(event_log: EventLog, monitors: list[Any], ended: threading.Event) ->
             return
 
 
-def _carry(event_log: EventLog) -> None:
+def _keep_in_sync(event_log: EventLog, store: StoreAddress) -> None:
+    claim_process()
     ignore_interrupts()
     ended = threading.Event()
     threading.Thread(target=_await_the_end, args=(event_log, ended), daemon=True).start()
-    from capsight.tracking.sync import deliver
+    from capsight.tracking.sync import sync
 
     sampler = threading.Thread(target=_sample, args=(event_log, _monitors(), ended), daemon=True)
     sampler.start()
@@ -102,7 +105,7 @@ def _carry(event_log: EventLog) -> None:
             sampler.join()
         try:
             if event_log.is_waiting():
-                deliver(event_log, is_known_store=bool(is_up))
+                sync(event_log, store, is_known_store=bool(is_up))
                 if is_up is False:
                     report("MLflow answers again, and has all of this run so far.")
                 is_up = True
@@ -117,4 +120,4 @@ def _carry(event_log: EventLog) -> None:
 
 
 if __name__ == "__main__":
-    _carry(EventLog(Path(sys.argv[1])))
+    _keep_in_sync(EventLog(Path(sys.argv[1])), StoreAddress(Path(sys.argv[2])))

@@ -14,15 +14,14 @@ from pathlib import Path
 from torch import Tensor
 
 from capsight.config.sections.runtime import ResumeConfig
-from capsight.errors import CapsightError
+from capsight.errors import ResourceError
 from capsight.inference.bundle import Bundle
 from capsight.models.weights import distinct_weights, on_host
 from capsight.utils.files import (
-    NewerFormatError,
     file_digest,
     flush_to_disk,
+    read_if_sound,
     read_json,
-    read_versioned,
     write_json,
 )
 
@@ -32,7 +31,7 @@ _HEADER, _PROGRESS, _DRAFT = "checkpoint.json", "progress.json", "draft"
 
 @dataclass(frozen=True)
 class TrainerState:
-    """What a run has come to, but for its weights and optimiser."""
+    """What a run has reached, besides its weights and optimiser. Stored as `progress.json`."""
 
     step: int
     seconds: float
@@ -66,12 +65,7 @@ def newest_sound(folder: Path, report: Callable[[str], None]) -> Path | None:
 
 
 def _damage(checkpoint: Path) -> str:
-    try:
-        stored = read_versioned(checkpoint / _HEADER, FORMAT_VERSION).get("sha256")
-    except NewerFormatError:
-        raise
-    except CapsightError:
-        stored = None
+    stored = (read_if_sound(checkpoint / _HEADER, FORMAT_VERSION) or {}).get("sha256")
     if not stored or not isinstance(stored, dict):
         return f"{_HEADER} is unreadable"
     for name, digest in stored.items():
@@ -122,7 +116,7 @@ class CheckpointWriter:
             last = next(iter(newest_first(self._folder)), None)
             kept = f" The one of step {step_of(last)} is kept." if last else ""
             cause = os.strerror(error.errno) if error.errno else error
-            raise CapsightError(
+            raise ResourceError(
                 f"{final}: this checkpoint could not be written ({cause}).{kept} "
                 "Free some disk space, and run the same command again."
             ) from error

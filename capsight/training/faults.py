@@ -6,10 +6,11 @@ from contextlib import contextmanager
 
 import torch
 
-from capsight.errors import MAY_PASS, CapsightError, printable
+from capsight.errors import CapsightError, ResourceError, TransientError, printable
+from capsight.utils.outcomes import RankLostError
 
 _SAMPLES_SHOWN = 8
-# torch raises a plain RuntimeError for all of these.
+# torch raises a plain RuntimeError for all of these. They get their types here, and only here.
 _NO_MEMORY = re.compile(r"can't allocate memory|bad_alloc|out of memory|ALLOC_FAILED")
 _NO_SHARED_MEMORY = re.compile(r"shared memory|</torch_|Bus error")
 _DEAD_WORKER = re.compile(r"DataLoader worker \(pid|Pin memory thread exited")
@@ -17,7 +18,7 @@ _LOST_RANK = re.compile(r"gloo|Connection (closed|reset) by", re.IGNORECASE)
 
 TRAINING_MEMORY = (
     "Lower train.micro_batch_size, which leaves the batch as it is, or set train.recompute to "
-    "true. On several devices, runtime.shard_optimizer helps too."
+    "true (activation checkpointing). On several devices, runtime.shard_optimizer helps too."
 )
 
 
@@ -34,13 +35,13 @@ class DivergedError(CapsightError):
         )
 
 
-class OutOfMemoryError(CapsightError):
+class OutOfMemoryError(ResourceError):
     def __init__(self, remedy: str) -> None:
         self.remedy = remedy
         super().__init__(f"Out of memory. {remedy}")
 
 
-class SharedMemoryError(CapsightError):
+class SharedMemoryError(ResourceError):
     def __init__(self) -> None:
         super().__init__(
             "The loader's workers ran out of shared memory. Lower runtime.workers, or enlarge "
@@ -48,21 +49,11 @@ class SharedMemoryError(CapsightError):
         )
 
 
-class WorkerLostError(CapsightError):
+class WorkerLostError(TransientError):
     def __init__(self) -> None:
         super().__init__(
             "A loader worker died, perhaps killed for lack of memory. Run the same command "
-            f"again; if it recurs, lower runtime.workers. {MAY_PASS}"
-        )
-
-
-class RankLostError(CapsightError):
-    """What the others see when one rank fails."""
-
-    def __init__(self) -> None:
-        super().__init__(
-            "Another rank died, or was silent for runtime.rank_timeout_minutes. See its own "
-            f"message, and run the same command again to go on. {MAY_PASS}"
+            "again; if it recurs, lower runtime.workers."
         )
 
 
@@ -79,5 +70,8 @@ def explained_faults(memory_remedy: str) -> Iterator[None]:
         if _DEAD_WORKER.search(said):
             raise WorkerLostError from error
         if isinstance(error, torch.distributed.DistError) or _LOST_RANK.search(said):
-            raise RankLostError from error
+            raise RankLostError(
+                "The ranks lost touch: one died, was silent for runtime.rank_timeout_minutes, or "
+                f"cannot be reached. Run the same command again to go on. torch said: {said}"
+            ) from error
         raise

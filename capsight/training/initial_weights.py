@@ -9,13 +9,22 @@ from capsight.data.shards import Shards
 from capsight.data.transforms.preprocessing import PerPixel
 from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle
-from capsight.models.backbones.base import IMAGENET, PixelStatistics, load_published_weights
+from capsight.models.backbones.base import IMAGENET, PixelStatistics
 from capsight.models.weights import distinct_weights, load_strictly
 
 
 def with_published_weights(bundle: Bundle) -> Bundle:
-    name = bundle.network.architecture.model.backbone.name
-    return bundle.normalizing(load_published_weights(bundle.network.backbone, name))
+    shape, backbone = bundle.network.architecture, bundle.network.backbone
+    name = shape.model.backbone.name
+    try:
+        published = backbone.published(shape.model.backbone, shape.image_size)
+    except Exception as error:  # Each hub and HTTP client has exceptions of its own.
+        raise CapsightError(
+            f"model.backbone.pretrained: the weights of {name} could not be fetched ({error}). "
+            "Check the network, or `capsight import` a file of them and start from that."
+        ) from error
+    load_strictly(backbone, distinct_weights(published), name)
+    return bundle.normalizing(published.published_statistics)
 
 
 def continue_from(start: Bundle, bundle: Bundle, config: StartConfig) -> Bundle:
@@ -27,7 +36,7 @@ def continue_from(start: Bundle, bundle: Bundle, config: StartConfig) -> Bundle:
         earlier.backbone.shortcut or "A",
         new.backbone.shortcut or "A",
     )
-    if not config.backbone_only and not new.classifies:
+    if not config.backbone_only and bundle.network.objective.has_text_head:
         kept["model.head.heads"] = (str(earlier.head.heads), str(new.head.heads))
     if not config.backbone_only:
         kept["the list of classes"] = (", ".join(start.classes), ", ".join(bundle.classes))

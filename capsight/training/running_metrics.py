@@ -1,4 +1,4 @@
-"""The figures of the steps since the last report."""
+"""The metrics of the steps since the last report."""
 
 import math
 import time
@@ -11,7 +11,7 @@ from torch import Tensor
 from capsight.training.distributed.world import World, all_gather
 from capsight.training.faults import DivergedError
 
-Figures = dict[str, float]
+StepMetrics = dict[str, float]
 NORM = "gradient_norm"
 
 
@@ -22,7 +22,7 @@ class RunningMetrics:
         world: World,
         samples_at: Callable[[int], Sequence[str]],
         skips_overflows: bool,
-        earlier: Sequence[Figures] = (),
+        earlier: Sequence[StepMetrics] = (),
     ) -> None:
         self._batch_size, self._world, self._samples_at = batch_size, world, samples_at
         self._skips_overflows = skips_overflows
@@ -30,33 +30,33 @@ class RunningMetrics:
         self._on_device: dict[int, dict[str, Tensor]] = {}
         self._timed_steps, self._opened = 0, time.perf_counter()
 
-    def add(self, step: int, figures: dict[str, Tensor]) -> None:
-        self._on_device[step] = figures
+    def add(self, step: int, metrics: dict[str, Tensor]) -> None:
+        self._on_device[step] = metrics
         self._timed_steps += 1
 
     def exclude(self, seconds: float) -> None:
         self._opened += seconds
 
-    def settle(self) -> list[Figures]:
+    def settle(self) -> list[StepMetrics]:
         """Waits for the device and for all ranks. Raises at the first step that is not finite."""
         steps, self._on_device = self._on_device, {}
-        own = [torch.stack([*figures.values()]) for figures in steps.values()]
+        own = [torch.stack([*metrics.values()]) for metrics in steps.values()]
         ranks = all_gather(torch.stack(own).tolist() if own else [], self._world)
         for (step, names), *shares in zip(steps.items(), *ranks, strict=True):
             by_name = zip(names, zip(*shares, strict=True), strict=True)
-            figures = {name: parts[0] if name == NORM else sum(parts) for name, parts in by_name}
-            if self._skips_overflows and not math.isfinite(figures[NORM]):
-                del figures[NORM]
-            for name, value in figures.items():
+            metrics = {name: parts[0] if name == NORM else sum(parts) for name, parts in by_name}
+            if self._skips_overflows and not math.isfinite(metrics[NORM]):
+                del metrics[NORM]
+            for name, value in metrics.items():
                 if not math.isfinite(value):
                     raise DivergedError(f"train/{name}", value, step, self._samples_at(step - 1))
-            self._settled.append(figures)
+            self._settled.append(metrics)
         return list(self._settled)
 
-    def close(self) -> Figures:
+    def close(self) -> StepMetrics:
         """Means, and throughput."""
         steps, self._settled = self.settle(), []
-        names = dict.fromkeys(name for figures in steps for name in figures)
+        names = dict.fromkeys(name for metrics in steps for name in metrics)
         means = {name: fmean(own[name] for own in steps if name in own) for name in names}
         opened, self._opened = self._opened, time.perf_counter()
         images, self._timed_steps = self._timed_steps * self._batch_size, 0

@@ -5,37 +5,31 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from capsight.config.schema import TrainConfig
 from capsight.config.sections.optimizer import OptimizerConfig
 from capsight.config.sections.runtime import RuntimeConfig
 from capsight.data.sampler import ExampleStream
-from capsight.data.transforms.augmentation import finish
 from capsight.errors import CapsightError, Paused
 from capsight.inference.bundle import Bundle
-from capsight.models.hardware import Hardware, place
+from capsight.models.hardware import Hardware, place, to_device
 from capsight.training.checkpoint_manager import CheckpointManager, Verdict
 from capsight.training.distributed.ddp import broadcast, replicated
-from capsight.training.distributed.world import SINGLE_PROCESS, World, all_reduce_sum
+from capsight.training.distributed.world import SINGLE_PROCESS, World
 from capsight.training.execution import executing
 from capsight.training.faults import TRAINING_MEMORY, DivergedError, explained_faults
-from capsight.training.loading.batches import TrainingBatches
+from capsight.training.loading.batches import InputSource, MicroBatch, TrainingBatches
 from capsight.training.loading.data_loader import choose_workers, prefetch
 from capsight.training.loggers import Logger
 from capsight.training.optim.optimizer import Optimizer
 from capsight.training.optim.schedules import in_steps, total_steps
-from capsight.training.running_metrics import NORM, RunningMetrics
+from capsight.training.running_metrics import RunningMetrics
+from capsight.training.step import training_step
 from capsight.utils.interrupts import uninterrupted
-
-Batch = Sequence[tuple[Any, Any, list[int]]]
-"""A step's passes on this rank, each of pixels, targets and rows."""
 
 
 @dataclass(frozen=True)
@@ -44,11 +38,7 @@ class Job:
 
     network: nn.Module
     """From images and targets to sums of losses. Its backbone is `visual["cnn"]`."""
-    batch_at: Callable[[int], Batch]
-    samples_at: Callable[[int], Sequence[str]]
-    """The names of a step's images, on all ranks."""
-    normalize: Callable[[Any, torch.device], Any]
-    epoch_size: int
+    source: InputSource
     train: TrainConfig
     optimizer: OptimizerConfig
     optimizer_state: dict[str, Tensor] | None = None
@@ -63,13 +53,12 @@ class Job:
         optimizer: OptimizerConfig,
         world: World = SINGLE_PROCESS,
     ) -> "Job":
-        batches = TrainingBatches(stream, train, bundle.network.architecture, world)
-        data = (batches, batches.names, partial(finish, bundle.preprocessing), stream.epoch_size)
-        return cls(bundle.network, *data, train, optimizer, bundle.optimizer_state, world)
+        source = TrainingBatches(bundle, stream, train, world)
+        return cls(bundle.network, source, train, optimizer, bundle.optimizer_state, world)
 
     @property
     def steps(self) -> int:
-        return total_steps(self.train, self.epoch_size)
+        return total_steps(self.train, self.source.epoch_size)
 
 
 class Callback(NamedTuple):
@@ -77,40 +66,6 @@ class Callback(NamedTuple):
 
     every: int
     run: Callable[[int], Mapping[str, float]]
-
-
-def training_step(
-    network: nn.Module,
-    optimizer: Optimizer,
-    micro_batches: Sequence[tuple[Any, Any]],
-    hardware: Hardware,
-    seed: int = 0,
-    world: World = SINGLE_PROCESS,
-) -> dict[str, Tensor]:
-    """One update. This rank's figures stay on the device, so that the host need not wait."""
-    (terms,) = all_reduce_sum([sum(targets.terms for _, targets in micro_batches)], world)
-    terms, losses = max(1, terms), dict[str, Tensor]()
-    for number, (images, targets) in enumerate(micro_batches, start=1):
-        _seed_dropout(
-            hardware.device, seed, optimizer.updates_done, world.rank * len(micro_batches) + number
-        )
-        is_early = isinstance(network, DistributedDataParallel) and number < len(micro_batches)
-        with network.no_sync() if is_early else nullcontext():  # type: ignore[operator]
-            with hardware.autocast():
-                sums = network(images, targets)
-            loss = torch.stack(list(sums.values())).sum() / terms
-            optimizer.backward(loss * world.world_size)  # DDP takes the mean of the ranks.
-        parts = {"loss": loss} | {f"loss_{name}": value / terms for name, value in sums.items()}
-        losses = {name: losses.get(name, 0) + value.detach() for name, value in parts.items()}
-    return losses | {NORM: optimizer.update()}
-
-
-def _seed_dropout(device: torch.device, *address: int) -> None:
-    """By step and pass, so that there is no random state to save, or to share out among ranks."""
-    seed = int(np.random.SeedSequence(address).generate_state(1)[0])
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.manual_seed(seed)
 
 
 def train(
@@ -121,17 +76,15 @@ def train(
     callbacks: Sequence[Callback] = (),
     manager: CheckpointManager | None = None,
 ) -> Optimizer:
-    """Train the job's network in place. With a safeguard, the run can be resumed."""
+    """Train the job's network in place. With a checkpoint manager, the run can be resumed."""
     config = job.train
-    torch.backends.cudnn.deterministic = config.cudnn_deterministic
-    # Benchmarking may pick other kernels on another run, which would undo determinism.
-    torch.backends.cudnn.benchmark = config.cudnn_benchmark and not config.cudnn_deterministic
-    with explained_faults(TRAINING_MEMORY):
+    gpus = [hardware.device] if hardware.device.type == "cuda" else []
+    with explained_faults(TRAINING_MEMORY), torch.random.fork_rng(gpus):
         network = place(job.network, hardware.device).train()
         loop = _Loop(job, runtime, hardware, loggers, callbacks, manager)
         with (
             replicated(network, config, job.world) as replica,
-            executing(network.get_submodule("visual.cnn"), config, hardware),
+            executing(network, config, hardware),
             torch.enable_grad(),
         ):
             try:
@@ -139,8 +92,8 @@ def train(
             finally:
                 if manager:
                     manager.wait()
-    if loop.optimizer.average:
-        loop.optimizer.average.apply()
+    if loop.optimizer.ema:
+        loop.optimizer.ema.apply()
     network.eval()
     return loop.optimizer
 
@@ -172,7 +125,7 @@ class _Loop:
         self._running = RunningMetrics(
             job.train.batch_size,
             job.world,
-            job.samples_at,
+            job.source.names,
             skips_overflows=hardware.precision == "fp16",
             earlier=self._resumed.unreported if self._resumed else (),
         )
@@ -182,9 +135,7 @@ class _Loop:
         if self._resumed:
             self._run_callbacks()  # A step is saved before it is checked.
         steps = range(optimizer.updates_done, job.steps)
-        batches = prefetch(
-            job.batch_at, steps, choose_workers(self._runtime.workers, device), device
-        )
+        batches = prefetch(job.source, steps, choose_workers(self._runtime.workers, device), device)
         while optimizer.updates_done < job.steps:
             # During a check nothing is unsaved, so only here must a signal wait.
             with uninterrupted() as signals:
@@ -199,32 +150,37 @@ class _Loop:
             self._run_callbacks()
 
     def _until_a_pause(
-        self, replica: nn.Module, batches: Iterator[Batch], signals: list[int]
+        self, replica: nn.Module, batches: Iterator[Sequence[MicroBatch]], signals: list[int]
     ) -> Verdict:
         while True:
-            step, guard = self._step(replica, next(batches)), self._manager
-            verdict = guard.verdict(step, bool(signals)) if guard else Verdict(False, bool(signals))
+            step, manager = self._step(replica, next(batches)), self._manager
+            verdict = (
+                manager.verdict(step, bool(signals)) if manager else Verdict(False, bool(signals))
+            )
             stops = verdict.interrupted or verdict.out_of_time
             pauses = stops or step == self._job.steps or bool(self._due_callbacks())
-            if guard and (verdict.save or pauses):
-                guard.save(step, self.optimizer, self._running)
-            if guard and stops:
-                guard.stop_together()
+            if manager and (verdict.save or pauses):
+                manager.save(step, self.optimizer, self._running)
+            if manager and stops:
+                manager.stop_together()
             if pauses:
                 return verdict
 
-    def _step(self, replica: nn.Module, batch: Batch) -> int:
+    def _step(self, replica: nn.Module, batch: Sequence[MicroBatch]) -> int:
         job, device, optimizer = self._job, self._hardware.device, self.optimizer
         micro_batches = [
-            (job.normalize(pixels, device), targets.to(device)) for pixels, targets, _ in batch
+            (job.source.on_device(own.inputs, device), to_device(own.targets, device))
+            for own in batch
         ]
-        figures = training_step(
+        metrics = training_step(
             replica, optimizer, micro_batches, self._hardware, job.train.seed, job.world
         )
         step = optimizer.updates_done
-        self._running.add(step, figures)
+        self._running.add(step, metrics)
         if step % self._runtime.log_every == 0 or step in self._also_reported:
-            means = self._running.close() | {"epoch": step * job.train.batch_size / job.epoch_size}
+            means = self._running.close() | {
+                "epoch": step * job.train.batch_size / job.source.epoch_size
+            }
             if self._manager:
                 means["seconds_saving"] = self._manager.seconds_saving
             rates = {f"lr/{part}": rate for part, rate in optimizer.rates.items()}
@@ -239,14 +195,14 @@ class _Loop:
         network, step, started = self._job.network, self.optimizer.updates_done, time.perf_counter()
         self._running.settle()
         metrics: dict[str, float] = {}
-        with average.applied() if (average := self.optimizer.average) else nullcontext():
+        with ema.applied() if (ema := self.optimizer.ema) else nullcontext():
             if self._job.world.world_size > 1:
                 broadcast(0, list(network.buffers()))
             for callback in self._due_callbacks():
                 metrics |= callback.run(step)
                 network.train()
                 if not math.isfinite(loss := metrics.get("val/loss", 0)):
-                    raise DivergedError("val/loss", loss, step, self._job.samples_at(step - 1))
+                    raise DivergedError("val/loss", loss, step, self._job.source.names(step - 1))
         self._log(metrics)
         self._running.exclude(time.perf_counter() - started)
 
@@ -256,7 +212,9 @@ class _Loop:
 
 
 def optimizer_for(job: Job, runtime: RuntimeConfig, hardware: Hardware) -> Optimizer:
-    schedule = in_steps(job.optimizer.schedule, job.epoch_size / job.train.batch_size, job.steps)
+    schedule = in_steps(
+        job.optimizer.schedule, job.source.epoch_size / job.train.batch_size, job.steps
+    )
     config = job.optimizer.model_copy(update={"schedule": schedule})
     zero_group = job.world if runtime.shard_optimizer else SINGLE_PROCESS
     optimizer = Optimizer(job.network, config, job.steps, hardware, zero_group)

@@ -36,24 +36,26 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path) -> Any:
-    return parse_json(read_text(path), path)
+    return parse_json(read_bytes(path), path)
 
 
-def parse_json(text: str, name: object) -> Any:
+def parse_json(text: str | bytes, name: object, remedy: str = "Correct or restore it.") -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
         raise CapsightError(
             f"{name}, line {error.lineno}, column {error.colno}: invalid JSON ({error.msg}). "
-            "Correct the file, or fetch it again if it was cut short."
+            f"It may have been cut short. {remedy}"
         ) from error
     except (ValueError, RecursionError) as error:
-        raise CapsightError(f"{name}: invalid JSON ({error}). Correct the file.") from error
+        raise CapsightError(f"{name}: invalid JSON ({error}). {remedy}") from error
 
 
-def read_versioned(path: Path, newest_version: int) -> dict[str, Any]:
-    """Read the JSON header of one of our stored formats."""
-    header = read_json(path)
+def read_versioned(
+    path: Path, newest_version: int, *keys: str, remedy: str = "Run `dvc checkout --force`."
+) -> dict[str, Any]:
+    """The JSON header of one of our stored formats, which must have those keys."""
+    header = parse_json(read_bytes(path), path, remedy)
     version = header.get("format_version") if isinstance(header, dict) else None
     if not isinstance(version, int):
         raise CapsightError(f"{path}: no format_version, so capsight did not write this file.")
@@ -62,7 +64,19 @@ def read_versioned(path: Path, newest_version: int) -> dict[str, Any]:
             f"{path}: format version {version} is newer than this capsight reads "
             f"({newest_version}). Upgrade capsight."
         )
+    if missing := [key for key in keys if key not in header]:
+        raise CapsightError(f"{path} is damaged: it has no {missing[0]}. {remedy}")
     return header
+
+
+def read_if_sound(path: Path, newest_version: int, *keys: str) -> dict[str, Any] | None:
+    """For a header that can be made again. A newer release's is not taken for damaged."""
+    try:
+        return read_versioned(path, newest_version, *keys)
+    except NewerFormatError:
+        raise
+    except CapsightError:
+        return None
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -112,7 +126,6 @@ def folder_digest(folder: Path) -> str:
     """SHA-256 over the names and contents of a folder's files."""
     digest = hashlib.sha256()
     for path in sorted(path for path in folder.rglob("*") if path.is_file()):
-        with path.open("rb") as file:
-            digest.update(path.relative_to(folder).as_posix().encode())
-            digest.update(hashlib.file_digest(file, "sha256").digest())
+        digest.update(path.relative_to(folder).as_posix().encode())
+        digest.update(bytes.fromhex(file_digest(path)))
     return digest.hexdigest()

@@ -27,10 +27,10 @@ def interrupt_once() -> None:
             signal.signal(number, interrupt)
 
     def interrupt(number: int, frame: FrameType | None) -> None:
-        callers = [caller.f_code for caller, _ in traceback.walk_stack(frame)]
+        callers = [caller for caller, _ in traceback.walk_stack(frame)]
         # Raised inside an import, it may be swallowed, or abort the process from torch's C++.
-        is_importing = any(code.co_filename == "<frozen importlib._bootstrap>" for code in callers)
-        if is_importing or recover.__code__ in callers:
+        is_importing = any(own.f_globals.get("__package__") == "importlib" for own in callers)
+        if is_importing or any(own.f_code is recover.__code__ for own in callers):
             _ask_again()
             return
         ignore_interrupts()

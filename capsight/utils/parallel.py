@@ -10,14 +10,15 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import TypeVar
 
-from capsight.errors import CapsightError
+from capsight.errors import ResourceError
 from capsight.utils.interrupts import starting_workers
+from capsight.utils.process import claim_process
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-class WorkerDiedError(CapsightError):
+class WorkerDiedError(ResourceError):
     pass
 
 
@@ -50,6 +51,7 @@ def in_processes(
 
 def _follow_the_parent() -> None:
     """Leave Ctrl-C to the parent, and end with it even if it is killed."""
+    claim_process()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     parent = multiprocessing.parent_process()
     assert parent is not None

@@ -1,13 +1,20 @@
 """Progress goes to standard error, which leaves standard output to the result."""
 
+import os
 import sys
 from collections.abc import Callable
 
+DEBUG = "CAPSIGHT_DEBUG"
 Report = Callable[[str], None]
 
 
 def report(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
+
+
+def is_debugging() -> bool:
+    """`--debug` sets it, so that it reaches the stages too."""
+    return bool(os.environ.get(DEBUG))
 
 
 def as_clock(seconds: float) -> str:

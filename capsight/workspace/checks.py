@@ -6,8 +6,21 @@ from capsight.config.schema import Config
 from capsight.config.sections.data import is_url
 from capsight.errors import CapsightError
 from capsight.models.backbones.catalog import check_backbone
-from capsight.workspace import paths as layout
-from capsight.workspace.environment import is_registry_address
+from capsight.plugins import OBJECTIVES
+from capsight.tracking.address import is_registry_address
+from capsight.workspace.paths import WorkspacePaths
+
+PRESETS_FOR = {
+    "captions": ["small"],
+    "classes": ["small_supervised"],
+    "objects": ["small", "multilabel_classification"],
+}
+
+
+def check_run(paths: WorkspacePaths, config: Config) -> None:
+    check_source(paths.root, config)
+    check_training_and_evaluation(paths.root, config)
+    paths.store.check()
 
 
 def check_source(root: Path, config: Config) -> None:
@@ -16,15 +29,16 @@ def check_source(root: Path, config: Config) -> None:
         _require(root, config, "data.images", config.data.images)
 
 
-def check_objective(config: Config, kind: str) -> None:
+def check_objective(config: Config, kind: str | None = None) -> None:
     """`kind` is that of the source."""
-    objective = config.model.objective
-    needed = {"classification": ["classes"], "multilabel_classification": ["captions", "objects"]}
-    if kind not in needed.get(objective, ["captions"]):
-        preset = {"classes": "resnet20", "objects": "multilabel_classification"}.get(kind, "small")
+    name = config.model.objective
+    objective = OBJECTIVES.load(name)
+    if objective.uses_labels and "captions" in objective.learns_from and not config.data.labels:
+        raise CapsightError(f"model.objective {name} needs labels. Set data.labels to true.")
+    if kind and kind not in objective.learns_from:
         raise CapsightError(
-            f"{config.data.path} holds {kind}, which model.objective {objective} cannot learn "
-            f"from. Give other data, or start from a preset such as {preset}."
+            f"{config.data.path} holds {kind}, which model.objective {name} cannot learn from. "
+            f"Give other data, or start from a preset such as {PRESETS_FOR[kind][-1]}."
         )
 
 
@@ -53,8 +67,9 @@ def _require(root: Path, config: Config, key: str, location: str) -> None:
         return
     path = Path(location)
     check_apart(root, key, root / path)
-    made_by_a_stage = path == layout.PREPARED or (
-        config.generate and path in (layout.SCENES / "captioned", layout.SCENES / "labelled")
+    made_by_a_stage = path == WorkspacePaths.prepared or (
+        config.generate
+        and path in (WorkspacePaths.scenes / "captioned", WorkspacePaths.scenes / "labelled")
     )
     if not made_by_a_stage and not (root / path).exists():
         remedy = f"Give an absolute path, or one relative to {root}."
@@ -62,4 +77,6 @@ def _require(root: Path, config: Config, key: str, location: str) -> None:
             remedy = "Write it with forward slashes."
         elif "{" in location or "*" in location:
             remedy = "DVC cannot watch a pattern: give its folder here, and the rest in `files`."
-        raise CapsightError(f"{layout.PARAMS}: {key} is {location}, which does not exist. {remedy}")
+        raise CapsightError(
+            f"{WorkspacePaths.params}: {key} is {location}, which does not exist. {remedy}"
+        )

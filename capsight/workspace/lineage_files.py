@@ -1,11 +1,11 @@
 """The files from which a run can be made again."""
 
+import re
 from importlib.metadata import distributions
 from pathlib import Path
 
 from capsight.errors import CapsightError
-from capsight.workspace import paths as layout
-from capsight.workspace.environment import without_secrets
+from capsight.utils.secrets import without_secrets
 from capsight.workspace.processes import run_tool
 
 PATCH, PACKAGES = "uncommitted.patch", "packages.txt"
@@ -14,17 +14,17 @@ _LARGEST_PATCH = 5 * 2**20
 _NOT_IN_THE_PATCH = (":!params.yaml", ":!dvc.lock", ":!.dvc/config*", ":(exclude,glob)**/.env*")
 
 
-def sources(root: Path) -> dict[str, str]:
+def lineage_files(root: Path, params: str) -> dict[str, str]:
     """By their names under the run's artifact folder `lineage`."""
     installed = {d.name: d.version for d in distributions() if d.name}
     files = {
-        layout.PARAMS.name: (root / layout.PARAMS).read_text("utf-8-sig", "replace"),
-        PACKAGES: "".join(
-            f"{name}=={installed[name]}\n" for name in sorted(installed, key=str.lower)
-        ),
-        PATCH: _patch(root),
+        # Comments and URLs only: the model cannot be rebuilt without the other values, and they
+        # are the run's parameters anyway.
+        "params.yaml": re.sub(r"(?<!\S)#.*|://\S+", lambda own: without_secrets(own[0]), params),
+        PACKAGES: "".join(f"{n}=={installed[n]}\n" for n in sorted(installed, key=str.lower)),
+        PATCH: without_secrets(_patch(root)),
     }
-    return {name: without_secrets(text) for name, text in files.items() if text}
+    return {name: text for name, text in files.items() if text}
 
 
 def _patch(root: Path) -> str:

@@ -4,6 +4,7 @@ DVC reads parameters from params.yaml alone, so they are written there and taken
 A journal lets the next run take them out if this one is killed.
 """
 
+import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,42 +13,46 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from capsight.config.documents import apply_overrides, dump_yaml, read_document
-from capsight.config.loading import load_config
+from capsight.config.loading import load_config, merged
 from capsight.config.schema import Config
 from capsight.utils.files import write_atomically
-from capsight.workspace import paths as layout
+from capsight.workspace.paths import WorkspacePaths
 
-_BEFORE, _DURING = layout.STATE / "params.before.yaml", layout.STATE / "params.during.yaml"
+_BEFORE, _DURING = (
+    WorkspacePaths.state / "params.before.yaml",
+    WorkspacePaths.state / "params.during.yaml",
+)
 
 
 @contextmanager
 def exclusive_run(
-    root: Path, overrides: Mapping[str, Any], report: Callable[[str], None]
+    paths: WorkspacePaths, overrides: Mapping[str, Any], report: Callable[[str], None]
 ) -> Iterator[Config]:
     """Wait for the workspace, and hold it with the overrides in force."""
-    (root / layout.STATE).mkdir(exist_ok=True)
-    lock = FileLock(root / layout.STATE / "run.lock")
+    (paths.state).mkdir(exist_ok=True)
+    lock = FileLock(paths.state / "run.lock")
     try:
         lock.acquire(timeout=0)
     except Timeout:
         report("Waiting for another run in this workspace to end.")
         lock.acquire()
     try:
-        _restore(root)
-        config = load_config(root / layout.PARAMS, overrides)
-        if overrides or not _suits_dvc(root / layout.PARAMS):
-            _apply(root, overrides, config)
+        _restore(paths)
+        config = load_config(paths.params, overrides)
+        if overrides or not _suits_dvc(paths.params):
+            _apply(paths, overrides, config)
         yield config
     finally:
         try:
-            _restore(root)
+            _restore(paths)
         finally:
             lock.release()
 
 
-def unchanged_params(root: Path) -> Path:
+def current_config(paths: WorkspacePaths, overrides: Mapping[str, Any] | None = None) -> Config:
     """params.yaml without the overrides of a run that holds the workspace now."""
-    return root / _BEFORE if (root / _BEFORE).exists() else root / layout.PARAMS
+    before = paths.root / _BEFORE
+    return load_config(before if before.exists() else paths.params, overrides)
 
 
 def _suits_dvc(path: Path) -> bool:
@@ -57,22 +62,24 @@ def _suits_dvc(path: Path) -> bool:
     return is_utf8 and all("data" in task for task in tasks.values())
 
 
-def _apply(root: Path, overrides: Mapping[str, Any], config: Config) -> None:
-    params = root / layout.PARAMS
+def _apply(paths: WorkspacePaths, overrides: Mapping[str, Any], config: Config) -> None:
+    params = paths.params
     document = read_document(params, keep_comments=True)
-    apply_overrides(document, overrides)
+    # Through JSON, since a caller's values may be paths or NumPy's numbers.
+    changes = json.dumps(merged(load_config(params), overrides), default=str)
+    apply_overrides(document, json.loads(changes))
     # A task that the overrides add needs the defaults that dvc.yaml refers to.
     for name, task in config.evaluate.items():
         if name in document.get("evaluate", {}):
             document["evaluate"][name].setdefault("data", task.data)
     overridden = dump_yaml(document).encode()
-    write_atomically(root / _DURING, overridden)
-    write_atomically(root / _BEFORE, params.read_bytes())
+    write_atomically(paths.root / _DURING, overridden)
+    write_atomically(paths.root / _BEFORE, params.read_bytes())
     write_atomically(params, overridden)
 
 
-def _restore(root: Path) -> None:
-    params, before, during = root / layout.PARAMS, root / _BEFORE, root / _DURING
+def _restore(paths: WorkspacePaths) -> None:
+    params, before, during = paths.params, paths.root / _BEFORE, paths.root / _DURING
     if not before.exists():
         return
     if params.read_bytes() == during.read_bytes():

@@ -1,56 +1,90 @@
-"""Where things lie in a workspace. The outputs match dvc.yaml."""
+"""Everything that depends on where a workspace is. The outputs match dvc.yaml."""
 
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 from capsight.errors import CapsightError
-
-PARAMS = Path("params.yaml")
-SCENES = Path("data/scenes")
-
-ARTIFACTS = Path("artifacts")
-PREPARED = ARTIFACTS / "prepared"
-PREPARE_METRICS = ARTIFACTS / "prepare.json"
-DATA_REPORT = ARTIFACTS / "data_report"
-SURVEY = ARTIFACTS / "survey.json"
-VOCABULARY = ARTIFACTS / "vocabulary"
-TOKENS = ARTIFACTS / "tokens"
-MODEL = ARTIFACTS / "model"
-TRAINING = ARTIFACTS / "training"
-SOURCES = TRAINING / "lineage"
-CHECKPOINTS = TRAINING / "checkpoints"
-PRETRAIN_METRICS = ARTIFACTS / "pretrain.json"
-EVALUATION = ARTIFACTS / "evaluation"
-RECEIPT = ARTIFACTS / "registered.json"
-
-# MLflow's own defaults, so that its commands find the store from the workspace unaided.
-MLFLOW_DATABASE = Path("mlflow.db")
-MLFLOW_ARTIFACTS = Path("mlruns")
-
-STATE = Path(".capsight")
-# Outside the outputs, which DVC deletes before it runs a stage.
-PREPARING = STATE / "preparing"
-RUNS = STATE / "runs"
-INTERRUPTED = STATE / "interrupted"
-CACHE = STATE / "cache"
+from capsight.tracking.address import StoreAddress, sqlite_uri
 
 
-def task_metrics(task: str) -> Path:
-    return EVALUATION / f"{task}.json"
+@dataclass(frozen=True)
+class _Place:
+    """A path in the workspace. Read from the class, it is relative."""
+
+    name: str
+
+    def __get__(self, paths: "WorkspacePaths | None", owner: type) -> Path:
+        return paths.root / self.name if paths else Path(self.name)
 
 
-def home() -> Path:
-    """The user's workspace, even from the temporary copy that `dvc exp run --temp` works in."""
-    dvc_root = os.environ.get("DVC_ROOT")
-    return find_workspace(Path(dvc_root) if dvc_root else None)
+@dataclass(frozen=True)
+class WorkspacePaths:
+    root: Path
+    original: Path | None = None
+    """The user's workspace, if this is the copy that `dvc exp run --temp` works in."""
 
+    params, pipeline, lock = _Place("params.yaml"), _Place("dvc.yaml"), _Place("dvc.lock")
+    scenes = _Place("data/scenes")
+    artifacts = _Place("artifacts")
+    survey = _Place("artifacts/survey.json")
+    prepared = _Place("artifacts/prepared")
+    prepare_metrics = _Place("artifacts/prepare.json")
+    data_report = _Place("artifacts/data_report")
+    vocabulary = _Place("artifacts/vocabulary")
+    tokens = _Place("artifacts/tokens")
+    model = _Place("artifacts/model")
+    training = _Place("artifacts/training")
+    lineage = _Place("artifacts/training/lineage")
+    checkpoints = _Place("artifacts/training/checkpoints")
+    pretrain_metrics = _Place("artifacts/pretrain.json")
+    evaluation = _Place("artifacts/evaluation")
+    receipt = _Place("artifacts/registered.json")
+    # Outside the outputs, which DVC deletes before it runs a stage.
+    state = _Place(".capsight")
+    preparing = _Place(".capsight/preparing")
+    interrupted = _Place(".capsight/interrupted")
+    unrecorded = _Place(".capsight/unrecorded")
+    cache = _Place(".capsight/cache")
 
-def find_workspace(start: Path | None = None) -> Path:
-    start = (start or Path.cwd()).resolve()
-    for folder in (start, *start.parents):
-        if (folder / "dvc.yaml").is_file() and (folder / PARAMS).is_file():
-            return folder
-    raise CapsightError(
-        f"{start} is not in a workspace: there is no dvc.yaml and params.yaml here or above. "
-        "Change to one, or make one with `capsight init`."
-    )
+    @classmethod
+    def around(cls, folder: Path) -> "WorkspacePaths | None":
+        start = folder.resolve()
+        roots = (own for own in (start, *start.parents) if (own / cls.pipeline).is_file())
+        return next((cls(own) for own in roots if (own / cls.params).is_file()), None)
+
+    @classmethod
+    def find(cls, folder: Path) -> "WorkspacePaths":
+        if found := cls.around(folder):
+            return found
+        raise CapsightError(
+            f"{folder.resolve()} is not in a workspace: there is no dvc.yaml and params.yaml here "
+            "or above. Change to one, or make one with `capsight init`."
+        )
+
+    @classmethod
+    def of_this_stage(cls) -> "WorkspacePaths":
+        dvc_root = os.environ.get("DVC_ROOT")
+        return cls(cls.find(Path()).root, cls.find(Path(dvc_root)).root if dvc_root else None)
+
+    @property
+    def home(self) -> Path:
+        return self.original or self.root
+
+    @property
+    def runs(self) -> Path:
+        return self.home / ".capsight/runs"
+
+    @property
+    def store(self) -> StoreAddress:
+        return StoreAddress(self.home)
+
+    def task_metrics(self, task: str) -> Path:
+        return self.evaluation / f"{task}.json"
+
+    def prefect_environment(self) -> dict[str, str]:
+        """For the embedded server, and its clients."""
+        (folder := self.state / "prefect").mkdir(parents=True, exist_ok=True)
+        database = sqlite_uri(folder / "prefect.db", "sqlite+aiosqlite")
+        own = {"PREFECT_SERVER_DATABASE_CONNECTION_URL": database}
+        return {"PREFECT_HOME": str(folder)} | (own if "%" in database else {})

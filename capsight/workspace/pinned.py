@@ -3,36 +3,42 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from capsight.config.schema import Config, Pinned
-from capsight.data.text.tokenizer import Tokenizer, train_tokenizer
+from capsight.config.schema import Pinned, StartConfig, VocabularyConfig
+from capsight.data.text.sentence_piece import SentencePiece, train_tokenizer
+from capsight.data.text.tokenizer import Tokenizer
 from capsight.errors import CapsightError
-from capsight.utils.files import file_digest
+from capsight.utils.files import file_digest, folder_digest
+from capsight.workspace.paths import WorkspacePaths
 
 if TYPE_CHECKING:
     from capsight.inference.bundle import Bundle
 
 
-def open_start(start: Pinned) -> Bundle:
+def open_start(paths: WorkspacePaths, start: Pinned) -> Bundle:
     # Only here, so that the early stages seldom wait for torch.
-    from capsight.tracking.model_uri import open_with_digest
+    from capsight.inference.bundle import Bundle
+    from capsight.tracking.model_uri import bundle_folder
 
-    bundle, digest = open_with_digest(start.path)
-    _check_pin("start_from", start, digest)
+    with bundle_folder(start.path, paths.store, paths.root) as folder:
+        bundle = Bundle.load(folder)
+        _check_pin("start_from", start, folder_digest(folder))
     return bundle
 
 
-def choose_tokenizer(config: Config, captions: Iterable[str]) -> Tokenizer:
-    if config.start_from:
-        start = open_start(config.start_from)
-        if start.tokenizer and not config.start_from.backbone_only:
-            return start.tokenizer
-    if reuse := config.vocabulary.reuse:
-        _check_pin("vocabulary.reuse", reuse, file_digest(Path(reuse.path)))
-        return Tokenizer.from_model_file(Path(reuse.path), config.vocabulary.strip_accents)
-    return train_tokenizer(captions, config.vocabulary)
+def choose_tokenizer(
+    paths: WorkspacePaths,
+    config: VocabularyConfig,
+    start: StartConfig | None,
+    captions: Iterable[str],
+) -> Tokenizer:
+    if start and (tokenizer := open_start(paths, start).tokenizer) and not start.backbone_only:
+        return tokenizer
+    if reuse := config.reuse:
+        _check_pin("vocabulary.reuse", reuse, file_digest(paths.root / reuse.path))
+        return SentencePiece.from_model_file(paths.root / reuse.path, config.strip_accents)
+    return train_tokenizer(captions, config)
 
 
 def _check_pin(key: str, pinned: Pinned, digest: str) -> None:

@@ -1,16 +1,39 @@
 """Running and stopping child processes."""
 
 import contextlib
+import os
 import subprocess
-from collections.abc import Mapping
+import sysconfig
+import tempfile
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
 
 from capsight.errors import CapsightError
-from capsight.workspace.environment import tool_environment
+from capsight.utils.outcomes import OUTCOME_FILE, KilledError, recorded_error
+from capsight.utils.process import NO_TELEMETRY
+from capsight.utils.secrets import without_secrets
+from capsight.utils.terminal import Report
 
-_SECONDS_TO_EXIT = 25
+_SECONDS_TO_EXIT, _SIGKILL = 25, 9
+_KILLED = (
+    "It was killed. If memory ran out, lower train.micro_batch_size or runtime.workers; "
+    "`capsight doctor` says how much a run needs."
+)
+
+
+def scripts_folder() -> str:
+    """Where `capsight`, `dvc`, `prefect` and `mlflow` are installed."""
+    return sysconfig.get_path("scripts")
+
+
+def tool_environment() -> dict[str, str]:
+    """For child processes, which must find this installation even if it is not activated."""
+    path = os.pathsep.join([scripts_folder(), os.environ.get("PATH", os.defpath)])
+    return {**os.environ, **NO_TELEMETRY, "PATH": path}
 
 
 def run_tool(
@@ -33,6 +56,49 @@ def run_tool(
         said = "\n".join((output + errors).strip().splitlines()[-8:])
         raise CapsightError(f"`{' '.join(command)}` failed in {folder}:\n{said}")
     return output if whole else output.strip()
+
+
+@dataclass(frozen=True)
+class Command:
+    """One of capsight's own, in a process of its own. It fails with the child's typed error."""
+
+    arguments: Sequence[str]
+    folder: Path
+    environment: Mapping[str, str] = field(default_factory=dict)
+    has_result: bool = False
+    """Its standard output is the result, and not a part of its log."""
+
+    def run(self, report: Report) -> str:
+        last_lines = deque[str](maxlen=4)
+        with tempfile.TemporaryDirectory() as scratch, Path(scratch, "out").open("w+") as result:
+            outcome = Path(scratch, "outcome.json")
+            child = subprocess.Popen(
+                self.arguments,
+                cwd=self.folder,
+                env={**tool_environment(), **self.environment, OUTCOME_FILE: str(outcome)},
+                stdin=subprocess.DEVNULL,
+                stdout=result if self.has_result else subprocess.PIPE,
+                stderr=subprocess.PIPE if self.has_result else subprocess.STDOUT,
+                encoding="utf-8",
+                errors="replace",
+            )
+            try:
+                for line in filter(str.strip, child.stdout or child.stderr or ()):
+                    last_lines.append(without_secrets(line.rstrip()))
+                    report(last_lines[-1])
+                status = child.wait()
+            finally:
+                stop_with_descendants(child)
+            result.seek(0)
+            # A refused promotion exits 1, and has a result all the same.
+            if (output := result.read()) or not status:
+                return output
+            error = recorded_error(outcome)
+        if isinstance(error, KilledError) or (status == -_SIGKILL and not error):
+            raise KilledError(_KILLED)
+        if isinstance(error, KeyboardInterrupt):
+            raise CapsightError("It was told to stop. Run the same command again to go on.")
+        raise error or CapsightError("\n".join(last_lines))
 
 
 def stop_with_descendants(*children: subprocess.Popen[bytes] | subprocess.Popen[str]) -> None:

@@ -1,41 +1,42 @@
 """What a model was made from: code, data and machine."""
 
-import os
 from collections.abc import Mapping
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
-from capsight.config.documents import read_document
-from capsight.config.schema import Config
+from capsight.config.sections.data import DataConfig
+from capsight.config.sections.tasks import TaskConfig
 from capsight.errors import CapsightError
-from capsight.workspace import paths as layout
-from capsight.workspace.environment import without_credentials
+from capsight.utils.secrets import without_credentials
+from capsight.workspace.dvc.stage import locked_stages
+from capsight.workspace.paths import WorkspacePaths
 from capsight.workspace.processes import run_tool
 
 PACKAGES_THAT_MATTER = ("capsight", "torch", "torchvision", "pillow", "sentencepiece")
 
 
-def provenance_tags(root: Path, config: Config) -> dict[str, str]:
+def provenance_tags(paths: WorkspacePaths, source: DataConfig) -> dict[str, str]:
     data: dict[str, tuple[str, str | Path]] = {
-        "source": ("prepare", config.data.path),
-        "survey": ("prepare", layout.SURVEY),
-        "prepared": ("prepare", layout.PREPARED),
-        "vocabulary": ("vocabulary", layout.VOCABULARY),
-        "tokens": ("tokenize", layout.TOKENS),
+        "source": ("prepare", source.path),
+        "survey": ("prepare", WorkspacePaths.survey),
+        "prepared": ("prepare", WorkspacePaths.prepared),
+        "vocabulary": ("vocabulary", WorkspacePaths.vocabulary),
+        "tokens": ("tokenize", WorkspacePaths.tokens),
     }
-    if config.data.images:
-        data["images"] = ("prepare", config.data.images)
+    if source.images:
+        data["images"] = ("prepare", source.images)
     packages = {f"package.{name}": version(name) for name in PACKAGES_THAT_MATTER}
-    return _git_tags(root) | _hash_tags(root, data) | packages
+    return _git_tags(paths) | _hash_tags(paths, data) | packages
 
 
-def evaluation_data_tags(root: Path, config: Config) -> dict[str, str]:
-    data = {f"eval.{name}": (f"evaluate@{name}", t.data) for name, t in config.evaluate.items()}
-    return _hash_tags(root, data)
+def evaluation_data_tags(paths: WorkspacePaths, tasks: Mapping[str, TaskConfig]) -> dict[str, str]:
+    data = {f"eval.{name}": (f"evaluate@{name}", t.data) for name, t in tasks.items()}
+    return _hash_tags(paths, data)
 
 
-def _git_tags(root: Path) -> dict[str, str]:
+def _git_tags(paths: WorkspacePaths) -> dict[str, str]:
+    root = paths.root
     try:
         commit = run_tool("git", "rev-parse", "--verify", "HEAD", folder=root)
         changed = run_tool("git", "diff", "HEAD", "--name-only", "--", ":!dvc.lock", folder=root)
@@ -50,27 +51,24 @@ def _git_tags(root: Path) -> dict[str, str]:
     return {
         "mlflow.source.git.commit": commit,
         "git.uncommitted": uncommitted,
-        "git.repository": _repository(root),
+        "git.repository": _repository(root, paths.home),
         "git.folder": run_tool("git", "rev-parse", "--show-prefix", folder=root),
     }
 
 
-def _repository(root: Path) -> str:
+def _repository(root: Path, home: Path) -> str:
     """Where the commit can be cloned from: the remote if it has been pushed there, or else here."""
     if "origin/" in run_tool("git", "branch", "--remotes", "--contains", "HEAD", folder=root):
         with suppress(CapsightError):
             remote = run_tool("git", "remote", "get-url", "origin", folder=root)
             return without_credentials(remote) if remote.startswith("http") else remote
     # Not the temporary copy that `dvc exp run --temp` works in.
-    return run_tool(
-        "git", "rev-parse", "--show-toplevel", folder=Path(os.environ.get("DVC_ROOT", root))
-    )
+    return run_tool("git", "rev-parse", "--show-toplevel", folder=home)
 
 
-def _hash_tags(root: Path, data: Mapping[str, tuple[str, str | Path]]) -> dict[str, str]:
+def _hash_tags(paths: WorkspacePaths, data: Mapping[str, tuple[str, str | Path]]) -> dict[str, str]:
     """DVC's own hashes, which it writes to dvc.lock after each stage."""
-    lock = root / "dvc.lock"
-    stages = read_document(lock)["stages"] if lock.exists() else {}
+    root, stages = paths.root, locked_stages(paths)
     return {
         f"data.{name}.md5": entry["md5"]
         for name, (stage, path) in data.items()

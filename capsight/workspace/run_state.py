@@ -14,11 +14,20 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from capsight.config.documents import flatten, read_document
+from capsight.config.documents import flatten
+from capsight.config.fingerprint import fingerprint
 from capsight.config.schema import Config
-from capsight.errors import MAY_PASS, CapsightError
-from capsight.utils.files import flush_to_disk, read_text, read_versioned, write_json
-from capsight.workspace import paths as layout
+from capsight.errors import CapsightError, TransientError
+from capsight.utils.files import (
+    flush_to_disk,
+    read_if_sound,
+    read_json,
+    read_text,
+    write_json,
+)
+from capsight.utils.terminal import report
+from capsight.workspace.dvc.stage import locked_stages
+from capsight.workspace.paths import WorkspacePaths
 
 FORMAT_VERSION = 1
 _HEADER, _RETIRED = "run.json", "retired-"
@@ -28,8 +37,9 @@ _SECONDS_FOR_THE_LOCK = 30
 
 
 def identity(config: Config, data_digests: Mapping[str, str]) -> dict[str, Any]:
-    """Without the defaults, so that a release that adds a setting knows earlier runs again."""
-    settings = config.model_dump(mode="json", include=_TRAINING_SECTIONS, exclude_defaults=True)
+    """What decides a run's result."""
+    ignored = Config.model_fields.keys() - _TRAINING_SECTIONS
+    settings = json.loads(fingerprint(config, *ignored, old_defaults=False))
     return flatten(settings) | {f"the data ({name})": own for name, own in data_digests.items()}
 
 
@@ -38,9 +48,9 @@ class RunState:
     folder: Path
 
     @classmethod
-    def of(cls, home: Path, identity: Mapping[str, Any]) -> "RunState":
+    def of(cls, paths: WorkspacePaths, identity: Mapping[str, Any]) -> "RunState":
         name = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:20]
-        return cls(home / layout.RUNS / name)
+        return cls(paths.runs / name)
 
     @property
     def checkpoints(self) -> Path:
@@ -69,11 +79,22 @@ class RunState:
         return self.folder / "summary.json"
 
     @property
+    def is_finished(self) -> bool:
+        try:
+            return isinstance(read_json(self.summary), dict)
+        except CapsightError:
+            if self.summary.exists():
+                report(f"warning: {self.summary} is damaged, so this run counts as unfinished.")
+            return False
+
+    @property
     def is_retired(self) -> bool:
         return self.folder.name.startswith(_RETIRED)
 
     def differences(self, identity: Mapping[str, Any]) -> list[str]:
-        own = read_versioned(self.folder / _HEADER, FORMAT_VERSION)["identity"]
+        if not (header := read_if_sound(self.folder / _HEADER, FORMAT_VERSION, "identity")):
+            return [f"what its damaged {_HEADER} no longer says"]
+        own = header["identity"]
         return sorted(key for key in {*own, *identity} if own.get(key) != identity.get(key))
 
     @contextmanager
@@ -83,36 +104,37 @@ class RunState:
         try:
             lock.acquire(timeout=_SECONDS_FOR_THE_LOCK)
         except Timeout as error:
-            raise CapsightError(
+            raise TransientError(
                 f"{self.folder}: {read_text(holder)} is training this very run. "
-                f"Wait for it, or stop it. {MAY_PASS}"
+                "Wait for it, or stop it."
             ) from error
         try:
             holder.write_text(f"process {os.getpid()} on {socket.gethostname()}")
-            if not (header := self.folder / _HEADER).exists():
+            if not read_if_sound(header := self.folder / _HEADER, FORMAT_VERSION, "identity"):
+                # The folder's name is the identity's digest, so the header can be written again.
+                if header.exists():
+                    report(f"warning: {header} was damaged, and is written again.")
                 write_json(header, {"format_version": FORMAT_VERSION, "identity": identity})
                 flush_to_disk(header)
-            read_versioned(header, FORMAT_VERSION)
             yield
         finally:
             lock.release()
 
 
-def all_states(home: Path) -> list[RunState]:
+def all_states(paths: WorkspacePaths) -> list[RunState]:
     """The latest first."""
-    headers = sorted((home / layout.RUNS).glob(f"*/{_HEADER}"), key=lambda p: -p.stat().st_mtime)
+    headers = sorted((paths.runs).glob(f"*/{_HEADER}"), key=lambda p: -p.stat().st_mtime)
     return [RunState(header.parent) for header in headers]
 
 
-def retire_recorded(home: Path, root: Path) -> None:
+def retire_recorded(paths: WorkspacePaths) -> None:
     """A finished run is kept until DVC has recorded it, since DVC too may be killed.
 
-    Only its spool stays then, in case MLflow has not had all of it.
+    Only its event log stays then, in case MLflow has not had all of it.
     """
-    lock = root / "dvc.lock"
-    stage = (read_document(lock).get("stages", {}) if lock.exists() else {}).get("pretrain", {})
+    stage = locked_stages(paths).get("pretrain", {})
     recorded = {entry.get("md5") for entry in stage.get("outs", [])}
-    for state in all_states(home):
+    for state in all_states(paths):
         if state.is_retired or not state.summary.exists():
             continue
         if hashlib.md5(state.summary.read_bytes(), usedforsecurity=False).hexdigest() in recorded:

@@ -5,8 +5,8 @@ from pathlib import Path
 from capsight.config.params_writer import render_params
 from capsight.config.schema import Config
 from capsight.errors import CapsightError
-from capsight.workspace import paths as layout
 from capsight.workspace.dvc.dependencies import watching
+from capsight.workspace.paths import WorkspacePaths
 from capsight.workspace.processes import run_tool
 
 _COPIED = ("dvc.yaml", "prefect.yaml")
@@ -20,7 +20,7 @@ def template(name: str) -> bytes:
 
 def create_workspace(root: Path, config: Config) -> bool:
     """Gives whether the files were committed, which is only done in a repository made here."""
-    for name in (*_COPIED, layout.PARAMS):
+    for name in (*_COPIED, WorkspacePaths.params):
         if (root / name).exists():
             raise CapsightError(f"{root / name} exists already. Choose another folder.")
     root.mkdir(parents=True, exist_ok=True)
@@ -39,13 +39,13 @@ def create_workspace(root: Path, config: Config) -> bool:
         if "captions" not in config.evaluate and "test" in config.evaluate:
             text = text.replace("captions/samples.png", "test/confusion.png")
         (root / name).write_text(watching(text, config.data), encoding="utf-8", newline="")
-    (root / layout.PARAMS).write_text(render_params(config), encoding="utf-8")
+    (root / WorkspacePaths.params).write_text(render_params(config), encoding="utf-8")
     with (root / ".gitignore").open("ab") as ignored:
         ignored.write(b"\n" * (ignored.tell() > 0) + template("gitignore"))
 
     if needs_git:
         # `dvc exp run` and the record in MLflow both need a commit.
-        ours = (*_COPIED, str(layout.PARAMS), ".gitignore", ".dvc", ".dvcignore")
+        ours = (*_COPIED, str(WorkspacePaths.params), ".gitignore", ".dvc", ".dvcignore")
         run_tool("git", "add", *ours, folder=root)
         identity = () if _git_agrees(root, "var", "GIT_AUTHOR_IDENT") else _STAND_IN_IDENTITY
         run_tool("git", *identity, "commit", "-qm", "Start a capsight workspace", folder=root)

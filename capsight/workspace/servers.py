@@ -13,22 +13,17 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from capsight.errors import CapsightError
+from capsight.errors import CapsightError, TransientError
 from capsight.utils.files import read_json, write_json
-from capsight.workspace import paths as layout
-from capsight.workspace.environment import (
-    embedded_prefect,
-    tool_environment,
-    tracking_uri,
-    without_credentials,
-)
-from capsight.workspace.processes import run_tool, stop_with_descendants
+from capsight.utils.secrets import without_credentials
+from capsight.workspace.paths import WorkspacePaths
+from capsight.workspace.processes import run_tool, stop_with_descendants, tool_environment
 
 _HOST = "127.0.0.1"
 _USUAL_PREFECT_PORT, _USUAL_MLFLOW_PORT = 4200, 5000
 _WORK_POOL = "capsight"
 _SECONDS_TO_START = 180
-_ADDRESSES, _LOCK = layout.STATE / "servers.json", layout.STATE / "servers.lock"
+_ADDRESSES, _LOCK = WorkspacePaths.state / "servers.json", WorkspacePaths.state / "servers.lock"
 
 
 @dataclass(frozen=True)
@@ -56,11 +51,18 @@ def running_servers(root: Path) -> Addresses | None:
         return Addresses(**read_json(root / _ADDRESSES))
 
 
+def mlflow_page(paths: WorkspacePaths, route: str) -> str:
+    """With no UI running, the link is to where `capsight up` will usually put one."""
+    usual = Addresses("", f"http://{_HOST}:{_USUAL_MLFLOW_PORT}")
+    own = Addresses("", str(paths.store)) if paths.store.is_server else running_servers(paths.root)
+    return (own or usual).mlflow_page(route)
+
+
 def configured_prefect_api() -> str | None:
     """The server that the environment names, if any. It must be listening."""
     address = os.environ.get("PREFECT_API_URL")
     if address and not is_listening(address):
-        raise CapsightError(
+        raise TransientError(
             f"PREFECT_API_URL is {without_credentials(address)}, but nothing answers there. "
             "Start that server, or unset the variable to use an embedded one."
         )
@@ -68,15 +70,15 @@ def configured_prefect_api() -> str | None:
 
 
 class Servers:
-    def __init__(self, root: Path) -> None:
-        self._root = root
+    def __init__(self, paths: WorkspacePaths) -> None:
+        self._paths, self._root = paths, paths.root
         self._children: dict[str, subprocess.Popen[bytes]] = {}
-        self._environment = {"CAPSIGHT_WORKSPACE": str(root), **embedded_prefect(root)}
+        self._environment = {"CAPSIGHT_WORKSPACE": str(paths.root), **paths.prefect_environment()}
 
     @contextlib.contextmanager
     def running(self, prefect_port: int | None, mlflow_port: int | None) -> Iterator[Addresses]:
         """A server that the environment names is used, not started."""
-        (self._root / layout.STATE).mkdir(exist_ok=True)
+        (self._paths.state).mkdir(exist_ok=True)
         with contextlib.ExitStack() as stack:
             try:
                 stack.enter_context(FileLock(self._root / _LOCK, timeout=1))
@@ -117,12 +119,16 @@ class Servers:
         return address
 
     def _mlflow(self, port: int | None) -> str:
-        store = tracking_uri(self._root)
-        if store.startswith(("http://", "https://")):
-            return without_credentials(store)
+        if (store := self._paths.store).is_server:
+            return str(store)
+        store.check()
+        if store.database and not store.database.exists():
+            from capsight.tracking.store import create_embedded
+
+            create_embedded(store)
         port = _choose_port(port, _USUAL_MLFLOW_PORT, "--mlflow-port")
         # Through the environment, where a database password does not show in `ps`.
-        self._environment["MLFLOW_BACKEND_STORE_URI"] = store
+        self._environment["MLFLOW_BACKEND_STORE_URI"] = store.uri
         self._environment["MLFLOW_SERVER_ENABLE_JOB_EXECUTION"] = "false"
         options = ("--host", _HOST, "--port", str(port), "--workers", "1")
         self._start("mlflow", "mlflow", "server", *options, "--no-serve-artifacts")
@@ -162,7 +168,7 @@ class Servers:
             with contextlib.suppress(OSError), direct.open(url, timeout=5):
                 return
             time.sleep(0.3)
-        raise CapsightError(f"{url} did not answer. See the logs in {self._root / layout.STATE}.")
+        raise CapsightError(f"{url} did not answer. See the logs in {self._paths.state}.")
 
     def stop(self) -> None:
         if worker := self._children.pop("worker", None):
@@ -170,7 +176,7 @@ class Servers:
         stop_with_descendants(*self._children.values())
 
     def _log(self, name: str) -> Path:
-        return self._root / layout.STATE / f"{name}.log"
+        return self._paths.state / f"{name}.log"
 
 
 def _choose_port(requested: int | None, usual: int, flag: str) -> int:

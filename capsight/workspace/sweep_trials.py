@@ -2,29 +2,26 @@
 
 import hashlib
 import math
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from capsight.config.loading import load_config
+from capsight.config.fingerprint import fingerprint
+from capsight.config.loading import resolve
+from capsight.config.metrics import TRAINING, Direction, Metric, declared
+from capsight.config.schema import Config
 from capsight.config.sections.data import SourceConfig
-from capsight.config.sections.promotion import higher_is_better
 from capsight.config.sweep_file import Range, Sweep, Trial, listed_trials, seeded
-from capsight.data.fingerprints import fingerprint
+from capsight.data.fingerprints import data_fingerprint
 from capsight.errors import CapsightError, suggestion
 from capsight.reporting.markdown import table
-from capsight.workspace import paths as layout
-from capsight.workspace.overrides import unchanged_params
-
-# Unless they are set, these stay out of a trial's key, so that earlier sweeps are known again.
-_NEWER_KEYS = {
-    "images": ("start_resolution", "rise_share"),
-    "optimizer": ("average_decay", "muon_max_side"),
-    "train": ("sync_batch_norm", "captions_per_image", "token_term", "parallel_share"),
-}
+from capsight.workspace.checks import check_objective
+from capsight.workspace.paths import WorkspacePaths
 
 
-def checked_trials(root: Path, sweep: Sweep) -> list[Trial]:
+def checked_trials(base: Config, sweep: Sweep) -> list[Trial]:
     """A misspelt key should stop the sweep now, not fail every trial. For a search, one corner."""
     trials = list(listed_trials(sweep))
     if sweep.search:
@@ -32,35 +29,41 @@ def checked_trials(root: Path, sweep: Sweep) -> list[Trial]:
         trials = seeded(sweep, [], corner)
     for trial in trials:
         try:
-            config = load_config(unchanged_params(root), trial.overrides)
+            config = resolve(base, *trial.layers)
+            check_objective(config)
+            direction(sweep, config)
         except CapsightError as error:
             raise CapsightError(f"Sweep {sweep.name}, trial {trial.name}: {error}") from error
-        group, _, rest = (sweep.metric or "val/loss").partition("/")
-        known = ["val/", "train/", "check/", *(f"eval/{task}/" for task in config.evaluate)]
-        if sweep.metric and not sweep.metric.startswith(tuple(known)):
-            hint = suggestion(f"{group}/{rest.partition('/')[0]}/", known)
-            raise CapsightError(
-                f"Sweep {sweep.name}: no trial gives the metric {sweep.metric}. {hint}"
-            )
     return trials
 
 
-def trial_key(root: Path, trial: Trial) -> str:
+def direction(sweep: Sweep, config: Config) -> Direction:
+    """Which way the sweep's metric is better."""
+    groups: dict[str, Sequence[Metric]] = {"val/": TRAINING, "train/": TRAINING}
+    for kind, tasks in (("eval", config.evaluate), ("check", config.train.checks.tasks)):
+        groups |= {f"{kind}/{name}/": task.metrics for name, task in tasks.items()}
+    group, name = re.findall("(.*/|)(.*)", sweep.metric or "val/loss")[0]
+    if group not in groups:
+        raise CapsightError(f"it gives no metric {sweep.metric}. {suggestion(group, groups)}")
+    known = declared(groups[group], name)
+    if not (better := sweep.better or (known and known.better)):
+        raise CapsightError(
+            f"nothing says whether a higher or a lower {sweep.metric} is better. Check the "
+            "name, or add `better: higher` or `better: lower` to the sweep."
+        )
+    return better
+
+
+def trial_key(root: Path, config: Config) -> str:
     """Changes with the trial's settings and with its data."""
-    config = load_config(unchanged_params(root), trial.overrides)
-    left_out: dict[str, Any] = {"runtime": True, "promotion": True}
-    for section, keys in _NEWER_KEYS.items():
-        own = getattr(config, section)
-        left_out[section] = {
-            k for k in keys if getattr(own, k) == type(own).model_fields[k].default
-        }
-    facts = [config.model_dump_json(exclude=left_out)]
+    facts = [fingerprint(config, "runtime", "promotion")]
     places: list[tuple[str, SourceConfig]] = [(config.data.path, config.data)]
     places += [(t.data, t.reading or SourceConfig()) for t in config.evaluate.values()]
+    # What a stage makes follows from the settings.
+    made = (WorkspacePaths.artifacts, WorkspacePaths.scenes)
     for path, options in places:
-        # What a stage makes follows from the settings.
-        if not any(Path(path).is_relative_to(made) for made in (layout.ARTIFACTS, layout.SCENES)):
-            facts.append(fingerprint(path, options))
+        if not any(map(Path(path).is_relative_to, made)):
+            facts.append(data_fingerprint(path, options, root))
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:24]
 
 
@@ -73,19 +76,18 @@ def by_setting(trials: list[dict[str, Any]]) -> dict[str, list[float]]:
     return values
 
 
-def best_trial(trials: list[dict[str, Any]], metric: str) -> dict[str, Any] | None:
+def best_trial(trials: list[dict[str, Any]], better: Direction) -> dict[str, Any] | None:
     """The first seed of the best setting: the best seed would be luck, which does not last."""
-    sign, values = 1 if higher_is_better(metric) else -1, by_setting(trials)
+    sign, values = 1 if better == "higher" else -1, by_setting(trials)
     scored = [trial for trial in trials if trial.get("value") in values[trial["setting"]]]
     return max(scored, key=lambda trial: sign * fmean(values[trial["setting"]]), default=None)
 
 
-def summary(results: dict[str, Any]) -> str:
-    rows = [["setting", results["metric"], "trials"]]
-    for setting, values in by_setting(results["trials"]).items():
+def summary(trials: list[dict[str, Any]], metric: str, best: str | None) -> str:
+    rows = [["setting", metric, "trials"]]
+    for setting, values in by_setting(trials).items():
         spread = f" ± {stdev(values):.2g}" if len(values) > 1 else ""
-        own = [trial for trial in results["trials"] if trial["setting"] == setting]
+        own = [trial for trial in trials if trial["setting"] == setting]
         states = ", ".join(f"v{t['version']}" if "version" in t else "failed" for t in own)
         rows.append([setting, f"{fmean(values):.4g}{spread}" if values else "", states])
-    best = f"\n\nThe best is now the candidate: {results['best']}." if results["best"] else ""
-    return table(rows) + best
+    return table(rows) + (f"\n\nThe best is now the candidate: {best}." if best else "")

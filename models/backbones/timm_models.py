@@ -1,34 +1,82 @@
 """Any timm model as a backbone. A transformer's patch tokens are laid out as a feature map."""
 
 import math
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor, nn
 
-from capsight.errors import CapsightError
-from capsight.models.backbones.catalog import TIMM_PREFIX, import_timm
+from capsight.config.sections.model import BackboneConfig
+from capsight.errors import CapsightError, suggestion
+from capsight.models.backbones.base import Backbone, PixelStatistics, State
+
+TIMM_PREFIX = "timm/"
 
 
-def timm_description(name: str) -> dict[str, Any]:
+def _timm() -> Any:
+    try:
+        import timm
+    except ImportError as error:
+        raise CapsightError("timm backbones need timm. Run `pip install timm`.") from error
+    return timm
+
+
+def _description(name: str) -> dict[str, Any]:
     """timm's own record of a model: input size, pixel statistics, the classifier's name."""
-    description = import_timm().get_pretrained_cfg(name.removeprefix(TIMM_PREFIX))
-    return (description or import_timm().models.PretrainedCfg()).to_dict()
+    description = _timm().get_pretrained_cfg(name.removeprefix(TIMM_PREFIX))
+    return (description or _timm().models.PretrainedCfg()).to_dict()
 
 
-class TimmBackbone(nn.Module):
+class TimmBackbone(Backbone):
+    library = "timm"
+    has_unused_weights = True  # Some keep parts of their head.
+
     def __init__(self, name: str, image_size: int, pretrained: bool = False) -> None:
         super().__init__()
-        self.image_size, self.description = image_size, timm_description(name)
-        sized = {"img_size": image_size} if self.description["fixed_input_size"] else {}
+        own = _description(name)
+        self.published_statistics = PixelStatistics(tuple(own["mean"]), tuple(own["std"]))
+        sized = {"img_size": image_size} if own["fixed_input_size"] else {}
         try:
-            self.model = import_timm().create_model(
+            self.model = _timm().create_model(
                 name.removeprefix(TIMM_PREFIX), pretrained=pretrained, num_classes=0, **sized
             )
         except (AssertionError, TypeError) as error:
             raise CapsightError(
                 f"images.resolution is {image_size}, which {name} cannot take ({error}). "
-                f"Try {self.description['input_size'][-1]}."
+                f"Try {self.published_size(name)}."
             ) from error
+
+    @classmethod
+    def check(cls, config: BackboneConfig) -> None:
+        known = [TIMM_PREFIX + n for n in (*_timm().list_models(), *_timm().list_pretrained())]
+        if config.name not in known:
+            hint = suggestion(config.name, known)
+            raise CapsightError(f"model.backbone.name: there is no backbone {config.name}. {hint}")
+
+    @classmethod
+    def build(cls, config: BackboneConfig, image_size: int) -> Self:
+        return cls(config.name, image_size)
+
+    @classmethod
+    def published(cls, config: BackboneConfig, image_size: int) -> Self:
+        return cls(config.name, image_size, pretrained=True)
+
+    @classmethod
+    def without_classifier(cls, name: str, state: State) -> State:
+        parts = _description(name)["classifier"] or ()
+        dropped = tuple(f"{part}." for part in ((parts,) if isinstance(parts, str) else parts))
+        return {key: tensor for key, tensor in state.items() if not key.startswith(dropped)}
+
+    @classmethod
+    def published_size(cls, name: str) -> int:
+        return _description(name)["input_size"][-1]
+
+    @property
+    def library_module(self) -> nn.Module:
+        return self.model
+
+    def stages(self, images: Tensor) -> list[Tensor]:
+        maps = self.model.forward_intermediates(images, intermediates_only=True)
+        return list({found.shape[2:]: found for found in maps}.values())
 
     def forward(self, images: Tensor) -> Tensor:
         features = self.model.forward_features(images)

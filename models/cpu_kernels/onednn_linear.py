@@ -1,33 +1,19 @@
 """Linear layers that train through the faster of torch's two matrix libraries for a CPU."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
+
+from capsight.models.cpu_kernels import capabilities
 
 # oneDNN compiles kernels for each shape. With a new count of tokens at every step, it would do so
 # without end, and splinter the heap as it discards the old ones.
 _ROWS_AT_A_TIME = 32
 # Below this, calling it costs more than it saves.
 _FEWEST_MULTIPLICATIONS = 2**25
-
-
-@cache
-def mkl_lags() -> bool:
-    """On AMD's processors with AVX-512, MKL multiplies at under half of oneDNN's speed.
-
-    By make and not by timing, since a resumed run must round as the first attempt did.
-    """
-    name = getattr(torch.cpu, "get_capabilities", dict[str, Any])().get("cpu_name", "")
-    return (
-        torch.backends.mkl.is_available()
-        and torch.backends.mkldnn.is_available()
-        and torch.backends.cpu.get_cpu_capability() == "AVX512"
-        and "AMD" in name
-    )
 
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -48,12 +34,11 @@ def _onednn_way(rows: Tensor, weight: Tensor) -> Callable[..., Tensor] | None:
     if torch.is_autocast_enabled("cpu"):
         return functional.linear  # In half precision, torch itself calls oneDNN.
     is_large = rows.numel() * len(weight) >= _FEWEST_MULTIPLICATIONS
-    return _ByOneDnn.apply if is_large and rows.dtype == torch.float32 and mkl_lags() else None
-
-
-class Linear(nn.Linear):
-    def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias)
+    return (
+        _ByOneDnn.apply
+        if is_large and rows.dtype == torch.float32 and capabilities.mkl_lags()
+        else None
+    )
 
 
 def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

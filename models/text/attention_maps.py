@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from capsight.config.tokens import START
+from capsight.models.hardware import to_device
 from capsight.models.text.heads import TextHead
 from capsight.models.text.packing import pack
 from capsight.models.text.transformer import ImageAttention
@@ -16,7 +17,7 @@ from capsight.models.text.transformer import ImageAttention
 def attention_maps(head: TextHead, feature_map: Tensor, tokens: Sequence[int]) -> Tensor:
     """(tokens, height, width) for one image's (channels, height, width): the last layer's."""
     inputs = torch.tensor([START, *tokens], device=feature_map.device)
-    layout = pack([len(inputs)]).to(feature_map.device)
+    layout = to_device(pack([len(inputs)]), feature_map.device)
     last = [module for module in head.modules() if isinstance(module, ImageAttention)][-1]
     calls: list[tuple[Any, ...]] = []
     with last.register_forward_pre_hook(lambda _, arguments: calls.append(arguments)):

@@ -2,7 +2,8 @@
 
 from torch import Tensor, nn
 
-from capsight.config.schema import ClassifierConfig, HeadConfig
+from capsight.config.sections.model import ClassifierConfig, HeadConfig
+from capsight.models.architecture import Architecture
 from capsight.models.text.transformer import Decoder, new_linear
 
 
@@ -30,6 +31,10 @@ class TextHead(nn.Module):
         self.transformer = Decoder(config)
         self.output = new_linear(config.width, vocabulary_size, config.init_std)
         self.output.weight = self.embedding.words.weight
+
+    @classmethod
+    def of(cls, shape: Architecture, feature_size: int) -> "TextHead":
+        return cls(shape.model.head, feature_size, shape.vocabulary_size, shape.max_length)
 
     def project(self, feature_map: Tensor) -> Tensor:
         """(images, positions, width). From a channels-last map, the reshaping copies nothing."""

@@ -51,9 +51,6 @@ class Grid(NamedTuple):
     def flat(self, grid: Tensor) -> Tensor:
         return grid.flatten(0, 1).index_select(0, self.slots)
 
-    def to(self, device: torch.device) -> "Grid":
-        return Grid(*(tensor.to(device, non_blocking=True) for tensor in self))
-
 
 class Packed(NamedTuple):
     """Whole captions, end to end."""
@@ -68,6 +65,8 @@ class Packed(NamedTuple):
 
     def sharing_images(self, counts: Sequence[int]) -> "Packed":
         """So many captions in a row are queries on one image, whose keys are made only once."""
+        if len(counts) == len(self.captions.is_real):
+            return self
         lengths = self.captions.is_real.sum(dim=1).split(list(counts))
         return self._replace(images=Grid.of(torch.stack([own.sum() for own in lengths])))
 
@@ -84,9 +83,6 @@ class Packed(NamedTuple):
         visible = None if self.causal else self.captions.is_real[:, None, None, :]
         mixed = scaled_dot_product_attention(query, key, value, visible, dropout, self.causal)
         return self.captions.flat(merge_heads(mixed))
-
-    def to(self, device: torch.device) -> "Packed":
-        return Packed(self.captions.to(device), self.images.to(device), self.causal)
 
 
 def pack(lengths: list[int], causal: bool = True) -> Packed:

@@ -8,12 +8,22 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, scaled_dot_product_attention
 
-from capsight.config.schema import HeadConfig
-from capsight.models.cpu_kernels.onednn_linear import Linear, linear
+from capsight.config.sections.model import HeadConfig
 from capsight.models.text.packing import Layout, merge_heads, split_heads
 
 ImageMemory = tuple[Tensor, Tensor]
 """One layer's keys and values for the image positions: (images, heads, positions, head width)."""
+
+
+class Multiplying(nn.Module):
+    """A layer whose matrix product a converter may replace."""
+
+    linear: Callable[..., Tensor] = staticmethod(nn.functional.linear)
+
+
+class Linear(nn.Linear, Multiplying):
+    def forward(self, input: Tensor) -> Tensor:
+        return self.linear(input, self.weight, self.bias)
 
 
 def new_linear(inputs: int, outputs: int, init_std: float) -> nn.Linear:
@@ -23,7 +33,7 @@ def new_linear(inputs: int, outputs: int, init_std: float) -> nn.Linear:
     return layer
 
 
-class _Attention(nn.Module):
+class _Attention(Multiplying):
     def __init__(self, config: HeadConfig) -> None:
         super().__init__()
         self.width, self.heads, self.dropout = config.width, config.heads, config.dropout
@@ -40,13 +50,15 @@ class _Attention(nn.Module):
 
 class SelfAttention(_Attention):
     def forward(self, rows: Tensor, layout: Layout, layer: int) -> Tensor:
-        qkv = linear(rows, self.in_proj_weight, self.in_proj_bias)
+        qkv = self.linear(rows, self.in_proj_weight, self.in_proj_bias)
         return self.out_proj(layout.attend_to_text(qkv, self.heads, self.active_dropout, layer))
 
 
 class ImageAttention(_Attention):
     def memorize(self, image: Tensor) -> ImageMemory:
-        both = linear(image, self.in_proj_weight[self.width :], self.in_proj_bias[self.width :])
+        both = self.linear(
+            image, self.in_proj_weight[self.width :], self.in_proj_bias[self.width :]
+        )
         key, value = both.chunk(2, dim=-1)
         return split_heads(key, self.heads), split_heads(value, self.heads)
 
@@ -62,7 +74,9 @@ class ImageAttention(_Attention):
         return layout.flat(scores.softmax(dim=-1).mean(dim=1))
 
     def _queries(self, rows: Tensor, layout: Layout) -> Tensor:
-        query = linear(rows, self.in_proj_weight[: self.width], self.in_proj_bias[: self.width])
+        query = self.linear(
+            rows, self.in_proj_weight[: self.width], self.in_proj_bias[: self.width]
+        )
         return split_heads(layout.by_image(query), self.heads)
 
 

@@ -5,21 +5,22 @@ import os
 import shutil
 import time
 from functools import partial
-from pathlib import Path
 
 from capsight.config.schema import Config
 from capsight.data.shards import Shards
+from capsight.data.text.tokenizer import load_tokenizer
 from capsight.errors import CapsightError
 from capsight.evaluation.context import EvalContext
 from capsight.evaluation.signature import signature
 from capsight.models.hardware import choose_hardware
+from capsight.plugins import OBJECTIVES
 from capsight.steps.pretrain.training_run import TrainingRun, pretrain
 from capsight.tracking.event_log import EventLog
 from capsight.tracking.sync_daemon import tracked
 from capsight.training.checkpoint_manager import Limits
 from capsight.training.checkpoints import newest_first, step_of
-from capsight.training.distributed.launcher import local_ranks, run_locally
-from capsight.training.distributed.ray_train import STOP_FILE, run_on_ray
+from capsight.training.distributed.launcher import STOP_FILE, local_ranks, run_locally
+from capsight.training.distributed.ray_train import run_on_ray
 from capsight.training.distributed.world import (
     SINGLE_PROCESS,
     World,
@@ -31,64 +32,70 @@ from capsight.training.faults import TRAINING_MEMORY, explained_faults
 from capsight.utils.files import folder_digest, link_or_copy, write_atomically
 from capsight.utils.terminal import report
 from capsight.workspace import checks
-from capsight.workspace import paths as layout
-from capsight.workspace.environment import RUN_TAGS
-from capsight.workspace.lineage_files import sources
+from capsight.workspace.dvc.stage import RUN_TAGS, Stage
+from capsight.workspace.lineage_files import lineage_files
+from capsight.workspace.paths import WorkspacePaths
 from capsight.workspace.provenance import provenance_tags
 from capsight.workspace.run_state import RunState, all_states, identity, retire_recorded
 
 
-def run(config: Config) -> None:
-    checks.check_training_and_evaluation(Path.cwd(), config)
+def run(stage: Stage) -> None:
+    paths, config = stage.paths, stage.config
+    checks.check_training_and_evaluation(paths.root, config)
     with explained_faults(TRAINING_MEMORY):
         if not is_launched():
-            _lead(config, None)
+            _lead(stage, None)
             return
         with joined(config.runtime) as world:
             if world.rank == 0:
-                _lead(config, world)
+                _lead(stage, world)
             elif training := all_gather(None, world)[0]:
                 pretrain(training, report)
 
 
-def _lead(config: Config, launched: World | None) -> None:
+def _lead(stage: Stage, launched: World | None) -> None:
     """`launched` is this process's rank, if torchrun gave it one."""
-    root, home, started = Path.cwd(), layout.home(), time.time()
-    retire_recorded(home, root)
-    known_by, files = identity(config, data_digests(config)), sources(root)
-    state = RunState.of(home, known_by)
+    paths, config, started = stage.paths, stage.config, time.time()
+    retire_recorded(paths)
+    known_by = identity(config, data_digests(paths, config))
+    state, files = RunState.of(paths, known_by), lineage_files(paths.root, stage.params_text)
     if not state.folder.exists():
-        stopped = (other for other in all_states(home) if newest_first(other.checkpoints))
+        stopped = (other for other in all_states(paths) if newest_first(other.checkpoints))
         if other := next(stopped, None):
             differences = ", ".join(other.differences(known_by))
             report(f"A new run: the stopped one in {other.folder} differs in {differences}.")
     with state.held(known_by):
-        event_log, is_finished = EventLog(state.event_log), state.summary.exists()
-        training = None if is_finished else _training_run(config, state, started)
+        event_log, is_finished = EventLog(state.event_log), state.is_finished
+        training = None if is_finished else _training_run(paths, config, state, started)
         all_gather(training, launched or SINGLE_PROCESS)
         if training:
-            with tracked(event_log):
+            with tracked(event_log, paths.store):
                 _train(training, launched)
         else:
             report(f"This run has finished already. Its model is taken from {state.folder}.")
             event_log.end("FINISHED")
-        _publish(state, event_log, files)
+        stage.verify()
+        _publish(paths, state, event_log, files)
 
 
-def data_digests(config: Config) -> dict[str, str]:
-    images = Shards(layout.PREPARED, ["train", "val"])
+def data_digests(paths: WorkspacePaths, config: Config) -> dict[str, str]:
+    images = Shards(paths.prepared, ["train", "val"])
     checks.check_objective(config, images.kind)
     digests = {"prepared": images.content_digest()}
-    if not config.model.uses_labels:
-        digests["tokens"] = Shards(layout.TOKENS, "train").content_digest()
-        digests["vocabulary"] = folder_digest(layout.VOCABULARY)
-    context = EvalContext(config.runtime, choose_hardware("cpu"), layout.CACHE, report)
+    if not OBJECTIVES.load(config.model.objective).uses_labels:
+        tokens = Shards(paths.tokens, "train")
+        tokens.check_tokens(len(load_tokenizer(paths.vocabulary)))
+        digests["tokens"] = tokens.content_digest()
+        digests["vocabulary"] = folder_digest(paths.vocabulary)
+    context = EvalContext(config.runtime, choose_hardware("cpu"), paths.cache, report, paths.root)
     for name, task in config.train.checks.tasks.items():
         digests[f"check {name}"] = signature(task.model_copy(update={"split": "val"}), context)
     return digests
 
 
-def _training_run(config: Config, state: RunState, started: float) -> TrainingRun:
+def _training_run(
+    paths: WorkspacePaths, config: Config, state: RunState, started: float
+) -> TrainingRun:
     labels = json.loads(os.environ.get(RUN_TAGS) or "{}")
     if name := os.environ.get("DVC_EXP_NAME"):
         labels.setdefault("mlflow.runName", name)
@@ -97,7 +104,7 @@ def _training_run(config: Config, state: RunState, started: float) -> TrainingRu
         deadline=started + 60 * minutes if minutes else None,
         stop_file=state.folder / "ray" / STOP_FILE if config.runtime.ray.enabled else None,
     )
-    return TrainingRun(config, state, provenance_tags(Path.cwd(), config), labels, limits)
+    return TrainingRun(paths, config, state, provenance_tags(paths, config.data), labels, limits)
 
 
 def _train(training: TrainingRun, launched: World | None) -> None:
@@ -115,22 +122,24 @@ def _train(training: TrainingRun, launched: World | None) -> None:
         for checkpoint in newest_first(training.state.checkpoints)[:1]:
             # Checkpoints are pruned, and a new run may want to start from this one.
             step = step_of(checkpoint)
-            folder = layout.INTERRUPTED / f"{time.strftime('%Y%m%d-%H%M%S')}-step-{step}"
+            folder = training.paths.interrupted / f"{time.strftime('%Y%m%d-%H%M%S')}-step-{step}"
             link_or_copy(checkpoint, folder)
             report(f"Stopped after step {step}. The same command goes on from there.")
             report(f"Its weights and optimiser state are also in {folder}.")
         raise
 
 
-def _publish(state: RunState, event_log: EventLog, sources: dict[str, str]) -> None:
+def _publish(
+    paths: WorkspacePaths, state: RunState, event_log: EventLog, sources: dict[str, str]
+) -> None:
     shutil.rmtree(state.checkpoints, ignore_errors=True)
-    shutil.rmtree(layout.TRAINING, ignore_errors=True)
-    link_or_copy(state.model, layout.MODEL)
+    shutil.rmtree(paths.training, ignore_errors=True)
+    link_or_copy(state.model, paths.model)
     if state.versions.exists():
-        link_or_copy(state.versions, layout.CHECKPOINTS)
+        link_or_copy(state.versions, paths.checkpoints)
     record = event_log.record()
     record.run_id = event_log.delivered().get("run_id", event_log.id)
-    record.save(layout.TRAINING)
+    record.save(paths.training)
     for name, text in sources.items():
-        write_atomically(layout.SOURCES / name, text.encode())
-    write_atomically(layout.PRETRAIN_METRICS, state.summary.read_bytes())
+        write_atomically(paths.lineage / name, text.encode())
+    write_atomically(paths.pretrain_metrics, state.summary.read_bytes())

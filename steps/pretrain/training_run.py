@@ -9,7 +9,7 @@ from torch import Tensor
 from capsight.config.schema import Config
 from capsight.data.sampler import ExampleStream
 from capsight.data.shards import Shards
-from capsight.data.text.tokenizer import Tokenizer
+from capsight.data.text.tokenizer import load_tokenizer
 from capsight.errors import CapsightError
 from capsight.evaluation.best_checkpoint import BestCheckpoint
 from capsight.evaluation.context import EvalContext
@@ -31,13 +31,14 @@ from capsight.training.loggers import ProgressLogger
 from capsight.training.trainer import Callback, Job, train
 from capsight.utils.files import flush_to_disk, write_atomically, write_json
 from capsight.utils.terminal import Report
-from capsight.workspace import paths as layout
+from capsight.workspace.paths import WorkspacePaths
 from capsight.workspace.pinned import open_start
 from capsight.workspace.run_state import RunState
 
 
 @dataclass(frozen=True)
 class TrainingRun:
+    paths: WorkspacePaths
     config: Config
     state: RunState
     tags: dict[str, str]
@@ -47,7 +48,7 @@ class TrainingRun:
 
 
 def pretrain(run: TrainingRun, report: Report) -> None:
-    config, state, world = run.config, run.state, current_world()
+    paths, config, state, world = run.paths, run.config, run.state, current_world()
     is_first, runtime = world.rank == 0, config.runtime
     if not state.folder.is_dir():
         raise CapsightError(
@@ -56,21 +57,21 @@ def pretrain(run: TrainingRun, report: Report) -> None:
         )
     report = report if is_first else lambda _: None
     hardware = choose_hardware(runtime.device, config.train.precision)
-    context = EvalContext(runtime, hardware, layout.CACHE, report)
-    images = Shards(layout.PREPARED, "train", runtime.cache == "ram")
+    context = EvalContext(runtime, hardware, paths.cache, report, paths.root)
+    images = Shards(paths.prepared, "train", runtime.cache == "ram")
     has_text = images.kind == "captions"
-    tokens = Shards(layout.TOKENS, "train", runtime.cache == "ram") if has_text else None
+    tokens = Shards(paths.tokens, "train", runtime.cache == "ram") if has_text else None
 
     newest = newest_sound(state.checkpoints, report) if is_first else None
     checkpoint = all_gather(newest, world)[0]
-    bundle = Bundle.load(checkpoint) if checkpoint else _starting_bundle(config, images)
+    bundle = Bundle.load(checkpoint) if checkpoint else _starting_bundle(paths, config, images)
     for name, task in config.evaluate.items() if is_first else ():
         # A fault in a task or its data should show now, not after the training.
         suited_task(f"evaluate.{name}", task, context, bundle)
     keep_best = config.train.checks.keep_best
     best_checkpoint = BestCheckpoint(state.best, keep_best) if keep_best else None
     periodic = training_callbacks(
-        bundle, layout.PREPARED, config.train.checks, context, best_checkpoint
+        bundle, paths.prepared, config.train.checks, context, best_checkpoint
     )
     stream = ExampleStream(images, tokens, config.images, config.train)
     job = Job.of(bundle, stream, config.train, config.optimizer, world)
@@ -80,8 +81,8 @@ def pretrain(run: TrainingRun, report: Report) -> None:
     resumed = TrainerState.load(checkpoint) if checkpoint else None
 
     if not is_first:
-        guard = CheckpointManager(runtime.resume, world, None, resumed)
-        optimizer = train(job, runtime, hardware, (), periodic, guard)
+        manager = CheckpointManager(runtime.resume, world, None, resumed)
+        optimizer = train(job, runtime, hardware, (), periodic, manager)
         if config.train.keep_optimizer:
             optimizer.state()
         return
@@ -89,24 +90,29 @@ def pretrain(run: TrainingRun, report: Report) -> None:
     where = f"{world.world_size} ranks of {hardware}" if world.world_size > 1 else str(hardware)
     _begin(run, event_log, job, where, resumed, report)
     writer = CheckpointWriter(state.checkpoints, bundle, runtime.resume)
-    guard = CheckpointManager(runtime.resume, world, writer, resumed, run.limits, event_log.flush)
+    manager = CheckpointManager(runtime.resume, world, writer, resumed, run.limits, event_log.flush)
     try:
         optimizer = train(
-            job, runtime, hardware, (event_log, ProgressLogger(job.steps, report)), periodic, guard
+            job,
+            runtime,
+            hardware,
+            (event_log, ProgressLogger(job.steps, report)),
+            periodic,
+            manager,
         )
     except DivergedError as error:
         listing = state.folder / "diverged.txt"
         write_atomically(listing, "".join(f"{name}\n" for name in error.samples).encode())
         raise CapsightError(f"{error}\nThe batch's images are listed in {listing}.") from error
     kept = optimizer.state() if config.train.keep_optimizer else None
-    _finish(state, event_log, bundle, kept, best_checkpoint, job, guard.seconds, report)
+    _finish(state, event_log, bundle, kept, best_checkpoint, job, manager.seconds, report)
 
 
-def _starting_bundle(config: Config, images: Shards) -> Bundle:
-    tokenizer = Tokenizer.load(layout.VOCABULARY) if images.kind == "captions" else None
+def _starting_bundle(paths: WorkspacePaths, config: Config, images: Shards) -> Bundle:
+    tokenizer = load_tokenizer(paths.vocabulary) if images.kind == "captions" else None
     bundle = Bundle.untrained(config, tokenizer, images.classes)
     if config.start_from:
-        return continue_from(open_start(config.start_from), bundle, config.start_from)
+        return continue_from(open_start(paths, config.start_from), bundle, config.start_from)
     if config.model.backbone.pretrained:
         return with_published_weights(bundle)
     if config.images.statistics == "per_pixel":
@@ -131,7 +137,7 @@ def _begin(
 ) -> None:
     config, earlier = run.config, event_log.record()
     count = sum(parameter.numel() for parameter in job.network.parameters())
-    report(f"Training {count:,} parameters on {job.epoch_size:,} images ({where})")
+    report(f"Training {count:,} parameters on {job.source.epoch_size:,} images ({where})")
     tags = run.tags | {"hardware": where, "parameter_count": str(count)}
     settings = config.model_dump(mode="json", exclude={"evaluate", "registry", "promotion"})
     settings["train"]["steps"] = job.steps

@@ -1,20 +1,29 @@
 import pytest
 
-from capsight.config.loading import config_from_presets
-from capsight.config.params_writer import render_params
-from capsight.config.sweep_file import Trial, load_sweep, shipped_sweeps
+from capsight.config.loading import config_from_presets, merged, resolve
+from capsight.config.sweep_file import load_sweep, shipped_sweeps
 from capsight.errors import CapsightError
-from capsight.workspace.sweep_trials import best_trial, checked_trials, summary, trial_key
+from capsight.workspace.sweep_trials import (
+    best_trial,
+    checked_trials,
+    direction,
+    summary,
+    trial_key,
+)
 from support import write_image
+
+COCO = config_from_presets(["coco"])
+
+
+def overrides(trial):
+    return merged(COCO, *trial.layers)
 
 
 @pytest.fixture
 def trials(tmp_path):
-    (tmp_path / "params.yaml").write_text(render_params(config_from_presets(["coco"])))
-
     def of(text):
         (tmp_path / "mine.yaml").write_text(text)
-        return checked_trials(tmp_path, load_sweep(str(tmp_path / "mine.yaml")))
+        return checked_trials(COCO, load_sweep("mine.yaml", tmp_path))
 
     return of
 
@@ -26,25 +35,25 @@ def test_presets_by_grid_by_seeds(trials):
     )
     assert len({trial.name for trial in found}) == 8
     assert found[-1].name == "blind captioning optimizer.lr=0.5 seed=7"
-    assert found[0].overrides == {"train.steps": 9, "optimizer.lr": 0.001, "train.seed": 0}
-    assert found[-1].overrides["model.objective"] == "captioning"
+    assert overrides(found[0]) == {"train.steps": 9, "optimizer.lr": 0.001, "train.seed": 0}
+    assert overrides(found[-1])["model.objective"] == "captioning"
 
 
 def test_a_variant_changes_several_keys_together(trials):
     found = trials("set: {train.steps: 9}\nvariants:\n  a: {}\n  b: {train: {steps: 5, seed: 2}}")
-    assert {trial.name: trial.overrides for trial in found} == {
+    assert {trial.name: overrides(trial) for trial in found} == {
         "a": {"train.steps": 9},
         "b": {"train.steps": 5, "train.seed": 2},
     }
 
 
+@pytest.mark.parametrize("preset", ["coco", "fast"])
 @pytest.mark.parametrize("name", shipped_sweeps())
-def test_each_published_ablation_gives_different_models(trials, tmp_path, name):
-    found = checked_trials(tmp_path, load_sweep(name))
+def test_each_published_ablation_gives_different_models(tmp_path, name, preset):
+    base = config_from_presets([preset])
+    found = checked_trials(base, load_sweep(name, tmp_path))
     assert (
-        len({config_from_presets(["coco"], t.overrides).model_dump_json() for t in found})
-        == len(found)
-        > 2
+        len({resolve(base, *trial.layers).model_dump_json() for trial in found}) == len(found) > 2
     )
 
 
@@ -57,6 +66,7 @@ def test_each_published_ablation_gives_different_models(trials, tmp_path, name):
         ("presets: [blnid]", "Did you mean blind"),
         ("metric: val/loss", "no trials"),
         ("seeds: [1]\nmetric: eval/captoins/loss", "Did you mean eval/captions/"),
+        ("seeds: [1]\nmetric: eval/captions/rank", "whether a higher or a lower"),
         ("search: {trials: 2, space: {optimizer.lr: [1]}}", "needs a metric"),
     ],
 )
@@ -67,9 +77,7 @@ def test_a_mistake_stops_a_sweep_before_it_starts(trials, text, message):
 
 def test_a_trial_is_new_when_its_settings_or_its_data_are(trials, tmp_path):
     def key(**overrides):
-        return trial_key(
-            tmp_path, Trial("", "", {"data.path": str(tmp_path / "data"), **overrides})
-        )
+        return trial_key(tmp_path, resolve(COCO, {"data.path": "data", **overrides}))
 
     write_image(tmp_path / "data/a.png")
     first = key()
@@ -88,5 +96,19 @@ def test_the_best_setting_wins_by_its_mean_not_by_its_luckiest_seed():
     ]
     found = [{"setting": s, "value": v, "version": n} for n, (s, v) in enumerate(values)]
     found.append({"setting": "failed", "value": None})
-    assert [best_trial(found, metric)["version"] for metric in ("val/loss", "val/top1")] == [2, 0]
-    assert "2.1 ± 0.14" in summary({"metric": "val/loss", "trials": found, "best": None})
+    assert [best_trial(found, metric)["version"] for metric in ("lower", "higher")] == [2, 0]
+    assert "2.1 ± 0.14" in summary(found, "val/loss", None)
+
+
+@pytest.mark.parametrize(
+    ("text", "better"),
+    [
+        ("metric: eval/captions/cider_d", "higher"),
+        ("metric: eval/captions/loss_captioning_forward", "lower"),
+        ("metric: train/gradient_norm", "lower"),
+        ("metric: eval/captions/rank\nbetter: lower", "lower"),
+    ],
+)
+def test_a_sweeps_direction_is_declared(tmp_path, text, better):
+    (tmp_path / "mine.yaml").write_text(f"seeds: [1]\n{text}")
+    assert direction(load_sweep("mine.yaml", tmp_path), COCO) == better

@@ -8,14 +8,15 @@ from PIL import Image, ImageDraw
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from capsight.config.schema import BackboneConfig, TrainConfig
+from capsight.config.schema import TrainConfig
 from capsight.config.sections.data import SourceConfig
+from capsight.config.sections.model import BackboneConfig
 from capsight.config.sections.tasks import DetectionTask
 from capsight.data.readers import open_source
 from capsight.data.shards import Shards
 from capsight.errors import CapsightError
 from capsight.evaluation.metrics.boxes import Scored, coco_scores, lvis_scores, voc_scores
-from capsight.models.backbones.base import build_backbone
+from capsight.models.backbones.catalog import build_backbone
 from capsight.models.detector import Detector
 from capsight.training.loading.region_batches import RegionBatches
 from support import evaluated, prepare_from
@@ -173,7 +174,7 @@ def triangles(tmp_path_factory):
 def test_boxes_and_masks_are_mirrored_with_the_image(triangles, tmp_path):
     prepare_from(triangles, tmp_path / "out")
     batches, lefts = (
-        RegionBatches(Shards(tmp_path / "out", "test"), TrainConfig(batch_size=2), True),
+        RegionBatches(Shards(tmp_path / "out", "test"), None, TrainConfig(batch_size=2), True),
         set(),
     )
     for step in range(6):

@@ -16,9 +16,7 @@ from capsight.cli.main import main
 from capsight.evaluation.caption_samples import Prediction, write_samples
 from capsight.evaluation.tasks import recipes
 from capsight.evaluation.tasks.retrieval import recalls
-from capsight.models.likelihood import log_likelihoods
-from capsight.models.targets import caption_targets
-from support import evaluated, tiny_config, write_image
+from support import evaluated, loss_on, targets_of, tiny_config, write_image
 from writers import voc
 
 TUNING = {"epochs": 2, "batch_size": 8, "checks": 2}
@@ -185,8 +183,10 @@ def test_users_text_stays_text_on_the_samples_page(tmp_path):
 def test_a_captions_likelihood_is_minus_its_loss(trained):
     captions, network = [[1, 9, 8, 2], [1, 7, 2], [1, 5, 6, 7, 8, 2]], trained.network
     feature_map = torch.randn(1, 64, 3, 3, generator=torch.Generator().manual_seed(0))
-    losses = [sum(network.loss_sums(feature_map, caption_targets([c])).values()) for c in captions]
-    found = log_likelihoods(network, feature_map[0], caption_targets(captions))
+    losses = [loss_on(network, feature_map, [c]) for c in captions]
+    found = network.objective.log_likelihoods(
+        network, feature_map[0], targets_of(network, captions)
+    )
     torch.testing.assert_close(found, -torch.stack(losses))
 
 

@@ -5,10 +5,10 @@ import timm
 import torch
 import torchvision
 
-from capsight.config.schema import BackboneConfig
+from capsight.config.sections.model import BackboneConfig
 from capsight.errors import CapsightError
-from capsight.models.backbones.base import build_backbone, feature_size, library_module, pool
-from capsight.models.backbones.catalog import check_backbone, torchvision_names
+from capsight.models.backbones.catalog import build_backbone, check_backbone
+from capsight.models.backbones.torchvision_models import torchvision_names
 from capsight.training.initial_weights import with_published_weights
 from support import tiny_config
 
@@ -40,17 +40,17 @@ def build(name, size=96):
 @torch.no_grad()
 def test_each_torchvision_family_gives_its_own_last_features(name, after):
     ours, theirs = build(name), torchvision.models.get_model(name)
-    assert not theirs.load_state_dict(ours.state_dict(), strict=False).unexpected_keys
+    assert not theirs.load_state_dict(ours.library_state(), strict=False).unexpected_keys
     # Batch statistics, without which some untrained networks give all zeros.
     for module in (*ours.eval().modules(), *theirs.eval().modules()):
         module.train(isinstance(module, torch.nn.BatchNorm2d))
     images, seen = torch.randn(2, 3, 112, 112, generator=torch.Generator().manual_seed(0)), []
     theirs.get_submodule(after).register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     theirs(images)
-    expected = seen[0] if seen[0].ndim == 2 else pool(seen[0])
-    torch.testing.assert_close(pool(ours(images)), expected)
+    expected = seen[0] if seen[0].ndim == 2 else seen[0].mean(dim=(2, 3))
+    torch.testing.assert_close(ours.features(images).pooled, expected)
     assert expected.std() > 0
-    assert feature_size(ours, 96) == expected.shape[1]
+    assert ours.width(96) == expected.shape[1]
 
 
 def test_every_torchvision_cnn_is_of_a_tested_family():
@@ -97,9 +97,7 @@ def test_pretrained_timm_weights(corpus):
     except CapsightError as error:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs huggingface.co: {error}")
     published = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0)
-    torch.testing.assert_close(
-        library_module(bundle.network.backbone).state_dict(), published.state_dict()
-    )
+    torch.testing.assert_close(bundle.network.backbone.library_state(), published.state_dict())
 
 
 def test_pretrained_torchvision_weights_come_from_its_cache(corpus, tmp_path, monkeypatch):
@@ -129,4 +127,4 @@ def test_a_wrong_backbone_is_explained(settings, message):
 
 def test_too_small_an_image_is_explained():
     with pytest.raises(CapsightError, match=r"images\.resolution is 16"):
-        feature_size(build("alexnet"), 16)
+        build("alexnet").width(16)

@@ -3,7 +3,7 @@ from itertools import pairwise, product
 import pytest
 import torch
 
-from capsight.config.schema import HeadConfig
+from capsight.config.sections.model import HeadConfig
 from capsight.config.tokens import END, START
 from capsight.models.text.decoding import beam_search, draw_from_nucleus, nucleus_sampling
 from capsight.models.text.heads import TextHead

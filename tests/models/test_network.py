@@ -7,7 +7,7 @@ from capsight.errors import CapsightError
 from capsight.models.architecture import Architecture
 from capsight.models.hardware import choose_hardware, gpu_precision
 from capsight.models.network import Network
-from capsight.models.targets import caption_targets
+from support import targets_of
 
 
 def test_the_default_model_has_the_published_size():
@@ -22,14 +22,14 @@ def test_a_captions_loss_does_not_depend_on_its_batch_mates(corpus):
     network = corpus.bundle().network.eval()
     images = torch.randn(2, 3, 48, 48, generator=torch.Generator().manual_seed(0))
     captions = [[START, 9, END], [START, 5, 6, 7, 8, 9, 10, END]]
-    together = network(images, caption_targets(captions))
-    apart = [network(images[i : i + 1], caption_targets([captions[i]])) for i in (0, 1)]
+    together = network(images, targets_of(network, captions[:1], captions[1:]))
+    apart = [network(images[i : i + 1], targets_of(network, [captions[i]])) for i in (0, 1)]
     for name, total in together.items():
         torch.testing.assert_close(total, apart[0][name] + apart[1][name])
 
 
-def test_unknown_tokens_are_scored():
-    targets = caption_targets([[START, UNKNOWN, 7, END], [START, END]])
+def test_unknown_tokens_are_scored(corpus):
+    targets = targets_of(corpus.bundle().network, [[START, UNKNOWN, 7, END], [START, END]])
     assert targets.labels.tolist() == [[UNKNOWN, 7, END, END], [7, UNKNOWN, START, START]]
     assert targets.terms == 4
 
@@ -37,7 +37,7 @@ def test_unknown_tokens_are_scored():
 def test_the_image_is_projected_once_for_both_directions(corpus):
     network, calls = corpus.bundle().network, []
     network.textual.visual_projection.register_forward_hook(lambda *call: calls.append(call))
-    losses = network(torch.zeros(2, 3, 48, 48), caption_targets([[START, 5, END]] * 2))
+    losses = network(torch.zeros(2, 3, 48, 48), targets_of(network, *[[[START, 5, END]]] * 2))
     assert (len(losses), len(calls)) == (2, 1)
 
 

@@ -4,14 +4,16 @@ import pytest
 import torch
 from torch import nn
 
-from capsight.config.schema import HeadConfig, MaskingConfig
+from capsight.config.sections.model import HeadConfig, MaskingConfig
 from capsight.config.tokens import END, MASK, START
-from capsight.models.targets import Annotation, class_targets, corrupt, make_targets, masked_targets
+from capsight.models.objectives.base import Annotation
+from capsight.models.objectives.classification import MultilabelClassification
+from capsight.models.objectives.masked_lm import corrupt, masked_targets
 from capsight.models.text.attention_maps import attention_maps
 from capsight.models.text.heads import TextHead
 from capsight.models.text.packing import pack
 from capsight.models.text.transformer import Decoder
-from support import tiny_config
+from support import loss_on, targets_of, tiny_config
 
 
 @pytest.mark.parametrize("norm", ["post", "pre"])
@@ -70,18 +72,24 @@ def test_picks_are_masked_replaced_or_kept_in_the_published_shares():
 
 def test_replaced_tokens_are_scored_too():
     targets = masked_targets([[START, 7, END], [START, 5, 6, 8, END]], [{1: MASK}, {1: 40, 3: 8}])
-    assert targets.inputs.tolist() == [[START, MASK, END, START, 40, 6, 8, END]]
-    assert (targets.scored.tolist(), targets.labels.tolist()) == ([1, 4, 6], [[7, 5, 8]])
+    assert targets.inputs.tolist() == [START, MASK, END, START, 40, 6, 8, END]
+    assert (targets.scored.tolist(), targets.labels.tolist()) == ([1, 4, 6], [7, 5, 8])
 
 
-def test_an_image_with_no_label_is_left_out():
-    targets = class_targets([[0], [4, 2, 4], []], first_scored=1)
-    assert (targets.terms, targets.scored.tolist(), targets.weights.tolist()) == (
+def test_an_image_with_no_label_is_left_out(corpus):
+    architecture = corpus.bundle().network.architecture
+
+    def class_targets(labels):
+        notes = [[Annotation([], own, [0])] for own in labels]
+        return MultilabelClassification(architecture).targets(notes)
+
+    targets = class_targets([[0], [4, 2, 4], []])
+    assert (targets.terms, targets.images.tolist(), targets.weights.tolist()) == (
         1,
         [1, 1],
         [0.5, 0.5],
     )
-    assert class_targets([[], []], first_scored=1).terms == 0
+    assert class_targets([[], []]).terms == 0
 
 
 @pytest.mark.parametrize("objective", ["captioning", "masked_lm", "token_classification"])
@@ -89,10 +97,10 @@ def test_an_image_with_no_label_is_left_out():
 def test_label_smoothing_mixes_in_the_uniform_loss_in_training_only(corpus, objective):
     settings = {"model.objective": objective, "model.label_smoothing": 0.2}
     network, feature_map = corpus.bundle(tiny_config(settings)).network, torch.randn(1, 64, 3, 3)
-    targets = make_targets(network.architecture, [Annotation([START, 8, END], [], [0])])
-    (logits,) = network.logits(feature_map, targets).values()
-    losses = -logits.log_softmax(1)
-    plain, uniform = losses.gather(1, targets.labels.T).sum(), losses.mean(1).sum()
-    (trained,) = network.train().loss_sums(feature_map, targets).values()
-    (evaluated,) = network.eval().loss_sums(feature_map, targets).values()
+    caption, seen = [START, 8, END], []
+    network.textual.output.register_forward_hook(lambda *call: seen.append(call[2]))
+    evaluated = loss_on(network.eval(), feature_map, [caption])
+    losses, labels = -seen[0].log_softmax(1), targets_of(network, [caption]).labels
+    plain, uniform = losses.gather(1, labels.view(-1, 1)).sum(), losses.mean(1).sum()
+    trained = loss_on(network.train(), feature_map, [caption])
     torch.testing.assert_close((trained, evaluated), (0.8 * plain + 0.2 * uniform, plain))

@@ -9,20 +9,20 @@ from capsight.cli.main import main
 from capsight.config.loading import config_from_presets, file_overrides
 from capsight.config.tokens import MASK
 from capsight.inference.bundle import Bundle
-from capsight.models.backbones.base import pool
-from capsight.models.hardware import choose_hardware
-from capsight.models.targets import Annotation, make_targets, masked_targets
+from capsight.models.hardware import choose_hardware, to_device
+from capsight.models.objectives.base import Annotation
+from capsight.models.objectives.masked_lm import masked_targets
 from capsight.training.optim.optimizer import Optimizer
-from capsight.training.trainer import training_step
+from capsight.training.step import training_step
 from reference_cases import CASES
 
 
-def case_targets(inputs, architecture):
+def case_targets(inputs, objective):
     if "masked_positions" in inputs:
         shown = [dict.fromkeys(positions, MASK) for positions in inputs["masked_positions"]]
         return masked_targets(inputs["captions"], shown)
     pairs = zip(inputs.get("captions", [[]] * 4), inputs.get("labels", [[]] * 4), strict=True)
-    return make_targets(architecture, [Annotation(*pair, seed=[0]) for pair in pairs])
+    return objective.targets([[Annotation(*pair, seed=[0])] for pair in pairs])
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -35,18 +35,20 @@ def test_equals_the_original(name, device, tmp_path, monkeypatch):
     hardware = choose_hardware(device, "fp32")
     network = Bundle.load(out).network.place(hardware.device)
     images = reference_cases.images().to(device)
-    targets = case_targets(CASES[name]["inputs"], network.architecture).to(hardware.device)
+    targets = to_device(case_targets(CASES[name]["inputs"], network.objective), hardware.device)
 
     with torch.no_grad():
-        feature_map = network.backbone(images)
+        feature_map, pooled = network.backbone.features(images)
         parts = {k: total.item() / targets.terms for k, total in network(images, targets).items()}
-        logits = next(iter(network.logits(feature_map, targets).values()))
-    features = pool(feature_map)[:, :8].cpu()
+    features = pooled[:, :8].cpu()
     np.testing.assert_allclose(features, expected["pooled_features_first_8"], rtol=1e-4)
     assert parts == pytest.approx(expected["eval_loss_parts"], rel=1e-4)
     assert sum(parts.values()) == pytest.approx(expected["eval_loss"], rel=1e-4)
     if "next_token_log_probs" in expected:
         # One row of logits per real token: none is computed for padding.
+        logits = network.objective.logits(network, feature_map, targets)[
+            "captioning_forward"
+        ].detach()
         true = logits.log_softmax(1).gather(1, targets.labels[0][:, None])[:, 0].cpu()
         np.testing.assert_allclose(true, np.concatenate(expected["next_token_log_probs"]), 1e-4)
 

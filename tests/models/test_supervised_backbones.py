@@ -4,10 +4,10 @@ import torchvision
 from torch import nn
 
 from capsight.config.loading import config_from_presets
-from capsight.config.schema import BackboneConfig
+from capsight.config.sections.model import BackboneConfig
 from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle
-from capsight.models.backbones.base import build_backbone
+from capsight.models.backbones.catalog import build_backbone
 from capsight.training.optim.optimizer import parameter_groups
 
 

@@ -1,4 +1,4 @@
-"""The other objectives, and fine-tuning, each through `dvc repro`."""
+"""The other objectives through every stage, and fine-tuning."""
 
 import csv
 import json
@@ -10,7 +10,7 @@ from mlflow import MlflowClient
 import capsight
 from capsight.config.loading import config_from_presets
 from capsight.config.params_writer import render_params
-from support import TINY, set_flags, sh
+from support import TINY, run_stages, set_flags, sh
 
 pytestmark = [pytest.mark.pipeline, pytest.mark.xdist_group("objectives")]
 SHORT = TINY | {
@@ -31,6 +31,8 @@ def validation_losses(root):
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("objectives")
     sh("capsight", "init", cwd=root)
+    use(root, "captioning")
+    run_stages(root, "generate")
     return root
 
 
@@ -45,7 +47,10 @@ def use(root, objective):
 )
 def test_each_objective_lowers_its_validation_loss_and_is_registered(root, objective, monkeypatch):
     use(root, objective)
-    sh("dvc", "repro", cwd=root)
+    shutil.rmtree(root / "artifacts", ignore_errors=True)
+    run_stages(
+        root, "prepare", "vocabulary", "tokenize", "pretrain", "evaluate captions", "register"
+    )
     losses = validation_losses(root)
     assert losses[-1] < 0.95 * losses[0]
     metrics = json.loads((root / "artifacts/evaluation/captions.json").read_text())
@@ -62,7 +67,7 @@ def test_each_objective_lowers_its_validation_loss_and_is_registered(root, objec
 
 def test_a_bundle_starts_a_run_on_other_captions(root, corpus, tmp_path):
     use(root, "captioning")
-    sh("dvc", "repro", "pretrain", cwd=root)
+    run_stages(root, "prepare", "vocabulary", "tokenize", "pretrain")
     start, tuned = shutil.copytree(root / "artifacts/model", tmp_path / "start"), tmp_path / "tuned"
     settings = {"train.steps": 2, "runtime.validate_every": 1, "images.min_crop_area": 0.9}
     flags = ("--data", corpus.folder / "captioned", "--start-from", start, *set_flags(settings))

@@ -12,10 +12,9 @@ import psutil
 import pytest
 
 import capsight
-from capsight.workspace.environment import tool_environment
-from capsight.workspace.processes import stop_with_descendants
+from capsight.workspace.processes import stop_with_descendants, tool_environment
 from running import are_gone, listeners
-from support import TINY, set_flags, sh
+from support import ODD_NAME, TINY, set_flags, sh
 
 pytestmark = [pytest.mark.pipeline, pytest.mark.xdist_group("up")]
 STAGES = [
@@ -33,7 +32,8 @@ def call(url, body=None):
 
 @pytest.fixture(scope="module")
 def up(tmp_path_factory):
-    root = tmp_path_factory.mktemp("up")
+    root = tmp_path_factory.mktemp("up") / ODD_NAME
+    root.mkdir()
     (root / "models.py").write_text("raise SystemExit('the wrong models was imported')\n")
     sh("capsight", "init", *set_flags(TINY), cwd=root)
     command = ["capsight", "up", "--prefect-port", "0", "--mlflow-port", "0"]
@@ -58,9 +58,10 @@ def up(tmp_path_factory):
             stop_with_descendants(process)
 
 
-def run_deployment(up, home, overrides):
+def run_deployment(up, home, overrides=None, flow="pretrain"):
     """The exit status, the flow run and its tasks."""
-    script = f"{up.commands} --watch-interval 2 -p 'overrides={json.dumps(overrides)}'"
+    script = f"{up.commands.replace('pretrain-flow', f'{flow}-flow')} --watch-interval 2"
+    script += f" -p 'overrides={json.dumps(overrides)}'" if overrides else ""
     bare = {"PATH": os.defpath, "HOME": str(home)}
     done = subprocess.run(["sh", "-c", script], cwd=home, env=bare, timeout=400)
     run = call(f"{up.api}/flow_runs/filter", {"sort": "START_TIME_DESC"})[0]
@@ -80,6 +81,21 @@ def test_the_deployment_runs_each_stage_as_a_task(up, tmp_path):
     version = call(f"{up.mlflow}/registered-models/alias?name=capsight&alias=candidate")
     record = call(f"{up.mlflow}/runs/get?run_id={version['model_version']['run_id']}")["run"]
     assert {"key": "train.steps", "value": "4"} in record["data"]["params"]
+    assert list(up.root.parent.iterdir()) == [up.root]
+
+
+def test_the_evaluate_and_promote_deployments(up, tmp_path):
+    for flow, overrides in (("evaluate", {"evaluate.shapes": None}), ("promote", None)):
+        status, run, tasks = run_deployment(up, tmp_path, overrides, flow)
+        assert (status, [task["name"] for task in tasks]) == (0, [flow]), run["state"]["message"]
+        query = {"artifacts": {"flow_run_id": {"any_": [run["id"]]}}}
+        (summary,) = call(f"{up.api}/artifacts/filter", query)
+        assert ("in MLflow](" in summary["data"], "cider" in summary["data"].lower()) == (
+            True,
+            True,
+        )
+    champion = call(f"{up.mlflow}/registered-models/alias?name=capsight&alias=champion")
+    assert champion["model_version"]["version"] == "1"
 
 
 def test_the_environment_points_a_run_at_other_servers(up, monkeypatch, tmp_path):

@@ -3,14 +3,22 @@ import math
 import pytest
 
 from capsight.config.loading import config_from_presets
+from capsight.config.metrics import ACCURACIES, Metric
+from capsight.config.sections.tasks import CaptionsTask, LowShotTask
 from capsight.errors import CapsightError
 from capsight.release.gates import judge
 
+DECLARED = (*ACCURACIES, *CaptionsTask.metrics)
 
-def passes(settings, own, champion=None, same_vocabulary=True):
+
+def passes(settings, own, champion=None, same_vocabulary=True, metrics=DECLARED):
     config = config_from_presets([], {"promotion": settings}).promotion
     verdicts = judge(
-        config, {"a": own}, champion if champion is None else {"a": champion}, same_vocabulary
+        config,
+        {"a": metrics},
+        {"a": own},
+        champion if champion is None else {"a": champion},
+        same_vocabulary,
     )
     assert verdicts
     return all(verdict.passed for verdict in verdicts)
@@ -59,3 +67,27 @@ def test_by_default_each_tasks_main_metric_may_fall_a_fiftieth():
 def test_a_gate_that_could_not_fail_is_refused(gates, message):
     with pytest.raises(CapsightError, match=message):
         config_from_presets([], {"promotion.gates": gates})
+
+
+@pytest.mark.parametrize(("own", "passed"), [(50, False), (2, True), (1, True)])
+def test_a_metrics_direction_is_what_its_task_declares(own, passed):
+    scores, declared = (
+        ({"median_rank": own}, {"median_rank": 2}),
+        [Metric("median_rank", "lower", "rank")],
+    )
+    gate = {"regression": None, "gates.eval/a/median_rank": {"tolerance": 0.5}}
+    assert (
+        passes({}, *scores, metrics=declared) == passes(gate, *scores, metrics=declared) == passed
+    )
+    # Undeclared, it cannot be shown to hold until the gate says which way is better.
+    assert not passes(gate, *scores)
+    assert passes(gate | {"gates.eval/a/median_rank.better": "lower"}, *scores) == passed
+
+
+def test_a_wider_spread_is_worse():
+    gate = {"regression": None, "gates.eval/a/top1_at_4_std": {"tolerance": 0}}
+    found = [
+        passes(gate, {"top1_at_4_std": own}, {"top1_at_4_std": 0.1}, metrics=LowShotTask.metrics)
+        for own in (0.05, 0.2)
+    ]
+    assert found == [True, False]

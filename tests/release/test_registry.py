@@ -27,6 +27,7 @@ import json, os, sys
 from pathlib import Path
 from capsight.cli.main import main
 from capsight.workspace.overrides import exclusive_run
+from capsight.workspace.paths import WorkspacePaths
 import shutil
 
 for stage in ("generate", "prepare", "vocabulary", "tokenize"):
@@ -34,7 +35,7 @@ for stage in ("generate", "prepare", "vocabulary", "tokenize"):
 for name, overrides in json.loads(sys.argv[1]).items():
     os.environ["DVC_EXP_NAME"] = name
     shutil.rmtree("artifacts/training", ignore_errors=True)
-    with exclusive_run(Path.cwd(), overrides, print):
+    with exclusive_run(WorkspacePaths(Path.cwd()), overrides, print):
         for stage in (["pretrain"], ["evaluate", "captions"], ["register"]):
             assert main(["stage", *stage]) == 0
 """

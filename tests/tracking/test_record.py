@@ -1,5 +1,5 @@
 from capsight.tracking.record import TrainingRecord
-from capsight.workspace.environment import without_credentials
+from capsight.utils.secrets import without_credentials
 
 
 def test_a_record_keeps_every_point_even_where_a_figure_is_absent(tmp_path):

@@ -1,14 +1,16 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 from capsight.config.sections.runtime import RuntimeConfig
 from capsight.data.prepare import chunks as packing
+from capsight.evaluation.context import Part
 from capsight.training.distributed.world import World
 from capsight.training.loading.batches import TrainingBatches
 from capsight.training.loading.data_loader import prefetch
-from capsight.training.loading.image_pass import ImagePass
-from support import Corpus, tiny_config
+from support import Corpus, context, tiny_config
 
 CPU, IMAGES = torch.device("cpu"), 48
 
@@ -23,8 +25,9 @@ def corpus(tmp_path_factory):
 
 def batches(corpus, settings, steps, workers=0, world=(0, 1)):
     config = tiny_config(settings)
-    architecture = corpus.bundle(config).network.architecture
-    build = TrainingBatches(corpus.stream(config), config.train, architecture, World(*world))
+    build = TrainingBatches(
+        corpus.bundle(config), corpus.stream(config), config.train, World(*world)
+    )
     return list(prefetch(build, range(steps), workers, CPU))
 
 
@@ -42,7 +45,7 @@ def test_each_image_comes_once_an_epoch_for_any_workers_and_ranks(corpus, poolin
         assert sorted(rows[epoch * IMAGES :][:IMAGES]) == list(range(IMAGES))
 
     def pixels(parts):
-        return torch.cat([part.pixels.values for part in parts])
+        return torch.cat([part.inputs.values for part in parts])
 
     for workers, ranks in ((1, 1), (3, 1), (2, 3)):
         shares = [batches(corpus, settings, 21, workers, (r, ranks)) for r in range(ranks)]
@@ -73,7 +76,8 @@ def test_evaluation_takes_each_row_once_in_order_at_its_splits_size(corpus, rank
     runtime, shards = RuntimeConfig(eval_batch_size=3, test_batch_size=2), corpus.shards("val")
     preprocessing = corpus.bundle().preprocessing
     for split, size in (("val", 3), ("test", 2)):
-        passes = [ImagePass(preprocessing, runtime, CPU, World(r, ranks)) for r in range(ranks)]
-        found = [batch for p in passes for batch in p.batches(shards.image, range(10), split)]
+        own = (replace(context(None), runtime=runtime, world=World(r, ranks)) for r in range(ranks))
+        part = Part(shards, split, range(10))
+        found = [batch for rank in own for batch in rank.batches(part, preprocessing)]
         assert [row for rows, _ in found for row in rows] == list(range(10))
         assert max(len(images) for _, images in found) == (size if ranks < 10 else 1)

@@ -13,11 +13,10 @@ from torchvision.transforms import functional
 from capsight.config.sections.images import ImagesConfig
 from capsight.data.transforms.augmentation import Pixels, augment, finish, random_crop_box
 from capsight.data.transforms.color_jitter import draw_jitter, jitter_each, jitter_together
-from capsight.models.cpu_kernels import im2col, onednn_linear, winograd
+from capsight.models.cpu_kernels import capabilities, im2col, onednn_linear, winograd
 from capsight.models.hardware import choose_hardware
-from capsight.models.targets import caption_targets
 from capsight.training.execution import executing
-from support import tiny_config
+from support import loss_on, tiny_config
 
 ADJUSTMENTS = (
     functional.adjust_brightness,
@@ -61,7 +60,7 @@ def test_an_unfolded_convolution_equals_the_plain_one_and_its_gradients(stride, 
 @pytest.mark.parametrize("has_bias", [False, True])
 def test_a_linear_layer_by_onednn_equals_the_plain_one_and_its_gradients(monkeypatch, has_bias):
     multiplied, product = [], onednn_linear._product
-    monkeypatch.setattr(onednn_linear, "mkl_lags", lambda: True)
+    monkeypatch.setattr(capabilities, "mkl_lags", lambda: True)
     monkeypatch.setattr(
         onednn_linear, "_product", lambda *a: multiplied.append(a[0]) or product(*a)
     )
@@ -95,17 +94,18 @@ def test_a_backbone_in_training_takes_other_kernels_and_gives_the_same(
 ):
     config = tiny_config({"model.backbone.name": name, "images.resolution": 64})
     torch.manual_seed(0)
-    backbone, calls = corpus.bundle(config).network.place(torch.device("cpu")).backbone, []
+    network = corpus.bundle(config).network.place(torch.device("cpu"))
+    backbone, calls = network.backbone, []
     for layer in backbone.modules():
         if isinstance(layer, torch.nn.BatchNorm2d | torch.nn.Conv2d) and layer.bias is not None:
             torch.nn.init.uniform_(layer.weight if layer.weight.dim() == 1 else layer.bias)
     core = "convolve" if kernels is winograd else "linear"
     images, original = torch.randn(8, 3, 64, 64), getattr(kernels, core)
     monkeypatch.setattr(kernels, core, lambda *a: calls.append(a) or original(*a))
-    monkeypatch.setattr(onednn_linear, "mkl_lags", lambda: mkl_lags)
+    monkeypatch.setattr(capabilities, "mkl_lags", lambda: mkl_lags)
     with (hardware := choose_hardware("cpu", precision)).autocast():
         plain = backbone(images).float()
-        with executing(backbone, config.train, hardware):
+        with executing(network, config.train, hardware):
             assert relative_error(backbone(images).float(), plain) < tolerance
     assert len(calls) >= 3
 
@@ -113,8 +113,8 @@ def test_a_backbone_in_training_takes_other_kernels_and_gives_the_same(
 @pytest.mark.parametrize("recompute", [False, True])
 def test_a_copy_made_during_training_runs_its_own_weights(corpus, recompute):
     config = tiny_config({"train.recompute": recompute})
-    backbone = corpus.bundle(config).network.backbone
-    with executing(backbone, config.train, choose_hardware("cpu", "fp32")):
+    backbone = (network := corpus.bundle(config).network).backbone
+    with executing(network, config.train, choose_hardware("cpu", "fp32")):
         copied = copy.deepcopy(backbone)
         copied(torch.randn(2, 3, 48, 48)).sum().backward()
     assert {parameter.grad is None for parameter in backbone.parameters()} == {True}
@@ -185,9 +185,9 @@ def test_jitter_waits_for_the_device_only_where_the_order_cannot_matter(corpus):
 
 def test_captions_that_share_an_image_equal_those_with_a_copy_each(corpus):
     network, feature_map = corpus.bundle().network, torch.randn(2, 64, 3, 3, requires_grad=True)
-    targets = caption_targets([[1, 5, 6, 7, 2], [1, 8, 2], [1, 9, 9, 2], [1, 4, 5, 2]])
-    shared = sum(network.loss_sums(feature_map, targets.sharing_images([3, 1])).values())
-    copied = sum(network.loss_sums(feature_map[[0, 0, 0, 1]], targets).values())
+    captions = [[1, 5, 6, 7, 2], [1, 8, 2], [1, 9, 9, 2], [1, 4, 5, 2]]
+    shared = loss_on(network, feature_map, captions[:3], captions[3:])
+    copied = loss_on(network, feature_map[[0, 0, 0, 1]], *([own] for own in captions))
     torch.testing.assert_close(
         *((own, *torch.autograd.grad(own, feature_map)) for own in (shared, copied))
     )
@@ -197,10 +197,10 @@ def test_a_head_in_bf16_on_a_cpu_gives_the_loss_and_gradient_of_fp32(corpus):
     torch.manual_seed(0)
     config = tiny_config({"model.head.dropout": 0.0})
     network, feature_map = corpus.bundle(config).network, torch.randn(2, 64, 3, 3).requires_grad_()
-    targets, found = caption_targets([[1, 5, 6, 7, 2], [1, 8, 2]]), []
+    found = []
     for hardware in (choose_hardware("cpu", "bf16"), choose_hardware("cpu", "fp32")):
-        with executing(network.backbone, config.train, hardware):
+        with executing(network, config.train, hardware):
             with hardware.autocast():
-                loss = sum(network.loss_sums(feature_map, targets).values())
+                loss = loss_on(network, feature_map, [[1, 5, 6, 7, 2]], [[1, 8, 2]])
             found.append((loss, *torch.autograd.grad(loss, feature_map)))
     assert 0 < max(map(relative_error, *found)) < 0.03

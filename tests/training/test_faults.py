@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from attempts import EVENTFUL, Run
-from capsight.errors import MAY_PASS, CapsightError
+from capsight.errors import CapsightError, ResourceError, TransientError
 from capsight.models.network import Network
 from capsight.training.loading.batches import TrainingBatches
 from support import tiny_config
@@ -26,7 +26,7 @@ def test_a_disk_that_fills_leaves_the_last_good_checkpoint(run):
             resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, before[1]))
 
     try:
-        with pytest.raises(CapsightError, match=r"step-0+9: .*step 6 is kept. Free some disk"):
+        with pytest.raises(ResourceError, match=r"step-0+9: .*step 6 is kept. Free some disk"):
             run.attempt(on_report=fill)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
@@ -53,8 +53,7 @@ def test_a_step_that_is_not_finite_is_named_with_its_samples(run, corpus, monkey
     with pytest.raises(CapsightError, match=rf"train/{name} is (nan|inf) at step 9,") as caught:
         run.attempt()
     config = tiny_config(EVENTFUL)
-    architecture = corpus.bundle(config).network.architecture
-    (batch,) = TrainingBatches(corpus.stream(config), config.train, architecture)(8)
+    (batch,) = TrainingBatches(corpus.bundle(config), corpus.stream(config), config.train)(8)
     names = [corpus.shards("train").value(row, "key") for row in batch.rows]
     assert f"holds {', '.join(names[:8])} and 2 more" in str(caught.value)
     assert (run.state.folder / "diverged.txt").read_text().splitlines() == names
@@ -68,7 +67,7 @@ def test_a_loader_worker_that_dies_fails_the_run(run):
         if line.startswith("step 4/"):
             (set(multiprocessing.active_children()) - others).pop().kill()
 
-    with pytest.raises(CapsightError, match=f"A loader worker died.*runtime.workers. {MAY_PASS}"):
+    with pytest.raises(TransientError, match=r"A loader worker died.*runtime\.workers"):
         run.attempt({"runtime.workers": 2, "train.steps": 10**6}, on_report=kill_a_worker)
 
 
@@ -86,5 +85,5 @@ def test_out_of_memory_names_the_setting(run, monkeypatch, device, in_training, 
         return plain(network, *arguments)
 
     monkeypatch.setattr(Network, "loss_sums", loss_sums)
-    with pytest.raises(CapsightError, match=f"^Out of memory. Lower {setting}"):
+    with pytest.raises(ResourceError, match=f"^Out of memory. Lower {setting}"):
         run.attempt({"runtime.device": device})

@@ -5,7 +5,7 @@ from capsight.config.schema import StartConfig
 from capsight.errors import CapsightError
 from capsight.models.backbones.base import PixelStatistics
 from capsight.training.initial_weights import continue_from
-from support import tiny_config
+from support import Curves, tiny_config
 
 
 def visits(corpus, overrides, count=300):
@@ -72,10 +72,25 @@ def test_each_setting_takes_effect(corpus, change):
 
 
 @pytest.mark.parametrize("deterministic", [True, False])
-def test_the_determinism_flags_reach_cudnn(corpus, deterministic):
-    corpus.train({"train.cudnn_deterministic": deterministic, "train.steps": 1})
-    cudnn = torch.backends.cudnn
-    assert (cudnn.deterministic, cudnn.benchmark) == (deterministic, not deterministic)
+def test_the_determinism_flags_reach_cudnn_for_the_training_alone(
+    corpus, monkeypatch, deterministic
+):
+    cudnn, seen = torch.backends.cudnn, []
+    monkeypatch.setattr(
+        Curves, "log", lambda *_: seen.append((cudnn.deterministic, cudnn.benchmark))
+    )
+    before = cudnn.deterministic, cudnn.benchmark
+    # A task that trains has flags of its own, which must not outlast it.
+    tuning = {
+        "kind": "finetune",
+        "data": str(corpus.folder / "classes"),
+        "epochs": 1,
+        "batch_size": 8,
+    }
+    checks = {"every": 1, "tasks.tuned": tuning}
+    corpus.train({"train": {"cudnn_deterministic": deterministic, "steps": 2, "checks": checks}})
+    assert set(seen) == {(deterministic, not deterministic)}
+    assert (cudnn.deterministic, cudnn.benchmark) == before
 
 
 def test_a_run_starts_from_a_bundle_whole_or_from_its_backbone(corpus):

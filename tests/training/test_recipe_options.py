@@ -6,22 +6,21 @@ from torch.nn import Conv2d, Linear
 
 from capsight.config.sections.optimizer import OptimizerConfig
 from capsight.config.tokens import MASK
-from capsight.data.sampler import Example
 from capsight.errors import CapsightError
+from capsight.models.backbones.base import Features
 from capsight.models.hardware import choose_hardware
-from capsight.models.targets import caption_targets
-from capsight.training.extras import inverse_frequencies, with_bags
+from capsight.models.objectives.base import Annotation
+from capsight.models.objectives.captioning import inverse_frequencies, token_bags
 from capsight.training.loading.batches import TrainingBatches
 from capsight.training.optim.ema import EMA
 from capsight.training.optim.muon import Muon, hidden_weights
 from capsight.training.optim.optimizer import Optimizer
-from support import tiny_config, validation_loss
+from support import targets_of, tiny_config, validation_loss
 
 
 def batches(corpus, overrides, steps=1):
     config = tiny_config(overrides)
-    architecture = corpus.bundle(config).network.architecture
-    build = TrainingBatches(corpus.stream(config), config.train, architecture)
+    build = TrainingBatches(corpus.bundle(config), corpus.stream(config), config.train)
     return [build(step)[0] for step in range(steps)]
 
 
@@ -39,7 +38,7 @@ def test_an_image_brings_several_of_its_captions_each_once(corpus, wanted):
 
 def test_the_resolution_rises_in_even_stages(corpus):
     rising = {"images": {"start_resolution": 16, "rise_share": 0.5}, "train.steps": 8}
-    sides = [batch.pixels.values.shape[1] for batch in batches(corpus, rising, 8)]
+    sides = [batch.inputs.values.shape[1] for batch in batches(corpus, rising, 8)]
     assert sides == [16, 16, 32, 32, 48, 48, 48, 48]
 
 
@@ -59,12 +58,12 @@ def test_the_token_term_is_a_cross_entropy_that_favours_rare_tokens(corpus):
     rarity = inverse_frequencies(captions, 90)
     assert rarity[[1, 4, 5, 6]] == pytest.approx([0, 0, math.log(4 / 3), math.log(2)])
     network, feature_map = corpus.bundle().network, torch.randn(1, 64, 2, 2)
-    examples = [Example(0, None, captions[:1], [], (0,))]
-    targets = with_bags(caption_targets(captions[:1]), examples, rarity, 0.5)
+    bags = token_bags([[Annotation(captions[0], [], (0,))]], rarity, 0.5)
+    targets = targets_of(network, captions[:1])._replace(bags=bags)
     wanted = torch.zeros(90)
     wanted[5:7] = torch.from_numpy(rarity[5:7] / rarity[5:7].sum())
     logits = network.textual.project(feature_map).mean(dim=1)[0] @ network.textual.output.weight.T
-    found = network.loss_sums(feature_map, targets)["tokens"] / targets.terms
+    found = network.loss_sums(Features.averaged(feature_map), targets)["tokens"] / targets.terms
     torch.testing.assert_close(found, 0.5 * torch.nn.functional.cross_entropy(logits, wanted))
 
 

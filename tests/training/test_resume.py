@@ -14,6 +14,7 @@ from capsight.errors import CapsightError, Paused
 from capsight.training.checkpoint_manager import Limits
 from capsight.training.checkpoints import newest_first
 from capsight.utils.interrupts import STOP_SIGNALS, interrupt_once
+from capsight.workspace.paths import WorkspacePaths
 from capsight.workspace.run_state import RunState, identity
 from support import FIXTURES, prepare_from, tiny_config, write_image
 
@@ -169,7 +170,9 @@ def test_a_newer_releases_checkpoint_is_not_taken_for_damage(run):
 
 def test_a_run_is_known_by_what_decides_its_result(tmp_path):
     def folder(overrides=None, data="a"):
-        return RunState.of(tmp_path, identity(tiny_config(overrides), {"prepared": data})).folder
+        return RunState.of(
+            WorkspacePaths(tmp_path), identity(tiny_config(overrides), {"prepared": data})
+        ).folder
 
     changes = [
         *({"train.seed": 1}, {"train.steps": 7}, {"optimizer.lookahead.alpha": 0.4}),
@@ -212,13 +215,9 @@ def test_a_run_that_a_release_stopped_is_found_and_goes_on(folder, tmp_path):
 
     expected = json.loads((folder / "expected.json").read_text())
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(tmp_path)
-        config = tiny_config(expected["overrides"])
-        assert (
-            RunState.of(tmp_path, identity(config, data_digests(config))).folder.name
-            == expected["run"]
-        )
+    paths, config = WorkspacePaths(tmp_path), tiny_config(expected["overrides"])
+    state = RunState.of(paths, identity(config, data_digests(paths, config)))
+    assert state.folder.name == expected["run"]
     run = Run(tmp_path, "state", {})
     assert "Resuming from step 3," in run.attempt(base=expected["overrides"])
     points = {(name, step): value for name, step, value in run.points()}

@@ -66,8 +66,8 @@ def test_the_rate_and_all_else_reach_every_weight_as_in_plain_pytorch(shards, sg
     (plain,) = copies
     optimizer = torch.optim.SGD(plain.parameters(), **sgd)
     for step in range(4):
-        ((pixels, _, rows),) = job.batch_at(step)
-        pooled = plain.backbone(job.normalize(pixels, CPU)).mean(dim=(2, 3))
+        ((pixels, _, rows),) = job.source(step)
+        pooled = plain.backbone(job.source.on_device(pixels, CPU)).mean(dim=(2, 3))
         labels = torch.tensor([shards.value(row, "labels")[0] for row in rows])
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(plain.textual.output(pooled), labels).backward()

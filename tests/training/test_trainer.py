@@ -7,7 +7,7 @@ from capsight.models.hardware import choose_hardware
 from capsight.training.loading.batches import TrainingBatches
 from capsight.training.loading.data_loader import prefetch
 from capsight.training.optim.optimizer import Optimizer
-from capsight.training.trainer import training_step
+from capsight.training.step import training_step
 from support import tiny_config
 
 CPU = torch.device("cpu")
@@ -42,8 +42,8 @@ def test_any_split_of_a_batch_gives_the_same_update(corpus):
     def step(micro_batch_size):
         config = tiny_config({"train.micro_batch_size": micro_batch_size})
         bundle, hardware = corpus.bundle(config), choose_hardware("cpu", "fp32")
-        batch = TrainingBatches(corpus.stream(config), config.train, bundle.network.architecture)(0)
-        assert {part.pixels.values.dtype for part in batch} == {torch.uint8}
+        batch = TrainingBatches(bundle, corpus.stream(config), config.train)(0)
+        assert {part.inputs.values.dtype for part in batch} == {torch.uint8}
         passes = [(finish(bundle.preprocessing, pixels, CPU), t) for pixels, t, _ in batch]
         # In eval mode, because batch norm does see the split.
         optimizer = Optimizer(bundle.network.eval(), config.optimizer, 6, hardware)

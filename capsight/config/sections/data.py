@@ -1,30 +1,12 @@
 """Where a dataset lies, and how to read it."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field, field_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
-from capsight.config.base import Count, Section, Share, Text
-
-Format = Literal[
-    "auto",
-    "coco",
-    "flickr",
-    "karpathy",
-    "webdataset",
-    "parquet",
-    "csv",
-    "jsonl",
-    "voc",
-    "coco_instances",
-    "lvis",
-    "inaturalist",
-    "cifar10",
-    "sequence_files",
-    "sidecars",
-    "class_folders",
-]
+from capsight.config.base import Count, PluginSettings, Section, Share, Text, with_plugin_settings
+from capsight.plugins import READERS
 
 
 def is_url(place: str) -> bool:
@@ -45,8 +27,8 @@ Place = Annotated[Text, AfterValidator(_without_password)]
 class SourceConfig(Section):
     files: Text | None = Field(default=None, description="only these in it: part-{000..099}.tar")
     images: Place | None = Field(default=None, description="their folder, if it lies elsewhere")
-    format: Format = Field(default="auto", description="`capsight inspect` says what auto finds")
-    encoding: Text | None = Field(default=None, description="null: Unicode or Windows-1252")
+    format: str = Field(default="auto", description="`capsight inspect` says what auto finds")
+    encoding: Text | None = Field(default=None, description="null: detected")
     image_column: Text | None = Field(default=None, description="null: by the usual names")
     caption_column: Text | None = None
     split_column: Text | None = None
@@ -58,6 +40,14 @@ class SourceConfig(Section):
     shrink_to: Annotated[int, Field(ge=16)] | None = Field(
         default=None, description="store images with at most this shorter side"
     )
+    settings: PluginSettings = Field(default={})
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_settings(cls, given: Any) -> Any:
+        name = given.get("format", "auto") if isinstance(given, dict) else None
+        # No built-in reader has settings.
+        return with_plugin_settings(given, READERS, "csv" if name == "auto" else name)
 
     @field_validator("encoding")
     @classmethod

@@ -55,7 +55,7 @@ class OptimizerConfig(Section):
     double_rate: str = Field(default="", description="parameter names")
     clip_norm: float | None = Field(default=10.0, gt=0, description="null turns clipping off")
     average_decay: float | None = Field(
-        default=None, gt=0, lt=1, description="of a weight average, which is the result"
+        default=None, gt=0, lt=1, description="of the weights' EMA, which is the result"
     )
     lookahead: LookaheadConfig = LookaheadConfig()
     schedule: ScheduleConfig = ScheduleConfig()

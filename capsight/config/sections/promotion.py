@@ -5,6 +5,7 @@ from typing import Annotated, Self
 from pydantic import Field, field_validator, model_validator
 
 from capsight.config.base import Section
+from capsight.config.metrics import Direction
 
 
 class Gate(Section):
@@ -12,6 +13,8 @@ class Gate(Section):
     at_most: float | None = None
     tolerance: Annotated[float, Field(ge=0)] | None = None
     """How much worse than the champion it may be, in the metric's own units."""
+    better: Direction | None = Field(default=None, exclude_if=lambda own: own is None)
+    """For a metric whose task does not say."""
 
     @model_validator(mode="after")
     def _asks_something(self) -> Self:
@@ -35,7 +38,3 @@ class PromotionConfig(Section):
             if not name.startswith("eval/") or name.count("/") != 2:
                 raise ValueError(f"{name} is not named as eval/TASK/METRIC. Rename it")
         return gates
-
-
-def higher_is_better(metric: str) -> bool:
-    return not metric.rpartition("/")[2].startswith("loss")

@@ -1,13 +1,18 @@
 """Evaluation tasks. Each default is the published protocol's, where there is one."""
 
-from typing import Annotated, Literal, Self, get_args
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
+from pydantic_core import PydanticCustomError
 
 from capsight.config.base import Count, Name, Section, Seed, Text
+from capsight.config.metrics import ACCURACIES, LOSSES, Direction, Metric
 from capsight.config.sections.data import Place, SourceConfig
 from capsight.config.sections.images import Transform, check_transforms
 from capsight.config.sections.optimizer import Positive
+from capsight.errors import CapsightError
+from capsight.plugins import TASKS
 
 IMAGES_PER_STEP = 64
 """In `step_limit`, whatever the batch size, so that the batch size cannot change a result."""
@@ -25,7 +30,18 @@ class DecodingConfig(Section):
     prompt: str = Field(default="", description="words that every caption begins with")
 
 
-class BaseTask(Section):
+class TaskConfig(Section):
+    """A task's settings, and what it declares. The registry holds these classes."""
+
+    implementation: ClassVar[Any]
+    """The `Task` that is made of them and an `EvalContext`; or `module:Name`, to import it late."""
+    metrics: ClassVar[tuple[Metric, ...]] = ()
+    """The first headline among them is the one that promotion gates on."""
+    needs_captions: ClassVar[bool] = False
+    """Else labels."""
+    is_fitted: ClassVar[bool] = False
+    """Its score depends on the training split too."""
+
     kind: str
     data: Place
     reading: SourceConfig | None = Field(default=None, description="keys as in the section data")
@@ -37,7 +53,16 @@ class BaseTask(Section):
     )
 
 
-class CaptionsTask(BaseTask):
+class CaptionsTask(TaskConfig):
+    implementation = "capsight.evaluation.tasks.captions:Captions"
+    metrics = (
+        Metric("cider_d", "higher", "CIDEr-D"),
+        Metric("bleu4", "higher", "BLEU-4"),
+        Metric("bleu[123]|rouge_l|exact_match", "higher"),
+        *LOSSES,
+    )
+    needs_captions = True
+
     kind: Literal["captions"] = Field(
         default="captions", description="loss, CIDEr-D, BLEU, ROUGE-L"
     )
@@ -45,23 +70,39 @@ class CaptionsTask(BaseTask):
     decoding: DecodingConfig = DecodingConfig()
 
 
-class RetrievalTask(BaseTask):
+class RetrievalTask(TaskConfig):
+    implementation = "capsight.evaluation.tasks.retrieval:Retrieval"
+    metrics = (
+        Metric("image_to_text_r5", "higher", "image to text R@5", is_share=True),
+        Metric("text_to_image_r5", "higher", "text to image R@5", is_share=True),
+        Metric("(image_to_text|text_to_image)_r(1|10)", "higher"),
+    )
+    needs_captions = True
+
     kind: Literal["retrieval"] = "retrieval"
     data: Place = "artifacts/prepared"
     step_limit: Count | None = Field(default=2, description="the cost grows with its square")
 
 
-class ClassificationTask(BaseTask):
+class ClassificationTask(TaskConfig):
+    implementation = "capsight.evaluation.tasks.classification:Classification"
+    metrics = (*ACCURACIES, *LOSSES)
+
     kind: Literal["classification"] = Field(default="classification", description="by its own head")
     data: Place = "artifacts/prepared"
 
 
-class TransferTask(BaseTask):
+class TransferTask(TaskConfig):
+    metrics: ClassVar[tuple[Metric, ...]] = (*ACCURACIES, *LOSSES)
+    is_fitted = True
+
     resolution: Resolution | None = Field(default=None, description="null: the model's own")
     resize_to: Count | None = Field(default=None, description="the shorter side, before the crop")
 
 
 class ProbeTask(TransferTask):
+    implementation = "capsight.evaluation.tasks.frozen:LinearProbe"
+
     kind: Literal["linear_probe"] = "linear_probe"
     l2_grid: tuple[Positive, ...] = Field(
         default=(0.1, 0.01, 1e-3, 1e-4, 1e-5, 1e-6),
@@ -74,12 +115,20 @@ class ProbeTask(TransferTask):
 
 
 class KnnTask(TransferTask):
+    implementation = "capsight.evaluation.tasks.frozen:NearestNeighbours"
+
     kind: Literal["knn"] = "knn"
     neighbours: tuple[Count, ...] = Field(default=(1, 5, 10, 20, 100), min_length=1)
     temperature: Positive = 0.07
 
 
 class LowShotTask(TransferTask):
+    implementation = "capsight.evaluation.tasks.frozen:LowShot"
+    metrics = (
+        Metric(r"top1_at_(\d+)", "higher", r"\1-shot", is_share=True),
+        Metric(r"top1_at_\d+_std", "lower"),
+    )
+
     kind: Literal["low_shot"] = "low_shot"
     shots: tuple[Count, ...] = Field(default=(1, 2, 4, 8, 16), min_length=1)
     draws: Count = 5
@@ -88,6 +137,9 @@ class LowShotTask(TransferTask):
 
 
 class SvmTask(TransferTask):
+    implementation = "capsight.evaluation.tasks.frozen:Svm"
+    metrics = (Metric("map", "higher", "mAP", is_share=True),)
+
     kind: Literal["svm"] = Field(default="svm", description="the VOC07 protocol")
     resolution: Resolution | None = 224
     resize_to: Count | None = Field(default=None, description="null: 8/7 of the resolution")
@@ -111,6 +163,8 @@ class Trained(Section):
 
 
 class TunedTask(Trained, TransferTask):
+    implementation = "capsight.evaluation.tasks.finetuning:Finetuning"
+
     train_transforms: tuple[Transform, ...] = ("random_resized_crop", "horizontal_flip")
     min_crop_area: float = Field(default=0.08, gt=0, le=1)
     checks: Count = Field(default=10, description="on the validation split; the best is tested")
@@ -133,7 +187,16 @@ class FinetuneTask(TunedTask):
     drops: tuple[Annotated[float, Field(gt=0, lt=1)], ...] = (0.7, 0.9)
 
 
-class DetectionTask(Trained, BaseTask):
+class DetectionTask(Trained, TaskConfig):
+    implementation = "capsight.evaluation.tasks.detection:Detecting"
+    metrics = (
+        Metric("box_ap", "higher", "box AP", is_share=True),
+        Metric("mask_ap", "higher", "mask AP", is_share=True),
+        Metric("box_ap50", "higher", "box AP50", is_share=True, is_fallback=True),
+        Metric("(box|mask)_ap.+", "higher"),
+    )
+    is_fitted = True
+
     kind: Literal["detection"] = "detection"
     detector: Literal["auto", "faster_rcnn", "mask_rcnn"] = Field(
         default="auto", description="auto: mask_rcnn if the data has masks"
@@ -151,30 +214,34 @@ class DetectionTask(Trained, BaseTask):
     freeze_norm: bool = Field(default=True, description="keep batch norm's statistics")
 
 
-_AnyTask = (
-    CaptionsTask
-    | RetrievalTask
-    | ClassificationTask
-    | ProbeTask
-    | KnnTask
-    | LowShotTask
-    | SvmTask
-    | AugmentedLinearTask
-    | FinetuneTask
-    | DetectionTask
-)
-Task = Annotated[_AnyTask, Field(discriminator="kind")]
-KINDS: list[str] = [task.model_fields["kind"].default for task in get_args(_AnyTask)]
+def _as_its_kind(given: Any) -> TaskConfig:
+    if not isinstance(given, dict):
+        return TaskConfig.model_validate(given)
+    if "kind" not in given:
+        raise PydanticCustomError("no_kind", f"Choose from: {', '.join(TASKS.names())}.")
+    try:
+        return TASKS.load(str(given["kind"])).model_validate(given)
+    except CapsightError as error:
+        raise ValueError(str(error).removesuffix(".")) from error
+
+
+AnyTask = SerializeAsAny[Annotated[TaskConfig, BeforeValidator(_as_its_kind)]]
+Declared = Mapping[str, Sequence[Metric]]
+"""Each task's metrics, by the task's name."""
+
+
+def declared_by(tasks: Mapping[str, TaskConfig]) -> Declared:
+    return {name: task.metrics for name, task in tasks.items()}
 
 
 class KeepBestConfig(Section):
     metric: Text = Field(description="such as val/loss, or check/TASK/top1")
-    better: Literal["higher", "lower"]
+    better: Direction
 
 
 class ChecksConfig(Section):
     every: Count = Field(default=2000, description="steps")
-    tasks: dict[Name, Task] = Field(default={}, description="as in evaluate; scored on val")
+    tasks: dict[Name, AnyTask] = Field(default={}, description="as in evaluate; scored on val")
     keep_best: KeepBestConfig | None = Field(
         default=None, description="{metric, better}; null keeps the last weights"
     )

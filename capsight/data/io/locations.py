@@ -11,7 +11,7 @@ import tempfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import IO, Any, cast
 from urllib.parse import quote, unquote
@@ -19,13 +19,12 @@ from urllib.parse import quote, unquote
 from braceexpand import braceexpand
 
 from capsight.config.sections.data import is_url
-from capsight.errors import MAY_PASS, CapsightError
+from capsight.errors import CapsightError, TransientError
 from capsight.utils.limits import MAX_FILES_IN_A_PATTERN, MAX_RECORD_BYTES, TOO_LARGE
 
 _LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__", "$recycle.bin"}
 _VERSION_FIELDS = ("size", "ETag", "etag", "Last-Modified", "LastModified", "mtime", "updated")
 _PIECE = 2**20
-_OFFLINE = "its server cannot be reached"
 
 
 class UnreadableFileError(CapsightError):
@@ -34,8 +33,11 @@ class UnreadableFileError(CapsightError):
         self.name, self.cause = name, cause
 
     def __str__(self) -> str:
-        remedy = MAY_PASS if self.cause == _OFFLINE else "Check the path, or fetch the file again."
-        return f"{self.name}: {self.cause}. {remedy}"
+        return f"{self.name}: {self.cause}. Check the path, or fetch the file again."
+
+
+class UnreachableFileError(UnreadableFileError, TransientError):
+    pass
 
 
 def is_litter(name: str) -> bool:
@@ -48,12 +50,14 @@ class Location:
     path: str
     fs: Any = None
     """An fsspec file system. Local files go without, which is several times faster."""
+    base: str = field(default="", compare=False)
+    """Where a relative path starts. It is in no name or hash, so a workspace can move."""
 
     @classmethod
-    def of(cls, text: str | os.PathLike[str]) -> "Location":
+    def of(cls, text: str | os.PathLike[str], base: str | os.PathLike[str] = "") -> "Location":
         text = os.fspath(text)
         if not is_url(text):
-            return cls(os.path.normpath(os.path.expanduser(text)))
+            return cls(os.path.normpath(os.path.expanduser(text)), None, os.fspath(base))
         import fsspec
 
         try:
@@ -74,11 +78,19 @@ class Location:
             scheme, _, rest = self._plain.partition("://")
             return Location(f"{scheme}://{posixpath.normpath(f'{rest}/{quote(name)}')}", self.fs)
         paths = posixpath if self.fs else os.path
-        return Location(paths.normpath(paths.join(self.path, name)), self.fs)
+        return Location(paths.normpath(paths.join(self.path, name)), self.fs, self.base)
 
     def within(self, pattern: str) -> "Location":
         """Unlike `/`, this leaves braces and stars as they are."""
-        return Location(f"{self.path}/{pattern}", self.fs)
+        return replace(self, path=f"{self.path}/{pattern}")
+
+    @property
+    def on_disk(self) -> str:
+        return os.path.join(self.base, self.path)
+
+    @property
+    def is_pattern(self) -> bool:
+        return ("{" in self.path or "*" in self.path) and not os.path.exists(self.on_disk)
 
     @property
     def _is_http(self) -> bool:
@@ -111,7 +123,7 @@ class Location:
 
     def is_dir(self) -> bool:
         if self.fs is None:
-            return os.path.isdir(self.path)
+            return os.path.isdir(self.on_disk)
         if self._is_http and self.suffix and self.parent != self:
             return False  # fsspec would download the whole file, to look for links in it.
         with self._explained():
@@ -119,7 +131,7 @@ class Location:
 
     def is_file(self) -> bool:
         if self.fs is None:
-            return os.path.isfile(self.path)
+            return os.path.isfile(self.on_disk)
         with self._explained():
             return self.fs.isfile(self.path) and not (self._is_http and self.is_dir())
 
@@ -128,7 +140,7 @@ class Location:
         try:
             with self._explained():
                 if self.fs is None:
-                    status = os.stat(self.path)
+                    status = os.stat(self.on_disk)
                     return f"{status.st_size} {status.st_mtime_ns}"
                 facts = self.fs.info(self.path)
                 return " ".join(str(facts[key]) for key in _VERSION_FIELDS if key in facts)
@@ -148,7 +160,7 @@ class Location:
 
     def _entries(self) -> Iterator[tuple[str, bool]]:
         if self.fs is None:
-            with os.scandir(self.path) as entries:
+            with os.scandir(self.on_disk) as entries:
                 yield from ((entry.name, entry.is_dir()) for entry in entries)
             return
         for entry in self.fs.ls(self.path + "/" * self._is_http, detail=True):
@@ -166,7 +178,7 @@ class Location:
 
     def walk(self, _above: tuple[str, ...] = ()) -> Iterator[tuple[str, list[str]]]:
         """Each folder from this one down, as a prefix such as `a/b/`, with its files' names."""
-        real = self.path if self.fs else os.path.realpath(self.path)
+        real = self.path if self.fs else os.path.realpath(self.on_disk)
         if real in _above:
             return  # A link to a folder that holds it.
         folders, files = self.listing()
@@ -186,7 +198,7 @@ class Location:
                 f"{self}: over the limit of {MAX_FILES_IN_A_PATTERN:,} files. Narrow the pattern."
             )
         found = []
-        for file in (Location(path, self.fs) for path in paths):
+        for file in (replace(self, path=path) for path in paths):
             matches = file.parent.files(file.name) if "*" in file.name else [file]
             if not matches or not matches[0].is_file():
                 raise CapsightError(f"{file} does not exist. Check the path.")
@@ -202,10 +214,10 @@ class Location:
 
     def _open(self, seekable: bool) -> IO[bytes]:
         if self.fs is None:
-            if not stat.S_ISREG(os.stat(self.path).st_mode):
+            if not stat.S_ISREG(os.stat(self.on_disk).st_mode):
                 # Opening a pipe would wait for ever.
                 raise UnreadableFileError(self.path, "it is not a plain file")
-            return open(self.path, "rb")
+            return open(self.on_disk, "rb")
         if not self._is_http:
             return self.fs.open(self.path, "rb")
         # One plain request, since many servers cannot serve ranges.
@@ -240,9 +252,9 @@ class Location:
             raise
         except FileNotFoundError as error:
             # fsspec reports a refused connection as a missing file.
-            offline = isinstance(error.__cause__, OSError) and self.fs is not None
-            cause = _OFFLINE if offline else "it does not exist"
-            raise UnreadableFileError(str(self), cause) from error
+            if isinstance(error.__cause__, OSError) and self.fs is not None:
+                raise UnreachableFileError(str(self), "its server cannot be reached") from error
+            raise UnreadableFileError(str(self), "it does not exist") from error
         except Exception as error:
             # Each remote file system has exceptions of its own.
             if self.fs is None and not isinstance(error, OSError | EOFError | zlib.error):

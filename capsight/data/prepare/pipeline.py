@@ -2,7 +2,7 @@
 
 import shutil
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice
@@ -55,14 +55,16 @@ def prepare(
     drafts: Path | None = None,
     workers: int | None = None,
     ray: RayConfig | None = None,
+    approve: Callable[[Path], None] = lambda _: None,
 ) -> dict[str, int]:
-    """Gives the counts. Until all is well the shards lie in `drafts`, for the next try."""
+    """Gives the counts. Until they are approved the shards lie in `drafts`, for the next try."""
     drafts = drafts or folder.with_name(f"{folder.name}.drafts")
     counts, first_lost = pack_all(
         source, drafts, Rules(source.kind, config.shrink_to), report, workers, ray
     )
     if refusal := objection(counts, first_lost, config):
         raise CapsightError(f"{refusal}\nAll problems are listed in {drafts / PROBLEMS}.")
+    approve(drafts)
     folder.mkdir(parents=True, exist_ok=True)
     splits = read_manifest(drafts)["splits"].values()
     # The manifest goes last: without it, the folder is not taken for prepared data.
@@ -118,7 +120,7 @@ def _packed_chunks(
 ) -> Iterator[Packed]:
     one_thread = partial(pack, folder=folder, rules=rules, threads=1)
     if ray and ray.enabled:
-        return on_cluster(one_thread, chunks(source.records()), ray)
+        return on_cluster(one_thread, chunks(source.records()), ray, folder)
     workers = usable_cores() if workers is None else workers
     rest = chunks(source.records())
     first = list(islice(rest, _CHUNKS_NOT_WORTH_PROCESSES + 1))

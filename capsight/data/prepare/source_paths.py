@@ -7,16 +7,15 @@ from typing import TypeVar
 
 from capsight.config.sections.data import SourceConfig
 from capsight.data.io.locations import Location
-from capsight.data.readers import is_pattern
 from capsight.data.samples import Sample, Source
 
 Options = TypeVar("Options", bound=SourceConfig)
 
 
 def hashable(path: str, config: Options, source: Source) -> tuple[str, Options]:
-    """`path` as one folder or file, and `images` set if they lie outside it."""
+    """`path` as one folder or file, and `images` set if they lie outside it. All absolute."""
     files = config.files
-    if is_pattern(path):
+    if Location.of(path).is_pattern:
         parts = path.split("/")
         plain = len(list(takewhile(lambda part: not set(part) & set("{*"), parts)))
         path, files = "/".join(parts[:plain]), "/".join(parts[plain:])

@@ -1,59 +1,35 @@
 """One small reader for each format, all giving the same records."""
 
 import os
-from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
 
 from capsight.config.sections.data import DataConfig, SourceConfig, is_url
 from capsight.data.io.locations import Location
-from capsight.data.readers.captioned import (
-    coco,
-    flickr,
-    karpathy,
-    parquet,
-    sidecars,
-    tables,
-    webdataset,
-)
 from capsight.data.readers.format_detection import find_in_folder, format_of_file
-from capsight.data.readers.labelled import cifar, class_folders, instances, sequence_files, voc
 from capsight.data.readers.labelled.coco_labels import with_labels
 from capsight.data.readers.request import Request
 from capsight.data.samples import Source
 from capsight.errors import CapsightError
-
-_READERS: dict[str, Callable[[Request], Source]] = {
-    "coco": coco.read,
-    "flickr": flickr.read,
-    "karpathy": karpathy.read,
-    "webdataset": webdataset.read,
-    "parquet": parquet.read,
-    "csv": tables.read_csv,
-    "jsonl": tables.read_jsonl,
-    "sidecars": sidecars.read,
-    "voc": voc.read,
-    "cifar10": cifar.read,
-    "sequence_files": sequence_files.read,
-    "class_folders": class_folders.read,
-    **{f: partial(instances.read, format=f) for f in ("coco_instances", "lvis", "inaturalist")},
-}
+from capsight.plugins import READERS
 
 
-def is_pattern(path: str) -> bool:
-    return ("{" in path or "*" in path) and not os.path.exists(path)
-
-
-def recognize(path: str, config: SourceConfig, labelled: bool = False) -> tuple[str, Request]:
-    """The format, and the files to read. `labelled` passes over a folder's captions."""
-    place = Location.of(path)
-    if config.images and not is_url(config.images) and not Location.of(config.images).is_dir():
-        raise CapsightError(f"{config.images} is not a folder. Give the folder of the images.")
-    if not config.files and not is_pattern(path) and place.is_dir():
+def _recognize(place: Location, config: SourceConfig, labelled: bool) -> tuple[str, Request]:
+    """The format, and the files to read."""
+    images = config.images
+    if images and not is_url(images) and not Location.of(images, place.base).is_dir():
+        raise CapsightError(f"{images} is not a folder. Give the folder of the images.")
+    if config.format == "auto":
+        others = (name for name in sorted(READERS.installed) if READERS.package_of(name))
+        format = next((name for name in others if READERS.load(name).recognizes(place)), "auto")
+        config = config.model_copy(update={"format": format})
+    if not config.files and not place.is_pattern and place.is_dir():
+        if config.format != "auto" and READERS.package_of(config.format):
+            return config.format, Request([place], place, config)
         format, files, root = find_in_folder(place, config, labelled)
         return format, Request(files, root, config)
     if config.files:
         files = place.within(config.files).expand()
-    elif is_pattern(path):
+    elif place.is_pattern:
         files = place.expand()
     elif place.is_file():
         files = [place]
@@ -69,9 +45,13 @@ def recognize(path: str, config: SourceConfig, labelled: bool = False) -> tuple[
     return format, Request(files, root if files[-1].parent == root else root.parent, config)
 
 
-def open_source(path: str, config: SourceConfig, labelled: bool = False) -> Source:
-    format, request = recognize(path, config, labelled)
-    source = _READERS[format](request)
+def open_source(
+    path: str, config: SourceConfig, labelled: bool = False, base: str | os.PathLike[str] = ""
+) -> Source:
+    """`labelled` passes over a folder's captions. Relative paths start from `base`."""
+    format, request = _recognize(Location.of(path, base), config, labelled)
+    reader = READERS.load(format)
+    source = reader.read(replace(request, settings=reader.Settings(**config.settings)))
     if labelled and source.kind == "captions":
         raise CapsightError(f"{path} holds captions, but labelled images are needed. Give those.")
     if isinstance(config, DataConfig) and config.labels and source.kind == "captions":

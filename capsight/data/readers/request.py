@@ -1,14 +1,16 @@
 """What a reader is asked to read, and the conventions that readers share."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
+from capsight.config.base import Section
 from capsight.config.sections.data import SourceConfig
 from capsight.data.io.groups import Groups
 from capsight.data.io.image_finder import ImageFinder
 from capsight.data.io.locations import Location
-from capsight.data.samples import Problem, Record, Sample, Split
+from capsight.data.samples import Problem, Record, Sample, Source, Split
 from capsight.errors import CapsightError
 
 SPLIT_WORDS: dict[str, Split] = {
@@ -46,6 +48,7 @@ class Request:
     root: Location
     """The folder that was given, or else the one that holds the first file."""
     config: SourceConfig
+    settings: Any = None
 
     def split_of(self, file: Location) -> Split:
         in_folder = split_named(file.parent.name) if file.parent != self.root else None
@@ -60,7 +63,7 @@ class Request:
     ) -> ImageFinder:
         """For the images that `file` names. `subset` is the folder that they may be in."""
         if self.config.images:
-            base = Location.of(self.config.images)
+            base = Location.of(self.config.images, self.root.base)
             return ImageFinder(
                 base, [base / subset, base, base / "images" / subset, base / "images"]
             )
@@ -68,6 +71,17 @@ class Request:
         base = file.parent.parent if is_set_apart else file.parent
         places = [base / subset, base / "images" / subset] if subset else [base]
         return ImageFinder(base, [*places, base / "images", *also, base, self.root])
+
+
+@dataclass(frozen=True)
+class Reader:
+    """A format. The registry holds these."""
+
+    read: Callable[[Request], Source]
+    Settings: type[Section] = Section
+    """Its typed `data.settings`, which `Request.settings` gives."""
+    recognizes: Callable[[Location], bool] = lambda _: False
+    """Whether a file or folder is of a plug-in's format, when `data.format` is auto."""
 
 
 class ByImage:

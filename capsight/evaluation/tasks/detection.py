@@ -2,11 +2,9 @@
 
 import copy
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from capsight.config.sections.tasks import DetectionTask
@@ -20,9 +18,9 @@ from capsight.evaluation.metrics import boxes
 from capsight.evaluation.metrics.boxes import Detection, Scored
 from capsight.evaluation.tasks.recipes import History, recipe, train_for_task
 from capsight.inference.bundle import Bundle
-from capsight.models.backbones.catalog import BLIND
 from capsight.models.detector import Detector
-from capsight.training.loading.region_batches import RegionBatches, normalize_each
+from capsight.models.network import seeded
+from capsight.training.loading.region_batches import RegionBatches
 from capsight.training.trainer import Job
 from capsight.utils.files import write_json
 
@@ -48,9 +46,7 @@ class Detecting(Task[Scored]):
         self._with_masks = has_masks and config.detector != "faster_rcnn"
 
     def unsuited(self, bundle: Bundle) -> str:
-        return (
-            "it sees no image" if bundle.network.architecture.model.backbone.name == BLIND else ""
-        )
+        return "" if bundle.network.backbone.sees_images else "it sees no image"
 
     def sub_model(self, bundle: Bundle) -> Trained:
         config, context = self._config, self._context
@@ -60,17 +56,13 @@ class Detecting(Task[Scored]):
                 "box_detections_per_img": boxes.LVIS_MOST_DETECTIONS,
                 "box_score_thresh": 1e-4,
             }
-        torch.manual_seed(config.seed)
         backbone, classes = copy.deepcopy(bundle.network.backbone).cpu(), len(self._train.classes)
-        detector = Detector(backbone, classes, config, self._with_masks, **limits)
+        with seeded(config.seed):
+            detector = Detector(backbone, classes, config, self._with_masks, **limits)
         training, optimizer = recipe(config, len(self._train))
-        batches = RegionBatches(self._train, training, self._with_masks)
         job = Job(
             detector,
-            batches,
-            batches.names,
-            partial(normalize_each, bundle.preprocessing),
-            len(self._train),
+            RegionBatches(self._train, bundle.preprocessing, training, self._with_masks),
             # Images differ in size, so cuDNN would never stop benchmarking.
             training.model_copy(update={"cudnn_benchmark": False}),
             optimizer.model_copy(update={"clip_norm": _CLIP_NORM}),

@@ -6,13 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from capsight.config.schema import ModelConfig
 from capsight.config.sections.images import ImagesConfig
+from capsight.config.sections.model import ModelConfig
 from capsight.config.sections.tasks import AugmentedLinearTask, KeepBestConfig, TunedTask
 from capsight.data.sampler import ExampleStream
 from capsight.data.shards import Shards
 from capsight.evaluation.best_checkpoint import BestCheckpoint
-from capsight.evaluation.context import EvalContext, Part, TaskData
+from capsight.evaluation.context import EvalContext, TaskData
 from capsight.evaluation.evaluator import Evaluator, Metrics, Step, Task, by_full_name
 from capsight.evaluation.tasks.classification import Classification
 from capsight.evaluation.tasks.recipes import History, recipe, train_for_task
@@ -34,7 +34,7 @@ class Finetuning(Task[Any]):
     def __init__(self, config: TunedTask, context: EvalContext) -> None:
         self._config, self._context = config, context
         self._data = TaskData(config, context).require("classes")
-        self._scoring = Classification(self._data.scored, context)
+        self._scoring = Classification(config, context)
 
     def sub_model(self, bundle: Bundle) -> Tuned:
         config, context, folder = self._config, self._context, self._data.folder
@@ -50,7 +50,7 @@ class Finetuning(Task[Any]):
         )
         training, optimizer = recipe(config, len(images))
         job = Job.of(tuned, ExampleStream(images, None, view, training), training, optimizer)
-        validation = Part.of(folder, ["val"], config.step_limit)
+        validation = config.model_copy(update={"split": "val"})
         with tempfile.TemporaryDirectory() as scratch:
             best_checkpoint = BestCheckpoint(
                 Path(scratch), KeepBestConfig(metric="val/top1", better="higher")

@@ -16,7 +16,7 @@ from capsight.data.transforms.preprocessing import Preprocessing
 from capsight.errors import CapsightError
 from capsight.evaluation.context import EvalContext, Part, TaskData
 from capsight.evaluation.evaluator import Metrics, Step, Task
-from capsight.evaluation.features import Features, feature_steps, gathered
+from capsight.evaluation.features import FeatureRows, feature_steps, gathered
 from capsight.evaluation.metrics import classifiers
 from capsight.evaluation.metrics.bootstrap import Weights, mean_with_interval, with_interval
 from capsight.evaluation.metrics.classes import best_five, class_metrics
@@ -27,7 +27,7 @@ from capsight.utils.files import write_json
 Config = TypeVar("Config", bound=TransferTask)
 
 
-class _Frozen(Task[Features], Generic[Config]):
+class _Frozen(Task[FeatureRows], Generic[Config]):
     _KINDS: tuple[str, ...] = ("classes",)
 
     def __init__(self, config: Config, context: EvalContext) -> None:
@@ -42,7 +42,7 @@ class _Frozen(Task[Features], Generic[Config]):
     def _variants(self, bundle: Bundle) -> Mapping[str, Bundle]:
         return {"": bundle}
 
-    def steps(self, model: Bundle) -> Iterator[Step[Features]]:
+    def steps(self, model: Bundle) -> Iterator[Step[FeatureRows]]:
         for suffix, bundle in self._variants(model).items():
             for name, part in (("fitted", self._fitted), ("scored", self._scored)):
                 found = feature_steps(
@@ -50,7 +50,7 @@ class _Frozen(Task[Features], Generic[Config]):
                 )
                 yield from map(Step, found)
 
-    def reduce(self, model: Bundle, outputs: list[Features], folder: Path | None) -> Metrics:
+    def reduce(self, model: Bundle, outputs: list[FeatureRows], folder: Path | None) -> Metrics:
         features, metrics = gathered(outputs, self._context), Metrics()
         if folder:
             sizes = {"train_images": len(self._fitted.rows), "test_images": len(self._scored.rows)}

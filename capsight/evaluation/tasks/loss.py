@@ -1,21 +1,25 @@
 """The training objective, over every caption of every image."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+import torch
 
+from capsight.config.sections.tasks import TaskConfig
 from capsight.data.shards import Shards
-from capsight.evaluation.context import EvalContext, Part
-from capsight.evaluation.evaluator import Step, Task
+from capsight.evaluation.context import EvalContext, TaskData
+from capsight.evaluation.evaluator import Metrics, Step, Task
 from capsight.inference.bundle import Bundle
-from capsight.models.targets import Annotation, make_targets
+from capsight.inference.model import Batch
+from capsight.models.hardware import to_device
+from capsight.models.objectives.base import Annotation, Annotations, WholeBatchObjective
 
 
 def annotations(bundle: Bundle, shards: Shards, row: int) -> list[Annotation]:
     """All that an image is scored on. Masks are fixed, so that any two runs can be compared."""
     architecture = bundle.network.architecture
-    if architecture.model.uses_labels:
+    if bundle.network.objective.uses_labels:
         return [Annotation([], shards.value(row, "labels"), (row,))]
     tokenizer = bundle.require_tokenizer()
     return [
@@ -25,26 +29,43 @@ def annotations(bundle: Bundle, shards: Shards, row: int) -> list[Annotation]:
 
 
 class Loss(Task[Any]):
-    def __init__(self, part: Part, context: EvalContext) -> None:
-        self._part, self._context = part, context
+    def __init__(self, config: TaskConfig, context: EvalContext) -> None:
+        self._data, self._context = TaskData(config, context), context
+        self._part = self._data.scored
 
     def steps(self, model: Bundle) -> Iterator[Step[Any]]:
-        network, part = model.network.place(self._context.hardware.device), self._part
-        image_pass = self._context.image_pass(model.preprocessing)
-        for rows, images in image_pass.batches(part.shards.image, part.rows, part.split):
-            feature_map = network.backbone(images)
+        device, part = self._context.hardware.device, self._part
+        network, objective = model.network.place(device), model.network.objective
+        for rows, images in self._context.batches(part, model.preprocessing):
+            batch = Batch(images, network.backbone.features(images))
             notes = [annotations(model, part.shards, row) for row in rows]
-            targets = make_targets(network.architecture, [note for own in notes for note in own])
-            if targets.layout:
-                seen, targets = feature_map, targets.sharing_images(list(map(len, notes)))
+            targets, output = (
+                to_device(objective.targets(notes), device),
+                self._predict(model, batch, notes),
+            )
+            if isinstance(objective, WholeBatchObjective):
+                embeddings = objective.embeddings(network, batch.features, targets)
+                yield Step((output, {name: own.cpu() for name, own in embeddings.items()}))
             else:
-                seen = feature_map[[owner for owner, own in enumerate(notes) for _ in own]]
-            sums = network.loss_sums(seen, targets.to(feature_map.device))
-            output = self._predict(model, rows, images, feature_map)
-            yield Step(output, {name: value.item() for name, value in sums.items()}, targets.terms)
+                sums = {
+                    k: own.item() for k, own in network.loss_sums(batch.features, targets).items()
+                }
+                yield Step((output, {}), sums, targets.terms)
 
-    def _predict(
-        self, model: Bundle, rows: Sequence[int], images: Tensor, feature_map: Tensor
-    ) -> Any:
+    def reduce(self, model: Bundle, outputs: list[Any], folder: Path | None) -> Metrics:
+        predictions, embeddings = zip(*outputs, strict=True)
+        losses, objective = Metrics(), model.network.objective
+        if isinstance(objective, WholeBatchObjective):
+            # The whole split is one batch, so that no batch size can change the result.
+            rows = {name: torch.cat([own[name] for own in embeddings]) for name in embeddings[0]}
+            losses = {
+                f"loss_{name}": own.item() for name, own in objective.batch_loss(rows).items()
+            }
+            losses = {"loss": sum(losses.values()), **losses}
+        return losses | self._score(model, predictions, folder)
+
+    def _predict(self, model: Bundle, batch: Batch, notes: Annotations) -> Any:
         """What a subclass makes of the same pass of the backbone."""
-        return None
+
+    def _score(self, model: Bundle, outputs: Sequence[Any], folder: Path | None) -> Metrics:
+        return {}

@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from capsight.evaluation.context import EvalContext, Part
+from capsight.config.sections.tasks import RetrievalTask
+from capsight.evaluation.context import EvalContext, TaskData
 from capsight.evaluation.evaluator import Metrics, Step, Task
 from capsight.evaluation.metrics.bootstrap import mean_with_interval
 from capsight.evaluation.tasks.loss import annotations
 from capsight.inference.bundle import Bundle
-from capsight.models.likelihood import log_likelihoods
-from capsight.models.targets import make_targets
+from capsight.models.hardware import to_device
+from capsight.models.objectives.captioning import Captioning
 
 _CAPTIONS_AT_A_TIME = 256
 # Likelihoods nearer than this differ by rounding alone.
@@ -20,28 +22,31 @@ _TIE = 1e-4
 
 
 class Retrieval(Task[Tensor]):
-    def __init__(self, part: Part, context: EvalContext) -> None:
-        self._part, self._context = part, context
+    def __init__(self, config: RetrievalTask, context: EvalContext) -> None:
+        self._part, self._context = TaskData(config, context).require("captions").scored, context
 
     def unsuited(self, bundle: Bundle) -> str:
-        writes = bundle.tokenizer and bundle.network.architecture.model.writes_captions
+        writes = bundle.tokenizer and bundle.network.objective.writes_captions
         return "" if writes else "it writes no captions"
 
     def steps(self, model: Bundle) -> Iterator[Step[Tensor]]:
         part, device = self._part, self._context.hardware.device
         network = model.network.place(device)
         notes = [note for row in part.rows for note in annotations(model, part.shards, row)]
+        objective, starts = (
+            cast(Captioning, network.objective),
+            range(0, len(notes), _CAPTIONS_AT_A_TIME),
+        )
         groups = [
-            make_targets(network.architecture, notes[start : start + _CAPTIONS_AT_A_TIME]).to(
-                device
-            )
-            for start in range(0, len(notes), _CAPTIONS_AT_A_TIME)
+            objective.targets([notes[start : start + _CAPTIONS_AT_A_TIME]]) for start in starts
         ]
-        image_pass = self._context.image_pass(model.preprocessing)
-        for _, images in image_pass.batches(part.shards.image, part.rows, part.split):
-            for feature_map in network.backbone(images):
+        groups = to_device(groups, device)
+        for _, images in self._context.batches(part, model.preprocessing):
+            for one_map in network.backbone(images):
                 yield Step(
-                    torch.cat([log_likelihoods(network, feature_map, g) for g in groups]).cpu()
+                    torch.cat(
+                        [objective.log_likelihoods(network, one_map, g) for g in groups]
+                    ).cpu()
                 )
 
     def reduce(self, model: Bundle, outputs: list[Tensor], folder: Path | None) -> Metrics:

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from capsight.errors import CapsightError
+from capsight.models.backbones.base import State
 from capsight.models.weights import read_safetensors
 
-State = dict[str, Tensor]
 _WRAPPERS = ("model", "state_dict")
 _PREFIXES = re.compile(r"^(module\.|_orig_mod\.)+")
 

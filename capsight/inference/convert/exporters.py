@@ -1,7 +1,6 @@
 """Writes a bundle for torchvision or timm, Detectron2, the original VirTex, or ONNX."""
 
 import io
-import logging
 import pickle
 import re
 import warnings
@@ -16,11 +15,11 @@ from capsight.config.loading import config_from_presets
 from capsight.config.original import to_original_document
 from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle
-from capsight.inference.convert.checkpoint_files import State
 from capsight.inference.convert.original_names import to_original
-from capsight.models.backbones.base import library_module
-from capsight.models.backbones.catalog import OWN_BACKBONES, is_timm
+from capsight.models.backbones.base import State
+from capsight.plugins import OBJECTIVES
 from capsight.utils.files import write_atomically
+from capsight.utils.process import without_logging
 
 Files = dict[Path, bytes]
 _RESNET_PART = r"(conv\d|bn\d|downsample\.[01])\.\w+"
@@ -46,7 +45,7 @@ def _refuse(bundle: Bundle, consumer: str) -> CapsightError:
 
 
 def _backbone_state(bundle: Bundle) -> State:
-    state = library_module(bundle.network.backbone).state_dict()
+    state = bundle.network.backbone.library_state()
     # In place, to keep the modules' versions, which ride on this very dict.
     state.update({name: tensor.contiguous() for name, tensor in state.items()})
     return state
@@ -59,7 +58,7 @@ def _saved(content: Any) -> bytes:
 
 
 def _library(bundle: Bundle, path: Path) -> Files:
-    if _backbone_name(bundle) in OWN_BACKBONES:
+    if not bundle.network.backbone.library:
         raise _refuse(bundle, "torchvision")
     return {path: _saved(_backbone_state(bundle))}
 
@@ -73,7 +72,7 @@ def detectron2_name(name: str) -> str:
 
 def _detectron2(bundle: Bundle, path: Path) -> Files:
     state = _backbone_state(bundle)
-    if _backbone_name(bundle) in OWN_BACKBONES or not all(map(_RESNET_KEY.fullmatch, state)):
+    if not bundle.network.backbone.library or not all(map(_RESNET_KEY.fullmatch, state)):
         raise _refuse(bundle, "Detectron2")
     renamed = {detectron2_name(name): tensor for name, tensor in state.items()}
     header = {"__author__": "capsight", "matching_heuristics": True}
@@ -85,10 +84,10 @@ def _detectron2(bundle: Bundle, path: Path) -> Files:
 
 def _virtex(bundle: Bundle, path: Path) -> Files:
     """With the config and the tokenizer, which the original keeps in files of their own."""
-    name, network = _backbone_name(bundle), bundle.network
-    if name in OWN_BACKBONES or is_timm(name) or not hasattr(network.backbone, "layer4"):
+    network, objective = bundle.network, bundle.network.architecture.model.objective
+    if network.backbone.library != "torchvision" or not hasattr(network.backbone, "layer4"):
         raise _refuse(bundle, "The original VirTex")
-    if network.textual is None or network.architecture.model.objective == "classification":
+    if not network.has_head or network.objective.classifies or OBJECTIVES.package_of(objective):
         raise CapsightError(
             "This model is a backbone alone, or has a head that the original lacks. "
             "Use --format torchvision."
@@ -97,7 +96,6 @@ def _virtex(bundle: Bundle, path: Path) -> Files:
     settings = {
         "model": architecture.model.model_dump(mode="json"),
         "model.backbone.pretrained": False,
-        "data.labels": architecture.model.uses_labels,
         "tokenize.max_length": architecture.max_length,
         "images.resolution": architecture.image_size,
     }
@@ -108,7 +106,7 @@ def _virtex(bundle: Bundle, path: Path) -> Files:
     if bundle.tokenizer:
         tokenizer = path.with_name(f"{path.name}.tokenizer.model")
         document["DATA"]["TOKENIZER_MODEL"] = str(tokenizer)
-        files[tokenizer] = bundle.tokenizer.model_file
+        files[tokenizer] = bundle.tokenizer.files()["tokenizer.model"]
     return files | {path.with_name(f"{path.name}.yaml"): dump_yaml(document).encode()}
 
 
@@ -116,9 +114,8 @@ def _onnx(bundle: Bundle, path: Path) -> Files:
     if not (find_spec("onnx") and find_spec("onnxscript")):
         raise CapsightError("ONNX export needs two packages. Run `pip install onnx onnxscript`.")
     size = bundle.preprocessing.size
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), without_logging():
             program = torch.onnx.export(
                 bundle.network.backbone.eval(),
                 (torch.zeros(2, 3, size, size),),

@@ -1,35 +1,28 @@
 """Makes a bundle from original VirTex, torchvision or timm weights."""
 
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from capsight.config.loading import config_from_presets
-from capsight.config.schema import BackboneConfig, Config
-from capsight.data.text.tokenizer import Tokenizer
+from capsight.config.schema import Config
+from capsight.config.sections.model import BackboneConfig
+from capsight.data.text.sentence_piece import SentencePiece
 from capsight.inference.bundle import Bundle, check_tokenizer_fits
-from capsight.inference.convert.checkpoint_files import State, read_checkpoint
+from capsight.inference.convert.checkpoint_files import read_checkpoint
 from capsight.inference.convert.original_names import WORDS, check_shared, to_original
 from capsight.inference.convert.weight_shapes import (
     name_in_hub_folder,
     recognize_backbone,
     recognize_head,
 )
-from capsight.models.backbones.base import (
-    AUXILIARY_PARTS,
-    CLASSIFIER_PARTS,
-    library_module,
-    published_statistics,
-)
-from capsight.models.backbones.catalog import check_backbone, is_timm
-from capsight.models.backbones.timm_models import timm_description
+from capsight.models.backbones.base import State
+from capsight.models.backbones.catalog import backbone_class, check_backbone
 from capsight.models.weights import check_fit, distinct_weights, load_strictly
 
 _BACKBONE, _NAME = "visual.cnn.", "model.backbone.name"
 _COUNTER = "num_batches_tracked"
-_OLD_DENSENET_NAME = re.compile(r"(denselayer\d+\.(?:norm|conv))\.([12]\.)")
 
 
 def import_checkpoint(
@@ -64,8 +57,7 @@ def _import_whole(
                 k.removeprefix(_BACKBONE): v for k, v in state.items() if k.startswith(_BACKBONE)
             }
             settings[_NAME] = recognize_backbone(body, path)
-    # No data is read here, so a multi-label model needs no labels.
-    config = config_from_presets([], settings, overrides, {"data.labels": True})
+    config = config_from_presets([], settings, overrides)
     sized = [state[name] for name in (WORDS, "textual.output.weight") if name in state]
     outputs = len(sized[0]) if sized and sized[0].ndim else config.vocabulary.pieces
     bundle = Bundle.blank(config, outputs)
@@ -74,7 +66,11 @@ def _import_whole(
     check_fit(to_original(network), state, path)
     check_shared(network, state, path)
     load_strictly(network, {name: state[name] for name in distinct_weights(network)}, path)
-    return bundle if config.model.uses_labels else _with_tokenizer(bundle, config, tokenizer, note)
+    return (
+        bundle
+        if network.objective.uses_labels
+        else _with_tokenizer(bundle, config, tokenizer, note)
+    )
 
 
 def _with_tokenizer(
@@ -85,35 +81,24 @@ def _with_tokenizer(
     if path is None:
         note("With no --tokenizer, this bundle can embed and be exported, but not caption.")
         return bundle
-    tokenizer = Tokenizer.from_model_file(path, config.vocabulary.strip_accents)
+    tokenizer = SentencePiece.from_model_file(path, config.vocabulary.strip_accents)
     check_tokenizer_fits(tokenizer, bundle.network.architecture, path)
     return replace(bundle, tokenizer=tokenizer)
 
 
 def _import_backbone(path: Path, state: State, settings: dict[str, Any]) -> Bundle:
     name = str(settings.get(_NAME) or name_in_hub_folder(path) or "")
-    defaults: dict[str, Any] = {}
-    if is_timm(name):
+    if name:
         check_backbone(BackboneConfig(name=name))
-        description = timm_description(name)
-        classifier = description["classifier"] or ()
-        state = _without(state, (classifier,) if isinstance(classifier, str) else classifier)
-        defaults["images.resolution"] = description["input_size"][-1]
-    else:
-        state = _without(state, (*CLASSIFIER_PARTS, *AUXILIARY_PARTS))
-        state = {_OLD_DENSENET_NAME.sub(r"\1\2", key): tensor for key, tensor in state.items()}
-        name = name or recognize_backbone(state, path)
+    kind = backbone_class(name)
+    state = kind.without_classifier(name, state)
+    name = name or recognize_backbone(state, path)
+    defaults = {"images.resolution": size} if (size := kind.published_size(name)) else {}
     bundle = Bundle.blank(config_from_presets([], defaults, settings, {_NAME: name}), outputs=0)
-
     backbone = bundle.network.eval().backbone
-    module = library_module(backbone)
+    module = backbone.library_module
     if not any(key.endswith(_COUNTER) for key in state):
         # torchvision's older files date from before batch norm had this counter.
         state |= {k: v for k, v in module.state_dict().items() if k.endswith(_COUNTER)}
     load_strictly(module, state, f"{path}, read as {name}")
-    return bundle.normalizing(published_statistics(backbone, name))
-
-
-def _without(state: State, parts: tuple[str, ...]) -> State:
-    prefixes = tuple(f"{part}." for part in parts)
-    return {name: tensor for name, tensor in state.items() if not name.startswith(prefixes)}
+    return bundle.normalizing(backbone.published_statistics)

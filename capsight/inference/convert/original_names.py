@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from capsight.errors import CapsightError
-from capsight.inference.convert.checkpoint_files import State
+from capsight.models.backbones.base import State
 from capsight.models.network import Network
 from capsight.models.weights import distinct_weights
 
@@ -17,7 +17,7 @@ def _second_names(network: Network) -> dict[str, str]:
     """Each repeated name, with the name that we store its tensor under."""
     ours = distinct_weights(network)
     names = {_OUTPUT: WORDS} if WORDS in ours else {}
-    if network.backward_textual:
+    if any(name.startswith("backward_textual.") for name in ours):
         shared = [name for name in (*ours, *names) if name.startswith(_SHARED_BY_BOTH_DIRECTIONS)]
         names |= {f"backward_{name}": names.get(name, name) for name in shared}
     return names

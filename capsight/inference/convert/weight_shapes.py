@@ -1,6 +1,5 @@
 """Reads what a model is from the names and shapes of its weights."""
 
-import contextlib
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -9,12 +8,13 @@ from typing import Any
 import torch
 import torchvision
 
-from capsight.config.schema import BackboneConfig
+from capsight.config.sections.model import BackboneConfig
 from capsight.errors import CapsightError
-from capsight.inference.convert.checkpoint_files import State
 from capsight.inference.convert.original_names import WORDS
-from capsight.models.backbones.base import build_backbone
-from capsight.models.backbones.catalog import BLIND, TIMM_PREFIX, torchvision_names
+from capsight.models.backbones.base import State
+from capsight.models.backbones.catalog import build_backbone
+from capsight.models.backbones.timm_models import TIMM_PREFIX
+from capsight.models.backbones.torchvision_models import torchvision_names
 from capsight.utils.files import read_json
 
 _ORIGINAL_HEAD_WIDTH = 64
@@ -34,7 +34,7 @@ def name_in_hub_folder(checkpoint: Path) -> str | None:
 def recognize_backbone(state: State, source: Path) -> str:
     """The closest torchvision CNN. Loading then lists whatever does not fit it."""
     if not state:
-        return BLIND
+        return "blind"
     found = _shapes(state)
     best, best_overlap = "", 0.5
     for name, shapes in _candidates(state):
@@ -66,7 +66,7 @@ def _candidates(state: State) -> Iterator[tuple[str, set[tuple[str, torch.Size]]
     is_regnet = any(name.startswith("trunk_output.") for name in state)
     names = [name for name in names if name.startswith("regnet") == is_regnet]
     for name in names[:4] if is_regnet else names:
-        with contextlib.nullcontext() if is_regnet else torch.device("meta"):
+        with torch.random.fork_rng([]) if is_regnet else torch.device("meta"):
             backbone = build_backbone(BackboneConfig(name=name), 224)
         yield name, _shapes(backbone.state_dict())
 

@@ -1,4 +1,4 @@
-"""One network on several ranks."""
+"""Distributed data parallel training, and batch norm across ranks."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -8,13 +8,14 @@ from typing import Any
 import torch
 import torch.distributed as distributed
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
 from capsight.config.schema import TrainConfig
-from capsight.models.backbones.timm_models import TimmBackbone
+from capsight.models.backbones.base import Backbone
+from capsight.models.swapping import in_training
 from capsight.training.distributed.world import World
-from capsight.training.execution import in_training
+
+_BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d
 
 
 @contextmanager
@@ -28,15 +29,17 @@ def replicated(network: nn.Module, config: TrainConfig, world: World) -> Iterato
             if isinstance(module, _BatchNorm) and module.training:
                 stack.enter_context(in_training(module, partial(_synchronized_norm, module)))
         is_exact = config.cudnn_deterministic or not next(network.parameters()).is_cuda
-        has_timm = any(isinstance(module, TimmBackbone) for module in network.modules())
+        has_unused = any(
+            isinstance(m, Backbone) and m.has_unused_weights for m in network.modules()
+        )
         yield DistributedDataParallel(
             network,
-            # Training never reads batch norm's averages; `copy_from` shares them before a check.
+            # Training never reads batch norm's averages; `broadcast` shares them before a check.
             broadcast_buffers=False,
             gradient_as_bucket_view=True,
-            # timm's models may keep parts of their head. This also keeps DDP from regrouping the
-            # gradients after a first step, which would make a resumed run add in another order.
-            find_unused_parameters=is_exact or has_timm,
+            # This also keeps DDP from regrouping the gradients after a first step, which would
+            # make a resumed run add in another order.
+            find_unused_parameters=is_exact or has_unused,
         )
 
 

@@ -1,34 +1,40 @@
-"""Runs one piece of work on several ranks of this machine, and tells how it ended."""
+"""Runs one piece of work on several ranks of this machine, through torch's elastic launcher."""
 
 import os
 import pickle
 import signal
-import subprocess
 import sys
 import tempfile
-import time
+import traceback
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from capsight.config.sections.runtime import RuntimeConfig
-from capsight.errors import MAY_PASS, CapsightError, Paused, explained_os_error
+from capsight.errors import CapsightError, TransientError, explained_os_error
 from capsight.models.hardware import choose_hardware
 from capsight.training.distributed.world import joined, require_gpus
-from capsight.training.faults import TRAINING_MEMORY, RankLostError, explained_faults
+from capsight.training.faults import TRAINING_MEMORY, explained_faults
 from capsight.training.loading.data_loader import end_stray_workers
-from capsight.utils.files import read_json, write_json
 from capsight.utils.interrupts import as_soon_as, interrupt_once, uninterrupted
+from capsight.utils.outcomes import KilledError, RankLostError, recorded_error, recording_outcome
 from capsight.utils.parallel import usable_cores
-from capsight.utils.terminal import Report, report
+from capsight.utils.process import claim_process, scoped_environment, without_logging
+from capsight.utils.terminal import Report, is_debugging, report
 
 Work = Callable[[Report], None]
-"""It finds its place with `current_rank`."""
-
-_SECONDS_AFTER_A_FAULT = 5
+"""It finds its place with `current_world`."""
+STOP_FILE = "stop"
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
+# The ranks meet through a file: torch's own store would listen on every interface.
+_ENVIRONMENT = ON_LOOPBACK | {
+    "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+    "TORCH_CPP_LOG_LEVEL": "ERROR",
+}
 
 
 def local_ranks(runtime: RuntimeConfig) -> int:
@@ -40,93 +46,94 @@ def local_ranks(runtime: RuntimeConfig) -> int:
     return runtime.devices
 
 
-def attempt(work: Callable[[], None], outcome: Path) -> bool:
-    """Whether it went well. If not, the file says why, for `raise_the_cause`."""
-    try:
-        with explained_faults(TRAINING_MEMORY), explained_os_error():
-            work()
-    except (CapsightError, KeyboardInterrupt) as error:
-        kinds = (KeyboardInterrupt, Paused, RankLostError, CapsightError)
-        kind = next(kind.__name__ for kind in kinds if isinstance(error, kind))
-        write_json(outcome, {"kind": kind, "message": str(error)})
-        return False
-    return True
+def run_rank(work: Work, runtime: RuntimeConfig, meeting: Path, log: Report) -> None:
+    """The outcome is left beside the file that the ranks meet through."""
+    with (
+        recording_outcome(meeting.with_name(f"{os.environ['RANK']}.json")),
+        explained_faults(TRAINING_MEMORY),
+        explained_os_error(),
+        joined(runtime, meeting.as_uri()),
+    ):
+        work(log)
 
 
-def raise_the_cause(outcomes: Path) -> None:
-    """The first rank's, leaving out those that only saw another one go."""
-    for path in sorted(outcomes.glob("*.json"), key=lambda path: int(path.stem)):
-        outcome = read_json(path)
-        if outcome["kind"] == "KeyboardInterrupt":
-            raise KeyboardInterrupt
-        if outcome["kind"] != "RankLostError":
-            raise (Paused if outcome["kind"] == "Paused" else CapsightError)(outcome["message"])
+def rank_errors(scratch: Path) -> list[BaseException]:
+    """By rank, but those that only saw another one go come last."""
+    outcomes = sorted(scratch.glob("[0-9]*.json"), key=lambda path: int(path.stem))
+    errors = filter(None, map(recorded_error, outcomes))
+    return sorted(errors, key=lambda e: isinstance(e, KeyboardInterrupt | TransientError))
+
+
+def until_done(
+    launch: Callable[[], Any], scratch: Path, meanwhile: Callable[[], Any] = bool
+) -> None:
+    """In a thread: in the main one, a launcher takes Ctrl-C for an order to abort its ranks."""
+    with uninterrupted() as signals, ThreadPoolExecutor(1) as thread:
+        running, is_done = thread.submit(launch), False
+        while not is_done:
+            is_done = bool(wait([running], timeout=0.1).done)
+            meanwhile()
+            if signals:
+                (scratch / STOP_FILE).touch()
+        if not signals:
+            running.result()
 
 
 def run_locally(work: Work, runtime: RuntimeConfig, ranks: int) -> None:
-    """Not through torchrun, which answers every fault with a traceback."""
-    with tempfile.TemporaryDirectory() as scratch, uninterrupted() as signals:
-        (Path(scratch) / "work").write_bytes(pickle.dumps((work, runtime)))
-        defaults = ON_LOOPBACK | {"TORCH_CPP_LOG_LEVEL": "ERROR"}
-        defaults |= {"OMP_NUM_THREADS": str(max(1, usable_cores() // ranks))}
-        sizes = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks))
-        children = [
-            subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, scratch, str(os.getpid())],
-                env=defaults | os.environ | sizes | {"RANK": str(n), "LOCAL_RANK": str(n)},
-                stdin=subprocess.DEVNULL,
-                # Signals are passed on from here; a terminal's own could land in an import.
-                start_new_session=True,
-            )
-            for n in range(ranks)
-        ]
-        codes = _watch(children, signals)
-        if signals:
-            return
-        raise_the_cause(Path(scratch))
-        for number, code in enumerate(codes):
-            if code and code < 0:
-                raise CapsightError(
-                    f"Rank {number} was ended by {signal.Signals(-code).name}. Run the same "
-                    f"command again to go on. {MAY_PASS} If memory ran out: {TRAINING_MEMORY}"
-                )
-        if any(Path(scratch).glob("*.json")):
-            raise RankLostError
-        if any(codes):
-            raise CapsightError("A rank failed. Its own message is above.")
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+    threads = {"OMP_NUM_THREADS": str(max(1, usable_cores() // ranks))}
+    with tempfile.TemporaryDirectory() as name, scoped_environment(_ENVIRONMENT | threads):
+        scratch = Path(name)
+        (scratch / "work").write_bytes(pickle.dumps((work, runtime)))
+        config = LaunchConfig(
+            min_nodes=1,
+            max_nodes=1,
+            nproc_per_node=ranks,
+            max_restarts=0,
+            logs_specs=DefaultLogsSpecs(name),
+            rdzv_backend="c10d",
+            rdzv_endpoint=str(scratch / "rendezvous"),
+            rdzv_configs={"store_type": "file"},
+            local_addr="127.0.0.1",
+        )
+        launch, parent = elastic_launch(config, sys.executable), str(os.getpid())
+        try:
+            with without_logging():
+                until_done(lambda: launch("-P", "-m", __name__, name, parent), scratch)
+        except ChildFailedError as error:
+            raise _root_cause(rank_errors(scratch), error.failures) from error
 
 
-def _watch(children: list[subprocess.Popen[bytes]], signals: list[int]) -> list[int | None]:
-    """How each ended by itself. Soon after one fails, the rest are killed: they may be hanging."""
-    are_told, deadline = False, float("inf")
-    try:
-        while None in (codes := [child.poll() for child in children]):
-            if signals and not are_told:
-                are_told = True
-                for child in children:
-                    child.terminate()
-            if any(codes):
-                deadline = min(deadline, time.monotonic() + _SECONDS_AFTER_A_FAULT)
-            if time.monotonic() > deadline:
-                break
-            time.sleep(0.05)
-        return codes
-    finally:
-        for child in children:
-            child.kill()
-            child.wait()
+def _root_cause(errors: list[BaseException], failures: dict[int, Any]) -> BaseException:
+    """Once a rank has failed, the launcher interrupts the others."""
+    own = [e for e in errors if not isinstance(e, KeyboardInterrupt | RankLostError | KilledError)]
+    ended = sorted(failures.items(), key=lambda item: item[1].exitcode == -signal.SIGTERM)
+    killed = [
+        TransientError(
+            f"Rank {rank} was ended by {failure.signal_name()}. Run the same command again to go "
+            f"on. If memory ran out: {TRAINING_MEMORY}"
+        )
+        for rank, failure in ended
+        if failure.exitcode < 0
+    ]
+    stopped = sorted(errors, key=lambda e: isinstance(e, KeyboardInterrupt))
+    return [*own, *killed, *stopped, CapsightError("A rank failed. Its own message is above.")][0]
 
 
 def _be_a_rank(scratch: Path, parent: int) -> None:
+    claim_process()
     as_soon_as(lambda: os.getppid() != parent, lambda: os._exit(1))
     work, runtime = pickle.loads((scratch / "work").read_bytes())
-
-    def in_the_group() -> None:
-        interrupt_once()
-        with joined(runtime, (scratch / "group").as_uri()):
-            work(report)
-
-    if not attempt(in_the_group, scratch / f"{os.environ['RANK']}.json"):
+    interrupt_once()
+    as_soon_as((scratch / STOP_FILE).exists, lambda: os.kill(os.getpid(), signal.SIGTERM))
+    try:
+        run_rank(work, runtime, scratch / "group", report)
+    except BaseException as error:
+        if is_debugging() or not isinstance(error, CapsightError | KeyboardInterrupt):
+            traceback.print_exc()
         end_stray_workers()
         os._exit(1)  # Python's own exit would wait on the broken group.
 

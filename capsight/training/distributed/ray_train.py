@@ -6,22 +6,24 @@ They talk to this process through files, since all nodes share the workspace.
 import os
 import shutil
 import uuid
-from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from capsight.config.sections.runtime import RuntimeConfig
-from capsight.errors import MAY_PASS, CapsightError
-from capsight.ray_cluster import connected, enter_workspace, named_cluster
-from capsight.training.distributed.launcher import ON_LOOPBACK, Work, attempt, raise_the_cause
-from capsight.training.distributed.world import joined
-from capsight.utils.files import read_json
-from capsight.utils.interrupts import uninterrupted
+from capsight.errors import CapsightError, TransientError
+from capsight.ray_cluster import become_worker, connected, named_cluster
+from capsight.training.distributed.launcher import (
+    ON_LOOPBACK,
+    Work,
+    rank_errors,
+    run_rank,
+    until_done,
+)
 from capsight.utils.parallel import usable_cores
+from capsight.utils.process import scoped_environment
 from capsight.utils.terminal import report
 
-STOP_FILE = "stop"
 _LOG = "log.txt"
 
 
@@ -31,37 +33,31 @@ def run_on_ray(work: Work, runtime: RuntimeConfig, scratch: Path) -> None:
     scratch.mkdir(parents=True)
     (scratch / _LOG).touch()
     is_local, wanted = not named_cluster(runtime.ray), runtime.devices
-    if is_local:
-        os.environ.update(ON_LOOPBACK)
     cpus = max(usable_cores(), 1 if wanted == "all" else wanted)
     with (
+        scoped_environment(ON_LOOPBACK if is_local else {}),
         connected(runtime.ray, cpus) as ray,
-        uninterrupted() as signals,
         (scratch / _LOG).open() as log,
-        ThreadPoolExecutor(1) as thread,
     ):
         from ray.train import TrainingFailedError
 
-        loop = partial(_be_a_worker, work, runtime, os.getcwd(), scratch)
-        # In the main thread, Ray would take Ctrl-C for an order to abort.
-        fitting = thread.submit(_trainer(loop, runtime, ray.cluster_resources(), scratch).fit)
-        is_done = False
-        while not is_done:
-            is_done = bool(wait([fitting], timeout=0.2).done)
+        def show_log() -> None:
             for line in log.readlines():
                 report(line.rstrip("\n"))
-            if signals:
-                (scratch / STOP_FILE).touch()
+
+        loop = partial(_be_a_worker, work, runtime, scratch)
         try:
-            fitting.result()
+            until_done(
+                _trainer(loop, runtime, ray.cluster_resources(), scratch).fit, scratch, show_log
+            )
         except (TrainingFailedError, ray.exceptions.RayError) as error:
-            if not signals:
-                cause = str(error).strip().splitlines()[-1]
-                raise CapsightError(
-                    f"Ray gave up after {runtime.ray.restarts} restarts ({cause}). Run the same "
-                    f"command again to go on, or raise runtime.ray.restarts. {MAY_PASS}"
-                ) from error
-    raise_the_cause(scratch)
+            cause = str(error).strip().splitlines()[-1]
+            raise _final_error(scratch) or TransientError(
+                f"Ray gave up after {runtime.ray.restarts} restarts ({cause}). Run the same "
+                "command again to go on, or raise runtime.ray.restarts."
+            ) from error
+    if final := _final_error(scratch):
+        raise final
 
 
 def _trainer(loop: Any, runtime: RuntimeConfig, resources: dict[str, float], scratch: Path) -> Any:
@@ -93,12 +89,12 @@ def _trainer(loop: Any, runtime: RuntimeConfig, resources: dict[str, float], scr
     )
 
 
-def _be_a_worker(work: Work, runtime: RuntimeConfig, root: str, scratch: Path) -> None:
+def _be_a_worker(work: Work, runtime: RuntimeConfig, scratch: Path) -> None:
     from ray.train import get_context
     from ray.train.collective import broadcast_from_rank_zero
 
-    enter_workspace(root)
-    if any(_is_final(outcome) for outcome in scratch.glob("*.json")):
+    become_worker(scratch)
+    if _final_error(scratch):
         return
 
     def log(message: str) -> None:
@@ -113,20 +109,14 @@ def _be_a_worker(work: Work, runtime: RuntimeConfig, root: str, scratch: Path) -
         LOCAL_WORLD_SIZE=str(own.get_local_world_size()),
     )
 
-    def in_the_group() -> None:
-        with joined(runtime, meeting.as_uri()):
-            work(log)
-
-    outcome = scratch / f"{own.get_world_rank()}.json"
-    if not attempt(in_the_group, outcome) and not _is_final(outcome):
-        message = read_json(outcome)["message"]
-        outcome.unlink()
-        raise RuntimeError(message)
-
-
-def _is_final(outcome: Path) -> bool:
-    """A diverged loss, or a request to stop, is no reason to restart."""
     try:
-        return MAY_PASS not in read_json(outcome)["message"]
-    except CapsightError:
-        return False
+        run_rank(work, runtime, meeting, log)
+    except TransientError as error:
+        raise RuntimeError(str(error)) from error  # So that Ray restarts the ranks.
+    except (CapsightError, KeyboardInterrupt):
+        return
+
+
+def _final_error(scratch: Path) -> BaseException | None:
+    """A diverged loss, or a request to stop, is no reason to restart."""
+    return next((e for e in rank_errors(scratch) if not isinstance(e, TransientError)), None)

@@ -10,24 +10,32 @@ from capsight.data.masks import decoded, run_lengths
 from capsight.data.shards import Shards
 from capsight.data.transforms.preprocessing import Preprocessing, stack_pixels
 from capsight.models.detector import Regions
+from capsight.training.loading.batches import MicroBatch
 
 
 class RegionBatches:
-    def __init__(self, shards: Shards, config: TrainConfig, with_masks: bool) -> None:
+    def __init__(
+        self, shards: Shards, preprocessing: Preprocessing, config: TrainConfig, with_masks: bool
+    ) -> None:
+        self._preprocessing, self.epoch_size = preprocessing, len(shards)
         self._shards, self._config, self._with_masks = shards, config, with_masks
         self._epoch = -1
         self._order: NDArray[np.int64] = np.empty(0, np.int64)
         self._mirrored: NDArray[np.bool_] = np.empty(0, bool)
 
-    def __call__(self, step: int) -> list[tuple[list[Tensor], Regions, list[int]]]:
+    def __call__(self, step: int) -> list[MicroBatch]:
         size, most = self._config.batch_size, self._config.micro_batch_size
         examples = [self._example(step * size + place) for place in range(size)]
         micro_batches = (
             zip(*examples[start : start + most], strict=True) for start in range(0, size, most)
         )
         return [
-            (list(pixels), Regions(list(own)), list(rows)) for pixels, own, rows in micro_batches
+            MicroBatch(list(pixels), Regions(list(own)), list(rows))
+            for pixels, own, rows in micro_batches
         ]
+
+    def on_device(self, inputs: list[Tensor], device: torch.device) -> list[Tensor]:
+        return [self._preprocessing.normalize(pixels[None], device)[0] for pixels in inputs]
 
     def names(self, step: int) -> list[str]:
         return [self._shards.value(row, "key") for _, _, rows in self(step) for row in rows]
@@ -60,9 +68,3 @@ class RegionBatches:
         # Public annotations hold boxes with no area, which torchvision refuses.
         has_area = (boxes[:, 2:] - boxes[:, :2] >= 1).all(dim=1)
         return pixels, {name: values[has_area] for name, values in own.items()}, row
-
-
-def normalize_each(
-    preprocessing: Preprocessing, images: list[Tensor], device: torch.device
-) -> list[Tensor]:
-    return [preprocessing.normalize(pixels[None], device)[0] for pixels in images]

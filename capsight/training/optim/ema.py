@@ -1,12 +1,17 @@
-"""An exponential average of the weights, and of batch norm's statistics."""
+"""An exponential moving average (EMA) of the weights, and of batch norm's statistics."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from capsight.models.weights import distinct_weights
+
+
+def move_towards(tensors: Iterable[Tensor], targets: Iterable[Tensor], share: float) -> None:
+    """All in one kernel."""
+    get_ema_multi_avg_fn(1 - share)(list(tensors), list(targets), None)
 
 
 class EMA:
@@ -19,10 +24,11 @@ class EMA:
     def after_update(self, updates_done: int) -> None:
         # Short at first, or the random start would linger.
         decay = min(self._decay, updates_done / (updates_done + 9))
-        torch._foreach_lerp_(list(self.values.values()), list(self._live.values()), 1 - decay)
+        move_towards(self.values.values(), self._live.values(), 1 - decay)
 
     def apply(self) -> None:
-        torch._foreach_copy_(list(self._live.values()), list(self.values.values()))
+        for name, own in self._live.items():
+            own.copy_(self.values[name])
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -31,4 +37,5 @@ class EMA:
         try:
             yield
         finally:
-            torch._foreach_copy_(list(self._live.values()), own)
+            for live, before in zip(self._live.values(), own, strict=True):
+                live.copy_(before)

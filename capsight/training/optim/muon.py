@@ -43,7 +43,9 @@ def orthogonalized(matrix: Tensor) -> Tensor:
     return result
 
 
-class Muon(torch.optim.AdamW):
+class Muon(torch.optim.Optimizer):
+    """Not a kind of fused AdamW, so that the loss scaler itself skips a step that overflowed."""
+
     def __init__(
         self,
         groups: list[dict[str, Any]],
@@ -51,10 +53,9 @@ class Muon(torch.optim.AdamW):
         betas: tuple[float, float],
         dtype: torch.dtype = torch.float32,
     ) -> None:
-        super().__init__(groups, betas=betas, fused=True)
-        self._hidden, self._dtype = hidden, dtype
-        # So that the loss scaler itself skips a step that overflowed.
-        self._step_supports_amp_scaling = False
+        self._adamw = torch.optim.AdamW(groups, betas=betas, fused=True)
+        super().__init__(self._adamw.param_groups, {})
+        self.state, self._hidden, self._dtype = self._adamw.state, hidden, dtype
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -63,7 +64,7 @@ class Muon(torch.optim.AdamW):
                 if weight in self._hidden and weight.grad is not None:
                     self._update(weight, weight.grad, group["lr"], group["weight_decay"])
                     weight.grad = None
-        return super().step(closure)
+        return self._adamw.step(closure)
 
     def _update(self, weight: Tensor, gradient: Tensor, rate: float, decay: float) -> None:
         if not (state := self.state[weight]):

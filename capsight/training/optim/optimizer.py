@@ -13,7 +13,7 @@ from capsight.models.hardware import Hardware
 from capsight.models.weights import on_host
 from capsight.training.distributed.ddp import broadcast
 from capsight.training.distributed.world import SINGLE_PROCESS, World, gather
-from capsight.training.optim.ema import EMA
+from capsight.training.optim.ema import EMA, move_towards
 from capsight.training.optim.muon import Muon, hidden_weights
 from capsight.training.optim.schedules import rate_multiplier
 
@@ -24,13 +24,13 @@ _AVERAGE, _SCALER = "average", ("scale", "_growth_tracker")
 class Lookahead:
     def __init__(self, parameters: Mapping[str, Tensor], config: LookaheadConfig) -> None:
         self._config = config
-        self._fast = [parameter.detach() for parameter in parameters.values()]
+        self._fast = list(parameters.values())
         self.slow = {name: parameter.detach().clone() for name, parameter in parameters.items()}
 
     def after_update(self, updates_done: int) -> None:
         if updates_done % self._config.steps == 0 and self._fast:
-            torch._foreach_lerp_(list(self.slow.values()), self._fast, self._config.alpha)
-            torch._foreach_copy_(self._fast, list(self.slow.values()))
+            move_towards(self.slow.values(), self._fast, self._config.alpha)
+            move_towards(self._fast, self.slow.values(), 1)
 
 
 def _shared_out(parameters: Mapping[str, Tensor], ranks: int) -> list[dict[str, Tensor]]:
@@ -100,7 +100,7 @@ class Optimizer:
         self._by_muon = hidden_weights(network, config.muon_max_side) if is_muon else set()
         self._inner = _inner_optimizer(groups, config, self._by_muon, hardware.precision)
         decay = config.average_decay
-        self.average = EMA(network, decay) if decay else None
+        self.ema = EMA(network, decay) if decay else None
         self._scaler = torch.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
         if self._scaler.is_enabled() and config.name == "sgd" and config.momentum:
             # If the first update overflows, fused SGD leaves these uninitialised.
@@ -143,8 +143,8 @@ class Optimizer:
             self._lookahead.after_update(self.updates_done)
         for number, share in enumerate(self._shares) if self._zero_group.world_size > 1 else ():
             broadcast(number, list(share.values()))
-        if self.average:
-            self.average.after_update(self.updates_done)
+        if self.ema:
+            self.ema.after_update(self.updates_done)
         return norm
 
     def state(self, copy: bool = True) -> dict[str, Tensor]:
@@ -160,8 +160,8 @@ class Optimizer:
         state = {_UPDATES: torch.tensor(self.updates_done)}
         if scaler := self._scaler.state_dict():
             state |= {f"scaler/{key}": torch.tensor(scaler[key]) for key in _SCALER}
-        if self.average:
-            state |= on_host({f"{_AVERAGE}/{k}": v for k, v in self.average.values.items()}, copy)
+        if self.ema:
+            state |= on_host({f"{_AVERAGE}/{k}": v for k, v in self.ema.values.items()}, copy)
         for share in gather(on_host(own, copy), self._zero_group):
             state |= share
         return state
@@ -183,7 +183,7 @@ class Optimizer:
         if (scaler := self._scaler.state_dict()) and "scaler/scale" in state:
             stored_scaler = {key: state[f"scaler/{key}"].item() for key in _SCALER}
             self._scaler.load_state_dict(scaler | stored_scaler)
-        for name, value in self.average.values.items() if self.average else ():
+        for name, value in self.ema.values.items() if self.ema else ():
             value.copy_(state.get(f"{_AVERAGE}/{name}", value))
         for name, parameter in self._own.items():
             if self._lookahead:

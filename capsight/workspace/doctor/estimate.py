@@ -1,4 +1,4 @@
-"""A whole run's time, memory and disk space, from a trial of one pass."""
+"""A whole run's time, memory and disk space, from timing one micro-batch."""
 
 import math
 from functools import partial
@@ -13,6 +13,7 @@ from capsight.training.loading.data_loader import choose_workers
 from capsight.training.optim.schedules import total_steps
 from capsight.utils.parallel import WorkerDiedError, in_processes
 from capsight.workspace.doctor.timing import run_trial
+from capsight.workspace.paths import WorkspacePaths
 
 _BATCHES_AHEAD = 2
 
@@ -29,11 +30,13 @@ class Estimate(NamedTuple):
     disk_bytes: int
 
 
-def estimate(config: Config, hardware: Hardware, ranks: int) -> Estimate:
+def estimate(paths: WorkspacePaths, config: Config, hardware: Hardware, ranks: int) -> Estimate:
     train, on_gpus = config.train, hardware.device.type == "cuda"
     micro_batches, share = count_micro_batches(train, ranks), math.ceil(train.batch_size / ranks)
     try:
-        (trial,) = in_processes(partial(run_trial, config), [math.ceil(share / micro_batches)], 1)
+        (trial,) = in_processes(
+            partial(run_trial, paths, config), [math.ceil(share / micro_batches)], 1
+        )
     except WorkerDiedError as error:
         raise OutOfMemoryError(TRAINING_MEMORY) from error
     if isinstance(trial, CapsightError):

@@ -17,15 +17,17 @@ from capsight.config.sections.runtime import RayConfig
 from capsight.errors import CapsightError
 from capsight.models.hardware import Hardware, choose_hardware
 from capsight.ray_cluster import named_cluster
+from capsight.tracking.address import StoreAddress
 from capsight.training.checkpoints import newest_first, step_of
 from capsight.training.distributed.launcher import local_ranks
 from capsight.training.faults import TRAINING_MEMORY
 from capsight.utils.parallel import usable_cores
+from capsight.utils.secrets import without_credentials
 from capsight.utils.terminal import as_clock
 from capsight.workspace import checks
 from capsight.workspace.doctor.estimate import Estimate, estimate
 from capsight.workspace.dvc.locks import RWLOCK, has_stale_lock
-from capsight.workspace.environment import without_credentials
+from capsight.workspace.paths import WorkspacePaths
 from capsight.workspace.run_state import all_states
 from capsight.workspace.servers import is_listening
 
@@ -39,22 +41,26 @@ class Finding(NamedTuple):
     detail: str
 
 
-def examine(root: Path | None, config: Config) -> tuple[list[Finding], Estimate | None]:
+def examine(paths: WorkspacePaths | None, config: Config) -> tuple[list[Finding], Estimate | None]:
     """With no workspace there is no run to estimate."""
     findings, needs = [], None
     try:
         hardware = choose_hardware(config.runtime.device, config.train.precision)
         ranks = 1 if config.runtime.ray.enabled else local_ranks(config.runtime)
         findings += [_devices(hardware, ranks), _precision(hardware)]
-        if root:
-            checks.check_source(root, config)
-            checks.check_training_and_evaluation(root, config)
-            needs = estimate(config, hardware, ranks)
+        if paths:
+            checks.check_source(paths.root, config)
+            checks.check_training_and_evaluation(paths.root, config)
+            needs = estimate(paths, config, hardware, ranks)
             findings.append(_time(needs, config))
     except CapsightError as error:
         findings.append(Finding("run" if findings else "devices", "error", str(error)))
-    findings += [*_room(root or Path.cwd(), needs), *_servers(), *_ray(config.runtime.ray)]
-    return findings + (list(_leftovers(root)) if root else []), needs
+    findings += [
+        *_room(paths.root if paths else Path(), needs),
+        *_servers(paths),
+        *_ray(config.runtime.ray),
+    ]
+    return findings + (list(_leftovers(paths)) if paths else []), needs
 
 
 def _devices(hardware: Hardware, ranks: int) -> Finding:
@@ -112,8 +118,14 @@ def _room(folder: Path, needs: Estimate | None) -> Iterator[Finding]:
     yield against("disk", shutil.disk_usage(folder).free, needs and needs.disk_bytes, remedy)
 
 
-def _servers() -> Iterator[Finding]:
-    for name, variable in (("MLflow", "MLFLOW_TRACKING_URI"), ("Prefect", "PREFECT_API_URL")):
+def _servers(paths: WorkspacePaths | None) -> Iterator[Finding]:
+    variables = {"MLflow": "MLFLOW_TRACKING_URI", "Prefect": "PREFECT_API_URL"}
+    try:
+        StoreAddress(paths.home if paths else None).check(thoroughly=True)
+    except CapsightError as error:
+        del variables["MLflow"]
+        yield Finding("MLflow", "error", str(error))
+    for name, variable in variables.items():
         address = os.environ.get(variable, "")
         shown = without_credentials(address)
         if not address.startswith(("http://", "https://")):
@@ -146,14 +158,14 @@ def _ray(config: RayConfig) -> Iterator[Finding]:
             )
 
 
-def _leftovers(root: Path) -> Iterator[Finding]:
-    if has_stale_lock(root):
+def _leftovers(paths: WorkspacePaths) -> Iterator[Finding]:
+    if has_stale_lock(paths.root):
         remedy = "`capsight run` removes it; before `dvc repro`, delete it."
         yield Finding("DVC", "warning", f"a crash has left {RWLOCK}. {remedy}")
-    for state in all_states(root):
+    for state in all_states(paths):
         for checkpoint in newest_first(state.checkpoints)[:1]:
             size = sum(path.stat().st_size for path in state.folder.rglob("*") if path.is_file())
-            place = f"{state.folder.relative_to(root)} ({_size(size)})"
+            place = f"{state.folder.relative_to(paths.root)} ({_size(size)})"
             yield Finding("unfinished run", "ok", f"at step {step_of(checkpoint):,}, in {place}")
 
 

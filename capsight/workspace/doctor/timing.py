@@ -21,14 +21,15 @@ from capsight.data.shards import Shards, is_prepared
 from capsight.data.transforms.augmentation import Pixels, augment, finish
 from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle
-from capsight.models.hardware import choose_hardware
-from capsight.models.targets import Annotation, make_targets
+from capsight.models.hardware import choose_hardware, to_device
+from capsight.models.objectives.base import Annotation
 from capsight.models.weights import distinct_weights, on_host
+from capsight.plugins import OBJECTIVES
 from capsight.training.execution import executing
 from capsight.training.faults import TRAINING_MEMORY, explained_faults
 from capsight.training.optim.optimizer import Optimizer
-from capsight.training.trainer import training_step
-from capsight.workspace import paths as layout
+from capsight.training.step import training_step
+from capsight.workspace.paths import WorkspacePaths
 
 _SAMPLES, _SECONDS_OF_TIMING, _MOST_ROUNDS = 32, 2, 20
 _PIECES_PER_WORD, _USUAL_WORDS = 1.2, 11
@@ -53,16 +54,16 @@ class _Data(NamedTuple):
     images: int | None
 
 
-def run_trial(config: Config, pass_size: int) -> Trial | CapsightError:
+def run_trial(paths: WorkspacePaths, config: Config, pass_size: int) -> Trial | CapsightError:
     try:
         with explained_faults(TRAINING_MEMORY):
-            return _measure(config, pass_size)
+            return _measure(paths, config, pass_size)
     except CapsightError as error:
-        return CapsightError(str(error))
+        return CapsightError(str(error))  # Raised, it would arrive inside a traceback.
 
 
-def _measure(config: Config, pass_size: int) -> Trial:
-    data, random = _some_data(config), np.random.default_rng(0)
+def _measure(paths: WorkspacePaths, config: Config, pass_size: int) -> Trial:
+    data, random = _some_data(paths, config), np.random.default_rng(0)
     samples = list(islice(cycle(data.samples), pass_size))
     started = time.perf_counter()
     pixels = Pixels.of([augment(image, config.images, random) for image, _ in samples])
@@ -70,15 +71,15 @@ def _measure(config: Config, pass_size: int) -> Trial:
 
     hardware = choose_hardware(config.runtime.device, config.train.precision)
     device, outputs = hardware.device, config.vocabulary.pieces
-    bundle = Bundle.blank(config, data.classes if config.model.uses_labels else outputs)
+    bundle = Bundle.blank(
+        config, data.classes if OBJECTIVES.load(config.model.objective).uses_labels else outputs
+    )
     network = bundle.network.place(device).train()
     most = None if config.train.captions_per_image == "all" else config.train.captions_per_image
     texts = [captions[:most] or [""] for _, captions in samples]
-    notes = [Annotation(_tokens(text, config), [1], (0,)) for own in texts for text in own]
-    targets = make_targets(network.architecture, notes)
-    if len(notes) > pass_size:
-        targets = targets.sharing_images(list(map(len, texts)))
-    one_pass = (finish(bundle.preprocessing, pixels, device), targets.to(device))
+    notes = [[Annotation(_tokens(text, config), [1], (0,)) for text in own] for own in texts]
+    targets = to_device(network.objective.targets(notes), device)
+    one_pass = (finish(bundle.preprocessing, pixels, device), targets)
     optimizer = Optimizer(network, config.optimizer, sys.maxsize, hardware)
 
     def seconds_for(micro_batches: int) -> float:
@@ -86,7 +87,7 @@ def _measure(config: Config, pass_size: int) -> Trial:
             lambda: training_step(network, optimizer, [one_pass] * micro_batches, hardware)
         )
 
-    with executing(network.backbone, config.train, hardware):
+    with executing(network, config.train, hardware):
         training_step(network, optimizer, [one_pass], hardware)
         single = seconds_for(1)
         each = single if pass_size >= config.train.batch_size else seconds_for(2) - single
@@ -126,17 +127,17 @@ def _tokens(caption: str, config: Config) -> list[int]:
     return [START, *[len(SPECIAL_PIECES)] * count, END]
 
 
-def _some_data(config: Config) -> _Data:
-    if is_prepared(layout.PREPARED):
-        shards = Shards(layout.PREPARED, "train")
+def _some_data(paths: WorkspacePaths, config: Config) -> _Data:
+    if is_prepared(paths.prepared):
+        shards = Shards(paths.prepared, "train")
         rows = range(min(_SAMPLES, len(shards)))
         samples = [(shards.value(row, "image"), shards.value(row, "captions")) for row in rows]
         return _Data(samples, max(2, len(shards.classes)), len(shards))
     scenes = config.generate.get("scenes")
-    if scenes and Path(config.data.path).is_relative_to(layout.SCENES):
+    if scenes and Path(config.data.path).is_relative_to(WorkspacePaths.scenes):
         blank = encode_pixels(np.zeros((scenes.resolution, scenes.resolution, 3), np.uint8))
         return _Data([(blank, [])], 2, scenes.train_images)
-    source = open_source(config.data.path, config.data)
+    source = open_source(config.data.path, config.data, base=paths.root)
     records = (record for record in source.records() if isinstance(record, Sample))
     if not (samples := list(_readable(islice(records, _SAMPLES)))):
         raise CapsightError(f"{config.data.path}: no image was read. Run `capsight inspect` on it.")

@@ -3,20 +3,19 @@
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from pathlib import Path
 
-from capsight.config.documents import read_document
 from capsight.config.sections.data import DataConfig, is_url
 from capsight.data.io.locations import Location
 from capsight.data.samples import Record, Sample, Source
-from capsight.workspace import paths as layout
+from capsight.workspace.dvc.stage import Stage
+from capsight.workspace.paths import WorkspacePaths
 
 _PATH, _IMAGES = "${data.path}", "${data.images}"
 _SURVEY = f"""\
   survey:
     cmd: capsight stage survey
     always_changed: true  # DVC cannot hash every URL, so this asks the server each time.
-    outs: [{layout.SURVEY.as_posix()}]
+    outs: [{WorkspacePaths.survey.as_posix()}]
 
 """
 
@@ -26,18 +25,16 @@ def watching(pipeline: str, config: DataConfig) -> str:
     usual = f'deps: ["{_PATH}"]'
     if is_url(config.path) or is_url(config.images or ""):
         pipeline = pipeline.replace("  prepare:\n", f"{_SURVEY}  prepare:\n")
-        return pipeline.replace(usual, f"deps: [{layout.SURVEY.as_posix()}]")
+        return pipeline.replace(usual, f"deps: [{WorkspacePaths.survey.as_posix()}]")
     return pipeline.replace(usual, f'deps: ["{_PATH}", "{_IMAGES}"]') if config.images else pipeline
 
 
-def warning_of_unwatched(
-    source: Source, root: Path, config: DataConfig, report: Callable[[str], None]
-) -> Source:
+def warning_of_unwatched(source: Source, stage: Stage, report: Callable[[str], None]) -> Source:
     """The same source, which says so once if it reads a file that `prepare` does not depend on."""
-    listed = read_document(root / "dvc.yaml").get("stages", {}).get("prepare", {}).get("deps", [])
-    named: dict[str, list[str | None]] = {_PATH: [config.path], _IMAGES: [config.images]}
-    named[layout.SURVEY.as_posix()] = [config.path, config.images]
-    watched = tuple(_full(Location.of(p)) for dep in listed for p in named.get(dep, [dep]) if p)
+    data, places = stage.config.data, stage.listed("deps")
+    if WorkspacePaths.survey.as_posix() in places:
+        places += [data.path, data.images or data.path]
+    watched = tuple(_full(Location.of(place, stage.paths.root)) for place in places)
     has_warned = False
 
     def look_at(file: Location) -> None:
@@ -61,4 +58,4 @@ def warning_of_unwatched(
 
 
 def _full(place: Location) -> str:
-    return f"{place}/" if place.fs else os.path.abspath(place.path) + os.sep
+    return f"{place}/" if place.fs else os.path.abspath(place.on_disk) + os.sep

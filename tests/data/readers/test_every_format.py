@@ -83,27 +83,48 @@ def test_a_url_that_cannot_be_read_is_explained(tmp_path):
         ("utf-16", "\r\n"),
         ("utf-16-be", "\n"),
         ("utf-32", "\n"),
-        ("cp1252", "\r"),
+        ("utf-8", "\r"),
     ],
 )
 def test_however_the_text_was_saved(tmp_path, monkeypatch, name, encoding, newline):
     # Characters and line endings then straddle the pieces in which a file is read.
-    monkeypatch.setattr(locations, "_PIECE", 9)
+    monkeypatch.setattr(locations, "_PIECE", 36)
     monkeypatch.setattr(json_files, "LARGEST_READ_WHOLE", 30)
     path = CAPTIONED[name](tmp_path)
     path.write_text(path.read_text("utf-8"), encoding=encoding, newline=newline)
     assert captions_by_image(path) == CAPTIONS
 
 
+@pytest.mark.parametrize("name", ["coco", "karpathy", "flickr", "csv", "jsonl"])
+def test_windows_1252_is_read_in_every_format(tmp_path, name):
+    path = CAPTIONED[name](tmp_path)
+    path.write_text(path.read_text("utf-8"), encoding="cp1252", newline="\r")
+    assert captions_by_image(path) == CAPTIONS
+
+
 @pytest.mark.parametrize(
-    ("encoding", "text"), [("cp1251", "собака на пляже"), ("shift_jis", "ボールを追いかける犬")]
+    ("encoding", "text"),
+    [
+        ("cp1251", "кот"),
+        ("cp1251", "собака на пляже"),
+        ("cp1250", "mały kot śpi"),
+        ("cp1254", "küçük köpek koşuyor"),
+        ("cp1252", "ein Hund läuft über die Straße"),
+        ("shift_jis", "ボールを追いかける犬"),
+    ],
 )
-def test_another_code_page_must_be_named(tmp_path, encoding, text):
+def test_a_code_page_is_detected_and_said_and_can_be_overruled(
+    tmp_path, monkeypatch, capsys, encoding, text
+):
+    monkeypatch.setattr("capsight.utils.charsets._reported", set())
     write_image(tmp_path / "a.png")
     (tmp_path / "data.csv").write_text(f"image,text\na.png,{text}\n", encoding=encoding)
-    with pytest.raises(CapsightError, match=r"data\.csv.*UTF-8"):
-        inspected(tmp_path / "data.csv")
-    assert captions_by_image(tmp_path / "data.csv", encoding=encoding) == {"a.png": [text]}
+    assert captions_by_image(tmp_path / "data.csv") == {"a.png": [text]}
+    assert capsys.readouterr().err.count("data.csv is not Unicode") == 1
+    as_named = text.encode(encoding).decode("cp437")
+    assert captions_by_image(tmp_path / "data.csv", encoding="cp437") == {"a.png": [as_named]}
+    with pytest.raises(CapsightError, match=r"data\.csv, line 2: not valid utf-8.*--encoding"):
+        inspected(tmp_path / "data.csv", encoding="utf-8")
 
 
 def test_a_wrong_path_is_explained(tmp_path):

@@ -9,7 +9,7 @@ from capsight.data.io.columns import as_captions
 from capsight.data.io.json_files import JsonFile
 from capsight.data.io.locations import Location
 from capsight.data.readers.coco_layout import AnnotatedImages, json_files
-from capsight.data.readers.request import Request, one_dataset, split_named
+from capsight.data.readers.request import Reader, Request, one_dataset, split_named
 from capsight.data.samples import Problem, Record, Source
 
 
@@ -37,3 +37,6 @@ def read(request: Request) -> Source:
                 yield sample._replace(captions=tuple(as_captions([n["caption"] for n in notes])))
 
     return Source("coco", records, request.splits(), request.files)
+
+
+READER = Reader(read)

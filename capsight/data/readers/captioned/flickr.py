@@ -8,7 +8,7 @@ from capsight.data.io.delimited import split_rows
 from capsight.data.io.groups import Groups
 from capsight.data.io.lines import numbered_lines
 from capsight.data.io.locations import Location
-from capsight.data.readers.request import Request, joined
+from capsight.data.readers.request import Reader, Request, joined
 from capsight.data.samples import Problem, Record, Sample, Source, Split
 from capsight.errors import CapsightError
 from capsight.utils.limits import MAX_CAPTION_CHARACTERS
@@ -106,3 +106,6 @@ def _listed(file: Location, split: Split, encoding: str | None) -> Iterator[tupl
         yield row.cells[0], (f"{file}, line {row.line}", split, "")
     if is_empty:
         raise CapsightError(f"{file}: this list is empty. Fill it, or remove the file.")
+
+
+READER = Reader(read)

@@ -7,7 +7,7 @@ from typing_extensions import TypedDict
 
 from capsight.data.io.columns import as_captions
 from capsight.data.io.json_files import JsonFile
-from capsight.data.readers.request import ByImage, Request, split_in_cell
+from capsight.data.readers.request import ByImage, Reader, Request, split_in_cell
 from capsight.data.samples import Sample, Source
 
 
@@ -33,3 +33,6 @@ def read(request: Request) -> Source:
 
     images = ByImage(rows())
     return Source("karpathy", images, images.splits, request.files)
+
+
+READER = Reader(read)

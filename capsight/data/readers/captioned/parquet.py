@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from capsight.data.io import columns
 from capsight.data.io.locations import Location
-from capsight.data.readers.request import ByImage, Request, joined, split_in_cell
+from capsight.data.readers.request import ByImage, Reader, Request, joined, split_in_cell
 from capsight.data.samples import Problem, Record, Sample, Source, content_digest
 from capsight.errors import CapsightError
 
@@ -120,3 +120,6 @@ def _class_label(schema: pa.Schema) -> tuple[str, list[str]]:
         return labels[0], [str(name) for name in features[labels[0]]["names"]]
     except (LookupError, TypeError, ValueError):
         return "", []
+
+
+READER = Reader(read)

@@ -7,7 +7,7 @@ from itertools import islice
 from capsight.data.images import has_image_suffix, may_be_image
 from capsight.data.io.locations import Location
 from capsight.data.readers.captioned.caption_files import TEXT_SUFFIXES, text_of
-from capsight.data.readers.request import SPLIT_WORDS, Request
+from capsight.data.readers.request import SPLIT_WORDS, Reader, Request
 from capsight.data.samples import Problem, Record, Sample, Source, Split
 from capsight.errors import CapsightError
 
@@ -66,3 +66,6 @@ def _sample(request: Request, key: str, image: Location, text: str | None, split
     except CapsightError as error:
         return Problem(str(file), str(error).removeprefix(str(file)).lstrip(":, "))
     return Sample(key, image, str(file), split, tuple(filter(str.strip, lines)))
+
+
+READER = Reader(read)

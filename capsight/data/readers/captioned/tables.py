@@ -11,7 +11,7 @@ from capsight.data.io.delimited import Table
 from capsight.data.io.json_files import JsonFile, parse_record
 from capsight.data.io.lines import numbered_lines
 from capsight.data.io.locations import Location
-from capsight.data.readers.request import ByImage, Request, split_in_cell
+from capsight.data.readers.request import ByImage, Reader, Request, split_in_cell
 from capsight.data.samples import Problem, Record, Sample, Source
 from capsight.errors import CapsightError
 from capsight.utils.charsets import decode
@@ -117,3 +117,6 @@ def is_a_list(file: Location, config: SourceConfig) -> bool:
 
 def _object(origin: str, item: Any) -> tuple[str, Mapping[str, Any]] | Problem:
     return (origin, item) if isinstance(item, dict) else Problem(origin, "it is not a JSON object")
+
+
+CSV_READER, JSONL_READER = Reader(read_csv), Reader(read_jsonl)

@@ -8,7 +8,7 @@ from capsight.data.images import has_image_suffix
 from capsight.data.io.locations import Location
 from capsight.data.io.tars import tar_files
 from capsight.data.readers.captioned.caption_files import TEXT_SUFFIXES, captions_in_json, text_of
-from capsight.data.readers.request import Request
+from capsight.data.readers.request import Reader, Request
 from capsight.data.samples import Problem, Record, Sample, Source, Split
 from capsight.errors import CapsightError
 
@@ -58,3 +58,6 @@ def _sample(
     except CapsightError as error:
         return Problem(origin, str(error).removeprefix(origin).lstrip(":, "))
     return Sample(f"{key}.{suffix}", image, origin, split, tuple(captions))
+
+
+READER = Reader(read)

@@ -8,7 +8,7 @@ import numpy as np
 from capsight.data.images import encode_pixels
 from capsight.data.io.lines import numbered_lines
 from capsight.data.io.locations import read_up_to
-from capsight.data.readers.request import Request
+from capsight.data.readers.request import Reader, Request
 from capsight.data.samples import Problem, Record, Sample, Source
 
 NAMES = ("data_batch_*.bin", "test_batch.bin")
@@ -45,3 +45,6 @@ def read(request: Request) -> Source:
     return Source(
         "cifar10", records, request.splits(), files, "classes", classes, holds_images=True
     )
+
+
+READER = Reader(read)

@@ -6,7 +6,7 @@ from itertools import islice
 from capsight.data.images import has_image_suffix, may_be_image
 from capsight.data.io.locations import Location
 from capsight.data.io.tars import tar_files
-from capsight.data.readers.request import SPLIT_WORDS, Request
+from capsight.data.readers.request import SPLIT_WORDS, Reader, Request
 from capsight.data.samples import Problem, Record, Sample, Source, Split
 from capsight.errors import CapsightError
 
@@ -86,3 +86,6 @@ def _places(
         folder: (request.split_of(folder[0]) if is_archive else "train", names[depth])
         for folder, names in parts.items()
     }
+
+
+READER = Reader(read)

@@ -1,6 +1,7 @@
 """COCO and LVIS instances, and iNaturalist's labels, which are instances without boxes."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Annotated, Any, NotRequired
 
 from pydantic import Field, FiniteFloat
@@ -8,7 +9,7 @@ from typing_extensions import TypedDict
 
 from capsight.data.io.json_files import JsonFile
 from capsight.data.readers.coco_layout import AnnotatedImages, CocoImage
-from capsight.data.readers.request import Request
+from capsight.data.readers.request import Reader, Request
 from capsight.data.samples import Instance, Objects, Problem, Record, Source
 from capsight.errors import CapsightError
 
@@ -93,3 +94,8 @@ def _objects(image: CocoImage, notes: list[_Instance], places: Mapping[str, int]
             )
         )
     return objects
+
+
+COCO_READER = Reader(partial(read, format="coco_instances"))
+LVIS_READER = Reader(partial(read, format="lvis"))
+INATURALIST_READER = Reader(partial(read, format="inaturalist"))

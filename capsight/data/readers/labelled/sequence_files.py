@@ -7,7 +7,7 @@ import numpy as np
 from capsight.data.images import encode_pixels
 from capsight.data.io.hadoop import is_sequence_file, sequence_records
 from capsight.data.io.locations import Location
-from capsight.data.readers.request import Request, with_split_folders
+from capsight.data.readers.request import Reader, Request, with_split_folders
 from capsight.data.samples import Problem, Record, Sample, Source
 from capsight.utils.limits import MAX_CLASSES
 
@@ -45,3 +45,6 @@ def read(request: Request) -> Source:
 
     files, splits = request.files, request.splits()
     return Source("sequence_files", records, splits, files, "classes", classes, holds_images=True)
+
+
+READER = Reader(read)

@@ -10,7 +10,7 @@ from capsight.data.io.image_finder import ImageFinder
 from capsight.data.io.lines import numbered_lines
 from capsight.data.io.locations import Location, UnreadableFileError
 from capsight.data.readers.captioned.caption_files import text_of
-from capsight.data.readers.request import Request
+from capsight.data.readers.request import Reader, Request
 from capsight.data.samples import SPLITS, Instance, Objects, Problem, Record, Sample, Source, Split
 from capsight.errors import CapsightError
 from capsight.utils.limits import MAX_NESTING, TOO_DEEP
@@ -43,7 +43,8 @@ def read(request: Request) -> Source:
                 yield key, (split, annotation)
 
     entries, classes = Groups(parsed()), sorted(names)
-    images = Location.of(request.config.images) if request.config.images else root / "JPEGImages"
+    apart = request.config.images
+    images = Location.of(apart, root.base) if apart else root / "JPEGImages"
     finder = ImageFinder(images, [images])
 
     def records() -> Iterator[Record]:
@@ -109,3 +110,6 @@ def _number(element: ElementTree.Element, path: str, default: str = "") -> float
     if not text or not math.isfinite(number := float(text)):
         raise ValueError(f"{path} is not a number")
     return number
+
+
+READER = Reader(read)

@@ -1,0 +1,1 @@
+"""Each thing that a user can do, once. The commands and the flows call these."""

@@ -1,0 +1,133 @@
+"""Works out a new workspace's params.yaml."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from capsight.api.source_settings import absolute, as_parameter, fitting_vocabulary, read_data
+from capsight.config.documents import flatten
+from capsight.config.loading import config_from_presets, file_overrides, preset_overrides, resolve
+from capsight.config.schema import Config, Pinned
+from capsight.config.sections.data import SourceConfig
+from capsight.config.sections.tasks import CaptionsTask, ProbeTask
+from capsight.data.readers import open_source
+from capsight.data.samples import Source
+from capsight.errors import CapsightError
+from capsight.tracking.address import StoreAddress, is_registry_address
+from capsight.utils.files import file_digest, folder_digest
+from capsight.utils.terminal import Report
+from capsight.workspace.checks import PRESETS_FOR, check_apart, check_objective
+from capsight.workspace.scaffold import create_workspace
+
+
+def create(
+    folder: str,
+    presets: list[str],
+    given: Mapping[str, Any],
+    report: Report,
+    data: str | None,
+    probe: str | None,
+    config_file: str | None,
+    start_from: str | None,
+) -> Path:
+    """From the lowest rank: presets, the config file, what the data implies, `given`."""
+    root, given, source = absolute(folder), flatten(given), None
+    is_chosen = bool(presets or config_file)
+    presets = presets or ([] if is_chosen or data else ["scenes"])
+    implied = file_overrides(Path(config_file)) if config_file else {}
+    if data:
+        implied |= {"generate": {}, "data.path": data}
+        own = {key: value for key, value in given.items() if key.startswith("data.")}
+        source, places = read_data(config_from_presets(presets, implied, own).data, root)
+        report(f"Found {source.kind} in the format {source.format}.")
+        given |= places
+        presets = presets if is_chosen else PRESETS_FOR[source.kind]
+    if start_from:
+        new_head = given.get("start_from.backbone_only") is True
+        implied |= _starting_from(start_from, root, new_head, source)
+        # An objective that was asked for by its preset outranks the bundle's.
+        for preset in presets:
+            if objective := preset_overrides(preset).get("model.objective"):
+                given = {"model.objective": objective} | given
+    if probe:
+        check_apart(root, "--probe", absolute(probe))
+        open_source(str(absolute(probe)), SourceConfig(), labelled=True)
+        implied["evaluate.probe"] = ProbeTask(data=as_parameter(absolute(probe), root)).model_dump()
+    is_for_any_data = not config_file and bool({"small", "fast"} & set(presets))
+    if source and source.kind == "captions" and is_for_any_data:
+        wanted = config_from_presets(presets, implied, given)
+        implied["vocabulary.pieces"] = fitting_vocabulary(source, wanted)
+    config = _with_pinned_tokenizer(config_from_presets(presets, implied, given), root, report)
+    if source or "model.objective" in given:
+        check_objective(config, source.kind if source else None)
+    if data or probe:
+        config = resolve(config, _other_probes(config, root, probe, data, given), source="--set")
+
+    is_committed = create_workspace(root, config)
+    report(f"Made a workspace in {root}.")
+    if all(isinstance(task, CaptionsTask) for task in config.evaluate.values()):
+        report("It has no linear probe: that needs labelled images, given with --probe.")
+    if not is_committed:
+        report("It lies in a git repository of yours, where nothing was committed.")
+    return root
+
+
+def _starting_from(model: str, root: Path, new_head: bool, source: Source | None) -> dict[str, Any]:
+    """The model's shape, and its place and digest."""
+    from capsight.inference.bundle import Bundle
+    from capsight.tracking.model_uri import bundle_folder
+
+    if is_registry_address(model) and not os.environ.get("MLFLOW_TRACKING_URI"):
+        raise CapsightError(
+            f"{model} is in a workspace's own registry, which a new workspace cannot see. "
+            "Give its bundle folder, or set MLFLOW_TRACKING_URI to a store that both use."
+        )
+    with bundle_folder(model, StoreAddress(None)) as folder:
+        bundle, digest = Bundle.load(folder), folder_digest(folder)
+    architecture = bundle.network.architecture
+    is_classifier = bundle.network.objective.classifies
+    if source and source.kind != "captions":
+        head_fits = is_classifier and bundle.classes == tuple(source.classes)
+    else:
+        head_fits = bundle.tokenizer is not None
+    backbone_only = new_head or not head_fits
+    path = str(model) if is_registry_address(model) else as_parameter(absolute(model), root)
+    shape = architecture.model.model_dump(mode="json")
+    head = {} if backbone_only else {"model": shape, "tokenize.max_length": architecture.max_length}
+    return head | {
+        "start_from": {"path": path, "sha256": digest, "backbone_only": backbone_only},
+        "model.backbone": shape["backbone"] | {"pretrained": False, "frozen": False},
+        "images.resolution": architecture.image_size,
+    }
+
+
+def _with_pinned_tokenizer(config: Config, root: Path, report: Report) -> Config:
+    reuse = config.vocabulary.reuse
+    if reuse is None or reuse.sha256:
+        return config
+    path = absolute(reuse.path)
+    pinned = None
+    if path.exists():
+        pinned = Pinned(path=as_parameter(path, root), sha256=file_digest(path))
+    else:
+        report(f"There is no tokenizer at {reuse.path}, so one will be trained.")
+    vocabulary = config.vocabulary.model_copy(update={"reuse": pinned})
+    return config.model_copy(update={"vocabulary": vocabulary})
+
+
+def _other_probes(
+    config: Config, root: Path, probe: str | None, data: str | None, given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A preset's probe gives way to --probe, or takes its namesake beside --data, or is dropped."""
+    changes: dict[str, Any] = {}
+    for name, task in config.evaluate.items():
+        if not isinstance(task, ProbeTask) or (probe and name == "probe"):
+            continue
+        beside = [absolute(data).parent / Path(task.data).name] if data else []
+        found = next((place for place in (root / task.data, *beside) if place.exists()), None)
+        if found and (not probe or f"evaluate.{name}.data" in given):
+            changes[f"evaluate.{name}.data"] = as_parameter(found, root)
+        elif f"evaluate.{name}.data" not in given:
+            changes[f"evaluate.{name}"] = None
+    return changes

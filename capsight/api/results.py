@@ -1,0 +1,128 @@
+"""What the API gives. `as_json` is what the command of the same name prints with --json."""
+
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any, Self
+
+Scores = dict[str, dict[str, float]]
+"""By task, then by metric."""
+
+
+class ModelAddress(str):
+    """A registry address that knows its workspace, so that it opens from any folder."""
+
+    home: Path | None = None
+
+    @classmethod
+    def of(cls, address: str, home: Path | None) -> Self:
+        own = cls(address)
+        own.home = home
+        return own
+
+
+@dataclass(frozen=True)
+class Result:
+    def as_json(self) -> dict[str, Any]:
+        shown = {own.name for own in fields(self) if own.repr}
+        return {key: value for key, value in asdict(self).items() if key in shown}
+
+
+@dataclass(frozen=True)
+class RunResult(Result):
+    model: str
+    """This very version, whatever becomes the candidate later."""
+    version: int
+    run_id: str
+    experiment_id: str
+    store: str
+    pretrain: dict[str, float]
+    evaluate: Scores
+    table: str = field(repr=False)
+
+    @property
+    def name(self) -> str:
+        """Of the registered model."""
+        return self.model.split("/")[1]
+
+    def as_json(self) -> dict[str, Any]:
+        return super().as_json() | {"model": f"models:/{self.name}@candidate"}
+
+
+class Evaluation(dict[str, Scores]):
+    """Scores by model."""
+
+    table = ""
+
+
+@dataclass(frozen=True)
+class SweepResult(Result):
+    name: str
+    run_id: str
+    experiment_id: str
+    metric: str
+    best: str | None
+    trials: list[dict[str, Any]]
+    """Each with its `name` and `setting`, and its `version` and `value` or else its `error`."""
+    table: str = field(repr=False)
+
+    @property
+    def failed(self) -> list[dict[str, Any]]:
+        return [trial for trial in self.trials if "error" in trial]
+
+
+@dataclass(frozen=True)
+class Comparison(Result):
+    runs: list[dict[str, Any]]
+    parameters: dict[str, list[str]]
+    """Those that differ."""
+    warnings: list[str]
+    table: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Rollback(Result):
+    model: str
+    previous: str | None
+    decision: str
+
+
+@dataclass(frozen=True)
+class Promotion(Rollback):
+    run_id: str | None
+    experiment_id: str | None
+    gates: list[dict[str, Any]]
+    """Each with its `gate`, whether it `passed`, and its `finding`."""
+
+    @property
+    def refused(self) -> bool:
+        return self.decision.endswith("refused")
+
+
+@dataclass(frozen=True)
+class Lineage(Result):
+    model: str
+    run_id: str
+    bundle_sha256: str
+    step: int
+    repository: str | None
+    commit: str | None
+    uncommitted: str | None
+    patch: str | None
+    hardware: str | None
+    parameters: dict[str, str]
+    data: dict[str, str]
+    packages: dict[str, str]
+    audit: list[dict[str, Any]]
+    commands: list[str]
+    """They rebuild it."""
+
+
+@dataclass(frozen=True)
+class Diagnosis(Result):
+    checks: list[dict[str, str]]
+    """Each with its `name`, `status` and `detail`."""
+    estimate: dict[str, Any] | None
+
+    @property
+    def failed(self) -> list[str]:
+        return [check["name"] for check in self.checks if check["status"] == "error"]

@@ -1,0 +1,152 @@
+"""What can be done with models and a registry, in a workspace or outside one.
+
+Imports lie inside the methods: each waits only for the libraries that it uses, and MLflow is first
+imported under `library_call`, which turns its telemetry off.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from capsight.api.results import Comparison, Diagnosis, Evaluation, Lineage, ModelAddress, Rollback
+from capsight.tracking.address import StoreAddress
+from capsight.utils.process import library_call
+from capsight.utils.terminal import Report, report
+from capsight.workspace.paths import WorkspacePaths
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+    from capsight.config.schema import Config
+    from capsight.inference.bundle import Bundle
+    from capsight.inference.model import Model
+
+PathLike = str | os.PathLike[str]
+Overrides = Mapping[str, Any]
+"""Values by their key in params.yaml, dotted or nested."""
+
+
+class Session:
+    def __init__(self, paths: WorkspacePaths | None, report: Report = report) -> None:
+        self._paths, self._report = paths, report
+
+    @staticmethod
+    def here() -> Session:
+        """In the workspace around the current folder, if there is one."""
+        return Session(WorkspacePaths.around(Path()))
+
+    def _store(self, model: object = None) -> StoreAddress:
+        own = model.home if isinstance(model, ModelAddress) else None
+        return StoreAddress(own or (self._paths.home if self._paths else None))
+
+    def _client(self, model: object = None) -> AbstractContextManager[MlflowClient]:
+        from capsight.tracking.store import open_store
+
+        return open_store(self._store(model))
+
+    def _address(self, address: str) -> str:
+        return ModelAddress.of(address, self._store().home)
+
+    def _config(self, overrides: Overrides | None = None) -> Config:
+        from capsight.workspace.overrides import current_config
+
+        return current_config(self._paths or WorkspacePaths.find(Path()), overrides)
+
+    @library_call()
+    def open_bundle(self, model: PathLike) -> Bundle:
+        from capsight.tracking.model_uri import open_bundle
+
+        return open_bundle(os.fspath(model), self._store(model))
+
+    @library_call()
+    def load(self, model: PathLike, *, device: str = "auto") -> Model:
+        """Open a registry address, a bundle folder, or a version's folder from MLflow."""
+        from capsight.inference.model import Model
+
+        return Model(self.open_bundle(model), device)
+
+    @library_call()
+    def evaluate(
+        self,
+        *models: PathLike,
+        tasks: Sequence[str] = (),
+        overrides: Overrides | None = None,
+        untrained: bool = False,
+        out: PathLike | None = None,
+        tasks_file: PathLike | None = None,
+        cache: PathLike | None = None,
+    ) -> Evaluation:
+        """Score models, by default the candidate, on all tasks or on those named."""
+        from capsight.api.evaluation import evaluate, task_settings
+
+        config, context = task_settings(
+            self._paths, tasks_file, overrides or {}, cache, self._report
+        )
+        names = [tasks] if isinstance(tasks, str) else tasks
+        models = models or (f"models:/{config.registry.name}@candidate",)
+        bundles = {os.fspath(model): self.open_bundle(model) for model in models}
+        if untrained:
+            bundles = {"untrained": next(iter(bundles.values())).as_untrained()} | bundles
+        return evaluate(bundles, config.evaluate, names, context, Path(out) if out else None)
+
+    @library_call()
+    def compare(
+        self, *runs: str, sweep: str | None = None, out: PathLike | None = None
+    ) -> Comparison:
+        """Addresses or run ids, or a sweep's trials; by default the newest six. `out` is a page."""
+        from capsight.release import comparison
+        from capsight.tracking.sweeps import trial_runs
+
+        with self._client() as client:
+            found = trial_runs(client, sweep) if sweep else []
+            found += comparison.find_runs(client, runs) if runs or not sweep else []
+            compared = comparison.Comparison(found)
+            if out:
+                from capsight.release.comparison_page import write_comparison
+
+                write_comparison(client, compared, Path(out))
+        return Comparison(**compared.as_json(), table=compared.as_text())
+
+    @library_call()
+    def rollback(self, name: str | None = None, *, reason: str | None = None) -> Rollback:
+        """Make the champion before this one the champion again."""
+        from capsight.release.promotion import rollback
+
+        name = name or self._config().registry.name
+        with self._client() as client:
+            outcome = rollback(client, name, reason)
+        return Rollback(self._address(outcome.pop("model")), **outcome)
+
+    @library_call()
+    def lineage(self, model: str, *, out: PathLike | None = None) -> Lineage:
+        """What a version was made from. `out` gets its params.yaml, patch and packages."""
+        from capsight.release.lineage import lineage
+        from capsight.utils.files import write_atomically
+
+        with self._client(model) as client:
+            facts, files = lineage(client, model)
+        if out:
+            for name, text in files.items():
+                write_atomically(Path(out) / name, text.encode())
+        return Lineage(**facts)
+
+    @library_call()
+    def doctor(self, overrides: Overrides | None = None) -> Diagnosis:
+        """Check this machine, and estimate a run before it starts."""
+        from capsight.config.loading import config_from_presets
+        from capsight.utils.secrets import without_secrets
+        from capsight.workspace.doctor.findings import examine
+
+        if self._paths:
+            config = self._config(overrides)
+            self._report("Timing a few steps...")
+        else:
+            config = config_from_presets([], overrides or {})
+            self._report("This is no workspace, so only the machine is checked.")
+        findings, needs = examine(self._paths, config)
+        checks = [own._asdict() | {"detail": without_secrets(own.detail)} for own in findings]
+        return Diagnosis(checks, needs and needs._asdict())

@@ -1,0 +1,56 @@
+"""What making a workspace learns from its data."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from capsight.config.schema import Config
+from capsight.config.sections.data import DataConfig, is_url
+from capsight.data.prepare.source_paths import hashable
+from capsight.data.prepare.splits import first_captions, with_splits
+from capsight.data.readers import open_source
+from capsight.data.samples import Source
+from capsight.data.text.sentence_piece import largest_tokenizer
+from capsight.plugins import READERS
+from capsight.workspace.checks import check_apart
+
+
+def absolute(path: str) -> Path:
+    """Without following links: a link in the workspace is the path that its user means."""
+    return Path(os.path.abspath(os.path.expanduser(path)))
+
+
+def as_parameter(path: Path, root: Path) -> str:
+    return (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()
+
+
+def read_data(config: DataConfig, root: Path) -> tuple[Source, dict[str, Any]]:
+    """The source, and the values of params.yaml that place it."""
+    given = {"path": config.path, "images": config.images}
+    local = {
+        key: str(absolute(place)) for key, place in given.items() if place and not is_url(place)
+    }
+    config = config.model_copy(update=local)
+    if "path" in local:
+        check_apart(root, "--data", Path(config.path))
+    source = open_source(config.path, config)
+    path, config = hashable(config.path, config, source)
+    places: dict[str, Any] = {"data.files": config.files}
+    if source.format in READERS.installed:
+        places["data.format"] = source.format  # So that its settings are written out.
+    for key, place in {"path": path, "images": config.images}.items():
+        if place and not is_url(place):
+            check_apart(root, f"The data's {key.replace('path', 'folder')}", absolute(place))
+            place = as_parameter(absolute(place), root)
+        places[f"data.{key}"] = place
+    return with_splits(source, config.validation_share), places
+
+
+def fitting_vocabulary(source: Source, config: Config) -> int:
+    """The preset's size, unless the captions cannot fill it or have more characters."""
+    captions, are_all = first_captions(source)
+    if not captions:
+        return config.vocabulary.pieces
+    pieces = len(largest_tokenizer(captions, config.vocabulary))
+    # Characters that are still to come need room too.
+    return pieces * 2 if pieces > config.vocabulary.pieces and not are_all else pieces

@@ -1,0 +1,83 @@
+"""`capsight caption`, `embed`, `evaluate`, `import` and `export`."""
+
+import io
+import json
+from argparse import Namespace
+from pathlib import Path
+
+import numpy as np
+
+from capsight.api.models import caption_files, import_weights
+from capsight.api.session import Session
+from capsight.cli.output import show
+from capsight.config.documents import parse_assignments
+from capsight.data.images import image_paths
+from capsight.inference.convert.exporters import export
+from capsight.utils.files import write_atomically
+
+
+def _path(given: str | None) -> Path | None:
+    return Path(given) if given else None
+
+
+def run_caption(arguments: Namespace) -> None:
+    paths, bundle = image_paths(arguments.images), Session.here().open_bundle(arguments.model)
+    names = ("beam_size", "nucleus_size", "seed", "prompt", "max_steps")
+    options = {name: getattr(arguments, name) for name in names}
+    results = caption_files(bundle, paths, arguments.device, _path(arguments.attention), **options)
+    if arguments.json:
+        print(json.dumps(list(results), indent=2))
+    for result in results:
+        print(f"{result['image']}\t{result['caption']}", flush=True)
+
+
+def run_embed(arguments: Namespace) -> None:
+    paths, encoded = image_paths(arguments.images), io.BytesIO()
+    features = Session.here().load(arguments.model, device=arguments.device).embed(paths)
+    np.save(encoded, features)
+    write_atomically(Path(arguments.out), encoded.getvalue())
+    result = {"out": arguments.out, "shape": features.shape, "images": list(map(str, paths))}
+    show(
+        arguments,
+        result,
+        "Wrote {} rows of {} features to {}.".format(*features.shape, arguments.out),
+    )
+
+
+def run_evaluate(arguments: Namespace) -> None:
+    results = Session.here().evaluate(
+        *arguments.models,
+        tasks=arguments.task,
+        overrides=parse_assignments(arguments.set),
+        untrained=arguments.untrained,
+        out=arguments.out,
+        tasks_file=arguments.tasks,
+        cache=arguments.cache,
+    )
+    show(arguments, results, results.table)
+
+
+def run_import(arguments: Namespace) -> None:
+    checkpoint, out, overrides = (
+        Path(arguments.checkpoint),
+        Path(arguments.out),
+        parse_assignments(arguments.set),
+    )
+    made = import_weights(
+        checkpoint, out, _path(arguments.config), overrides, _path(arguments.tokenizer)
+    )
+    head = f"a {made['objective']} head" if made["objective"] else "no head"
+    show(arguments, made, f"Wrote {out}: {made['backbone']} with {head}.")
+
+
+def run_export(arguments: Namespace) -> None:
+    bundle = Session.here().open_bundle(arguments.model)
+    files = [str(path) for path in export(bundle, arguments.format, Path(arguments.out))]
+    pixels, scaling = bundle.preprocessing, "scaled to 0..1"
+    if pixels.per_pixel:
+        scaling += ", then standardised by the per_pixel values that --json gives"
+    elif "normalize" in pixels.transforms:
+        scaling += f", mean {pixels.mean}, deviation {pixels.std}"
+    expects = f"{'BGR' if pixels.bgr else 'RGB'}, {pixels.size} pixels, {scaling}"
+    result = {"files": files, "preprocessing": pixels.model_dump()}
+    show(arguments, result, f"Wrote {', '.join(files)}.\nInput: {expects}.")

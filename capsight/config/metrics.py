@@ -1,0 +1,55 @@
+"""What a task says about its metrics, so that nobody guesses from a name."""
+
+import re
+from collections.abc import Collection, Sequence
+from typing import Literal, NamedTuple
+
+Direction = Literal["higher", "lower"]
+
+
+class Metric(NamedTuple):
+    pattern: str
+    """Its name, or a pattern for several. `NAME_low` and `NAME_high` are its interval."""
+    better: Direction
+    headline: str = ""
+    r"""If it is shown first, its name for people, where `\1` is the pattern's group."""
+    is_share: bool = False
+    """Shown in per cent."""
+    is_fallback: bool = False
+    """A headline only where the task gave no other."""
+    is_loss: bool = False
+    """It compares only under one vocabulary and objective."""
+
+
+LOSSES = (
+    Metric("loss", "lower", "loss", is_fallback=True, is_loss=True),
+    Metric("loss_.+", "lower", is_loss=True),
+)
+ACCURACIES = (
+    Metric("top1", "higher", "top-1", is_share=True),
+    Metric("(top[15]|mean_per_class)(_low|_high)?(_untrained)?", "higher"),
+)
+TRAINING = (
+    *LOSSES,
+    *ACCURACIES,
+    Metric("images_per_second", "higher"),
+    Metric("gradient_norm|seconds_saving", "lower"),
+)
+"""Under `train/` and `val/`."""
+
+
+def declared(metrics: Sequence[Metric], name: str) -> Metric | None:
+    spellings = (name, re.sub("_(low|high)$", "", name))
+    return next((m for own in spellings for m in metrics if re.fullmatch(m.pattern, own)), None)
+
+
+def headline_metrics(metrics: Sequence[Metric], names: Collection[str]) -> dict[str, Metric]:
+    """The main one first. Of a numbered series, the last and the first."""
+    found: dict[str, Metric] = {}
+    for metric in metrics:
+        if metric.headline and not (metric.is_fallback and found):
+            series = sorted(names, key=lambda name: (len(name), name))
+            matches = [match for name in series if (match := re.fullmatch(metric.pattern, name))]
+            for match in matches[-1:] + matches[:1]:
+                found[match[0]] = metric._replace(headline=match.expand(metric.headline))
+    return found

@@ -1,0 +1,37 @@
+"""What a plug-in is made of. These names are public; see docs/plugins.md."""
+
+from capsight.config.base import Section
+from capsight.config.metrics import Metric
+from capsight.config.sections.tasks import TaskConfig
+from capsight.data.io.locations import Location
+from capsight.data.readers.request import Reader, Request
+from capsight.data.samples import Problem, Sample, Source
+from capsight.evaluation.context import EvalContext, TaskData
+from capsight.evaluation.evaluator import Step, Task
+from capsight.inference.bundle import Bundle
+from capsight.models.backbones.base import Backbone, Features
+from capsight.models.network import Network
+from capsight.models.objectives.base import Annotations, Objective, WholeBatchObjective
+
+__all__ = [
+    "Annotations",
+    "Backbone",
+    "Bundle",
+    "EvalContext",
+    "Features",
+    "Location",
+    "Metric",
+    "Network",
+    "Objective",
+    "Problem",
+    "Reader",
+    "Request",
+    "Sample",
+    "Section",
+    "Source",
+    "Step",
+    "Task",
+    "TaskConfig",
+    "TaskData",
+    "WholeBatchObjective",
+]
