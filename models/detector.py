@@ -34,7 +34,7 @@ class _Pyramid(nn.Module):
         super().__init__()
         try:
             with torch.no_grad():
-                maps = body.eval().stages(torch.zeros(1, 3, _PROBE_SIDE, _PROBE_SIDE))
+                maps = body.eval().stage_maps(torch.zeros(1, 3, _PROBE_SIDE, _PROBE_SIDE))
         except (AttributeError, AssertionError, RuntimeError) as error:
             raise CapsightError(
                 f"Detection needs feature maps at any image size, which this backbone lacks "
@@ -50,7 +50,7 @@ class _Pyramid(nn.Module):
         self.fpn = FeaturePyramidNetwork(widths, channels, LastLevelMaxPool())
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
-        maps = self.body.stages(images)
+        maps = self.body.stage_maps(images)
         return self.fpn(OrderedDict((str(stage), maps[stage]) for stage in self.stages))
 
 

@@ -23,7 +23,7 @@ class Network(nn.Module):
         self.architecture, config = architecture, architecture.model
         self.objective: Objective = OBJECTIVES.load(config.objective)(architecture)
         backbone = build_backbone(config.backbone, architecture.image_size)
-        self.feature_size = backbone.width(architecture.image_size)
+        self.feature_size = backbone.measure_width(architecture.image_size)
         self.visual = nn.ModuleDict({"cnn": backbone.requires_grad_(not config.backbone.frozen)})
         self.has_head = architecture.vocabulary_size > 0
         for name, head in self.objective.heads(self.feature_size).items() if self.has_head else ():
@@ -53,7 +53,7 @@ class Network(nn.Module):
         return self
 
     def forward(self, images: Tensor, targets: Any) -> dict[str, Tensor]:
-        return self.loss_sums(self.backbone.features(images), targets)
+        return self.loss_sums(self.backbone.extract_features(images), targets)
 
     def loss_sums(self, features: Features, targets: Any) -> dict[str, Tensor]:
         return self.objective.loss_sums(self, features, targets)

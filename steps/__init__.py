@@ -3,6 +3,7 @@
 from importlib import import_module
 from pathlib import Path
 
+from capsight.utils.process import import_quickly
 from capsight.workspace.dvc.stage import Stage
 from capsight.workspace.paths import WorkspacePaths
 
@@ -16,5 +17,5 @@ def leave_empty(output: Path) -> None:
 def run_stage(name: str, task: str = "") -> None:
     # The inputs are noted first, since importing the step may take seconds.
     stage = Stage(WorkspacePaths.of_this_stage(), name, task)
-    step = import_module(f"{__name__}.{name}")
+    step = import_quickly(f"{__name__}.{name}")
     stage.run(step.run, keeps_its_own_work=name in ("survey", "prepare", "pretrain", "register"))

@@ -5,14 +5,13 @@ import os
 import sys
 import traceback
 from collections.abc import Sequence
-from importlib import import_module
 from pathlib import Path
 
 from capsight.cli.parser import build_parser
 from capsight.errors import CapsightError
 from capsight.utils.interrupts import interrupt_once
 from capsight.utils.outcomes import OUTCOME_FILE, recording_outcome
-from capsight.utils.process import claim_process, library_call, scoped_environment
+from capsight.utils.process import claim_process, import_quickly, library_call, scoped_environment
 from capsight.utils.secrets import without_secrets
 from capsight.utils.terminal import DEBUG, is_debugging
 
@@ -43,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             library_call(),
             scoped_environment(debug),
         ):
-            getattr(import_module(f"capsight.cli.{name}"), f"run_{arguments.command}")(arguments)
+            getattr(import_quickly(f"capsight.cli.{name}"), f"run_{arguments.command}")(arguments)
     except CapsightError as error:
         trace = "".join(traceback.format_exception(error)) if debug else ""
         print(without_secrets(f"{trace}error: {error}"), file=sys.stderr)

@@ -144,7 +144,8 @@ class Config(Section):
     def _sections_agree(self) -> Self:
         train = self.train
         has_extras = train.captions_per_image != 1 or train.token_term or train.parallel_share
-        if has_extras and not OBJECTIVES.load(self.model.objective).writes_captions:
+        is_in_doubt = has_extras and not self.model.is_default_objective
+        if is_in_doubt and not OBJECTIVES.load(self.model.objective).writes_captions:
             raise ValueError(
                 "train.captions_per_image, token_term and parallel_share are for the captioning "
                 "objectives. Set them to 1, 0 and 0"

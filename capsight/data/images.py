@@ -15,36 +15,13 @@ from capsight.utils.limits import MAX_PIXELS
 
 ImageInput = str | os.PathLike[str] | bytes | Image.Image
 # Not all that Pillow registers, which includes .pdf and .h5.
-_SUFFIXES = {
-    ".avif",
-    ".bmp",
-    ".gif",
-    ".jfif",
-    ".jpe",
-    ".jpeg",
-    ".jpg",
-    ".pgm",
-    ".png",
-    ".ppm",
-    ".tif",
-    ".tiff",
-    ".webp",
-}
+_SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp"}
+_SUFFIXES |= {".tif", ".tiff", ".pgm", ".ppm"}
 # Photographs that Pillow cannot read. In a dataset they are reported, not passed over.
 _OTHER_PHOTOGRAPHS = {".heic", ".heif", ".jxl", ".cr2", ".nef", ".arw", ".dng"}
-_NOT_IMAGES = {
-    ".txt",
-    ".text",
-    ".caption",
-    ".md",
-    ".json",
-    ".jsonl",
-    ".xml",
-    ".xmp",
-    ".csv",
-    ".tsv",
-}
-_NOT_IMAGES |= {".yaml", ".yml", ".html", ".pdf", ".ini", ".py", ".npy", ".npz", ".dvc", ".zip"}
+_NOT_IMAGES = {".txt", ".text", ".caption", ".md", ".json", ".jsonl", ".xml", ".xmp", ".csv"}
+_NOT_IMAGES |= {".tsv", ".yaml", ".yml", ".html", ".pdf", ".ini", ".py", ".npy", ".npz"}
+_NOT_IMAGES |= {".dvc", ".zip"}
 _QUARTER_TURNS = (5, 6, 7, 8)
 
 

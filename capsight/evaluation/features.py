@@ -44,7 +44,7 @@ def feature_steps(
         return
     backbone, done = bundle.network.place(context.hardware.device).eval().backbone, 0
     for rows, images in context.batches(part, preprocessing):
-        yield FeatureRows(name, key, backbone.features(images).pooled.cpu())
+        yield FeatureRows(name, key, backbone.extract_features(images).pooled.cpu())
         done += len(rows)
         if done % _IMAGES_BETWEEN_REPORTS < len(rows):
             context.report(f"features of {done:,} of {len(part.rows):,} images")

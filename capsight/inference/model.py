@@ -97,7 +97,7 @@ def encode_images(
     remaining = each_image(images)
     while crops := [preprocessing.resize(image) for image in islice(remaining, batch_size)]:
         normalized = preprocessing.normalize(stack_pixels(crops), device)
-        yield Batch(normalized, bundle.network.backbone.features(normalized), crops)
+        yield Batch(normalized, bundle.network.backbone.extract_features(normalized), crops)
 
 
 def write_captions(bundle: Bundle, batch: Batch, config: DecodingConfig) -> list[Decoded]:

@@ -11,7 +11,6 @@ import requests
 from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
-from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 from sqlalchemy.exc import OperationalError, SQLAlchemyError
 
 from capsight.errors import CapsightError, TransientError, causes
@@ -83,6 +82,8 @@ def create_embedded(store: StoreAddress) -> None:
     """Killed in the middle of its migrations, MLflow would leave a store that never opens."""
     if (database := store.database) is None or database.exists():
         return
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
     scratch = database.with_name(".capsight")
     scratch.mkdir(exist_ok=True)
     with FileLock(scratch / "mlflow.lock"):

@@ -18,7 +18,7 @@ from capsight.errors import Paused
 from capsight.tracking.address import StoreAddress
 from capsight.tracking.event_log import SYSTEM, EventLog
 from capsight.utils.interrupts import ignore_interrupts
-from capsight.utils.process import claim_process
+from capsight.utils.process import claim_process, import_quickly
 from capsight.utils.secrets import without_secrets
 from capsight.utils.terminal import report
 
@@ -95,7 +95,7 @@ def _keep_in_sync(event_log: EventLog, store: StoreAddress) -> None:
     ignore_interrupts()
     ended = threading.Event()
     threading.Thread(target=_await_the_end, args=(event_log, ended), daemon=True).start()
-    from capsight.tracking.sync import sync
+    sync = import_quickly("capsight.tracking.sync").sync
 
     sampler = threading.Thread(target=_sample, args=(event_log, _monitors(), ended), daemon=True)
     sampler.start()

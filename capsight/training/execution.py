@@ -32,7 +32,7 @@ def executing(network: nn.Module, config: TrainConfig, hardware: Hardware) -> It
         for flag, value in ("deterministic", config.cudnn_deterministic), ("benchmark", benchmark):
             stack.callback(setattr, torch.backends.cudnn, flag, getattr(torch.backends.cudnn, flag))
             setattr(torch.backends.cudnn, flag, value)
-        for block in backbone.blocks() if config.recompute else ():
+        for block in backbone.checkpoint_blocks() if config.recompute else ():
             stack.enter_context(in_training(block, _recomputed(block, config.compile)))
         if config.compile:
             stack.enter_context(in_training(backbone, torch.compile(backbone.forward)))

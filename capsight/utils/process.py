@@ -1,6 +1,7 @@
 """Settings of a whole process. Only a process that capsight started may keep them."""
 
 import ctypes
+import gc
 import logging
 import os
 import platform
@@ -8,6 +9,8 @@ import threading
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from importlib import import_module
+from types import ModuleType
 
 from capsight.errors import explained_os_error
 
@@ -77,6 +80,18 @@ def without_logging() -> Iterator[None]:
         yield
     finally:
         logging.disable(before)
+
+
+def import_quickly(name: str) -> ModuleType:
+    """Collecting garbage among the objects of torch and MLflow, which stay, costs seconds."""
+    if not _is_ours:
+        return import_module(name)
+    gc.disable()
+    try:
+        return import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def tune_allocator(keep_freed_memory: bool = True) -> None:

@@ -31,6 +31,8 @@ def check_source(root: Path, config: Config) -> None:
 
 def check_objective(config: Config, kind: str | None = None) -> None:
     """`kind` is that of the source."""
+    if config.model.is_default_objective and kind in (None, "captions"):
+        return
     name = config.model.objective
     objective = OBJECTIVES.load(name)
     if objective.uses_labels and "captions" in objective.learns_from and not config.data.labels:

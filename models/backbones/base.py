@@ -80,18 +80,18 @@ class Backbone(nn.Module):
     def library_state(self) -> State:
         return self.library_module.state_dict()
 
-    def features(self, images: Tensor) -> Features:
+    def extract_features(self, images: Tensor) -> Features:
         return Features.averaged(self(images))
 
-    def stages(self, images: Tensor) -> list[Tensor]:
+    def stage_maps(self, images: Tensor) -> list[Tensor]:
         """The last feature map at each resolution, finest first."""
         return [self(images)]
 
-    def blocks(self) -> Iterator[nn.Module]:
+    def checkpoint_blocks(self) -> Iterator[nn.Module]:
         """The units of activation checkpointing: the outermost parts that hold weighted layers."""
         return _blocks(self.library_module)
 
-    def width(self, image_size: int) -> int:
+    def measure_width(self, image_size: int) -> int:
         """Found by running the backbone, so that nobody has to type it."""
         was_training = self.training
         try:
@@ -107,7 +107,7 @@ class Backbone(nn.Module):
 
 
 class SequentialBackbone(nn.Sequential, Backbone):
-    def stages(self, images: Tensor) -> list[Tensor]:
+    def stage_maps(self, images: Tensor) -> list[Tensor]:
         by_size = {}
         for part in _in_order(self):
             images = part(images)

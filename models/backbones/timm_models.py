@@ -74,7 +74,7 @@ class TimmBackbone(Backbone):
     def library_module(self) -> nn.Module:
         return self.model
 
-    def stages(self, images: Tensor) -> list[Tensor]:
+    def stage_maps(self, images: Tensor) -> list[Tensor]:
         maps = self.model.forward_intermediates(images, intermediates_only=True)
         return list({found.shape[2:]: found for found in maps}.values())
 

@@ -43,6 +43,36 @@ def test_images_come_as_paths_bytes_or_pictures(saved, corpus):
     assert model.backbone(torch.zeros(1, 3, 48, 48)).shape == (1, 64, 3, 3)
 
 
+def test_images_come_as_arrays_tensors_and_folders(saved, corpus):
+    model, paths = saved[0], corpus.val_images()
+    pixels, expected = (
+        np.stack([np.asarray(Image.open(path)) for path in paths]),
+        model.embed(paths),
+    )
+    tensors = torch.from_numpy(pixels).permute(0, 3, 1, 2)
+    forms = (pixels, list(pixels), pixels / 255, pixels.astype(np.uint16) * 257, tensors.numpy())
+    for given in (*forms, tensors, tensors / 255, list(tensors), paths[0].parent, np.array(paths)):
+        np.testing.assert_array_equal(model.embed(given), expected)
+    grey = Image.open(paths[0]).convert("L")
+    np.testing.assert_array_equal(model.embed(np.asarray(grey)), model.embed(grey))
+    assert model.caption(tensors[0]) == model.caption(paths[0])
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (torch.full((3, 8, 8), -1.5), "Give them unnormalised"),
+        (np.full((8, 8, 3), 200.0), "not within 0 to 1"),
+        (np.full((8, 8, 3), np.nan), "not within 0 to 1"),
+        (np.zeros((8, 8, 8)), "shape .* is no image"),
+        ([7], "int is no image"),
+    ],
+)
+def test_what_is_no_image_is_explained(saved, given, message):
+    with pytest.raises(capsight.CapsightError, match=message):
+        saved[0].embed(given)
+
+
 @pytest.mark.gpu
 def test_cuda_agrees_with_the_cpu(saved, corpus):
     model, folder = saved

@@ -48,9 +48,9 @@ def test_each_torchvision_family_gives_its_own_last_features(name, after):
     theirs.get_submodule(after).register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     theirs(images)
     expected = seen[0] if seen[0].ndim == 2 else seen[0].mean(dim=(2, 3))
-    torch.testing.assert_close(ours.features(images).pooled, expected)
+    torch.testing.assert_close(ours.extract_features(images).pooled, expected)
     assert expected.std() > 0
-    assert ours.width(96) == expected.shape[1]
+    assert ours.measure_width(96) == expected.shape[1]
 
 
 def test_every_torchvision_cnn_is_of_a_tested_family():
@@ -127,4 +127,4 @@ def test_a_wrong_backbone_is_explained(settings, message):
 
 def test_too_small_an_image_is_explained():
     with pytest.raises(CapsightError, match=r"images\.resolution is 16"):
-        build("alexnet").width(16)
+        build("alexnet").measure_width(16)

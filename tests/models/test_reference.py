@@ -38,7 +38,7 @@ def test_equals_the_original(name, device, tmp_path, monkeypatch):
     targets = to_device(case_targets(CASES[name]["inputs"], network.objective), hardware.device)
 
     with torch.no_grad():
-        feature_map, pooled = network.backbone.features(images)
+        feature_map, pooled = network.backbone.extract_features(images)
         parts = {k: total.item() / targets.terms for k, total in network(images, targets).items()}
     features = pooled[:, :8].cpu()
     np.testing.assert_allclose(features, expected["pooled_features_first_8"], rtol=1e-4)

@@ -143,3 +143,17 @@ def test_the_average_is_what_is_validated_and_kept_but_not_what_is_trained(corpu
 def test_an_option_that_could_have_no_effect_is_refused(overrides, message):
     with pytest.raises(CapsightError, match=message):
         tiny_config(overrides)
+
+
+def test_validation_leaves_the_ema_and_lookahead_on_the_live_weights(corpus):
+    # RepViT has depthwise 1x1 kernels, which torch copies whenever it is asked for channels-last.
+    settings = {
+        "model.backbone.name": "timm/repvit_m0_9",
+        "images.resolution": 32,
+        "train.steps": 4,
+    }
+    settings |= {"optimizer.average_decay": 0.9, "optimizer.lookahead.steps": 2}
+    seldom, often = (corpus.train(settings | {"runtime.validate_every": n})[0] for n in (9, 1))
+    torch.testing.assert_close(
+        often.network.state_dict(), seldom.network.state_dict(), rtol=0, atol=0
+    )

@@ -13,15 +13,15 @@ from support import sh
 pytestmark = pytest.mark.pipeline
 PROGRAM = """
 import sys, time
-import capsight.cli.stage
+import capsight.steps
 from capsight.cli.main import main
 
-def work():
+def work(*_):
     print("at work", flush=True)
     time.sleep(30)
     sys.exit("left behind")
 
-capsight.cli.stage.layout.find_workspace = work
+capsight.steps.run_stage = work
 sys.argv[1:] = ["stage", "pretrain"]
 sys.exit(main())
 """

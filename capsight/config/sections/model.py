@@ -98,5 +98,11 @@ class ModelConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _with_settings(cls, given: Any) -> Any:
-        name = given.get("objective", "bicaptioning") if isinstance(given, dict) else None
+        default = cls.model_fields["objective"].default
+        name = given.get("objective", default) if isinstance(given, dict) else None
         return with_plugin_settings(given, OBJECTIVES, name)
+
+    @property
+    def is_default_objective(self) -> bool:
+        """It suits any captions, so checks need not import it, and torch with it."""
+        return self.objective == ModelConfig.model_fields["objective"].default

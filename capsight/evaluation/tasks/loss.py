@@ -37,7 +37,7 @@ class Loss(Task[Any]):
         device, part = self._context.hardware.device, self._part
         network, objective = model.network.place(device), model.network.objective
         for rows, images in self._context.batches(part, model.preprocessing):
-            batch = Batch(images, network.backbone.features(images))
+            batch = Batch(images, network.backbone.extract_features(images))
             notes = [annotations(model, part.shards, row) for row in rows]
             targets, output = (
                 to_device(objective.targets(notes), device),

@@ -1,0 +1,65 @@
+"""Rules for the source that no linter knows."""
+
+import ast
+import re
+import sys
+import tomllib
+from importlib.metadata import packages_distributions
+
+from capsight.plugins import OBJECTIVES
+from support import CHECKOUT
+
+SOURCES = {
+    path.relative_to(CHECKOUT).as_posix(): ast.parse(path.read_bytes())
+    for folder in ("capsight", "flows", "models", "steps")
+    for path in (CHECKOUT / folder).rglob("*.py")
+}
+
+
+def nodes(kind, but="nowhere"):
+    trees = ((name, tree) for name, tree in SOURCES.items() if not name.startswith(but))
+    return [(name, n) for name, tree in trees for n in ast.walk(tree) if isinstance(n, kind)]
+
+
+def imported(but="nowhere"):
+    plain = [own.name for _, node in nodes(ast.Import, but) for own in node.names]
+    return plain + [
+        f"{n.module}.{own.name}" for _, n in nodes(ast.ImportFrom, but) for own in n.names
+    ]
+
+
+def test_nothing_outside_an_objectives_file_branches_on_its_name():
+    tests = nodes(ast.Compare | ast.MatchValue, but="models/objectives")
+    assert len(tests) > 100
+    texts = (
+        (file, own)
+        for file, node in tests
+        for own in ast.walk(node)
+        if isinstance(own, ast.Constant)
+    )
+    assert [(file, own.lineno) for file, own in texts if own.value in OBJECTIVES.built_in] == []
+
+
+def test_every_imported_package_is_declared():
+    project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
+    extras = (own for name, own in project["optional-dependencies"].items() if name != "dev")
+    wanted = [*project["dependencies"], *(line for extra in extras for line in extra)]
+
+    def plain(name):
+        return re.sub(r"[-_.]+", "-", re.match(r"[\w.-]+", name)[0]).lower()
+
+    declared, providers = set(map(plain, wanted)), packages_distributions()
+    tops = {name.split(".")[0] for name in imported()} - sys.stdlib_module_names - {"capsight"}
+    assert [top for top in tops if not declared & set(map(plain, providers[top]))] == []
+
+
+def test_no_private_name_of_a_library_is_used_outside_the_cpu_kernels():
+    dotted = [ast.unparse(node) for _, node in nodes(ast.Attribute, but="models/cpu_kernels")]
+    libraries = {"torch", "nn", "torchvision", *sys.stdlib_module_names}
+    ours = [
+        name
+        for name in (*dotted, *imported("models/cpu_kernels"))
+        if name.split(".")[0] in libraries
+    ]
+    # Despite its underscore, `os._exit` is documented.
+    assert {name for name in ours if re.search(r"\._(?!_)", name)} == {"os._exit"}

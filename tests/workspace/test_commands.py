@@ -1,0 +1,59 @@
+"""A child's error keeps its type, whatever its message says."""
+
+import sys
+
+import pytest
+
+from capsight.errors import CapsightError, Paused, ResourceError, TransientError
+from capsight.utils.outcomes import KilledError
+from capsight.workspace.processes import Command
+
+# The shell stands for DVC, which replaces its child's exit status.
+BETWEEN = ["sh", "-c", '"$@" || exit 255', "sh"]
+PROGRAM = """
+import os, sys
+import capsight.cli.data_commands
+from capsight.cli.main import main
+from capsight.errors import *
+
+def run(_):
+    {}
+
+capsight.cli.data_commands.run_inspect = run
+sys.argv[1:] = ["inspect", "."]
+sys.exit(main())
+"""
+
+
+@pytest.mark.parametrize(
+    ("statement", "kind", "message"),
+    [
+        (
+            "raise CapsightError('This may pass. Unable to acquire lock')",
+            CapsightError,
+            "^This may",
+        ),
+        ("raise TransientError('plain words')", TransientError, "^plain words$"),
+        ("raise Paused('saved')", Paused, "^saved$"),
+        ("open('/dev/full', 'wb', buffering=0).write(b'a')", ResourceError, "No space"),
+        ("os.kill(os.getpid(), 9)", KilledError, "It was killed"),
+        ("1 / 0", CapsightError, "ZeroDivisionError"),
+    ],
+)
+def test_the_type_and_message_arrive(tmp_path, statement, kind, message):
+    with pytest.raises(CapsightError, match=message) as caught:
+        Command([*BETWEEN, sys.executable, "-c", PROGRAM.format(statement)], tmp_path).run(print)
+    assert type(caught.value) is kind
+
+
+@pytest.mark.pipeline
+def test_a_busy_dvc_is_transient_and_a_missing_input_is_not(tmp_path):
+    from dvc.repo import Repo
+
+    (tmp_path / "dvc.yaml").write_text("stages: {one: {cmd: 'true', deps: [absent]}}")
+    command = Command([sys.executable, "-m", "capsight.workspace.dvc.repro", "one"], tmp_path)
+    with Repo.init(str(tmp_path), no_scm=True) as repo, repo.lock, pytest.raises(TransientError):
+        command.run(print)
+    with pytest.raises(CapsightError, match="absent") as caught:
+        command.run(print)
+    assert type(caught.value) is CapsightError
