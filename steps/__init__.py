@@ -1,6 +1,5 @@
 """One thin module per DVC stage. Each has `run(stage)`."""
 
-from importlib import import_module
 from pathlib import Path
 
 from capsight.utils.process import import_quickly

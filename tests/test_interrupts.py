@@ -118,6 +118,9 @@ else:
     from capsight.utils.parallel import in_processes
     from capsight.training.loading.data_loader import prefetch
 
+    from capsight.utils.process import claim_process
+
+    claim_process()
     multiprocessing.set_start_method("spawn")
     print(*{work})
     print(signal.pthread_sigmask(signal.SIG_BLOCK, []))
@@ -125,3 +128,12 @@ else:
     (tmp_path / "program.py").write_text(program)
     done = run("import runpy; runpy.run_path('program.py', run_name='__main__')", tmp_path)
     assert (done.stdout, done.stderr, done.returncode) == ("0 1 2\nset()\n", "", 0)
+
+
+def test_a_worker_does_not_run_its_callers_script_again(tmp_path):
+    program = (
+        "from capsight.utils.parallel import in_processes\nprint(*in_processes(str, range(3), 1))"
+    )
+    (tmp_path / "program.py").write_text(program)
+    done = run("import runpy; runpy.run_path('program.py', run_name='__main__')", tmp_path)
+    assert (done.stdout, done.stderr, done.returncode) == ("0 1 2\n", "", 0)

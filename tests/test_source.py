@@ -55,11 +55,16 @@ def test_every_imported_package_is_declared():
 
 def test_no_private_name_of_a_library_is_used_outside_the_cpu_kernels():
     dotted = [ast.unparse(node) for _, node in nodes(ast.Attribute, but="models/cpu_kernels")]
-    libraries = {"torch", "nn", "torchvision", *sys.stdlib_module_names}
+    libraries = {name.split(".")[0] for name in imported()} & {
+        "torch",
+        "torchvision",
+        *sys.stdlib_module_names,
+    }
+    libraries = libraries - {"statistics"} | {"nn"}  # The first also names variables.
     ours = [
         name
         for name in (*dotted, *imported("models/cpu_kernels"))
         if name.split(".")[0] in libraries
     ]
     # Despite its underscore, `os._exit` is documented.
-    assert {name for name in ours if re.search(r"\._(?!_)", name)} == {"os._exit"}
+    assert {name for name in ours if re.match(r"[\w.]*\._(?!_)", name)} == {"os._exit"}

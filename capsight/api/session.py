@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from capsight.api.results import Comparison, Diagnosis, Evaluation, Lineage, ModelAddress, Rollback
+from capsight.errors import CapsightError
 from capsight.tracking.address import StoreAddress
 from capsight.utils.process import library_call
 from capsight.utils.terminal import Report, report
@@ -43,10 +44,15 @@ class Session:
         own = model.home if isinstance(model, ModelAddress) else None
         return StoreAddress(own or (self._paths.home if self._paths else None))
 
-    def _client(self, model: object = None) -> AbstractContextManager[MlflowClient]:
+    def _client(self, *models: object) -> AbstractContextManager[MlflowClient]:
         from capsight.tracking.store import open_store
 
-        return open_store(self._store(model))
+        for model in models:
+            if isinstance(model, ModelAddress) and self._store(model).uri != self._store().uri:
+                raise CapsightError(
+                    f"{model} is in the registry of {model.home}. Use that workspace."
+                )
+        return open_store(self._store())
 
     def _address(self, address: str) -> str:
         return ModelAddress.of(address, self._store().home)
@@ -101,7 +107,7 @@ class Session:
         from capsight.release import comparison
         from capsight.tracking.sweeps import trial_runs
 
-        with self._client() as client:
+        with self._client(*runs) as client:
             found = trial_runs(client, sweep) if sweep else []
             found += comparison.find_runs(client, runs) if runs or not sweep else []
             compared = comparison.Comparison(found)

@@ -8,7 +8,9 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from types import FrameType
+from types import FrameType, ModuleType
+
+from capsight.utils.process import is_our_process
 
 STOP_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
 _SECONDS_TO_ASK_AGAIN = 0.05
@@ -89,6 +91,10 @@ def starting_workers() -> Iterator[None]:
         if hasattr(signal, "pthread_sigmask"):
             before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
             stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
+        if not is_our_process():
+            # A spawned worker would first run the caller's script again.
+            stack.callback(sys.modules.update, __main__=sys.modules["__main__"])
+            sys.modules["__main__"] = ModuleType("__main__")
         yield
 
 

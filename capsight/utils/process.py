@@ -47,6 +47,10 @@ def claim_process() -> None:
     warnings.filterwarnings("ignore", "Image size .* could be decompression bomb")
 
 
+def is_our_process() -> bool:
+    return _is_ours
+
+
 @contextmanager
 def scoped_environment(defaults: Mapping[str, str]) -> Iterator[None]:
     """Sets what is unset. The last block to end, in any thread, puts the environment back."""

@@ -59,6 +59,11 @@ with mlflow.start_run() as mine:
     assert [len(own.compare().runs) for own in (ws, other)] == [2, 1]
     assert (capsight.load(again.model).embed(images) == features).all()
 
+    try:
+        sys.exit(ws.promote(again.model))
+    except capsight.CapsightError as error:
+        assert "Use that workspace" in str(error)
+
     assert (process(), mlflow.active_run().info.run_id) == (before, mine.info.run_id)
     assert torch.equal(torch.get_rng_state(), random)
 assert (ws.root / "params.yaml").read_bytes() == params

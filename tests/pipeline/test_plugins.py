@@ -4,17 +4,23 @@ import json
 import re
 import shutil
 import sys
+from functools import partial
 
 import pytest
+import torch
 from mlflow import MlflowClient
 
 import capsight
+from attempts import Run, on_ranks
 from capsight import plugins
 from capsight.cli.main import main
 from capsight.config.documents import read_document
+from capsight.config.sections.runtime import RuntimeConfig
 from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle
-from support import CHECKOUT, TINY, run_stages, sh, tiny_config
+from capsight.inference.golden_outputs import golden_outputs
+from capsight.training.distributed.launcher import run_locally
+from support import CHECKOUT, FIXTURES, TINY, run_stages, sh, tiny_config
 
 pytestmark = [pytest.mark.pipeline, pytest.mark.xdist_group("plugins")]
 
@@ -128,17 +134,16 @@ def test_a_bundle_says_which_plugin_it_lacks_and_imports_nothing(installed, corp
             capsight.load(tmp_path / "bundle")
 
 
+def test_a_stored_bundle_of_version_3_gives_its_outputs(installed):
+    folder = FIXTURES / "formats_with_plugins/3"
+    expected = json.loads((folder / "golden_outputs.json").read_text())
+    assert read_document(folder / "bundle/bundle.json")["format_version"] == 3
+    assert golden_outputs(Bundle.load(folder / "bundle")) == pytest.approx(expected, rel=1e-4)
+
+
 def test_a_whole_batch_loss_is_the_same_for_any_micro_batches_and_ranks(
     installed, corpus, tmp_path, site, monkeypatch
 ):
-    from functools import partial
-
-    import torch
-
-    from attempts import Run, on_ranks
-    from capsight.config.sections.runtime import RuntimeConfig
-    from capsight.training.distributed.launcher import run_locally
-
     base = {
         "model": MODEL,
         "optimizer": {"name": "sgd", "lr": 0.02, "backbone_lr": 0.02},
