@@ -7,7 +7,7 @@ from PIL import Image
 from capsight.config.tokens import END, SPECIAL_PIECES, START
 from capsight.inference.bundle import Bundle
 from capsight.inference.model import encode_images
-from capsight.models.objectives.base import Annotation
+from capsight.models.objectives.base import Annotation, WholeBatchObjective
 
 _SUMS = 8
 # Other processors round otherwise.
@@ -24,7 +24,13 @@ def golden_outputs(bundle: Bundle) -> list[float]:
     numbers = [part.abs().mean() for part in batch.features.pooled[0].chunk(_SUMS)]
     if network.has_head:
         note = Annotation([START, len(SPECIAL_PIECES), END], [1], (0,))
-        numbers += network.loss_sums(batch.features, network.objective.targets([[note]])).values()
+        targets = (objective := network.objective).targets([[note]])
+        if isinstance(objective, WholeBatchObjective):
+            # The loss of a batch of one would say nothing about the head.
+            rows = objective.embeddings(network, batch.features, targets).values()
+            numbers += [number for own in rows for number in own.flatten()[:_SUMS]]
+        else:
+            numbers += network.loss_sums(batch.features, targets).values()
     return [number.item() for number in numbers]
 
 
