@@ -104,8 +104,8 @@ def _load_pyfunc(data_path: str) -> _Predictor:
     return _Predictor(data_path)
 
 
-def log_bundle(bundle: Path, digest: str, run_id: str) -> ModelInfo:
-    """Log the bundle to the run, with the code that reads it."""
+def log_bundle(bundle: Path, digest: str, run_id: str, model_id: str) -> ModelInfo:
+    """Store the bundle as that logged model of the run, with the code that reads it."""
     header = read_header(bundle)
     model = header.architecture.model
     outputs = [*(_CAPTION if OBJECTIVES.load(model.objective).writes_captions else []), _EMBEDDING]
@@ -118,8 +118,8 @@ def log_bundle(bundle: Path, digest: str, run_id: str) -> ModelInfo:
         return Model.log(
             None,
             mlflow.pyfunc,
-            name="model",
             run_id=run_id,
+            model_id=model_id,
             metadata={DIGEST_TAG: digest},
             loader_module=__name__,
             data_path=str(bundle),

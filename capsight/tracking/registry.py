@@ -50,8 +50,12 @@ def register_version(
         if "checkpoint" in tags and "checkpoint" not in version.tags:
             return str(version.version)  # It has been a run's result, with scores of its own.
     else:
+        # Made here, or MLflow would put it in the caller's active experiment.
+        own = client.create_logged_model(
+            run.info.experiment_id, "model", run_id, params=run.data.params
+        )
         with as_default_store(client):
-            logged = log_bundle(folder, digest, run_id)
+            logged = log_bundle(folder, digest, run_id, own.model_id)
             # A server, unlike a local store, insists on the model's id.
             version = client.create_model_version(
                 name, logged.model_uri, run_id, {DIGEST_TAG: digest}, model_id=logged.model_id

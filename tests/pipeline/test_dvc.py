@@ -80,6 +80,13 @@ def test_mlflow_holds_the_whole_record_in_one_run(root):
     client, version = store(root), candidate(root)
     run = client.get_run(version.run_id)
     assert run.info.status == "FINISHED"
+    logged = client.get_logged_model(version.source.removeprefix("models:/"))
+    assert (logged.experiment_id, logged.source_run_id, str(logged.status), logged.params) == (
+        run.info.experiment_id,
+        run.info.run_id,
+        "READY",
+        run.data.params,
+    )
     settings = flatten(read_document(root / "params.yaml"))
     assert set(settings) - set(run.data.params) - set(run.data.tags) == {
         *("registry.name", "promotion.regression", "promotion.gates")
