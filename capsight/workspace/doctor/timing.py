@@ -1,4 +1,4 @@
-"""A few passes of the real model, in a process of their own, since they may exhaust the memory."""
+"""Times the real model, in a process of its own, since it may exhaust the memory."""
 
 import math
 import sys

@@ -21,15 +21,11 @@ def reproduce(stage: str, force: bool, outcome: Path) -> None:
     except DvcException as error:
         if recorded_error(outcome):
             sys.exit(1)  # The stage has said why.
-        kind = (
-            TransientError
-            if any(isinstance(e, LockError) for e in causes(error))
-            else CapsightError
-        )
+        chain = [own for own in causes(error) if isinstance(own, DvcException | OSError)]
+        is_busy = any(isinstance(own, LockError) for own in chain)
+        kind = TransientError if is_busy else CapsightError
         with recording_outcome(outcome):
-            raise kind(
-                ": ".join(str(e) for e in causes(error) if isinstance(e, DvcException | OSError))
-            ) from error
+            raise kind(": ".join(map(str, chain))) from error
 
 
 if __name__ == "__main__":
