@@ -46,14 +46,19 @@ images:
   statistics: imagenet          # of normalize: imagenet, bgr_128 or per_pixel
 
 model:
-  objective: bicaptioning       # or captioning, masked_lm, classification, token_ or multilabel_classification
+  objective: bicaptioning       # or captioning, contrastive, contrastive_captioning, masked_lm, classification, token_ or multilabel_classification
   label_smoothing: 0.0          # in training only
   backbone:
-    name: narrow_resnet8        # a torchvision CNN, timm/NAME, or one of capsight's own
+    name: narrow_resnet8        # a torchvision CNN, timm/NAME, OWNER/MODEL on Hugging Face, or capsight's own
     depth: null                 # of cifar_resnet or imagenet_resnet
     shortcut: null              # of the same: A, B or C
     pretrained: false           # start from the publisher's weights
     frozen: false               # batch norm too
+    trained_blocks: null        # train only the last so many
+    lora_rank: null             # train LoRA of this rank instead
+    revision: null              # of the weights on the hub
+    folder: null                # with the weights, in place of the hub
+    sha256: null                # of that folder
   head:
     layers: 1
     width: 64
@@ -62,6 +67,7 @@ model:
     norm: post                  # post or pre
     dropout: 0.0
     init_std: 0.125             # a narrow head needs about 1 / sqrt(width)
+    grid: null                  # average the feature map down to this side; null: as it is
   masking:
     proportion: 0.15            # of tokens, for masked_lm
     mask_probability: 0.85
@@ -69,6 +75,21 @@ model:
   classifier:
     hidden: 0                   # width of a dense layer before the output
     dropout: 0.0                # before each of the two
+  contrastive:
+    loss: softmax               # softmax or sigmoid
+    weight: 1.0                 # of that loss, beside captioning's
+    width: 512                  # of the embeddings; a pair keeps its own
+    hidden: 0                   # width of an MLP beside each projection
+    dropout: 0.0                # in the projections
+    temperature: 0.07           # at first; a pair keeps its own
+    text_tower:
+      name: own                 # own, paired (the backbone's), or a Hugging Face sentence encoder
+      frozen: false             # batch norm too
+      trained_blocks: null      # train only the last so many
+      lora_rank: null           # train LoRA of this rank instead
+      revision: null            # of the weights on the hub
+      folder: null              # with the weights, in place of the hub
+      sha256: null              # of that folder
 
 optimizer:
   name: adamw                   # sgd, adamw or muon
@@ -122,8 +143,11 @@ train:
   checkpoint_every: null        # steps; each gets a version
   checks:
     every: 2000                 # steps
+    every_epochs: null          # in place of every
+    patience: null              # stop after so many checks with no new best
     tasks: {}                   # as in evaluate; scored on val
     keep_best: null             # {metric, better}; null keeps the last weights
+  interpolation: []             # WiSE-FT: shares of the way from the starting weights to try
 
 # Each task is a stage of its own.
 evaluate:
@@ -133,6 +157,8 @@ evaluate:
     reading: null               # keys as in the section data
     split: null                 # null: val for captions, test for labels
     step_limit: null            # steps of 64 images from each split
+    general_knowledge: false    # adapting must not make the model forget it
+    max_forgetting: 0.02        # of such a task's main metric, in its own units
     decoding:
       name: beam_search         # or nucleus_sampling
       beam_size: 5
@@ -146,6 +172,8 @@ evaluate:
     reading: null               # keys as in the section data
     split: null                 # null: val for captions, test for labels
     step_limit: null            # steps of 64 images from each split
+    general_knowledge: false    # adapting must not make the model forget it
+    max_forgetting: 0.02        # of such a task's main metric, in its own units
     resolution: null            # null: the model's own
     resize_to: null             # the shorter side, before the crop
     l2_grid: [0.1, 0.01, 0.001, 0.0001, 1e-05, 1e-06] # chosen on a fifth of train
@@ -183,4 +211,5 @@ runtime:
   eval_batch_size: 64
   test_batch_size: null         # null: eval_batch_size
   cache: mapped                 # the shards: mapped or ram
+  feature_cache_gb: 20.0        # disk for the features of frozen towers; 0: no cache
   experiment: capsight          # in MLflow

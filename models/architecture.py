@@ -1,5 +1,7 @@
 """All that is needed to build a network again."""
 
+from typing import Literal
+
 from capsight.config.base import Section
 from capsight.config.sections.model import ModelConfig
 
@@ -10,3 +12,6 @@ class Architecture(Section):
     """The head's outputs: pieces, or classes. 0 for a backbone with no head."""
     max_length: int
     image_size: int
+
+    pooling: Literal["mean", "own"] = "mean"
+    """Published weights keep their own. Any others have their feature map averaged."""

@@ -6,27 +6,42 @@ from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import adaptive_avg_pool2d
 
+from capsight.config.sections.towers import TowerConfig
 from capsight.errors import CapsightError
+from capsight.models.adaptation import keep_frozen_statistics
 from capsight.models.architecture import Architecture
-from capsight.models.backbones.base import Backbone, Features
+from capsight.models.backbones.base import Backbone, Features, PoolingBackbone
 from capsight.models.backbones.catalog import build_backbone
 from capsight.models.hardware import place
-from capsight.models.objectives.base import Objective
+from capsight.models.objectives.base import HeadInputs, Objective
+from capsight.models.published.towers import NO_TOWERS, Towers
 from capsight.models.text.heads import TextHead
 from capsight.plugins import OBJECTIVES
 
 
 class Network(nn.Module):
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: Architecture, towers: Towers = NO_TOWERS) -> None:
         super().__init__()
         self.architecture, config = architecture, architecture.model
         self.objective: Objective = OBJECTIVES.load(config.objective)(architecture)
-        backbone = build_backbone(config.backbone, architecture.image_size)
-        self.feature_size = backbone.measure_width(architecture.image_size)
+        self.towers = towers
+        backbone = towers.image or build_backbone(config.backbone, architecture.image_size)
+        if isinstance(backbone, PoolingBackbone) and not towers.image:
+            backbone.pools_itself = architecture.pooling == "own"
+        feature_map, pooled = backbone.measure(architecture.image_size)
+        self.feature_size, self.pooled_size = feature_map.shape[1], pooled.shape[1]
+        self.map_shape = tuple(self.on_grid(feature_map).shape[1:])
         self.visual = nn.ModuleDict({"cnn": backbone.requires_grad_(not config.backbone.frozen)})
+        if text := towers.text:
+            self.text_tower = text.requires_grad_(not config.contrastive.text_tower.frozen)
         self.has_head = architecture.vocabulary_size > 0
-        for name, head in self.objective.heads(self.feature_size).items() if self.has_head else ():
+        self.objective.inputs = HeadInputs(
+            self.pooled_size, *((text.width, text.logits) if text else ())
+        )
+        width = self.feature_size if self.objective.reads_map else self.pooled_size
+        for name, head in self.objective.heads(width).items() if self.has_head else ():
             self.add_module(name, head)
         self.train()
 
@@ -46,14 +61,39 @@ class Network(nn.Module):
         kind = f"trained by {objective}" if self.has_head else "a backbone alone"
         raise CapsightError(f"This model is {kind}, so it writes no captions. It can embed images.")
 
+    @property
+    def embeds_text(self) -> bool:
+        return self.has_head and self.objective.embeds_text
+
+    def configured_towers(self) -> list[tuple[nn.Module, TowerConfig]]:
+        """The backbone and any published text tower, each with its settings."""
+        model = self.architecture.model
+        text = [(self.towers.text, model.contrastive.text_tower)] if self.towers.text else []
+        return [(self.backbone, model.backbone), *text]
+
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        if self.architecture.model.backbone.frozen:
-            self.backbone.eval()  # Or its batch norm would keep drifting.
+        for tower, config in self.configured_towers():
+            if config.frozen:
+                tower.eval()  # Or its batch norm would keep drifting.
+            elif config.is_partly_trained:
+                keep_frozen_statistics(tower)
         return self
 
-    def forward(self, images: Tensor, targets: Any) -> dict[str, Tensor]:
-        return self.loss_sums(self.backbone.extract_features(images), targets)
+    def on_grid(self, feature_map: Tensor) -> Tensor:
+        grid = self.architecture.model.head.grid
+        is_finer = grid and grid < feature_map.shape[-1]
+        return adaptive_avg_pool2d(feature_map, (grid, grid)) if grid and is_finer else feature_map
+
+    def features(self, images: Tensor | Features) -> Features:
+        """What the heads read. Cached features are given in place of their images."""
+        if isinstance(images, Features):
+            return images
+        feature_map, pooled = self.backbone.extract_features(images)
+        return Features(self.on_grid(feature_map), pooled)
+
+    def forward(self, images: Tensor | Features, targets: Any) -> dict[str, Tensor]:
+        return self.loss_sums(self.features(images), targets)
 
     def loss_sums(self, features: Features, targets: Any) -> dict[str, Tensor]:
         return self.objective.loss_sums(self, features, targets)
@@ -70,6 +110,6 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
-def build_network(architecture: Architecture, seed: int) -> Network:
+def build_network(architecture: Architecture, seed: int, towers: Towers = NO_TOWERS) -> Network:
     with seeded(seed):
-        return Network(architecture)
+        return Network(architecture, towers)

@@ -20,6 +20,12 @@ def distinct_weights(module: nn.Module) -> dict[str, Tensor]:
     return dict(first_names.values())
 
 
+def changing_weights(module: nn.Module) -> dict[str, Tensor]:
+    """Without the frozen parameters."""
+    frozen = {name for name, own in module.named_parameters() if not own.requires_grad}
+    return {name: own for name, own in distinct_weights(module).items() if name not in frozen}
+
+
 def check_fit(
     expected: Mapping[str, Tensor], weights: Mapping[str, Tensor], source: str | Path
 ) -> None:
@@ -39,7 +45,12 @@ def check_fit(
 
 
 def load_strictly(module: nn.Module, weights: Mapping[str, Tensor], source: str | Path) -> None:
-    expected = distinct_weights(module)
+    copy_strictly(distinct_weights(module), weights, source)
+
+
+def copy_strictly(
+    expected: Mapping[str, Tensor], weights: Mapping[str, Tensor], source: str | Path
+) -> None:
     check_fit(expected, weights, source)
     for name, tensor in expected.items():
         tensor.copy_(weights[name])

@@ -4,7 +4,7 @@ import shutil
 
 from capsight.errors import CapsightError, TransientError
 from capsight.evaluation.signature import SIGNATURE_FILE
-from capsight.reporting.headlines import headlines
+from capsight.reporting.headlines import beside_start
 from capsight.tracking.event_log import EventLog
 from capsight.tracking.record import EVENT_LOG_TAG, TrainingRecord, as_text
 from capsight.tracking.registry import CANDIDATE, SIGNATURE_TAG, register_version
@@ -28,7 +28,7 @@ def run(stage: Stage) -> None:
     shown = {
         f"{task}, {key}": value
         for task, own in config.evaluate.items()
-        for key, value in headlines(own.metrics, scores[task]).items()
+        for key, value in beside_start(own.metrics, scores[task]).items()
     }
     files = {task: paths.evaluation / task / SIGNATURE_FILE for task in config.evaluate}
     signatures = {SIGNATURE_TAG + t: file.read_text() for t, file in files.items() if file.exists()}

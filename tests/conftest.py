@@ -45,3 +45,19 @@ def shared_data():
 def corpus(tmp_path_factory):
     """A few generated scenes, taken as far as token shards."""
     return support.Corpus.generate(Path(tmp_path_factory.mktemp("corpus")))
+
+
+@pytest.fixture(scope="session")
+def hub(tmp_path_factory):
+    """A folder of tiny published models."""
+    import tiny_models
+
+    return tiny_models.publish(tmp_path_factory.mktemp("hub"))
+
+
+@pytest.fixture(scope="session")
+def photographs(shared_data):
+    """Of several shapes, so that margins are odd and even."""
+    from capsight.data.images import open_image
+
+    return list(map(open_image, sorted((shared_data / "coco").rglob("*.jpg"))[:6]))

@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from capsight.api.published_settings import ADAPTING_PRESETS, preset_advice, with_pinned_weights
 from capsight.api.source_settings import absolute, as_parameter, fitting_vocabulary, read_data
 from capsight.config.documents import flatten
 from capsight.config.loading import config_from_presets, file_overrides, preset_overrides, resolve
 from capsight.config.schema import Config, Pinned
 from capsight.config.sections.data import SourceConfig
 from capsight.config.sections.tasks import CaptionsTask, ProbeTask
+from capsight.config.sections.towers import FULLY_TRAINED
 from capsight.data.readers import open_source
 from capsight.data.samples import Source
 from capsight.errors import CapsightError
@@ -43,6 +45,7 @@ def create(
         report(f"Found {source.kind} in the format {source.format}.")
         given |= places
         presets = presets if is_chosen else PRESETS_FOR[source.kind]
+    is_adapting = bool(set(ADAPTING_PRESETS) & set(presets))
     if start_from:
         new_head = given.get("start_from.backbone_only") is True
         implied |= _starting_from(start_from, root, new_head, source)
@@ -53,8 +56,10 @@ def create(
     if probe:
         check_apart(root, "--probe", absolute(probe))
         open_source(str(absolute(probe)), SourceConfig(), labelled=True)
-        implied["evaluate.probe"] = ProbeTask(data=as_parameter(absolute(probe), root)).model_dump()
-    is_for_any_data = not config_file and bool({"small", "fast"} & set(presets))
+        # Published weights are set beside their own scores, and not beside random ones.
+        task = ProbeTask(data=as_parameter(absolute(probe), root), untrained=not is_adapting)
+        implied["evaluate.probe"] = task.model_dump()
+    is_for_any_data = not config_file and bool({"small", "fast", *ADAPTING_PRESETS} & set(presets))
     if source and source.kind == "captions" and is_for_any_data:
         wanted = config_from_presets(presets, implied, given)
         implied["vocabulary.pieces"] = fitting_vocabulary(source, wanted)
@@ -64,10 +69,14 @@ def create(
     if data or probe:
         config = resolve(config, _other_probes(config, root, probe, data, given), source="--set")
 
+    is_sized = not is_adapting or "images.resolution" in given | implied
+    config = with_pinned_weights(config, root, is_sized, report)
     is_committed = create_workspace(root, config)
     report(f"Made a workspace in {root}.")
     if all(isinstance(task, CaptionsTask) for task in config.evaluate.values()):
         report("It has no linear probe: that needs labelled images, given with --probe.")
+    if source and source.kind == "captions" and not (is_chosen or start_from):
+        report(f"It trains from scratch. {preset_advice(source)}")
     if not is_committed:
         report("It lies in a git repository of yours, where nothing was committed.")
     return root
@@ -94,10 +103,12 @@ def _starting_from(model: str, root: Path, new_head: bool, source: Source | None
     backbone_only = new_head or not head_fits
     path = str(model) if is_registry_address(model) else as_parameter(absolute(model), root)
     shape = architecture.model.model_dump(mode="json")
+    # How much of the backbone is trained is the new run's choice.
+    backbone = {key: own for key, own in shape.pop("backbone").items() if key not in FULLY_TRAINED}
     head = {} if backbone_only else {"model": shape, "tokenize.max_length": architecture.max_length}
     return head | {
         "start_from": {"path": path, "sha256": digest, "backbone_only": backbone_only},
-        "model.backbone": shape["backbone"] | {"pretrained": False, "frozen": False},
+        "model.backbone": backbone | {"pretrained": False},
         "images.resolution": architecture.image_size,
     }
 

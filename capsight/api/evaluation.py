@@ -22,8 +22,9 @@ from capsight.utils.terminal import Report
 from capsight.workspace.paths import WorkspacePaths
 
 
-def eval_context(config: Config, cache: Path, base: Path, report: Report) -> EvalContext:
-    return EvalContext(config.runtime, choose_hardware(config.runtime.device), cache, report, base)
+def cache_folder(paths: WorkspacePaths | None, given: str | os.PathLike[str] | None) -> Path:
+    users = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "capsight"
+    return Path(given or (paths.cache if paths else users))
 
 
 def task_settings(
@@ -42,10 +43,8 @@ def task_settings(
             "There are no tasks here. Work in a workspace, give --tasks FILE, or define one: "
             "--set 'evaluate.NAME={kind: knn, data: PATH}'."
         )
-    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "capsight"
-    return config, eval_context(
-        config, Path(cache or (paths.cache if paths else user_cache)), base, report
-    )
+    hardware = choose_hardware(config.runtime.device)
+    return config, EvalContext(config.runtime, hardware, cache_folder(paths, cache), report, base)
 
 
 def evaluate(

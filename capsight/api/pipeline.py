@@ -7,6 +7,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from capsight.api.results import ModelAddress, RunResult
+from capsight.config.metrics import starting_metrics
 from capsight.config.sections.tasks import declared_by
 from capsight.errors import CapsightError
 from capsight.reporting.headlines import markdown_table
@@ -43,12 +44,14 @@ def run_pipeline(
         receipt = read_json(paths.receipt)
         scores = {task: read_json(paths.task_metrics(task)) for task in config.evaluate}
         address = f"models:/{config.registry.name}/{receipt['version']}"
+        start = {task: starting_metrics(own) for task, own in scores.items()}
+        columns = {"starting model": start} if any(start.values()) else {}
         return RunResult(
             **receipt | {"model": ModelAddress.of(address, paths.home)},
             pretrain=read_json(paths.pretrain_metrics),
             evaluate=scores,
             table=markdown_table(
-                declared_by(config.evaluate), {f"version {receipt['version']}": scores}
+                declared_by(config.evaluate), columns | {f"version {receipt['version']}": scores}
             ),
         )
 

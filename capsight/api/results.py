@@ -115,6 +115,8 @@ class Lineage(Result):
     audit: list[dict[str, Any]]
     commands: list[str]
     """They rebuild it."""
+    started_from: dict[str, str]
+    """Published weights or an earlier model, by the part that took them. Empty from scratch."""
 
 
 @dataclass(frozen=True)

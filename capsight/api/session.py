@@ -25,8 +25,10 @@ if TYPE_CHECKING:
     from capsight.config.schema import Config
     from capsight.inference.bundle import Bundle
     from capsight.inference.model import Model
+    from capsight.inference.search import Match
 
 PathLike = str | os.PathLike[str]
+
 Overrides = Mapping[str, Any]
 """Values by their key in params.yaml, dotted or nested."""
 
@@ -74,6 +76,34 @@ class Session:
         from capsight.inference.model import Model
 
         return Model(self.open_bundle(model), device)
+
+    @library_call()
+    def search(
+        self,
+        model: PathLike,
+        folder: PathLike,
+        *,
+        text: str | None = None,
+        image: PathLike | None = None,
+        top: int = 10,
+        html: PathLike | None = None,
+        device: str = "auto",
+        cache: PathLike | None = None,
+    ) -> list[Match]:
+        """The folder's images that are nearest to a text or to an image. `html` shows them."""
+        from capsight.api.evaluation import cache_folder
+        from capsight.api.search import search
+        from capsight.config.sections.runtime import RuntimeConfig
+        from capsight.inference.feature_cache import FeatureCache
+
+        if (text is None) == (image is None):
+            raise CapsightError("Search by a text or by an image. Give one of the two.")
+        gigabytes = (self._config().runtime if self._paths else RuntimeConfig()).feature_cache_gb
+        features = FeatureCache(
+            cache_folder(self._paths, cache) / "features", gigabytes, self._report
+        )
+        query, page = Path(image) if image else text or "", Path(html) if html else None
+        return search(self.open_bundle(model), Path(folder), query, top, page, device, features)
 
     @library_call()
     def evaluate(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -88,15 +89,16 @@ class Workspace(Session):
         self, model: str | None = None, *, dry_run: bool = False, force_reason: str | None = None
     ) -> Promotion:
         """Make a version, by default the candidate, the champion unless it is `refused`."""
-        from capsight.api.evaluation import eval_context
         from capsight.release.promotion import promote
+        from capsight.workspace.contexts import workspace_context
         from capsight.workspace.overrides import exclusive_run
+        from capsight.workspace.pinned import open_start
 
         paths = self._paths
         # Held, so that no other run's overrides or data are taken for the gates.
         with exclusive_run(paths, {}, self._report) as config, self._client(model) as client:
             address = model or f"models:/{config.registry.name}@candidate"
-            context = eval_context(config, paths.cache, paths.root, self._report)
-            gates, tasks = config.promotion, config.evaluate
-            outcome = promote(client, address, gates, tasks, context, dry_run, force_reason)
+            context = workspace_context(paths, config, self._report)
+            gates, tasks, start = config.promotion, config.evaluate, partial(open_start, paths)
+            outcome = promote(client, address, gates, tasks, context, start, dry_run, force_reason)
         return Promotion(self._address(outcome.pop("model")), **outcome)

@@ -20,7 +20,7 @@ _MODULES = {
     "data_commands": ("inspect", "download", "init"),
     "workspace_commands": ("run", "sweep", "doctor", "up"),
     "stage_command": ("stage",),
-    "model_commands": ("caption", "embed", "evaluate", "import", "export"),
+    "model_commands": ("caption", "embed", "search", "classify", "evaluate", "import", "export"),
     "release_commands": ("compare", "promote", "rollback", "lineage"),
 }
 

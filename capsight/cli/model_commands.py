@@ -1,5 +1,6 @@
-"""`capsight caption`, `embed`, `evaluate`, `import` and `export`."""
+"""`capsight caption`, `embed`, `search`, `classify`, `evaluate`, `import` and `export`."""
 
+import csv
 import io
 import json
 from argparse import Namespace
@@ -11,9 +12,13 @@ from capsight.api.models import caption_files, import_weights
 from capsight.api.session import Session
 from capsight.cli.output import show
 from capsight.config.documents import parse_assignments
+from capsight.config.sections.tasks import DEFAULT_TEMPLATE
 from capsight.data.images import image_paths
+from capsight.errors import printable
 from capsight.inference.convert.exporters import export
+from capsight.inference.model import Model
 from capsight.utils.files import write_atomically
+from capsight.utils.terminal import warn
 
 
 def _path(given: str | None) -> Path | None:
@@ -42,6 +47,33 @@ def run_embed(arguments: Namespace) -> None:
         result,
         "Wrote {} rows of {} features to {}.".format(*features.shape, arguments.out),
     )
+
+
+def run_search(arguments: Namespace) -> None:
+    options = {
+        name: getattr(arguments, name)
+        for name in ("text", "image", "top", "html", "device", "cache")
+    }
+    matches = Session.here().search(arguments.model, arguments.folder, **options)
+    lines = (f"{printable(image)}\t{score:.4f}" for image, score in matches)
+    show(arguments, [match._asdict() for match in matches], "\n".join(lines))
+
+
+def run_classify(arguments: Namespace) -> None:
+    rows = csv.reader(arguments.labels.splitlines(), skipinitialspace=True)
+    labels = [label for row in rows for label in row if label.strip()]
+    paths, bundle = image_paths(arguments.images), Session.here().open_bundle(arguments.model)
+    found = Model(bundle, arguments.device, warn).classify_with_scores(
+        paths, labels, templates=arguments.template or DEFAULT_TEMPLATE
+    )
+    results = [
+        {"image": str(path), **own._asdict()} for path, own in zip(paths, found, strict=True)
+    ]
+    lines = (
+        f"{printable(own['image'])}\t{printable(own['label'])}\t{own['scores'][own['label']]:.3f}"
+        for own in results
+    )
+    show(arguments, results, "\n".join(lines))
 
 
 def run_evaluate(arguments: Namespace) -> None:

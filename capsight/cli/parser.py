@@ -65,8 +65,9 @@ def _workspace_commands(commands: Commands) -> None:
         action="append",
         default=[],
         metavar="NAME",
-        help="scenes (the default), small (the default with --data), fast, flickr8k, coco, "
-        "resnet20, resnet50_imagenet or vgg; give it again to add an ablation, such as masked_lm",
+        help="from published weights: search, search_small, caption or adapt; from scratch: scenes "
+        "(the default), small (the default with --data), fast, flickr8k, coco, resnet20, "
+        "resnet50_imagenet or vgg; give it again to add an ablation, such as masked_lm",
     )
     init.add_argument("--data", metavar="PATH", help=_DATASET)
     _add_source(init)
@@ -106,10 +107,36 @@ def _model_commands(commands: Commands) -> None:
     caption.add_argument("--attention", metavar="DIR", help="draw where each word looked")
     _add_json(caption)
 
-    embed = _command(commands, "embed", "write pooled features, in the order given")
+    embed = _command(commands, "embed", "write embeddings, in the order given")
     _add_model(embed, images=True)
     embed.add_argument("--out", required=True, metavar="FILE.npy")
     _add_json(embed)
+
+    search = _command(commands, "search", "find a folder's images by a text, or by an image")
+    _add_model(search, images=False)
+    search.add_argument("folder", metavar="FOLDER")
+    query = search.add_mutually_exclusive_group(required=True)
+    query.add_argument("--text", metavar="TEXT")
+    query.add_argument("--image", metavar="FILE")
+    search.add_argument("--top", type=int, default=10, metavar="K", help="default: 10")
+    search.add_argument("--html", metavar="FILE", help="also write a page with the pictures")
+    search.add_argument("--cache", metavar="DIR", help="for the images' features")
+    _add_device(search)
+    _add_json(search)
+
+    classify = _command(commands, "classify", "give each image the likeliest of some labels")
+    _add_model(classify, images=True)
+    classify.add_argument(
+        "--labels", required=True, metavar="A,B", help='as in a CSV row: cat,"dog, small"'
+    )
+    classify.add_argument(
+        "--template",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="default: 'a photo of a {}.'; several are averaged",
+    )
+    _add_json(classify)
 
     evaluate = _command(
         commands, "evaluate", "run evaluation tasks on any models, and print one table"
@@ -217,4 +244,8 @@ def _add_model(to: ArgumentParser, images: bool) -> None:
     to.add_argument("model", metavar="MODEL", help="a bundle folder, or models:/NAME@ALIAS")
     if images:
         to.add_argument("images", nargs="+", metavar="IMAGE", help="files and folders")
-        to.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
+        _add_device(to)
+
+
+def _add_device(to: ArgumentParser) -> None:
+    to.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")

@@ -53,6 +53,7 @@ def _summary(facts: dict[str, Any]) -> str:
         "Parameters": facts["parameters"],
         "Data, by DVC's hashes": facts["data"],
         "Packages (--json lists all)": {n: facts["packages"].get(n) for n in PACKAGES_THAT_MATTER},
+        "Started from": facts["started_from"],
         "Made from": {key: facts[key] for key in first},
         "Audit trail": {
             e["time"]: f"{e['action']} by {e['user']} {e.get('reason', '')}" for e in facts["audit"]

@@ -1,47 +1,36 @@
 """What `capsight run` says at its end."""
 
+import math
 import os
+from collections.abc import Iterator, Mapping, Sequence
 from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
 
+from capsight.config.metrics import Metric, starting_metrics
 from capsight.config.sections.tasks import Declared
-from capsight.reporting.headlines import headlines
+from capsight.errors import printable
+from capsight.reporting.headlines import beside_start, headlines
 from capsight.utils.files import read_json
 from capsight.workspace.paths import WorkspacePaths
 from capsight.workspace.servers import running_servers
+
+_SHOWN = 3
 
 
 def run_summary(paths: WorkspacePaths, declared: Declared, results: dict[str, Any]) -> str:
     lines = ["", f"{results['model']} is version {results['version']}.", ""]
     samples = []
     for task, metrics in results["evaluate"].items():
-        if "top1_untrained" in metrics:
-            lines.append(
-                f"{task}: linear probe {metrics['top1']:.1%} top-1; "
-                f"the same backbone untrained {metrics['top1_untrained']:.1%}"
-            )
-            continue
         folder = Path(os.path.relpath(paths.evaluation)) / task
-        if not (folder / "samples.html").exists():
-            shown = ", ".join(
-                f"{name} {value}" for name, value in headlines(declared[task], metrics).items()
-            )
-            lines.append(f"{task}: {shown}")
-            samples += [f"Pictures   {picture}" for picture in folder.glob("*.png")]
-            continue
-        lines.append(f"{task}: validation loss {metrics['loss']:.3f}")
-        samples.append(f"Pictures   {folder / 'samples.html'}")
-        if "cider_d" not in metrics:
-            continue
-        lines[-1] += (
-            f", CIDEr-D {metrics['cider_d']:.3f}, "
-            f"{metrics['exact_match']:.1%} equal to a reference word for word"
-        )
-        for entry in read_json(folder / "predictions.json")[:3]:
-            lines.append(f"  {entry['image']}  said:  {entry['caption']}")
-            truth = max(entry["references"], key=lambda text: _likeness(text, entry["caption"]))
-            lines.append(f"  {' ' * len(entry['image'])}  truth: {truth}")
+        lines += _scores(task, declared[task], metrics)
+        if "cider_d" in metrics:
+            lines += _captions(read_json(folder / "predictions.json"))
+        if (folder / "queries.json").exists():
+            lines += _queries(read_json(folder / "queries.json"))
+        if "top1_untrained" not in metrics:
+            pictures = [*folder.glob("*.html")] or folder.glob("*.png")
+            samples += [f"Pictures   {picture}" for picture in pictures]
     page = f"/experiments/{results['experiment_id']}/runs/{results['run_id']}"
     servers = running_servers(paths.root)
     record = servers.mlflow_page(page) if servers else "capsight up"
@@ -55,6 +44,45 @@ def run_summary(paths: WorkspacePaths, declared: Declared, results: dict[str, An
             f'In Python  capsight.load("{results["model"]}")',
         ]
     )
+
+
+def _scores(task: str, declared: Sequence[Metric], metrics: Mapping[str, float]) -> list[str]:
+    if starting_metrics(metrics):
+        return [f"{task}: {name} {own}" for name, own in beside_start(declared, metrics).items()]
+    if "top1_untrained" in metrics:
+        shown = (
+            f"linear probe {metrics['top1']:.1%} top-1; "
+            f"the same backbone untrained {metrics['top1_untrained']:.1%}"
+        )
+    elif "cider_d" in metrics:
+        shown = (
+            f"validation loss {metrics['loss']:.3f}, CIDEr-D {metrics['cider_d']:.3f}, "
+            f"{metrics['exact_match']:.1%} equal to a reference word for word"
+        )
+    elif all(name.startswith("loss") for name in metrics):
+        shown = f"validation loss {metrics.get('loss', math.nan):.3f}"
+    else:
+        shown = ", ".join(f"{name} {own}" for name, own in headlines(declared, metrics).items())
+    return [f"{task}: {shown}"]
+
+
+def _varied(entries: list[dict[str, Any]], key: str) -> list[dict[str, Any]]:
+    """Of different texts, and from all over the split."""
+    distinct = list({entry[key]: entry for entry in entries}.values())
+    places = {len(distinct) * (2 * number + 1) // (2 * _SHOWN) for number in range(_SHOWN)}
+    return [distinct[place] for place in sorted(places)]
+
+
+def _captions(predictions: list[dict[str, Any]]) -> Iterator[str]:
+    for entry in _varied(predictions, "caption"):
+        truth = max(entry["references"], key=lambda text: _likeness(text, entry["caption"]))
+        yield printable(f"  {entry['image']}  said:  {entry['caption']}")
+        yield printable(f"  {' ' * len(entry['image'])}  truth: {truth}")
+
+
+def _queries(queries: list[dict[str, Any]]) -> Iterator[str]:
+    for entry in _varied(queries, "text"):
+        yield printable(f'  "{entry["text"]}" finds its image at rank {entry["rank"]}')
 
 
 def _likeness(first: str, second: str) -> float:

@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from capsight.config.sections.model import RESNET_FAMILY
+from capsight.config.sections.towers import FULLY_TRAINED, OWN, PINS, RESNET_FAMILY
 from capsight.plugins import OBJECTIVES
 
 _SCHEDULE = "optimizer.schedule"
+_BACKBONE, _TEXT_TOWER = "model.backbone", "model.contrastive.text_tower"
 # While the first is set, the second must have that value.
 _EXCLUDED = [
     ("train.steps", "train.epochs", None),
@@ -14,13 +15,22 @@ _EXCLUDED = [
     ("train.single_caption", "train.captions_per_image", 1),
     (f"{_SCHEDULE}.warmup_steps", f"{_SCHEDULE}.warmup_epochs", None),
     (f"{_SCHEDULE}.warmup_epochs", f"{_SCHEDULE}.warmup_steps", 0),
+    ("train.checks.every", "train.checks.every_epochs", None),
+    *(
+        (f"{tower}.{key}", f"{tower}.{other}", value)
+        for tower in (_BACKBONE, _TEXT_TOWER)
+        for key, other, value in (
+            ("frozen", "trained_blocks", None),
+            ("frozen", "lora_rank", None),
+            ("trained_blocks", "frozen", False),
+            ("lora_rank", "frozen", False),
+            ("folder", "revision", None),
+        )
+    ),
 ]
 _OF_MOMENTUM = {"optimizer.nesterov": False, "optimizer.dampening": 0.0}
-_OF_CAPTIONING = {
-    "train.captions_per_image": 1,
-    "train.token_term": 0.0,
-    "train.parallel_share": 0.0,
-}
+_OF_CAPTIONING = {"train.token_term": 0.0, "train.parallel_share": 0.0}
+_OF_SEVERAL_CAPTIONS = {"train.captions_per_image": 1}
 _PLUGIN_SETTINGS = {
     "model.objective": "model.settings",
     "model.backbone.name": "model.backbone.settings",
@@ -54,8 +64,13 @@ def _ruled_out(given: Mapping[str, Any], current: Mapping[str, Any]) -> Iterator
     side, start = given.get("images.resolution"), current.get("images.start_resolution")
     if isinstance(side, int) and isinstance(start, int) and side <= start:
         yield {"images.start_resolution": None}
+    for tower in (_BACKBONE, _TEXT_TOWER):
+        if given.get(key := f"{tower}.name", current.get(key)) != current.get(key):
+            yield {f"{tower}.{pin}": unset for pin, unset in PINS.items()}
+    if given.get(f"{_TEXT_TOWER}.name") == OWN:
+        yield {f"{_TEXT_TOWER}.{key}": plain for key, plain in FULLY_TRAINED.items()}
+    extras, name = _OF_CAPTIONING | _OF_SEVERAL_CAPTIONS, str(given.get("model.objective"))
     # Only then is the objective imported, and torch with it.
-    has_extras = any(current.get(key, plain) != plain for key, plain in _OF_CAPTIONING.items())
-    name = str(given.get("model.objective"))
-    if has_extras and name in OBJECTIVES and not OBJECTIVES.load(name).writes_captions:
-        yield _OF_CAPTIONING
+    has_extras = any(current.get(key, plain) != plain for key, plain in extras.items())
+    if has_extras and name in OBJECTIVES and not (kind := OBJECTIVES.load(name)).writes_captions:
+        yield _OF_CAPTIONING if kind.embeds_text else extras

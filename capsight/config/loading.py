@@ -35,7 +35,28 @@ def merged(base: Config, *layers: Mapping[str, Any]) -> dict[str, Any]:
         apply_overrides(document, layer)
         # In the order of their last change, which matters where one key holds another.
         changes = {key: value for key, value in changes.items() if key not in layer} | layer
-    return changes
+    return changes | _guards(base, document)
+
+
+def _guards(base: Config, document: Mapping[str, Any]) -> dict[str, Any]:
+    """Tasks that become general knowledge, as checks for the interpolation to heed.
+
+    They are copied since the stage `pretrain` depends on `train`, and not on `evaluate`.
+    """
+    tasks, train = document.get("evaluate"), document.get("train")
+    if not (isinstance(tasks, dict) and isinstance(train, dict) and train.get("interpolation")):
+        return {}
+    before = base.model_dump(mode="json")["evaluate"]
+    general = {
+        name: task
+        for name, task in tasks.items()
+        if isinstance(task, dict) and task.get("general_knowledge")
+    }
+    dropped = [name for name in before if before[name]["general_knowledge"] and name not in general]
+    copies = {
+        name: own | {"split": None} for name, own in general.items() if own != before.get(name)
+    }
+    return flatten(dict.fromkeys(dropped) | copies, "train.checks.tasks.")
 
 
 def resolve(base: Config, *layers: Mapping[str, Any], source: str | Path = "Override") -> Config:

@@ -1,7 +1,7 @@
 """What a task says about its metrics, so that nobody guesses from a name."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 Direction = Literal["higher", "lower"]
@@ -19,6 +19,10 @@ class Metric(NamedTuple):
     """A headline only where the task gave no other."""
     is_loss: bool = False
     """It compares only under one vocabulary and objective."""
+
+    def behind(self, theirs: float, own: float) -> float:
+        """By how much `own` is the worse of the two."""
+        return theirs - own if self.better == "higher" else own - theirs
 
 
 LOSSES = (
@@ -38,8 +42,17 @@ TRAINING = (
 """Under `train/` and `val/`."""
 
 
+START = "_start"
+"""The ending of a metric of the model that a run started from."""
+
+
+def starting_metrics(metrics: Mapping[str, float]) -> dict[str, float]:
+    """The starting model's, under their plain names."""
+    return {name.removesuffix(START): own for name, own in metrics.items() if name.endswith(START)}
+
+
 def declared(metrics: Sequence[Metric], name: str) -> Metric | None:
-    spellings = (name, re.sub("_(low|high)$", "", name))
+    spellings = (name, re.sub(f"(_low|_high)?({START})?$", "", name))
     return next((m for own in spellings for m in metrics if re.fullmatch(m.pattern, own)), None)
 
 

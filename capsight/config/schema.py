@@ -7,7 +7,7 @@ No key may be named `size` or `nfiles`: DVC's run cache ignores those at any dep
 answer a changed value with the old outputs.
 """
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -19,6 +19,7 @@ from capsight.config.sections.optimizer import OptimizerConfig, Positive
 from capsight.config.sections.promotion import PromotionConfig
 from capsight.config.sections.runtime import RuntimeConfig
 from capsight.config.sections.tasks import AnyTask, CaptionsTask, ChecksConfig
+from capsight.config.sections.towers import backbone_family
 from capsight.plugins import OBJECTIVES
 
 AccentRule = Literal["latin", "all", "none"]
@@ -96,6 +97,9 @@ class TrainConfig(Section):
     keep_optimizer: bool = Field(default=False, description="store its state in the bundle")
     checkpoint_every: Count | None = Field(default=None, description="steps; each gets a version")
     checks: ChecksConfig = ChecksConfig()
+    interpolation: tuple[Annotated[float, Field(gt=0, lt=1)], ...] = Field(
+        default=(), description="WiSE-FT: shares of the way from the starting weights to try"
+    )
 
     @model_validator(mode="after")
     def _each_has_an_effect(self) -> Self:
@@ -105,6 +109,8 @@ class TrainConfig(Section):
             raise ValueError("single_caption allows one caption. Set captions_per_image to 1")
         if self.keep_optimizer and self.checks.keep_best:
             raise ValueError("the optimiser's state is of the last weights. Unset checks.keep_best")
+        if self.interpolation and not self.checks.keep_best:
+            raise ValueError("interpolation is chosen by a metric. Name it in checks.keep_best")
         return self
 
 
@@ -143,15 +149,40 @@ class Config(Section):
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
         train = self.train
-        has_extras = train.captions_per_image != 1 or train.token_term or train.parallel_share
-        is_in_doubt = has_extras and not self.model.is_default_objective
-        if is_in_doubt and not OBJECTIVES.load(self.model.objective).writes_captions:
-            raise ValueError(
-                "train.captions_per_image, token_term and parallel_share are for the captioning "
-                "objectives. Set them to 1, 0 and 0"
-            )
+        has_extras = train.token_term or train.parallel_share
+        if (has_extras or train.captions_per_image != 1) and not self.model.is_default_objective:
+            objective = OBJECTIVES.load(self.model.objective)
+            if not objective.writes_captions and (has_extras or not objective.embeds_text):
+                raise ValueError(
+                    "train.captions_per_image, token_term and parallel_share are for the "
+                    "captioning objectives, and the first for contrastive ones too. "
+                    "Set them to 1, 0 and 0"
+                )
         if train.keep_optimizer and self.optimizer.average_decay:
             raise ValueError("the optimiser's state is of the last weights. Unset average_decay")
         if self.start_from and self.model.backbone.pretrained:
             raise ValueError("start_from and model.backbone.pretrained both give weights. Drop one")
+        return self
+
+    @model_validator(mode="after")
+    def _has_weights_to_adapt(self) -> Self:
+        backbone, text_tower = self.model.backbone, self.model.contrastive.text_tower
+        if self.train.keep_optimizer and (backbone.lora_rank or text_tower.lora_rank):
+            raise ValueError(
+                "LoRA is merged in the bundle, so its optimiser's state would not fit. "
+                "Unset train.keep_optimizer"
+            )
+        needs = {
+            "model.backbone.trained_blocks": backbone.trained_blocks,
+            "model.backbone.lora_rank": backbone.lora_rank,
+            "model.backbone.revision": backbone.revision,
+            "model.backbone.folder": backbone.folder,
+            "train.interpolation": self.train.interpolation,
+            f"{backbone.name}, as a Hugging Face model,": backbone_family(backbone.name) == "hf",
+        }
+        if not (backbone.pretrained or self.start_from) and any(needs.values()):
+            raise ValueError(
+                f"{next(filter(needs.get, needs))} needs weights to start from. "
+                "Set model.backbone.pretrained to true"
+            )
         return self

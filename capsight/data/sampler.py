@@ -5,6 +5,7 @@ Randomness is addressed, not consumed: order, augmentation and the caption drawn
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from capsight.config.schema import TrainConfig
 from capsight.config.sections.images import ImagesConfig
 from capsight.data.shards import Shards
+from capsight.data.text.normalization import mirror_caption
 from capsight.data.transforms.augmentation import View, augment
 
 _ORDER, _EXAMPLE, _SUBSET, _CAPTION, _OBJECTIVE, _POOL = range(6)
@@ -22,11 +24,13 @@ Rows = NDArray[np.int64]
 
 class Example(NamedTuple):
     row: int
-    view: View
+    view: View | None
     captions: list[list[int]]
     labels: list[int]
     seed: tuple[int, ...]
     """For whatever the objective draws."""
+    texts: Sequence[str] = ()
+    """Those captions as they were written."""
 
 
 class _Pool(NamedTuple):
@@ -42,29 +46,50 @@ class ExampleStream:
     def __init__(
         self, images: Shards, tokens: Shards | None, config: ImagesConfig, train: TrainConfig
     ) -> None:
-        self._images, self._tokens, self.config, self._train = images, tokens, config, train
+        self.images, self._tokens, self.config, self._train = images, tokens, config, train
         self.epoch_size = max(1, round(len(images) * train.percentage / 100))
         self._ordered_epoch, self._order = -1, np.empty(0, np.int64)
         self._pool = _Pool((-1, -1), self._order, self._order)
 
-    def example(self, position: int, resolution: int | None = None) -> Example:
+    def example(
+        self,
+        position: int,
+        resolution: int | None = None,
+        with_view: bool = True,
+        with_texts: bool = False,
+    ) -> Example:
         epoch, offset = divmod(position, self.epoch_size)
         row, caption = self._row_and_caption(epoch, offset)
         random = self._random(_EXAMPLE, epoch, row)
         config = self.config.at(resolution) if resolution else self.config
-        with self._images.naming_damage(row):
-            view, drawn = augment(self._images.value(row, "image"), config, random), []
+        with self.images.naming_damage(row):
+            view = augment(self.images.value(row, "image"), config, random) if with_view else None
+        is_mirrored, captions, drawn = view and view.mirrored, [], []
         if self._tokens:
-            captions = view.mirrored and self._tokens.value(row, "mirrored")
-            captions = captions or self._tokens.value(row, "tokens")
+            captions = (is_mirrored and self._tokens.value(row, "mirrored")) or self._tokens.value(
+                row, "tokens"
+            )
             if self._train.single_caption:
                 caption = self._fixed_caption(row, len(captions))
-            drawn = [captions.pop(random.integers(len(captions)) if caption is None else caption)]
+            numbers = list(range(len(captions)))
+            drawn = [numbers.pop(random.integers(len(numbers)) if caption is None else caption)]
             if (wanted := self._train.captions_per_image) != 1:
-                others = [captions[number] for number in random.permutation(len(captions))]
+                others = [numbers[place] for place in random.permutation(len(numbers))]
                 drawn += others if wanted == "all" else others[: wanted - 1]
-        labels = self._images.value(row, "labels")
-        return Example(row, view, drawn, labels, (self._train.seed, _OBJECTIVE, epoch, row))
+        written = self.images.value(row, "captions") if with_texts else []
+        texts = [written[number] for number in drawn if with_texts]
+        return Example(
+            row,
+            view,
+            [captions[number] for number in drawn],
+            self.images.value(row, "labels"),
+            (self._train.seed, _OBJECTIVE, epoch, row),
+            list(map(mirror_caption, texts)) if is_mirrored else texts,
+        )
+
+    def rows(self) -> list[int]:
+        """Those that it visits."""
+        return np.sort(self._shuffled(0)).tolist()
 
     def some_captions(self, images: int) -> list[list[int]]:
         """Of at most that many images, spread evenly."""
@@ -74,7 +99,7 @@ class ExampleStream:
 
     def name(self, position: int) -> str:
         row, _ = self._row_and_caption(*divmod(position, self.epoch_size))
-        return self._images.value(row, "key")
+        return self.images.value(row, "key")
 
     def _row_and_caption(self, epoch: int, offset: int) -> tuple[int, int | None]:
         if epoch != self._ordered_epoch:
@@ -93,7 +118,7 @@ class ExampleStream:
         return int(self._pool.rows[offset - start]), int(self._pool.captions[offset - start])
 
     def _shuffled(self, epoch: int) -> Rows:
-        rows = np.arange(len(self._images))
+        rows = np.arange(len(self.images))
         if self.epoch_size < len(rows):
             # A prefix of one permutation, so a smaller share is part of every larger one.
             rows = np.sort(self._random(_SUBSET, 0, 0).permutation(rows)[: self.epoch_size])

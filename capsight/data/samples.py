@@ -82,6 +82,11 @@ def content_digest(content: bytes) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8])
 
 
+def image_key(content: bytes, digest: int | None = None) -> int:
+    """Names an image in the feature cache. Its length tells a shrunk copy from the original."""
+    return ((digest or content_digest(content)) + len(content)) % 2**63
+
+
 def stable_fraction(text: str) -> float:
     """A number in [0, 1) that depends on the text alone."""
     return (content_digest(text.encode(errors="surrogatepass")) >> 16) / 2**48

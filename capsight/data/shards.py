@@ -17,7 +17,7 @@ from PIL import Image
 
 from capsight.config.tokens import END, START
 from capsight.data.images import UnreadableImageError, open_image
-from capsight.data.samples import Objects
+from capsight.data.samples import Objects, image_key
 from capsight.errors import CapsightError, ResourceError, suggestion
 from capsight.utils.files import read_versioned
 
@@ -82,11 +82,6 @@ class Shards:
         shard = bisect_right(self._starts, row) - 1
         return self._shard(shard).column(column)[row - self._starts[shard]].as_py()
 
-    def stamp(self) -> str:
-        """Changes when the files do."""
-        paths = [(self._folder / file).resolve() for file in self._files]
-        return str([(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths])
-
     def content_digest(self) -> str:
         """Wherever the files lie. Of an image, the stored digest and the size are enough."""
         digest = hashlib.sha256(ascii(self.classes).encode())
@@ -112,6 +107,12 @@ class Shards:
     def image(self, row: int) -> Image.Image:
         with self.naming_damage(row):
             return open_image(self.value(row, "image"))
+
+    def image_key(self, row: int) -> int:
+        """As `image_key` of its file, if it was not shrunk. The image is seldom read for it."""
+        shard = bisect_right(self._starts, row) - 1
+        stored = self._shard(shard).column("image")[row - self._starts[shard]].as_buffer()
+        return image_key(stored, self.value(row, "digest") if self.has("digest") else None)
 
     @contextmanager
     def naming_damage(self, row: int) -> Iterator[None]:

@@ -43,7 +43,7 @@ class BestCheckpoint:
         taken = read_versioned(stored, FORMAT_VERSION)["bundle"] if stored.exists() else ""
         name, other = ("b", "a") if taken == "a" else ("a", "b")
         shutil.rmtree(self._folder / name, ignore_errors=True)
-        bundle.save(self._folder / name)
+        bundle.save_progress(self._folder / name)
         flush_to_disk(*(self._folder / name).iterdir())
         self.best = {**self._identity, "step": step, "value": value, "bundle": name}
         write_json(stored, {"format_version": FORMAT_VERSION, **self.best})
@@ -51,7 +51,12 @@ class BestCheckpoint:
         shutil.rmtree(self._folder / other, ignore_errors=True)
         return True
 
-    def load(self) -> Bundle:
+    def is_stale(self, step: int, steps: int) -> bool:
+        """Nothing has been better for so many steps."""
+        return bool(self.best and step - self.best["step"] >= steps)
+
+    def load(self, trained: Bundle) -> Bundle:
+        """`trained` has the frozen weights, which were not stored; it may be changed."""
         if self.best is None:
             raise CapsightError(f"{self.metric} was never a number, so no weights were the best.")
-        return Bundle.load(self._folder / self.best["bundle"])
+        return trained.restored(self._folder / self.best["bundle"])

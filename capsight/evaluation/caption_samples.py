@@ -1,7 +1,6 @@
-"""The first scored images with their captions, as a picture and as a page."""
+"""Some scored images with their captions, as a picture and as a page."""
 
-from collections.abc import Iterable
-from itertools import islice
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,9 +20,13 @@ class Prediction(NamedTuple):
     references: list[str]
 
 
-def write_samples(predictions: Iterable[tuple[Image.Image, Prediction]], folder: Path) -> None:
+def spread(count: int) -> list[int]:
+    """The places of those to show. Not the first ones, since datasets are often sorted by class."""
+    return sorted({count * number // _SHOWN for number in range(_SHOWN)})
+
+
+def write_samples(shown: Sequence[tuple[Image.Image, Prediction]], folder: Path) -> None:
     """The page is for scripts that the picture's font lacks, and has the references too."""
-    shown = list(islice(predictions, _SHOWN))
     contact_sheet([(image, entry.caption) for image, entry in shown]).save(folder / "samples.png")
     write_page(folder / "samples.html", "samples", shown=shown)
     write_json(folder / SAMPLES_FILE, [e._asdict() | {"jpeg": thumbnail(i)} for i, e in shown])

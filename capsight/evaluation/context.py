@@ -5,7 +5,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -22,11 +22,12 @@ from capsight.data.prepare.source_paths import hashable
 from capsight.data.prepare.splits import with_background, with_splits
 from capsight.data.readers import open_source
 from capsight.data.shards import MANIFEST, Shards, is_prepared
-from capsight.data.transforms.preprocessing import Preprocessing, stack_pixels
+from capsight.data.transforms.preprocessing import Preprocessing
 from capsight.errors import CapsightError
+from capsight.inference.feature_cache import FeatureCache
 from capsight.models.hardware import Hardware
 from capsight.training.distributed.world import World, current_world
-from capsight.training.loading.data_loader import choose_workers, prefetch
+from capsight.training.loading.frozen_features import pixel_batches
 
 
 @dataclass(frozen=True)
@@ -40,31 +41,33 @@ class EvalContext:
     world: World = field(default_factory=current_world)
     prepared: dict[str, Path] = field(default_factory=dict)
     """So that one command looks over each source only once."""
+    shared: Path | None = None
+    """The cache for what is known by its content, if copies of a workspace have one in common."""
+
+    @cached_property
+    def features(self) -> FeatureCache:
+        folder = self.shared or self.cache
+        return FeatureCache(
+            folder and folder / "features", self.runtime.feature_cache_gb, self.report
+        )
+
+    def own_rows(self, part: "Part") -> Sequence[int]:
+        share = self.world.share(len(part.rows))
+        return part.rows[share.start : share.stop]
+
+    def batch_size(self, part: "Part") -> int:
+        return (
+            part.split == "test" and self.runtime.test_batch_size
+        ) or self.runtime.eval_batch_size
 
     def batches(
-        self, part: "Part", preprocessing: Preprocessing
+        self, part: "Part", preprocessing: Preprocessing, rows: Sequence[int] | None = None
     ) -> Iterator[tuple[Sequence[int], Tensor]]:
         """This rank's share of the rows, in order, with their normalised images on the device."""
-        runtime, device, share = (
-            self.runtime,
-            self.hardware.device,
-            self.world.share(len(part.rows)),
+        rows, size = self.own_rows(part) if rows is None else rows, self.batch_size(part)
+        return pixel_batches(
+            part.shards, rows, preprocessing, size, self.runtime.workers, self.hardware.device
         )
-        size = (part.split == "test" and runtime.test_batch_size) or runtime.eval_batch_size
-        own = part.rows[share.start : share.stop]
-        batches = [own[start : start + size] for start in range(0, len(own), size)]
-        load = partial(_pixels, part.shards, preprocessing, batches)
-        loaded = prefetch(
-            load, range(len(batches)), choose_workers(runtime.workers, device), device
-        )
-        for rows, pixels in zip(batches, loaded, strict=True):
-            yield rows, preprocessing.normalize(pixels, device)
-
-
-def _pixels(
-    shards: Shards, view: Preprocessing, batches: list[Sequence[int]], batch: int
-) -> Tensor:
-    return stack_pixels([view.resize(shards.image(row)) for row in batches[batch]])
 
 
 @dataclass(frozen=True)

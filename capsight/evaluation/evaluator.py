@@ -91,6 +91,7 @@ class Evaluator:
         terms = max(1, sum(count for _, _, count in ranks))
         names = dict.fromkeys(name for _, own, _ in ranks for name in own)
         parts = {f"loss_{name}": sum(own[name] for _, own, _ in ranks) / terms for name in names}
+        parts |= {name: own for name, own in metrics.items() if name.startswith("loss_")}
         return ({"loss": sum(parts.values()), **parts} if parts else {}) | metrics
 
 

@@ -1,5 +1,6 @@
 """From settings to tasks, and to the callbacks that run during training."""
 
+from collections.abc import Callable
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -12,6 +13,7 @@ from capsight.evaluation.evaluator import Evaluator, Metrics, Task, by_full_name
 from capsight.evaluation.tasks.classification import Classification
 from capsight.evaluation.tasks.loss import Loss
 from capsight.inference.bundle import Bundle
+from capsight.training.distributed.world import all_gather
 from capsight.training.trainer import Callback
 
 
@@ -28,6 +30,25 @@ def suited_task(key: str, config: TaskConfig, context: EvalContext, bundle: Bund
     return task
 
 
+def _validation(bundle: Bundle, prepared: Path, context: EvalContext) -> dict[str, Task[Any]]:
+    kind = Classification if bundle.network.objective.classifies else Loss
+    return {"val": kind(CaptionsTask(data=str(prepared)), context)}
+
+
+def check_tasks(
+    bundle: Bundle, prepared: Path, config: ChecksConfig, context: EvalContext
+) -> dict[str, Task[Any]]:
+    """Those that weights are chosen by, each on its validation split."""
+    tasks = {
+        f"check/{name}": suited_task(
+            f"train.checks.tasks.{name}", task.model_copy(update={"split": "val"}), context, bundle
+        )
+        for name, task in config.tasks.items()
+    }
+    is_by_validation = config.keep_best and config.keep_best.metric.startswith("val/")
+    return tasks | (_validation(bundle, prepared, context) if is_by_validation else {})
+
+
 def training_callbacks(
     bundle: Bundle,
     prepared: Path,
@@ -36,24 +57,21 @@ def training_callbacks(
     best_checkpoint: BestCheckpoint | None = None,
 ) -> list[Callback]:
     """Validation at `runtime.validate_every`, which decides nothing; then the configured checks."""
-    kind = Classification if bundle.network.objective.classifies else Loss
-    validation = {"val": kind(CaptionsTask(data=str(prepared)), context)}
-    tasks = {
-        f"check/{name}": suited_task(
-            f"train.checks.tasks.{name}", task.model_copy(update={"split": "val"}), context, bundle
-        )
-        for name, task in config.tasks.items()
-    }
-    if best_checkpoint and best_checkpoint.metric.startswith("val/"):
-        tasks |= validation
 
-    def callback(every: int, evaluator: Evaluator) -> Callback:
-        def run(step: int) -> Metrics:
-            return by_full_name(evaluator.evaluate(bundle, step=step))
+    def running(evaluator: Evaluator) -> Callable[[int], Metrics]:
+        return lambda step: by_full_name(evaluator.evaluate(bundle, step=step))
 
-        return Callback(every, run)
+    def is_out_of_patience(step: int) -> bool:
+        if not (best_checkpoint and config.patience):
+            return False
+        # Only the first rank knows of the best.
+        return all_gather(
+            best_checkpoint.is_stale(step, config.patience * config.every), context.world
+        )[0]
 
-    callbacks = [callback(context.runtime.validate_every, Evaluator(validation, context.world))]
-    return callbacks + (
-        [callback(config.every, Evaluator(tasks, context.world, best_checkpoint))] if tasks else []
-    )
+    validation = Evaluator(_validation(bundle, prepared, context), context.world)
+    callbacks = [Callback(context.runtime.validate_every, running(validation))]
+    if tasks := check_tasks(bundle, prepared, config, context):
+        checks = Evaluator(tasks, context.world, best_checkpoint)
+        callbacks.append(Callback(config.every, running(checks), is_out_of_patience))
+    return callbacks

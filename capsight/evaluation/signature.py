@@ -7,12 +7,13 @@ from capsight.config.sections.tasks import TaskConfig
 from capsight.evaluation.context import EvalContext, TaskData
 
 SIGNATURE_FILE = "signature.txt"
+_NOT_OF_THE_SCORE = ("data", "reading.images", "general_knowledge", "max_forgetting")
 
 
 def signature(task: TaskConfig, context: EvalContext) -> str:
     """By the data's content: where it lies does not matter."""
     data = TaskData(task, context)
-    digest = hashlib.sha256(fingerprint(task, "data", "reading.images").encode())
+    digest = hashlib.sha256(fingerprint(task, *_NOT_OF_THE_SCORE).encode())
     for part in (data.scored, *([data.fitted()] if task.is_fitted else [])):
         shards = part.shards
         digest.update(ascii(shards.classes).encode())

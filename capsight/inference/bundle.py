@@ -1,48 +1,37 @@
 """A bundle: weights, architecture, tokenizer and preprocessing, loadable with nothing else."""
 
+import copy
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, ValidationError
 from torch import Tensor
 
-from capsight.config.base import Section
-from capsight.config.schema import Config
+from capsight.config.schema import Config, StartConfig
+from capsight.config.sections.images import ImagesConfig
 from capsight.data.text.tokenizer import Tokenizer, load_tokenizer
 from capsight.data.transforms.preprocessing import PerPixel, Preprocessing
-from capsight.errors import CapsightError, printable
+from capsight.errors import CapsightError
+from capsight.inference.bundle_header import Header, read_header, write_header
+from capsight.models.adaptation import has_lora, merge_lora
 from capsight.models.architecture import Architecture
-from capsight.models.backbones.base import IMAGENET, PixelStatistics
-from capsight.models.network import Network, build_network
+from capsight.models.backbones.base import IMAGENET, PixelStatistics, View
+from capsight.models.network import Network, build_network, seeded
+from capsight.models.published.towers import NO_TOWERS, Towers
 from capsight.models.weights import (
+    changing_weights,
+    copy_strictly,
     distinct_weights,
-    load_strictly,
     read_safetensors,
     write_safetensors,
 )
-from capsight.plugins import BACKBONES, OBJECTIVES, Registry
-from capsight.utils.files import read_versioned, write_json
+from capsight.plugins import OBJECTIVES
 
-FORMAT_VERSION = 3
-"""Only a bundle that needs plug-ins is written so; the others are still version 2."""
-_HEADER, _WEIGHTS = "bundle.json", "weights.safetensors"
+_WEIGHTS = "weights.safetensors"
 _OPTIMIZER = "optimizer.safetensors"
 # BigDL's: BGR minus (104, 117, 123), times 1/128.
 _BGR_128 = PixelStatistics((104 / 255, 117 / 255, 123 / 255), (128 / 255,) * 3)
-
-
-class Header(Section):
-    format_version: int
-    architecture: Architecture
-    preprocessing: Preprocessing
-    seed: int
-    has_tokenizer: bool = True
-    classes: tuple[str, ...] = ()
-    plugins: dict[str, str] = Field(default={}, exclude_if=lambda own: not own)
-    """The package of its `backbone` and of its `objective`, to tell a user what to install."""
 
 
 @dataclass(frozen=True)
@@ -55,24 +44,33 @@ class Bundle:
     classes: tuple[str, ...] = ()
     """The names of a classifier's outputs."""
     optimizer_state: dict[str, Tensor] | None = None
+    start_from: StartConfig | None = None
+    """The earlier model that it was tuned from."""
 
     @classmethod
     def untrained(
-        cls, config: Config, tokenizer: Tokenizer | None, classes: Sequence[str] = ()
+        cls,
+        config: Config,
+        tokenizer: Tokenizer | None,
+        classes: Sequence[str] = (),
+        **options: Any,
     ) -> "Bundle":
         if OBJECTIVES.load(config.model.objective).uses_labels:
-            return replace(cls.blank(config, len(classes)), classes=tuple(classes))
+            return replace(cls.blank(config, len(classes), **options), classes=tuple(classes))
         assert tokenizer is not None
-        return replace(cls.blank(config, len(tokenizer)), tokenizer=tokenizer)
+        return replace(cls.blank(config, len(tokenizer), **options), tokenizer=tokenizer)
 
     @classmethod
-    def blank(cls, config: Config, outputs: int) -> "Bundle":
-        """Random weights and no tokenizer. With no outputs, a backbone alone."""
+    def blank(
+        cls, config: Config, outputs: int, towers: Towers = NO_TOWERS, own_pooling: bool = False
+    ) -> "Bundle":
+        """Random weights, but for `towers`, and no tokenizer. With no outputs, a backbone alone."""
         architecture = Architecture(
             model=config.model,
             vocabulary_size=outputs,
             max_length=config.tokenize.max_length,
             image_size=config.images.resolution,
+            pooling="own" if own_pooling else "mean",
         )
         bgr = config.images.statistics == "bgr_128"
         preprocessing = Preprocessing(
@@ -83,7 +81,7 @@ class Bundle:
             **(_BGR_128 if bgr else IMAGENET)._asdict(),
         )
         seed = config.train.seed
-        return cls(build_network(architecture, seed), None, preprocessing, seed)
+        return cls(build_network(architecture, seed, towers), None, preprocessing, seed)
 
     def normalizing(
         self, statistics: PixelStatistics, bgr: bool = False, per_pixel: PerPixel | None = None
@@ -91,9 +89,47 @@ class Bundle:
         changes = statistics._asdict() | {"bgr": bgr, "per_pixel": per_pixel}
         return replace(self, preprocessing=self.preprocessing.model_copy(update=changes))
 
+    def viewing(self, view: View | None) -> "Bundle":
+        """With a publisher's view at this resolution, unless the settings ask for another."""
+        own = self.preprocessing
+        if view is None or own.resize_to or own.transforms != ImagesConfig().eval_transforms:
+            return self
+        scaled = view._replace(size=own.size, resize_to=view.resize_to * own.size // view.size)
+        return replace(self, preprocessing=own.model_copy(update=scaled._asdict()))
+
     def as_untrained(self) -> "Bundle":
         """With the random weights that its seed gives."""
-        return replace(self, network=build_network(self.network.architecture, self.seed).eval())
+        with seeded(self.seed):
+            towers = self.network.towers.untrained()
+        return replace(
+            self, network=build_network(self.network.architecture, self.seed, towers).eval()
+        )
+
+    def merged(self) -> "Bundle":
+        """With any LoRA merged into a copy of its layers."""
+        if not has_lora(self.network):
+            return self
+        merge_lora(network := copy.deepcopy(self.network))
+        return replace(self, network=network, optimizer_state=None)
+
+    @property
+    def is_adapted(self) -> bool:
+        """It started from published weights, or from an earlier model."""
+        return bool(self.start_from or self.network.architecture.model.backbone.pretrained)
+
+    @property
+    def origins(self) -> dict[str, str]:
+        """The weights that it started from, by the part that took them."""
+        model, found = self.network.architecture.model, {}
+        if self.start_from:
+            part = "backbone" if self.start_from.backbone_only else "model"
+            found[part] = f"{self.start_from.path}, sha256 {self.start_from.sha256}"
+        elif model.backbone.pretrained:
+            found["backbone"] = model.backbone.source
+        if self.network.towers.text:
+            text_tower = model.contrastive.text_tower
+            found["text_tower"] = (text_tower if text_tower.is_named else model.backbone).source
+        return found
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -102,40 +138,78 @@ class Bundle:
             )
         return self.tokenizer
 
-    def save(self, folder: Path, weights: Mapping[str, Tensor] | None = None) -> None:
+    def save(self, folder: Path) -> None:
         """The header goes last: a folder without it is not taken for a bundle."""
+        whole = self.merged()
         folder.mkdir(parents=True, exist_ok=True)
-        write_safetensors(weights or distinct_weights(self.network), folder / _WEIGHTS)
+        whole.network.towers.save(folder)
+        whole._write(folder, _outside_towers(whole.network), is_partial=False)
+
+    def progress(self) -> dict[str, Tensor]:
+        """The weights that a checkpoint needs: not those that are frozen and can be fetched."""
+        if not self._is_saved_in_part:
+            return distinct_weights(self.network)
+        return changing_weights(self.network)
+
+    def save_progress(self, folder: Path, weights: Mapping[str, Tensor] | None = None) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._write(folder, weights or self.progress(), self._is_saved_in_part)
+
+    def restored(self, folder: Path) -> "Bundle":
+        """What `save_progress` stored. If that is partial, it is put into this very network."""
+        if not read_header(folder).is_partial:
+            return Bundle.load(folder)
+        copy_strictly(self.progress(), read_safetensors(folder / _WEIGHTS), folder / _WEIGHTS)
+        return replace(self, optimizer_state=_optimizer_state(folder))
+
+    @property
+    def _is_saved_in_part(self) -> bool:
+        is_all_trained = all(parameter.requires_grad for parameter in self.network.parameters())
+        return any(self.network.towers) or (self.is_adapted and not is_all_trained)
+
+    def _write(self, folder: Path, weights: Mapping[str, Tensor], is_partial: bool) -> None:
+        write_safetensors(weights, folder / _WEIGHTS)
         if self.tokenizer:
             self.tokenizer.save(folder)
         if self.optimizer_state:
             write_safetensors(self.optimizer_state, folder / _OPTIMIZER)
-        parts = _plugin_names(self.network.architecture.model.model_dump())
-        packages = {own.what: own.package_of(name) for own, name in parts if name in own}
-        plugins = {what: package for what, package in packages.items() if package}
         header = Header(
-            format_version=FORMAT_VERSION if plugins else 2,
-            plugins=plugins,
             architecture=self.network.architecture,
             preprocessing=self.preprocessing,
             seed=self.seed,
             has_tokenizer=self.tokenizer is not None,
             classes=self.classes,
+            start_from=self.start_from,
+            is_partial=is_partial,
         )
-        write_json(folder / _HEADER, header.model_dump(mode="json"))
+        write_header(header, folder)
 
     @classmethod
     def load(cls, folder: Path) -> "Bundle":
         header = read_header(folder)
-        network = build_network(header.architecture, header.seed)
-        load_strictly(network, read_safetensors(folder / _WEIGHTS), folder / _WEIGHTS)
+        if header.is_partial:
+            raise CapsightError(
+                f"{folder} is a run's checkpoint, which leaves out its frozen weights. "
+                "Finish that run, or stop it with Ctrl-C to get a whole bundle."
+            )
+        towers = Towers.load(folder, header.architecture.model)
+        network = build_network(header.architecture, header.seed, towers)
+        weights, own = read_safetensors(folder / _WEIGHTS), _outside_towers(network)
+        copy_strictly(own, weights, folder / _WEIGHTS)
         tokenizer = load_tokenizer(folder) if header.has_tokenizer else None
         if tokenizer:
             check_tokenizer_fits(tokenizer, header.architecture, folder)
-        state = read_safetensors(folder / _OPTIMIZER) if (folder / _OPTIMIZER).exists() else None
-        return cls(
-            network.eval(), tokenizer, header.preprocessing, header.seed, header.classes, state
-        )
+        stored = (header.preprocessing, header.seed, header.classes, _optimizer_state(folder))
+        return cls(network.eval(), tokenizer, *stored, header.start_from)
+
+
+def _outside_towers(network: Network) -> dict[str, Tensor]:
+    inside = tuple(f"{name}." for name, own in network.named_modules() if own in network.towers)
+    return {k: v for k, v in distinct_weights(network).items() if not k.startswith(inside)}
+
+
+def _optimizer_state(folder: Path) -> dict[str, Tensor] | None:
+    return read_safetensors(folder / _OPTIMIZER) if (folder / _OPTIMIZER).exists() else None
 
 
 def check_tokenizer_fits(tokenizer: Tokenizer, architecture: Architecture, source: Path) -> None:
@@ -144,36 +218,3 @@ def check_tokenizer_fits(tokenizer: Tokenizer, architecture: Architecture, sourc
             f"{source}: the tokenizer has {len(tokenizer)} pieces and the model "
             f"{architecture.vocabulary_size}. Use the tokenizer that the model was trained with."
         )
-
-
-def read_header(folder: Path) -> Header:
-    path = folder / _HEADER
-    if not path.is_file():
-        raise CapsightError(
-            f"{folder} is not a bundle: it has no {_HEADER}. Give a folder such as "
-            "artifacts/model, or an address such as models:/capsight@candidate."
-        )
-    stored = read_versioned(path, FORMAT_VERSION, remedy="Restore the file.")
-    _require_plugins(stored, folder)
-    try:
-        return Header.model_validate(stored)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        place = ".".join(map(str, problem["loc"]))
-        raise CapsightError(f"{path}, {place}: {problem['msg']}. Restore the file.") from error
-
-
-def _plugin_names(model: Mapping[str, Any]) -> list[tuple[Registry, str]]:
-    family = model["backbone"]["name"].partition("/")[0]
-    return [(BACKBONES, family), (OBJECTIVES, model["objective"])]
-
-
-def _require_plugins(stored: Mapping[str, Any], folder: Path) -> None:
-    # A header that is damaged besides is explained by its validation.
-    with suppress(KeyError, TypeError, AttributeError):
-        for registry, name in _plugin_names(stored["architecture"]["model"]):
-            if (package := stored["plugins"].get(registry.what)) and name not in registry:
-                raise CapsightError(
-                    f"{folder} needs the {registry.what} {printable(name)}, a plug-in. "
-                    f"If you trust it, install the package {printable(package)}."
-                )

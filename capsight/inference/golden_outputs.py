@@ -23,12 +23,13 @@ def golden_outputs(bundle: Bundle) -> list[float]:
     (batch,) = encode_images(bundle, picture, 1, torch.device("cpu"))
     numbers = [part.abs().mean() for part in batch.features.pooled[0].chunk(_SUMS)]
     if network.has_head:
-        note = Annotation([START, len(SPECIAL_PIECES), END], [1], (0,))
+        note = Annotation([START, len(SPECIAL_PIECES), END], [1], (0,), "a photo")
         targets = (objective := network.objective).targets([[note]])
         if isinstance(objective, WholeBatchObjective):
             # The loss of a batch of one would say nothing about the head.
             rows = objective.embeddings(network, batch.features, targets).values()
             numbers += [number for own in rows for number in own.flatten()[:_SUMS]]
+            numbers += objective.separable_sums(network, batch.features, targets).values()
         else:
             numbers += network.loss_sums(batch.features, targets).values()
     return [number.item() for number in numbers]

@@ -1,7 +1,8 @@
 """What `capsight.load` returns. Imports no training code."""
 
+import warnings
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -12,11 +13,13 @@ from PIL import Image
 from pydantic import ValidationError
 from torch import Tensor, nn
 
-from capsight.config.sections.tasks import DecodingConfig
+from capsight.config.sections.tasks import DEFAULT_TEMPLATE, DecodingConfig
 from capsight.data.transforms.preprocessing import stack_pixels
 from capsight.errors import CapsightError
+from capsight.inference import joint_space
 from capsight.inference.bundle import Bundle
 from capsight.inference.inputs import Images, each_image
+from capsight.inference.joint_space import Classified
 from capsight.models.backbones.base import Features
 from capsight.models.hardware import choose_hardware
 from capsight.models.text.decoding import Decoded, beam_search, nucleus_sampling
@@ -31,6 +34,7 @@ class Batch(NamedTuple):
     """Images that have been through the backbone."""
 
     images: Tensor
+    """Or, where only their cached features are at hand, those."""
     features: Features
     crops: Sequence[Image.Image] = ()
 
@@ -41,8 +45,11 @@ class Model:
     Inference is in fp32, so that a result does not depend on its batch.
     """
 
-    def __init__(self, bundle: Bundle, device: str = "auto") -> None:
-        self._bundle = bundle
+    def __init__(
+        self, bundle: Bundle, device: str = "auto", warn: Callable[[str], None] = warnings.warn
+    ) -> None:
+        self._bundle, self._warn = bundle, warn
+
         self._device = choose_hardware(device).device
         bundle.network.place(self._device).eval()
 
@@ -52,26 +59,49 @@ class Model:
         return self._bundle.network.backbone
 
     def embed(self, images: Images, *, batch_size: int = 32) -> NDArray[np.float32]:
-        """Pooled features, one row per image."""
+        """A row per image: pooled features, or a unit vector in the space of `embed_text`."""
         batches = encode_images(self._bundle, images, batch_size, self._device)
-        pooled = [batch.features.pooled.cpu() for batch in batches]
-        return torch.cat([torch.empty(0, self._bundle.network.feature_size), *pooled]).numpy()
+        pooled = [batch.features.pooled.to("cpu", copy=True) for batch in batches]
+        rows = torch.cat([torch.empty(0, self._bundle.network.pooled_size), *pooled])
+        return joint_space.image_embeddings(self._bundle, rows).numpy()
 
-    def caption(
-        self, images: Images, *, batch_size: int = 32, **decoding: int | float | str | None
+    def embed_text(self, texts: str | Iterable[str]) -> NDArray[np.float32]:
+        """A unit vector per text."""
+        texts = joint_space.checked_texts(texts)
+        joint_space.check_readable(self._bundle, texts, self._warn)
+        return joint_space.text_embeddings(self._bundle, texts).numpy()
+
+    def similarity(
+        self, images: Images, texts: str | Iterable[str], *, batch_size: int = 32
+    ) -> NDArray[np.float32]:
+        """Cosines: a row per image, and a column per text."""
+        columns = self.embed_text(texts).T
+        return self.embed(images, batch_size=batch_size) @ columns
+
+    def classify(
+        self,
+        images: Images,
+        labels: Iterable[str],
+        *,
+        templates: str | Sequence[str] = DEFAULT_TEMPLATE,
+        batch_size: int = 32,
     ) -> list[str]:
-        """Takes `beam_size`, or `nucleus_size` and `seed`; also `prompt` and `max_steps`."""
-        return [c.text for c in self.caption_with_scores(images, batch_size=batch_size, **decoding)]
+        """The likeliest label of each image. A label is read in each template, in place of {}."""
+        found = self.classify_with_scores(
+            images, labels, templates=templates, batch_size=batch_size
+        )
+        return [own.label for own in found]
 
-    def caption_with_scores(
-        self, images: Images, *, batch_size: int = 32, **decoding: int | float | str | None
-    ) -> list[Caption]:
-        config = decoding_config(**decoding)
-        return [
-            Caption(self._bundle.require_tokenizer().decode(tokens), log_prob)
-            for batch in encode_images(self._bundle, images, batch_size, self._device)
-            for tokens, log_prob in write_captions(self._bundle, batch, config)
-        ]
+    def classify_with_scores(
+        self,
+        images: Images,
+        labels: Iterable[str],
+        *,
+        templates: str | Sequence[str] = DEFAULT_TEMPLATE,
+        batch_size: int = 32,
+    ) -> list[Classified]:
+        classify = joint_space.classifier(self._bundle, labels, templates, self._warn)
+        return classify(self.embed(images, batch_size=batch_size))
 
 
 def decoding_config(**options: int | float | str | None) -> DecodingConfig:
@@ -97,7 +127,7 @@ def encode_images(
     remaining = each_image(images)
     while crops := [preprocessing.resize(image) for image in islice(remaining, batch_size)]:
         normalized = preprocessing.normalize(stack_pixels(crops), device)
-        yield Batch(normalized, bundle.network.backbone.extract_features(normalized), crops)
+        yield Batch(normalized, bundle.network.features(normalized), crops)
 
 
 def write_captions(bundle: Bundle, batch: Batch, config: DecodingConfig) -> list[Decoded]:

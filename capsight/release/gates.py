@@ -1,12 +1,12 @@
-"""Judges a model's metrics against floors, and against the champion's."""
+"""Judges a model's metrics against floors, the champion's, and its starting model's."""
 
 import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from capsight.config.metrics import declared, headline_metrics
+from capsight.config.metrics import START, declared, headline_metrics, starting_metrics
 from capsight.config.sections.promotion import Gate, PromotionConfig
-from capsight.config.sections.tasks import Declared
+from capsight.config.sections.tasks import Declared, TaskConfig
 from capsight.errors import suggestion
 
 Scores = Mapping[str, Mapping[str, float]]
@@ -44,6 +44,24 @@ def judge(
         for name, gate in gates.items()
         for v in _judge(name, gate, tasks, own, champion, same_vocabulary)
     ]
+
+
+def against_start(
+    config: PromotionConfig, name: str, task: TaskConfig, metrics: Mapping[str, float]
+) -> Iterator[Verdict]:
+    """On the task's main metric, if the starting model has one."""
+    start = starting_metrics(metrics)
+    for key, main in [*headline_metrics(task.metrics, start).items()][:1]:
+        gate, value = f"eval/{name}/{key}", metrics.get(key, math.nan)
+        tolerance = (config.gates[gate].tolerance or 0) if gate in config.gates else 0
+        if task.general_knowledge:
+            tolerance = task.max_forgetting
+        finding = (
+            f"{value:.6g} against the starting model's {start[key]:.6g}; tolerance {tolerance:.3g}"
+        )
+        yield Verdict(
+            gate + START, round(main.behind(start[key], value) - tolerance, 9) <= 0, finding
+        )
 
 
 def _judge(

@@ -16,6 +16,7 @@ from capsight.config.validation import validate_as
 from capsight.errors import CapsightError
 from capsight.release.promotion import audit_trail
 from capsight.tracking.model_uri import DIGEST_TAG
+from capsight.tracking.record import WEIGHTS_TAG
 from capsight.tracking.registry import address_of, find_version
 from capsight.utils.secrets import without_credentials
 from capsight.workspace.lineage_files import PACKAGES, PATCH
@@ -44,6 +45,7 @@ def lineage(client: MlflowClient, address: str) -> tuple[dict[str, Any], dict[st
         "hardware": tags.get("hardware"),
         "parameters": dict(sorted(run.data.params.items())),
         "data": _under("data.", tags),
+        "started_from": _under(WEIGHTS_TAG, tags),
         "packages": packages | _under("package.", tags),
         "audit": audit_trail(version),
     }

@@ -3,7 +3,7 @@
 import getpass
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
@@ -11,6 +11,7 @@ from mlflow import MlflowClient
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 
+from capsight.config.metrics import starting_metrics
 from capsight.config.sections.promotion import PromotionConfig
 from capsight.config.sections.tasks import TaskConfig, declared_by
 from capsight.errors import CapsightError, suggestion
@@ -18,9 +19,10 @@ from capsight.evaluation.context import EvalContext
 from capsight.evaluation.evaluator import Evaluator
 from capsight.evaluation.factory import build_task
 from capsight.evaluation.signature import signature
+from capsight.evaluation.starting_scores import OpenStart, starting_scores
 from capsight.inference.bundle import Bundle
 from capsight.inference.golden_outputs import agrees, golden_outputs
-from capsight.release.gates import Scores, Verdict, judge
+from capsight.release.gates import Scores, Verdict, against_start, judge
 from capsight.tracking.registry import (
     CHAMPION,
     GOLDEN_OUTPUTS_TAG,
@@ -40,6 +42,7 @@ def promote(
     config: PromotionConfig,
     evaluate: Mapping[str, TaskConfig],
     context: EvalContext,
+    open_start: OpenStart,
     dry_run: bool = False,
     forced_because: str | None = None,
 ) -> dict[str, Any]:
@@ -61,7 +64,7 @@ def promote(
     bundle, artifact = _open_checked(client, version)
     verdicts = [artifact]
     if bundle:
-        verdicts += _judged(client, version, bundle, champion, tasks, config, context)
+        verdicts += _judged(client, version, bundle, champion, tasks, config, context, open_start)
     passed = all(verdict.passed for verdict in verdicts)
     decision = "promoted" if passed else "forced" if forced_because and bundle else "refused"
     outcome |= {"gates": [verdict._asdict() for verdict in verdicts]}
@@ -180,7 +183,11 @@ def _gated_tasks(
                 f"params.yaml: promotion.gates names no task of evaluate: {task}. {hint}"
             )
     are_all = config.regression is not None
-    return {name: task for name, task in evaluate.items() if are_all or name in named}
+    return {
+        name: task
+        for name, task in evaluate.items()
+        if are_all or name in named or task.general_knowledge
+    }
 
 
 def _judged(
@@ -191,6 +198,7 @@ def _judged(
     tasks: Mapping[str, TaskConfig],
     config: PromotionConfig,
     context: EvalContext,
+    open_start: OpenStart,
 ) -> list[Verdict]:
     signatures = {name: signature(task, context) for name, task in tasks.items()}
 
@@ -207,17 +215,33 @@ def _judged(
             elif own and not (task := build_task(settings, context)).unsuited(own):
                 context.report(f"Evaluating {address_of(scored)} on {name}, as it stands today")
                 metrics = Evaluator({name: task}).evaluate(own)[name]
-                # Rounded as the recorded ones are, or equal models would differ.
-                found[name] = {key: float(f"{value:.6g}") for key, value in metrics.items()}
+                found[name] = _as_recorded(metrics)
         return found
 
-    if champion is None:
-        return judge(config, declared_by(tasks), scores(version, bundle), None, True)
-    theirs = _open_checked(client, champion)[0]
-    alike = theirs is not None and _loss_means(theirs) == _loss_means(bundle)
-    return judge(
-        config, declared_by(tasks), scores(version, bundle), scores(champion, theirs), alike
-    )
+    def start_gates() -> Iterator[Verdict]:
+        """Later models answer to the champion, but for what they must not forget."""
+        for name, task in tasks.items():
+            if task.general_knowledge or (champion is None and config.regression is not None):
+                try:
+                    known = starting_metrics(own[name])
+                    start = {} if known else starting_scores(bundle, task, context, open_start)
+                    yield from against_start(
+                        config, name, task, {**own[name], **_as_recorded(start)}
+                    )
+                except CapsightError as error:
+                    yield Verdict(
+                        f"eval/{name}", False, f"its starting model cannot be scored. {error}"
+                    )
+
+    own, theirs = scores(version, bundle), _open_checked(client, champion)[0] if champion else None
+    alike = not champion or bool(theirs and _loss_means(theirs) == _loss_means(bundle))
+    to_beat = scores(champion, theirs) if champion else None
+    return [*judge(config, declared_by(tasks), own, to_beat, alike), *start_gates()]
+
+
+def _as_recorded(metrics: Mapping[str, float]) -> dict[str, float]:
+    """Rounded as the tags are, or equal models would differ."""
+    return {key: float(f"{value:.6g}") for key, value in metrics.items()}
 
 
 def _loss_means(bundle: Bundle) -> tuple[Any, ...]:
@@ -227,6 +251,7 @@ def _loss_means(bundle: Bundle) -> tuple[Any, ...]:
         model.objective,
         model.masking,
         model.settings,
+        (model.contrastive.loss, model.contrastive.weight),
         architecture.max_length,
         tokenizer and tokenizer.files(),
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from capsight.config.metrics import Metric, headline_metrics
+from capsight.config.metrics import Metric, headline_metrics, starting_metrics
 from capsight.config.sections.tasks import Declared
 from capsight.reporting.markdown import table
 
@@ -19,6 +19,15 @@ def headlines(declared: Sequence[Metric], metrics: Mapping[str, float]) -> dict[
         )
         shown[metric.headline] = value + unit + (" ({} to {})".format(*ends) if ends else "")
     return shown
+
+
+def beside_start(declared: Sequence[Metric], metrics: Mapping[str, float]) -> dict[str, str]:
+    """The same, each with the starting model's score where it has one."""
+    start = headlines(declared, starting_metrics(metrics))
+    return {
+        name: f"{value}; the starting model {start[name]}" if name in start else value
+        for name, value in headlines(declared, metrics).items()
+    }
 
 
 def markdown_table(

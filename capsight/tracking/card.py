@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from mlflow.entities import Run
 
+from capsight.config.sections.towers import TowerConfig
 from capsight.inference.bundle import Bundle
 from capsight.reporting.markdown import as_markdown
 
@@ -18,6 +19,11 @@ def model_card(
     facts = {
         "backbone": f"{model.backbone.name}, {bundle.network.feature_size} features",
         "objective": model.objective,
+        **(
+            {f"{part.replace('_', ' ')} started from": own for part, own in bundle.origins.items()}
+            or {"started from": "random weights"}
+        ),
+        **({"backbone training": _adaptation(model.backbone, tags)} if bundle.is_adapted else {}),
         "parameters": f"{sum(parameter.numel() for parameter in bundle.network.parameters()):,}",
         "input": f"{pixels.size} pixels: {', '.join(pixels.transforms)}",
         "data": settings.get("data.path", ""),
@@ -27,6 +33,8 @@ def model_card(
         "uncommitted": tags.get("git.uncommitted", ""),
     }
     data = as_markdown(settings.get("data.path", "its data"))
+    if bundle.origins:
+        data += " and what its starting weights were trained on"
     # Lists, since MLflow draws tables with no room between their cells.
     about, scores = (
         "\n".join(f"- {as_markdown(name)}: {as_markdown(value)}" for name, value in own.items())
@@ -40,6 +48,14 @@ def model_card(
         f'**Use:** `capsight.load("{address}")`',
         f"**Rebuild:** `capsight lineage {address}`",
         f"**Limits:** it knows only {data}, and has that data's gaps and biases. It was scored on "
-        "nothing but the tasks above. The data's licence may bind it.",
+        "nothing but the tasks above. The data's licence may bind it"
+        + (", and so may that of its starting weights." if bundle.origins else "."),
     ]
     return "\n\n".join(filter(None, paragraphs))
+
+
+def _adaptation(config: TowerConfig, tags: Mapping[str, str]) -> str:
+    blocks = f"the last {config.trained_blocks} blocks" if config.trained_blocks else "all blocks"
+    how = f"LoRA of rank {config.lora_rank} on {blocks}, merged" if config.lora_rank else blocks
+    share = f"; interpolated at {tags['interpolation']}" if "interpolation" in tags else ""
+    return ("none, frozen" if config.frozen else how) + share

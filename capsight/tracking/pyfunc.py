@@ -1,4 +1,4 @@
-"""A bundle as an MLflow model: encoded images in; embeddings out, and captions if it writes any."""
+"""A bundle as an MLflow model: images and texts in; embeddings, captions and labels out."""
 
 import base64
 import shutil
@@ -12,28 +12,33 @@ from pathlib import Path
 from typing import Any
 
 import mlflow
+import numpy as np
 import pandas as pd
 from mlflow.exceptions import MlflowException
 from mlflow.models import Model, ModelSignature
 from mlflow.models.model import ModelInfo
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
-from mlflow.types.schema import Array, DataType
+from mlflow.types.schema import Array, DataType, Map
 from PIL import Image
 
-from capsight.config.sections.tasks import DecodingConfig
+from capsight.config.sections.tasks import DEFAULT_TEMPLATE, DecodingConfig
 from capsight.data.images import open_image
 from capsight.errors import CapsightError
-from capsight.inference.bundle import Bundle, read_header
+from capsight.inference.bundle import Bundle
+from capsight.inference.bundle_header import read_header
+from capsight.inference.joint_space import classifier, image_embeddings
+from capsight.inference.model import Model as LoadedModel
 from capsight.inference.model import encode_images, write_captions
 from capsight.models.backbones.catalog import backbone_class
 from capsight.models.hardware import choose_hardware
+from capsight.models.objectives.base import Objective
+from capsight.models.published.towers import has_published_text
 from capsight.plugins import OBJECTIVES
 from capsight.tracking.model_uri import DIGEST_TAG, checked_bundle
+from capsight.utils.terminal import warn
 
-_INPUTS = Schema([ColSpec(DataType.binary, "image")])
 _CAPTION = [ColSpec(DataType.string, "caption"), ColSpec(DataType.double, "log_prob")]
-_EMBEDDING = ColSpec(Array(DataType.float), "embedding")
-_PARAMETERS = ParamSchema([ParamSpec("output", DataType.string, "all")])
+_OUTPUT = ParamSpec("output", DataType.string, "all")
 _BATCH_SIZE = 32
 _LIBRARIES = (
     "chardet",
@@ -53,19 +58,50 @@ class _Predictor:
     def __init__(self, folder: str) -> None:
         self._bundle, self._device = Bundle.load(Path(folder)), choose_hardware().device
         self._bundle.network.place(self._device).eval()
+        self._model = LoadedModel(self._bundle, warn=warn)
 
     def predict(self, model_input: pd.DataFrame, params: Any = None) -> pd.DataFrame:
-        output, bundle = (params or {}).get("output", "all"), self._bundle
+        params, embeds_text = params or {}, self._bundle.network.embeds_text
+        has_images, has_texts = (name in model_input for name in ("image", "text"))
+        if not (has_images or has_texts):
+            raise _refusal("Send a column image, a column text, or both.")
+        answer = pd.DataFrame()
+        if has_images:
+            answer = self._of_images(model_input["image"], params.get("output", "all"))
+        try:
+            if embeds_text and has_texts:
+                answer["text_embedding"] = list(self._model.embed_text(list(model_input["text"])))
+            if {"embedding", "text_embedding"} <= set(answer):
+                answer["similarity"] = list(
+                    map(np.dot, answer["embedding"], answer["text_embedding"])
+                )
+            if embeds_text and len(params.get("labels", ())):
+                if "embedding" not in answer:
+                    raise _refusal("labels need a column image, and an output with embeddings.")
+                embeddings = np.array(list(answer["embedding"]), np.float32)
+                templates = list(params.get("templates", [DEFAULT_TEMPLATE]))
+                found = classifier(self._bundle, list(params["labels"]), templates, warn)(
+                    embeddings
+                )
+                answer["label"], answer["scores"] = (
+                    [own.label for own in found],
+                    [own.scores for own in found],
+                )
+        except CapsightError as error:
+            raise _refusal(str(error)) from error
+        return answer
+
+    def _of_images(self, images: Iterable[Any], output: str) -> pd.DataFrame:
+        bundle = self._bundle
         writes_captions = bundle.network.objective.writes_captions
         if output not in (known := ("all", "embedding", *["caption"] * writes_captions)):
             raise _refusal(f"output cannot be {output!r}. Choose from: {', '.join(known)}.")
         wants_captions = writes_captions and output != "embedding"
         columns = ["caption", "log_prob"] * wants_captions + ["embedding"] * (output != "caption")
         rows: list[dict[str, Any]] = []
-        for batch in encode_images(
-            bundle, _decoded(model_input["image"]), _BATCH_SIZE, self._device
-        ):
-            own = [{"embedding": values} for values in batch.features.pooled.cpu().numpy()]
+        for batch in encode_images(bundle, _decoded(images), _BATCH_SIZE, self._device):
+            embeddings = image_embeddings(bundle, batch.features.pooled).cpu().numpy()
+            own: list[dict[str, Any]] = [{"embedding": values} for values in embeddings.copy()]
             if wants_captions:
                 decoded = write_captions(bundle, batch, DecodingConfig())
                 for row, (tokens, log_prob) in zip(own, decoded, strict=True):
@@ -108,8 +144,8 @@ def log_bundle(bundle: Path, digest: str, run_id: str, model_id: str) -> ModelIn
     """Store the bundle as that logged model of the run, with the code that reads it."""
     header = read_header(bundle)
     model = header.architecture.model
-    outputs = [*(_CAPTION if OBJECTIVES.load(model.objective).writes_captions else []), _EMBEDDING]
     own = [backbone_class(model.backbone.name).library, *header.plugins.values()]
+    own += ["transformers"] * has_published_text(model)
     libraries = dict.fromkeys([*_LIBRARIES, *filter(None, own)])
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
         # Given an example, MLflow would load and run the whole model again while registering it.
@@ -124,9 +160,29 @@ def log_bundle(bundle: Path, digest: str, run_id: str, model_id: str) -> ModelIn
             loader_module=__name__,
             data_path=str(bundle),
             code_paths=[str(_copy_package(Path(scratch)))],
-            signature=ModelSignature(_INPUTS, Schema([*outputs]), _PARAMETERS),
+            signature=_signature(OBJECTIVES.load(model.objective)),
             pip_requirements=[f"{name}=={version(name).split('+')[0]}" for name in libraries],
         )
+
+
+def _signature(objective: type[Objective]) -> ModelSignature:
+    vector, has_text = Array(DataType.float), objective.embeds_text
+    inputs = [ColSpec(DataType.binary, "image", required=not has_text)]
+    outputs = [*_CAPTION * objective.writes_captions, ColSpec(vector, "embedding", not has_text)]
+    parameters = [_OUTPUT]
+    if has_text:
+        inputs.append(ColSpec(DataType.string, "text", required=False))
+        outputs += [
+            ColSpec(vector, "text_embedding", required=False),
+            ColSpec(DataType.float, "similarity", required=False),
+            ColSpec(DataType.string, "label", required=False),
+            ColSpec(Map(DataType.double), "scores", required=False),
+        ]
+        parameters += [
+            ParamSpec("labels", DataType.string, [], (-1,)),
+            ParamSpec("templates", DataType.string, [DEFAULT_TEMPLATE], (-1,)),
+        ]
+    return ModelSignature(Schema([*inputs]), Schema([*outputs]), ParamSchema(parameters))
 
 
 def _copy_package(scratch: Path) -> Path:

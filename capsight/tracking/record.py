@@ -15,6 +15,8 @@ from capsight.utils.files import read_versioned, write_json
 FORMAT_VERSION = 1
 EVENT_LOG_TAG = "capsight.spool_id"
 """Names a run even before MLflow has heard of it."""
+WEIGHTS_TAG = "started_from."
+"""Then a part of the model. Its value names the weights, with their revision or digest."""
 _HEADER = "record.json"
 
 

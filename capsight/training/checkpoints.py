@@ -1,7 +1,7 @@
 """Resume checkpoints: whole or absent, verified before use, and pruned to the last few.
 
-Each is a bundle with its optimiser's state, and `progress.json`. `checkpoint.json` holds the
-digests of all those files.
+Each is a bundle with its optimiser's state, and `progress.json`; frozen weights that can be
+fetched again are left out. `checkpoint.json` holds the digests of all those files.
 """
 
 import os
@@ -16,7 +16,7 @@ from torch import Tensor
 from capsight.config.sections.runtime import ResumeConfig
 from capsight.errors import ResourceError
 from capsight.inference.bundle import Bundle
-from capsight.models.weights import distinct_weights, on_host
+from capsight.models.weights import on_host
 from capsight.utils.files import (
     file_digest,
     flush_to_disk,
@@ -86,7 +86,7 @@ class CheckpointWriter:
     def save(self, reached: TrainerState, optimizer_state: dict[str, Tensor]) -> None:
         self.wait()
         bundle = replace(self._bundle, optimizer_state=optimizer_state)
-        weights = on_host(distinct_weights(bundle.network), self.copies)
+        weights = on_host(bundle.progress(), self.copies)
         self._writing = self._thread.submit(self._write, reached, bundle, weights)
         if not self.copies:
             self.wait()
@@ -104,7 +104,7 @@ class CheckpointWriter:
         draft, final = self._folder / _DRAFT, self._folder / f"step-{reached.step:09}"
         try:
             shutil.rmtree(draft, ignore_errors=True)
-            bundle.save(draft, weights)
+            bundle.save_progress(draft, weights)
             write_json(draft / _PROGRESS, asdict(reached))
             digests = {path.name: file_digest(path) for path in sorted(draft.iterdir())}
             write_json(draft / _HEADER, {"format_version": FORMAT_VERSION, "sha256": digests})

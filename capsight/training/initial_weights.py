@@ -1,34 +1,79 @@
 """What a run starts from, other than random weights and ImageNet's pixel statistics."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
-from capsight.config.schema import StartConfig
+from capsight.config.schema import Config, StartConfig
+from capsight.config.sections.towers import backbone_family
 from capsight.data.shards import Shards
+from capsight.data.text.tokenizer import Tokenizer
 from capsight.data.transforms.preprocessing import PerPixel
 from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle
-from capsight.models.backbones.base import IMAGENET, PixelStatistics
+from capsight.models.adaptation import adapt
+from capsight.models.backbones.base import IMAGENET, PixelStatistics, View
+from capsight.models.network import seeded
+from capsight.models.published.sources import BACKBONE, Source, pinned
+from capsight.models.published.towers import NO_TOWERS, published_sources
 from capsight.models.weights import distinct_weights, load_strictly
 
 
-def with_published_weights(bundle: Bundle) -> Bundle:
-    shape, backbone = bundle.network.architecture, bundle.network.backbone
-    name = shape.model.backbone.name
-    try:
-        published = backbone.published(shape.model.backbone, shape.image_size)
-    except Exception as error:  # Each hub and HTTP client has exceptions of its own.
-        raise CapsightError(
-            f"model.backbone.pretrained: the weights of {name} could not be fetched ({error}). "
-            "Check the network, or `capsight import` a file of them and start from that."
-        ) from error
-    load_strictly(backbone, distinct_weights(published), name)
-    return bundle.normalizing(published.published_statistics)
+def starting_bundle(
+    config: Config,
+    tokenizer: Tokenizer | None,
+    classes: Sequence[str] = (),
+    earlier: Bundle | None = None,
+    base: Path = Path(),
+) -> Bundle:
+    """Ready to train. `earlier` is the model of `start_from`; folders are relative to `base`."""
+    start, towers = config.start_from, earlier.network.towers if earlier else NO_TOWERS
+    if start and start.backbone_only:
+        towers = towers._replace(text=None)
+    model = pinned(config.model, published_sources(config.model, base, not towers.text))
+    own_pooling = model.backbone.pretrained and backbone_family(model.backbone.name) in (
+        "timm",
+        "hf",
+    )
+    bundle = Bundle.untrained(
+        config.model_copy(update={"model": model}),
+        tokenizer,
+        classes,
+        towers=towers.completed(model, base),
+        own_pooling=earlier.network.architecture.pooling == "own" if earlier else own_pooling,
+    )
+    if earlier and start:
+        bundle = continue_from(earlier, bundle, start)
+    elif model.backbone.pretrained:
+        bundle = with_published_weights(bundle, base)
+    with seeded(bundle.seed):
+        for tower, settings in bundle.network.configured_towers():
+            adapt(tower, settings)
+    return bundle
+
+
+def with_published_weights(bundle: Bundle, base: Path = Path()) -> Bundle:
+    shape, published = bundle.network.architecture, bundle.network.backbone
+    if not bundle.network.towers.image:
+        source = Source(BACKBONE, shape.model.backbone, base)
+        if source.folder and not source.repository:
+            raise CapsightError(
+                f"{BACKBONE}.folder is for timm's and Hugging Face's models. For "
+                f"{source.tower.name}, `capsight import` its weights, and start from those."
+            )
+        config = shape.model.backbone.model_copy(
+            update={"folder": source.folder and str(source.folder)}
+        )
+        with source.explained():
+            published = published.published(config, shape.image_size)
+        load_strictly(bundle.network.backbone, distinct_weights(published), config.name)
+    return bundle.normalizing(published.published_statistics).viewing(published.published_view)
 
 
 def continue_from(start: Bundle, bundle: Bundle, config: StartConfig) -> Bundle:
-    """The new bundle, with the earlier one's weights and its way of normalising pixels."""
+    """The new bundle, with the earlier one's weights and its way of preparing pixels."""
     earlier, new = (b.network.architecture.model for b in (start, bundle))
     # These change what the weights mean, yet may leave every shape as it is.
     kept = {"model.backbone.name": (earlier.backbone.name, new.backbone.name)}
@@ -38,6 +83,9 @@ def continue_from(start: Bundle, bundle: Bundle, config: StartConfig) -> Bundle:
     )
     if not config.backbone_only and bundle.network.objective.has_text_head:
         kept["model.head.heads"] = (str(earlier.head.heads), str(new.head.heads))
+    if not config.backbone_only and bundle.network.embeds_text:
+        towers = earlier.contrastive.text_tower, new.contrastive.text_tower
+        kept["model.contrastive.text_tower.name"] = (towers[0].name, towers[1].name)
     if not config.backbone_only:
         kept["the list of classes"] = (", ".join(start.classes), ", ".join(bundle.classes))
     for key, (before, now) in kept.items():
@@ -55,8 +103,11 @@ def continue_from(start: Bundle, bundle: Bundle, config: StartConfig) -> Bundle:
             f"{config.path} holds no optimiser state. Train it with train.keep_optimizer, "
             "or unset start_from.optimizer."
         )
-    bundle = replace(bundle, optimizer_state=start.optimizer_state if config.optimizer else None)
-    pixels = start.preprocessing
+    state, pixels = start.optimizer_state if config.optimizer else None, start.preprocessing
+    bundle = replace(bundle, optimizer_state=state, start_from=config)
+    is_published = start.network.architecture.pooling == "own"
+    if is_published and pixels.resize_to and pixels.transforms == bundle.preprocessing.transforms:
+        bundle = bundle.viewing(View(*(getattr(pixels, key) for key in View._fields)))
     return bundle.normalizing(
         PixelStatistics(pixels.mean, pixels.std), pixels.bgr, pixels.per_pixel
     )

@@ -14,7 +14,8 @@ class Logger(Protocol):
 class ProgressLogger:
     """Whole lines, which read as well in Prefect's logs as in a terminal."""
 
-    def __init__(self, total_steps: int, report: Callable[[str], None]) -> None:
+    def __init__(self, total_steps: int, report: Callable[[str], None], watched: str = "") -> None:
+        self._watched = watched if watched != "val/loss" else ""
         self._total_steps, self._report = total_steps, report
         self._first: tuple[int, float] | None = None
 
@@ -29,3 +30,6 @@ class ProgressLogger:
         if "val/loss" in metrics:
             top1 = f", top-1 {metrics['val/top1']:.1%}" if "val/top1" in metrics else ""
             self._report(f"{place}  validation loss {metrics['val/loss']:.3f}{top1}")
+
+        if self._watched in metrics:
+            self._report(f"{place}  {self._watched} {metrics[self._watched]:.4g}")

@@ -73,7 +73,7 @@ def _cache_gradients(
     for number, (inputs, targets) in enumerate(micro_batches, start=1):
         seed_dropout(number)
         with buffers_kept(network), hardware.autocast():
-            rows = objective.embeddings(network, network.backbone.extract_features(inputs), targets)
+            rows = objective.embeddings(network, network.features(inputs), targets)
         own.append({name: values.detach().cpu() for name, values in rows.items()})
     parts = to_device([part for rank in all_gather(own, world) for part in rank], hardware.device)
     mine = parts[world.rank * len(own) :][: len(own)]

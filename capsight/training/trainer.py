@@ -24,6 +24,7 @@ from capsight.training.execution import executing
 from capsight.training.faults import TRAINING_MEMORY, DivergedError, explained_faults
 from capsight.training.loading.batches import InputSource, MicroBatch, TrainingBatches
 from capsight.training.loading.data_loader import choose_workers, prefetch
+from capsight.training.loading.frozen_features import Frozen
 from capsight.training.loggers import Logger
 from capsight.training.optim.optimizer import Optimizer
 from capsight.training.optim.schedules import in_steps, total_steps
@@ -52,8 +53,9 @@ class Job:
         train: TrainConfig,
         optimizer: OptimizerConfig,
         world: World = SINGLE_PROCESS,
+        frozen: Frozen | None = None,
     ) -> "Job":
-        source = TrainingBatches(bundle, stream, train, world)
+        source = TrainingBatches(bundle, stream, train, world, frozen)
         return cls(bundle.network, source, train, optimizer, bundle.optimizer_state, world)
 
     @property
@@ -66,6 +68,8 @@ class Callback(NamedTuple):
 
     every: int
     run: Callable[[int], Mapping[str, float]]
+    stops: Callable[[int], bool] | None = None
+    """Asked afterwards whether training ends at this step. All ranks must agree."""
 
 
 def train(
@@ -111,6 +115,7 @@ class _Loop:
         self._job, self._runtime, self._hardware = job, runtime, hardware
         self._loggers, self._callbacks, self._manager = loggers, callbacks, manager
         self._resumed = manager.resumed if manager else None
+        self._last_step = job.steps
         self.optimizer = optimizer_for(job, runtime, hardware)
         if self._resumed and job.optimizer_state:
             # It maps the checkpoint's file, which NFS would then refuse to prune.
@@ -136,7 +141,7 @@ class _Loop:
             self._run_callbacks()  # A step is saved before it is checked.
         steps = range(optimizer.updates_done, job.steps)
         batches = prefetch(job.source, steps, choose_workers(self._runtime.workers, device), device)
-        while optimizer.updates_done < job.steps:
+        while optimizer.updates_done < self._last_step:
             # During a check nothing is unsaved, so only here must a signal wait.
             with uninterrupted() as signals:
                 verdict = self._until_a_pause(replica, batches, signals)
@@ -198,11 +203,17 @@ class _Loop:
         with ema.applied() if (ema := self.optimizer.ema) else nullcontext():
             if self._job.world.world_size > 1:
                 broadcast(0, list(network.buffers()))
-            for callback in self._due_callbacks():
+            due = self._due_callbacks()
+            for callback in due:
                 metrics |= callback.run(step)
                 network.train()
                 if not math.isfinite(loss := metrics.get("val/loss", 0)):
                     raise DivergedError("val/loss", loss, step, self._job.source.names(step - 1))
+                if callback.stops and callback.stops(step):
+                    self._last_step = step
+                    due += [
+                        own for own in self._callbacks if own not in due
+                    ]  # As after any last step.
         self._log(metrics)
         self._running.exclude(time.perf_counter() - started)
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -122,10 +122,11 @@ def link_or_copy(folder: Path, to: Path) -> None:
     shutil.copytree(folder, to, copy_function=link)
 
 
-def folder_digest(folder: Path) -> str:
-    """SHA-256 over the names and contents of a folder's files."""
+def folder_digest(folder: Path, ignored: Collection[str] = ()) -> str:
+    """SHA-256 over the names and contents of a folder's files, but for the subfolders named."""
     digest = hashlib.sha256()
     for path in sorted(path for path in folder.rglob("*") if path.is_file()):
-        digest.update(path.relative_to(folder).as_posix().encode())
-        digest.update(bytes.fromhex(file_digest(path)))
+        if (name := path.relative_to(folder)).parts[0] not in ignored:
+            digest.update(name.as_posix().encode())
+            digest.update(bytes.fromhex(file_digest(path)))
     return digest.hexdigest()

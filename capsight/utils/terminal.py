@@ -12,6 +12,10 @@ def report(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
+def warn(message: str) -> None:
+    report(f"warning: {message}")
+
+
 def is_debugging() -> bool:
     """`--debug` sets it, so that it reaches the stages too."""
     return bool(os.environ.get(DEBUG))

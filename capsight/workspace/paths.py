@@ -76,6 +76,10 @@ class WorkspacePaths:
         return self.home / ".capsight/runs"
 
     @property
+    def shared_cache(self) -> Path:
+        return self.home / WorkspacePaths.cache
+
+    @property
     def store(self) -> StoreAddress:
         return StoreAddress(self.home)
 

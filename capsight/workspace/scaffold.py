@@ -38,6 +38,8 @@ def create_workspace(root: Path, config: Config) -> bool:
         text = template(name).decode()
         if "captions" not in config.evaluate and "test" in config.evaluate:
             text = text.replace("captions/samples.png", "test/confusion.png")
+        elif "captions" not in config.evaluate and "retrieval" in config.evaluate:
+            text = text.replace("captions/samples.png", "retrieval/samples.png")
         (root / name).write_text(watching(text, config.data), encoding="utf-8", newline="")
     (root / WorkspacePaths.params).write_text(render_params(config), encoding="utf-8")
     with (root / ".gitignore").open("ab") as ignored:

@@ -1,13 +1,13 @@
 """What every backbone offers."""
 
 from collections.abc import Iterator
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from capsight.config.base import Section
-from capsight.config.sections.model import BackboneConfig
+from capsight.config.sections.towers import BackboneConfig
 from capsight.errors import CapsightError
 
 State = dict[str, Tensor]
@@ -19,6 +19,16 @@ class PixelStatistics(NamedTuple):
 
 
 IMAGENET = PixelStatistics((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+
+
+class View(NamedTuple):
+    """How a publisher makes a square of an image: resized, then cropped at its centre."""
+
+    size: int
+    resize_to: int
+    interpolation: str
+    squash: bool = False
+    floor_crop: bool = False
 
 
 class Features(NamedTuple):
@@ -42,6 +52,7 @@ class Backbone(nn.Module):
     has_unused_weights: ClassVar[bool] = False
     published_statistics: PixelStatistics = IMAGENET
     """How the publisher's weights expect their pixels."""
+    published_view: View | None = None
 
     @classmethod
     def check(cls, config: BackboneConfig) -> None:
@@ -91,19 +102,37 @@ class Backbone(nn.Module):
         """The units of activation checkpointing: the outermost parts that hold weighted layers."""
         return _blocks(self.library_module)
 
-    def measure_width(self, image_size: int) -> int:
-        """Found by running the backbone, so that nobody has to type it."""
+    def measure(self, image_size: int) -> Features:
+        """Of one blank image. Shapes are found by running, so that nobody has to type them."""
         was_training = self.training
         try:
             with torch.no_grad():
-                channels = self.eval()(torch.zeros(1, 3, image_size, image_size)).shape[1]
-        except (RuntimeError, AssertionError) as error:
+                features = self.eval().extract_features(torch.zeros(1, 3, image_size, image_size))
+        except (RuntimeError, AssertionError, ValueError) as error:
             raise CapsightError(
                 f"images.resolution is {image_size}, which this backbone cannot take ({error}). "
                 "Try 224."
             ) from error
         self.train(was_training)
-        return channels
+        return features
+
+
+class PoolingBackbone(Backbone):
+    """It has a pooling of its own, such as a class token or an attention pool."""
+
+    pools_itself = True
+    """Else its map is averaged."""
+
+    def map_and_pooled(self, images: Tensor) -> Features:
+        raise NotImplementedError
+
+    def forward(self, images: Tensor, with_pooled: bool = False) -> Any:
+        """Both come through here, since this is what is compiled."""
+        features = self.map_and_pooled(images)
+        return features if with_pooled else features.map
+
+    def extract_features(self, images: Tensor) -> Features:
+        return self(images, with_pooled=True)
 
 
 class SequentialBackbone(nn.Sequential, Backbone):

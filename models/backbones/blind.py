@@ -4,7 +4,7 @@ from typing import Self
 
 from torch import Tensor
 
-from capsight.config.sections.model import BackboneConfig
+from capsight.config.sections.towers import BackboneConfig
 from capsight.models.backbones.base import Backbone
 
 _FEATURES = 2048

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from capsight.config.sections.model import BackboneConfig, backbone_family
+from capsight.config.sections.towers import BackboneConfig, backbone_family
 from capsight.plugins import BACKBONES
 
 if TYPE_CHECKING:

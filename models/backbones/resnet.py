@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from torchvision.models.resnet import BasicBlock, Bottleneck
 
-from capsight.config.sections.model import BackboneConfig
+from capsight.config.sections.towers import BackboneConfig
 from capsight.models.backbones.base import SequentialBackbone
 
 _IMAGENET_STAGES = {

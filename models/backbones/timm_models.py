@@ -1,43 +1,46 @@
 """Any timm model as a backbone. A transformer's patch tokens are laid out as a feature map."""
 
 import math
+from pathlib import Path
 from typing import Any, Self
 
+import timm
 from torch import Tensor, nn
 
-from capsight.config.sections.model import BackboneConfig
+from capsight.config.sections.towers import BackboneConfig
 from capsight.errors import CapsightError, suggestion
-from capsight.models.backbones.base import Backbone, PixelStatistics, State
+from capsight.models.backbones.base import Features, PixelStatistics, PoolingBackbone, State, View
+from capsight.models.published.sources import BACKBONE, Source
 
 TIMM_PREFIX = "timm/"
 
 
-def _timm() -> Any:
-    try:
-        import timm
-    except ImportError as error:
-        raise CapsightError("timm backbones need timm. Run `pip install timm`.") from error
-    return timm
-
-
 def _description(name: str) -> dict[str, Any]:
     """timm's own record of a model: input size, pixel statistics, the classifier's name."""
-    description = _timm().get_pretrained_cfg(name.removeprefix(TIMM_PREFIX))
-    return (description or _timm().models.PretrainedCfg()).to_dict()
+    description = timm.get_pretrained_cfg(name.removeprefix(TIMM_PREFIX))
+    return (description or timm.models.PretrainedCfg()).to_dict()
 
 
-class TimmBackbone(Backbone):
+def _weights_in(folder: Path) -> Path:
+    safe = folder / "model.safetensors"
+    return next((own for own in (safe, folder / "pytorch_model.bin") if own.exists()), safe)
+
+
+class TimmBackbone(PoolingBackbone):
     library = "timm"
     has_unused_weights = True  # Some keep parts of their head.
 
-    def __init__(self, name: str, image_size: int, pretrained: bool = False) -> None:
+    def __init__(self, name: str, image_size: int, **weights: Any) -> None:
         super().__init__()
         own = _description(name)
         self.published_statistics = PixelStatistics(tuple(own["mean"]), tuple(own["std"]))
+        size, squash = own["input_size"][-1], own["crop_mode"] == "squash"
+        resize_to = math.floor(size / own["crop_pct"])
+        self.published_view = View(size, resize_to, own["interpolation"], squash)
         sized = {"img_size": image_size} if own["fixed_input_size"] else {}
         try:
-            self.model = _timm().create_model(
-                name.removeprefix(TIMM_PREFIX), pretrained=pretrained, num_classes=0, **sized
+            self.model = timm.create_model(
+                name.removeprefix(TIMM_PREFIX), num_classes=0, **sized, **weights
             )
         except (AssertionError, TypeError) as error:
             raise CapsightError(
@@ -47,7 +50,7 @@ class TimmBackbone(Backbone):
 
     @classmethod
     def check(cls, config: BackboneConfig) -> None:
-        known = [TIMM_PREFIX + n for n in (*_timm().list_models(), *_timm().list_pretrained())]
+        known = [TIMM_PREFIX + n for n in (*timm.list_models(), *timm.list_pretrained())]
         if config.name not in known:
             hint = suggestion(config.name, known)
             raise CapsightError(f"model.backbone.name: there is no backbone {config.name}. {hint}")
@@ -58,7 +61,12 @@ class TimmBackbone(Backbone):
 
     @classmethod
     def published(cls, config: BackboneConfig, image_size: int) -> Self:
-        return cls(config.name, image_size, pretrained=True)
+        source, place = Source(BACKBONE, config), {}
+        if source.folder:
+            place = {"file": str(_weights_in(source.folder))}
+        elif config.revision:
+            place = {"hf_hub_id": f"{source.repository}@{config.revision}"}
+        return cls(config.name, image_size, pretrained=True, pretrained_cfg_overlay=place)
 
     @classmethod
     def without_classifier(cls, name: str, state: State) -> State:
@@ -78,8 +86,13 @@ class TimmBackbone(Backbone):
         maps = self.model.forward_intermediates(images, intermediates_only=True)
         return list({found.shape[2:]: found for found in maps}.values())
 
-    def forward(self, images: Tensor) -> Tensor:
+    def map_and_pooled(self, images: Tensor) -> Features:
         features = self.model.forward_features(images)
+        if not self.pools_itself:
+            return Features.averaged(self._as_map(features))
+        return Features(self._as_map(features), self.model.forward_head(features).float())
+
+    def _as_map(self, features: Tensor) -> Tensor:
         if features.ndim == 4:
             channels_last = getattr(self.model, "output_fmt", "NCHW") == "NHWC"
             return features.permute(0, 3, 1, 2) if channels_last else features

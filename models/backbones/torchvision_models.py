@@ -9,7 +9,7 @@ from typing import Any, Self
 import torchvision
 from torch import nn
 
-from capsight.config.sections.model import BackboneConfig
+from capsight.config.sections.towers import BackboneConfig
 from capsight.errors import CapsightError, suggestion
 from capsight.models.backbones.base import PixelStatistics, SequentialBackbone, State
 from capsight.plugins import BACKBONES
@@ -24,6 +24,12 @@ _OLD_DENSENET_NAME = re.compile(r"(denselayer\d+\.(?:norm|conv))\.([12]\.)")
 def torchvision_names() -> list[str]:
     models = torchvision.models.list_models(torchvision.models)
     return [name for name in models if not name.startswith(_TRANSFORMERS)]
+
+
+def published_weights(name: str) -> Any:
+    """The first ImageNet weights, as the original uses."""
+    choices = torchvision.models.get_model_weights(name)
+    return getattr(choices, "IMAGENET1K_V1", choices.DEFAULT)
 
 
 class TorchvisionBackbone(SequentialBackbone):
@@ -48,9 +54,7 @@ class TorchvisionBackbone(SequentialBackbone):
 
     @classmethod
     def published(cls, config: BackboneConfig, image_size: int) -> Self:
-        choices = torchvision.models.get_model_weights(config.name)
-        # The first ImageNet weights, as the original uses.
-        return cls._of(config.name, weights=getattr(choices, "IMAGENET1K_V1", choices.DEFAULT))
+        return cls._of(config.name, weights=published_weights(config.name))
 
     @classmethod
     def _of(cls, name: str, **options: Any) -> Self:

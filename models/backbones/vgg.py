@@ -5,7 +5,7 @@ from typing import Self
 
 from torch import nn
 
-from capsight.config.sections.model import BackboneConfig
+from capsight.config.sections.towers import BackboneConfig
 from capsight.models.backbones.base import SequentialBackbone
 
 # Each block's channels, convolutions and dropout.

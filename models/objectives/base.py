@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from capsight.models.architecture import Architecture
     from capsight.models.backbones.base import Features
     from capsight.models.network import Network
+    from capsight.models.published.text_tower import Logits
 
 Ids = Sequence[int]
 
@@ -27,10 +28,22 @@ class Annotation(NamedTuple):
     labels: Ids
     seed: Ids
     """For whatever the objective draws: `numpy.random.default_rng(seed)`."""
+    text: str = ""
+    """The caption as it was written, for an objective that `embeds_text`."""
+    text_features: Tensor | None = None
+    """What a frozen text tower makes of it, if that is cached."""
 
 
 Annotations = Sequence[Sequence[Annotation]]
 """Those of each image of a batch."""
+
+
+class HeadInputs(NamedTuple):
+    """What a network has found out about its towers."""
+
+    pooled_width: int
+    text_width: int | None = None
+    logits: Logits | None = None
 
 
 class Objective(ABC):
@@ -46,6 +59,12 @@ class Objective(ABC):
     writes_captions: ClassVar[bool] = False
     classifies: ClassVar[bool] = False
     """Its head `textual` gives one class for each image's pooled features."""
+    reads_map: ClassVar[bool] = True
+    """Else pooled features alone: `heads` gets their width, and no map is cached."""
+    embeds_text: ClassVar[bool] = False
+    """It is a `Contrastive`, which puts images and texts in one space."""
+    inputs: HeadInputs
+    """Set before `heads` is called."""
 
     def __init__(self, architecture: Architecture) -> None:
         self.architecture = architecture
@@ -94,6 +113,12 @@ class WholeBatchObjective(Objective):
     def batch_loss(self, embeddings: dict[str, Tensor]) -> dict[str, Tensor]:
         """Means, from the rows of all micro-batches and ranks. It uses no weights."""
 
+    def separable_sums(
+        self, network: Network, features: Features, targets: Any
+    ) -> dict[str, Tensor]:
+        """Any further losses, which compare nothing across the batch; as `loss_sums` gives them."""
+        return {}
+
     def loss_sums(self, network: Network, features: Features, targets: Any) -> dict[str, Tensor]:
         if isinstance(targets, CachedGradients):
             rows = self.embeddings(network, features, targets.targets)
@@ -101,9 +126,10 @@ class WholeBatchObjective(Objective):
             sums = {name: loss * targets.terms for name, loss in targets.losses.items()}
             # Its value is the whole batch's, and its gradient is this micro-batch's part.
             sums[next(iter(sums))] += slope - torch.as_tensor(slope).detach()
-            return sums
+            return sums | self.separable_sums(network, features, targets.targets)
         losses = self.batch_loss(self.embeddings(network, features, targets))
-        return {name: loss * targets.terms for name, loss in losses.items()}
+        sums = {name: loss * targets.terms for name, loss in losses.items()}
+        return sums | self.separable_sums(network, features, targets)
 
 
 class CachedGradients(NamedTuple):

@@ -67,7 +67,7 @@ class Captioning(Objective):
     def _with_extras(
         self, config: TrainConfig, rarity: NDArray[np.float64], annotations: Annotations
     ) -> CaptionTargets:
-        targets = self.targets(annotations)
+        targets = Captioning.targets(self, annotations)
         if config.parallel_share:
             hidden = _predicted_in_parallel(annotations, config.parallel_share)
             targets = targets._replace(inputs=targets.inputs.masked_fill(hidden, MASK))
@@ -96,7 +96,8 @@ class Captioning(Objective):
         }
         if targets.bags:
             images, tokens, weights = targets.bags
-            log_probs = network.textual.bag_logits(features.pooled).float().log_softmax(dim=1)
+            mean = Features.averaged(features.map).pooled
+            log_probs = network.textual.bag_logits(mean).float().log_softmax(dim=1)
             sums["tokens"] = -(log_probs[images, tokens] * weights).sum()
         return sums
 

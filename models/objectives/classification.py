@@ -25,6 +25,7 @@ class ClassTargets(NamedTuple):
 
 
 class _Classifier(Objective):
+    reads_map = False
     first_scored: ClassVar[int] = 0
 
     def heads(self, width: int) -> dict[str, nn.Module]:

@@ -10,10 +10,10 @@ from capsight.config.schema import Config
 from capsight.data.shards import Shards
 from capsight.data.text.tokenizer import load_tokenizer
 from capsight.errors import CapsightError
-from capsight.evaluation.context import EvalContext
 from capsight.evaluation.signature import signature
 from capsight.models.hardware import choose_hardware
 from capsight.plugins import OBJECTIVES
+from capsight.steps.pretrain.start import keep_whole
 from capsight.steps.pretrain.training_run import TrainingRun, pretrain
 from capsight.tracking.event_log import EventLog
 from capsight.tracking.sync_daemon import tracked
@@ -32,6 +32,7 @@ from capsight.training.faults import TRAINING_MEMORY, explained_faults
 from capsight.utils.files import folder_digest, link_or_copy, write_atomically
 from capsight.utils.terminal import report
 from capsight.workspace import checks
+from capsight.workspace.contexts import workspace_context
 from capsight.workspace.dvc.stage import RUN_TAGS, Stage
 from capsight.workspace.lineage_files import lineage_files
 from capsight.workspace.paths import WorkspacePaths
@@ -87,7 +88,7 @@ def data_digests(paths: WorkspacePaths, config: Config) -> dict[str, str]:
         tokens.check_tokens(len(load_tokenizer(paths.vocabulary)))
         digests["tokens"] = tokens.content_digest()
         digests["vocabulary"] = folder_digest(paths.vocabulary)
-    context = EvalContext(config.runtime, choose_hardware("cpu"), paths.cache, report, paths.root)
+    context = workspace_context(paths, config, report, choose_hardware("cpu"))
     for name, task in config.train.checks.tasks.items():
         digests[f"check {name}"] = signature(task.model_copy(update={"split": "val"}), context)
     return digests
@@ -123,8 +124,8 @@ def _train(training: TrainingRun, launched: World | None) -> None:
             # Checkpoints are pruned, and a new run may want to start from this one.
             step = step_of(checkpoint)
             folder = training.paths.interrupted / f"{time.strftime('%Y%m%d-%H%M%S')}-step-{step}"
-            link_or_copy(checkpoint, folder)
             report(f"Stopped after step {step}. The same command goes on from there.")
+            keep_whole(training.paths, training.config, checkpoint, folder, report)
             report(f"Its weights and optimiser state are also in {folder}.")
         raise
 

@@ -9,30 +9,27 @@ from torch import Tensor
 from capsight.config.schema import Config
 from capsight.data.sampler import ExampleStream
 from capsight.data.shards import Shards
-from capsight.data.text.tokenizer import load_tokenizer
 from capsight.errors import CapsightError
 from capsight.evaluation.best_checkpoint import BestCheckpoint
-from capsight.evaluation.context import EvalContext
-from capsight.evaluation.factory import suited_task, training_callbacks
+from capsight.evaluation.factory import check_tasks, suited_task, training_callbacks
+from capsight.evaluation.interpolation import inherited_weights, interpolate
 from capsight.inference.bundle import Bundle
+from capsight.inference.bundle_header import read_header
 from capsight.models.hardware import choose_hardware
+from capsight.steps.pretrain.start import starting_weights, warn_of_mistakes
 from capsight.tracking.event_log import EventLog
-from capsight.tracking.record import as_text
+from capsight.tracking.record import WEIGHTS_TAG, as_text
 from capsight.training.checkpoint_manager import CheckpointManager, Limits
 from capsight.training.checkpoints import CheckpointWriter, TrainerState, newest_sound
-from capsight.training.distributed.world import all_gather, current_world
+from capsight.training.distributed.world import SINGLE_PROCESS, all_gather, current_world
 from capsight.training.faults import DivergedError
-from capsight.training.initial_weights import (
-    continue_from,
-    with_per_pixel_statistics,
-    with_published_weights,
-)
+from capsight.training.loading.frozen_features import frozen_features
 from capsight.training.loggers import ProgressLogger
 from capsight.training.trainer import Callback, Job, train
 from capsight.utils.files import flush_to_disk, write_atomically, write_json
 from capsight.utils.terminal import Report
+from capsight.workspace.contexts import workspace_context
 from capsight.workspace.paths import WorkspacePaths
-from capsight.workspace.pinned import open_start
 from capsight.workspace.run_state import RunState
 
 
@@ -57,24 +54,26 @@ def pretrain(run: TrainingRun, report: Report) -> None:
         )
     report = report if is_first else lambda _: None
     hardware = choose_hardware(runtime.device, config.train.precision)
-    context = EvalContext(runtime, hardware, paths.cache, report, paths.root)
+    context = workspace_context(paths, config, report, hardware)
     images = Shards(paths.prepared, "train", runtime.cache == "ram")
     has_text = images.kind == "captions"
     tokens = Shards(paths.tokens, "train", runtime.cache == "ram") if has_text else None
 
     newest = newest_sound(state.checkpoints, report) if is_first else None
     checkpoint = all_gather(newest, world)[0]
-    bundle = Bundle.load(checkpoint) if checkpoint else _starting_bundle(paths, config, images)
+    bundle, inherited = _opened(run, checkpoint, report)
+    if is_first:
+        warn_of_mistakes(bundle, config, images, report)
     for name, task in config.evaluate.items() if is_first else ():
         # A fault in a task or its data should show now, not after the training.
         suited_task(f"evaluate.{name}", task, context, bundle)
     keep_best = config.train.checks.keep_best
     best_checkpoint = BestCheckpoint(state.best, keep_best) if keep_best else None
-    periodic = training_callbacks(
-        bundle, paths.prepared, config.train.checks, context, best_checkpoint
-    )
     stream = ExampleStream(images, tokens, config.images, config.train)
-    job = Job.of(bundle, stream, config.train, config.optimizer, world)
+    checks = config.train.checks.in_steps(stream.epoch_size / config.train.batch_size)
+    periodic = training_callbacks(bundle, paths.prepared, checks, context, best_checkpoint)
+    frozen = frozen_features(bundle, stream, context.features, runtime, hardware.device, world)
+    job = Job.of(bundle, stream, config.train, config.optimizer, world, frozen)
     if every := config.train.checkpoint_every:
         folder = state.versions if is_first else None
         periodic.append(Callback(every, partial(_keep_version, bundle, folder, job.steps)))
@@ -88,7 +87,7 @@ def pretrain(run: TrainingRun, report: Report) -> None:
         return
     event_log = EventLog(state.event_log)
     where = f"{world.world_size} ranks of {hardware}" if world.world_size > 1 else str(hardware)
-    _begin(run, event_log, job, where, resumed, report)
+    _begin(run, event_log, bundle, job, where, resumed, report)
     writer = CheckpointWriter(state.checkpoints, bundle, runtime.resume)
     manager = CheckpointManager(runtime.resume, world, writer, resumed, run.limits, event_log.flush)
     try:
@@ -96,7 +95,7 @@ def pretrain(run: TrainingRun, report: Report) -> None:
             job,
             runtime,
             hardware,
-            (event_log, ProgressLogger(job.steps, report)),
+            (event_log, ProgressLogger(job.steps, report, keep_best.metric if keep_best else "")),
             periodic,
             manager,
         )
@@ -105,31 +104,47 @@ def pretrain(run: TrainingRun, report: Report) -> None:
         write_atomically(listing, "".join(f"{name}\n" for name in error.samples).encode())
         raise CapsightError(f"{error}\nThe batch's images are listed in {listing}.") from error
     kept = optimizer.state() if config.train.keep_optimizer else None
-    _finish(state, event_log, bundle, kept, best_checkpoint, job, manager.seconds, report)
+    if optimizer.updates_done < job.steps:
+        report(
+            f"Stopped at step {optimizer.updates_done}: {checks.patience} checks found no new best."
+        )
+    summary = _summary(event_log, job, optimizer.updates_done, manager.seconds)
+    if best_checkpoint:
+        bundle, best = best_checkpoint.load(bundle), best_checkpoint.best or {}
+        summary["best_step"] = best["step"]
+        report(f"Kept step {best['step']}, with {best_checkpoint.metric} {best['value']:.4g}")
+    if inherited:
+        tasks = check_tasks(bundle, paths.prepared, checks, replace(context, world=SINGLE_PROCESS))
+        summary["interpolation"] = share = interpolate(
+            bundle, inherited, tasks, config.train, report
+        )
+        report(f"Kept the weights at {share:.0%} of the way.")
+    _finish(state, event_log, replace(bundle, optimizer_state=kept), summary)
 
 
-def _starting_bundle(paths: WorkspacePaths, config: Config, images: Shards) -> Bundle:
-    tokenizer = load_tokenizer(paths.vocabulary) if images.kind == "captions" else None
-    bundle = Bundle.untrained(config, tokenizer, images.classes)
-    if config.start_from:
-        return continue_from(open_start(paths, config.start_from), bundle, config.start_from)
-    if config.model.backbone.pretrained:
-        return with_published_weights(bundle)
-    if config.images.statistics == "per_pixel":
-        return with_per_pixel_statistics(bundle, images)
-    return bundle
+def _opened(
+    run: TrainingRun, checkpoint: Path | None, report: Report
+) -> tuple[Bundle, dict[str, Tensor]]:
+    """The bundle to train, and the starting weights that it may be interpolated towards."""
+    interpolates = bool(run.config.train.interpolation)
+    if checkpoint and not (interpolates or read_header(checkpoint).is_partial):
+        return Bundle.load(checkpoint), {}
+    bundle = starting_weights(run.paths, run.config, checkpoint, report)
+    inherited = inherited_weights(bundle) if interpolates else {}
+    return bundle.restored(checkpoint) if checkpoint else bundle, inherited
 
 
 def _keep_version(bundle: Bundle, folder: Path | None, last: int, step: int) -> dict[str, float]:
     if folder and step < last:
         replace(bundle, optimizer_state=None).save(folder / str(step))
-        flush_to_disk(*(folder / str(step)).iterdir())
+        flush_to_disk(*(folder / str(step)).rglob("*"))
     return {}
 
 
 def _begin(
     run: TrainingRun,
     event_log: EventLog,
+    bundle: Bundle,
     job: Job,
     where: str,
     resumed: TrainerState | None,
@@ -137,9 +152,13 @@ def _begin(
 ) -> None:
     config, earlier = run.config, event_log.record()
     count = sum(parameter.numel() for parameter in job.network.parameters())
-    report(f"Training {count:,} parameters on {job.source.epoch_size:,} images ({where})")
+    trained = sum(own.numel() for own in job.network.parameters() if own.requires_grad)
+    share = f"{trained:,} of " * (trained < count)
+    report(f"Training {share}{count:,} parameters on {job.source.epoch_size:,} images ({where})")
     tags = run.tags | {"hardware": where, "parameter_count": str(count)}
-    settings = config.model_dump(mode="json", exclude={"evaluate", "registry", "promotion"})
+    tags |= {WEIGHTS_TAG + part: source for part, source in bundle.origins.items()}
+    pinned = config.model_copy(update={"model": bundle.network.architecture.model})
+    settings = pinned.model_dump(mode="json", exclude={"evaluate", "registry", "promotion"})
     settings["train"]["steps"] = job.steps
     if resumed:
         report(f"Resuming from step {resumed.step}, in {run.state.folder}")
@@ -158,31 +177,26 @@ def _begin(
     )
 
 
-def _finish(
-    state: RunState,
-    event_log: EventLog,
-    bundle: Bundle,
-    optimizer_state: dict[str, Tensor] | None,
-    best_checkpoint: BestCheckpoint | None,
-    job: Job,
-    seconds: float,
-    report: Report,
-) -> None:
-    bundle = best_checkpoint.load() if best_checkpoint else bundle
-    replace(bundle, optimizer_state=optimizer_state).save(state.model)
+def _summary(event_log: EventLog, job: Job, last_step: int, seconds: float) -> dict[str, float]:
     curves = event_log.record().curves
-    steps = job.steps - int(curves["train"][0]["step"]) + 1
-    summary = {
+    steps = last_step - int(curves["train"][0]["step"]) + 1
+    return {
         "train_loss": curves["train"][-1]["loss"],
         "val_loss": curves["val"][-1]["loss"],
         "seconds": round(seconds, 1),
         "images_per_second": round(steps * job.train.batch_size / seconds, 1),
     }
-    if best_checkpoint and (best := best_checkpoint.best):
-        summary["best_step"] = best["step"]
-        event_log.add(tags={"best_step": str(best["step"])})
-        report(f"Kept step {best['step']}, with {best_checkpoint.metric} {best['value']:.4g}")
+
+
+def _finish(
+    state: RunState, event_log: EventLog, bundle: Bundle, summary: dict[str, float]
+) -> None:
+    bundle.save(state.model)
+    if chosen := {
+        key: str(summary[key]) for key in ("best_step", "interpolation") if key in summary
+    }:
+        event_log.add(tags=chosen)
     event_log.flush()
-    flush_to_disk(*state.model.iterdir())
+    flush_to_disk(*state.model.rglob("*"))
     write_json(state.summary, summary)
     flush_to_disk(state.summary, state.folder)

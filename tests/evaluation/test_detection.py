@@ -10,8 +10,8 @@ from pycocotools.cocoeval import COCOeval
 
 from capsight.config.schema import TrainConfig
 from capsight.config.sections.data import SourceConfig
-from capsight.config.sections.model import BackboneConfig
 from capsight.config.sections.tasks import DetectionTask
+from capsight.config.sections.towers import BackboneConfig
 from capsight.data.readers import open_source
 from capsight.data.shards import Shards
 from capsight.errors import CapsightError

@@ -55,7 +55,7 @@ def test_the_keeper_holds_a_copy_of_the_best_across_restarts(corpus, tmp_path):
         bias.fill_(step)
         best_checkpoint = BestCheckpoint(tmp_path, LOWEST_LOSS)
         best_checkpoint.offer(step, {"val/loss": loss}, bundle)
-        kept.append(best_checkpoint.load().network.textual.output.bias[0].item())
+        kept.append(best_checkpoint.load(corpus.bundle()).network.textual.output.bias[0].item())
     assert kept == [0, 1, 1, 1, 1, 5, 5]
     assert len(list(tmp_path.iterdir())) == 2
 
@@ -76,7 +76,10 @@ def test_an_interrupted_export_leaves_the_last_best_whole(corpus, tmp_path, monk
     with pytest.raises(SystemExit):
         BestCheckpoint(tmp_path, LOWEST_LOSS).offer(2, {"val/loss": 1.0}, bundle)
     best_checkpoint = BestCheckpoint(tmp_path, LOWEST_LOSS)
-    assert (best_checkpoint.best["step"], type(best_checkpoint.load())) == (1, Bundle)
+    assert (best_checkpoint.best["step"], type(best_checkpoint.load(corpus.bundle()))) == (
+        1,
+        Bundle,
+    )
 
 
 def test_checks_in_training_use_val_keep_the_best_and_change_no_weight(corpus, tmp_path):
@@ -97,7 +100,9 @@ def test_checks_in_training_use_val_keep_the_best_and_change_no_weight(corpus, t
     on_val = evaluated(plain, tasks["knn"] | {"split": "val"}, tmp_path)
     assert curves["check/knn/top1"][6] == on_val["top1"]
     best = evaluated(
-        best_checkpoint.load(), {"kind": "captions", "data": corpus.folder / "prepared"}, tmp_path
+        best_checkpoint.load(corpus.bundle()),
+        {"kind": "captions", "data": corpus.folder / "prepared"},
+        tmp_path,
     )
     assert (best_checkpoint.best["step"], best["loss"]) == (2, pytest.approx(curves["val/loss"][2]))
 

@@ -10,7 +10,8 @@ from safetensors.torch import save_file
 import capsight
 import reference_cases
 from capsight.cli.main import main
-from capsight.inference.bundle import Bundle, read_header
+from capsight.inference.bundle import Bundle
+from capsight.inference.bundle_header import read_header
 from capsight.models.weights import distinct_weights
 from reference_cases import CASES
 

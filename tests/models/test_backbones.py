@@ -5,7 +5,7 @@ import timm
 import torch
 import torchvision
 
-from capsight.config.sections.model import BackboneConfig
+from capsight.config.sections.towers import BackboneConfig
 from capsight.errors import CapsightError
 from capsight.models.backbones.catalog import build_backbone, check_backbone
 from capsight.models.backbones.torchvision_models import torchvision_names
@@ -50,7 +50,7 @@ def test_each_torchvision_family_gives_its_own_last_features(name, after):
     expected = seen[0] if seen[0].ndim == 2 else seen[0].mean(dim=(2, 3))
     torch.testing.assert_close(ours.extract_features(images).pooled, expected)
     assert expected.std() > 0
-    assert ours.measure_width(96) == expected.shape[1]
+    assert ours.measure(96).map.shape[1] == expected.shape[1]
 
 
 def test_every_torchvision_cnn_is_of_a_tested_family():
@@ -127,4 +127,4 @@ def test_a_wrong_backbone_is_explained(settings, message):
 
 def test_too_small_an_image_is_explained():
     with pytest.raises(CapsightError, match=r"images\.resolution is 16"):
-        build("alexnet").measure_width(16)
+        build("alexnet").measure(16)

@@ -4,7 +4,7 @@ import torchvision
 from torch import nn
 
 from capsight.config.loading import config_from_presets
-from capsight.config.sections.model import BackboneConfig
+from capsight.config.sections.towers import BackboneConfig
 from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle
 from capsight.models.backbones.catalog import build_backbone

@@ -5,47 +5,8 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from capsight.config.base import Count, PluginSettings, Section, Share, with_plugin_settings
-from capsight.plugins import BACKBONES, OBJECTIVES
-
-RESNET_FAMILY = ("cifar_resnet", "imagenet_resnet")
-
-
-def backbone_family(name: str) -> str:
-    """Its entry in the registry: `NAME` or `NAME/MODEL`. Any other name is torchvision's."""
-    family = name.partition("/")[0]
-    return family if family in BACKBONES else "torchvision"
-
-
-class BackboneConfig(Section):
-    name: str = Field(
-        default="resnet50", description="a torchvision CNN, timm/NAME, or one of capsight's own"
-    )
-    depth: Count | None = Field(default=None, description="of cifar_resnet or imagenet_resnet")
-    shortcut: Literal["A", "B", "C"] | None = Field(
-        default=None, description="of the same: A, B or C"
-    )
-    pretrained: bool = Field(default=False, description="start from the publisher's weights")
-    frozen: bool = Field(default=False, description="batch norm too")
-    settings: PluginSettings = Field(default={})
-
-    @model_validator(mode="before")
-    @classmethod
-    def _with_settings(cls, given: Any) -> Any:
-        name = given.get("name", "") if isinstance(given, dict) else ""
-        return with_plugin_settings(given, BACKBONES, backbone_family(str(name)))
-
-    @model_validator(mode="after")
-    def _depth_exists(self) -> Self:
-        depth = self.depth
-        if (depth or self.shortcut) and self.name not in RESNET_FAMILY:
-            raise ValueError(
-                f"depth and shortcut are for {' and '.join(RESNET_FAMILY)}. Unset them"
-            )
-        if depth and self.name == "cifar_resnet" and (depth % 6 != 2 or depth < 8):
-            raise ValueError(f"depth cannot be {depth}. It must be 6n + 2, such as 20 or 32")
-        if depth and self.name == "imagenet_resnet" and depth not in (18, 34, 50, 101, 152, 200):
-            raise ValueError(f"depth cannot be {depth}. Choose from: 18, 34, 50, 101, 152, 200")
-        return self
+from capsight.config.sections.towers import BackboneConfig, TextTowerConfig
+from capsight.plugins import OBJECTIVES
 
 
 class ClassifierConfig(Section):
@@ -62,6 +23,10 @@ class HeadConfig(Section):
     dropout: float = Field(default=0.1, ge=0, lt=1)
     init_std: float = Field(
         default=0.02, gt=0, description="a narrow head needs about 1 / sqrt(width)"
+    )
+
+    grid: Count | None = Field(
+        default=None, description="average the feature map down to this side; null: as it is"
     )
 
     @model_validator(mode="after")
@@ -83,16 +48,28 @@ class MaskingConfig(Section):
         return self
 
 
+class ContrastiveConfig(Section):
+    loss: Literal["softmax", "sigmoid"] = Field(default="softmax", description="softmax or sigmoid")
+    weight: float = Field(default=1.0, gt=0, description="of that loss, beside captioning's")
+    width: Count = Field(default=512, description="of the embeddings; a pair keeps its own")
+    hidden: int = Field(default=0, ge=0, description="width of an MLP beside each projection")
+    dropout: float = Field(default=0.0, ge=0, lt=1, description="in the projections")
+    temperature: float = Field(default=0.07, gt=0, description="at first; a pair keeps its own")
+    text_tower: TextTowerConfig = TextTowerConfig()
+
+
 class ModelConfig(Section):
     objective: str = Field(
         default="bicaptioning",
-        description="or captioning, masked_lm, classification, token_ or multilabel_classification",
+        description="or captioning, contrastive, contrastive_captioning, masked_lm, "
+        "classification, token_ or multilabel_classification",
     )
     label_smoothing: float = Field(default=0.0, ge=0, lt=1, description="in training only")
     backbone: BackboneConfig = BackboneConfig()
     head: HeadConfig = HeadConfig()
     masking: MaskingConfig = MaskingConfig()
     classifier: ClassifierConfig = ClassifierConfig()
+    contrastive: ContrastiveConfig = ContrastiveConfig()
     settings: PluginSettings = Field(default={})
 
     @model_validator(mode="before")

@@ -43,4 +43,7 @@ class RuntimeConfig(Section):
     cache: Literal["mapped", "ram"] = Field(
         default="mapped", description="the shards: mapped or ram"
     )
+    feature_cache_gb: float = Field(
+        default=20.0, ge=0, description="disk for the features of frozen towers; 0: no cache"
+    )
     experiment: Name = Field(default="capsight", description="in MLflow")

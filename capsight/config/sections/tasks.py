@@ -1,9 +1,10 @@
 """Evaluation tasks. Each default is the published protocol's, where there is one."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
+from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
 from pydantic_core import PydanticCustomError
 
 from capsight.config.base import Count, Name, Section, Seed, Text
@@ -16,6 +17,7 @@ from capsight.plugins import TASKS
 
 IMAGES_PER_STEP = 64
 """In `step_limit`, whatever the batch size, so that the batch size cannot change a result."""
+DEFAULT_TEMPLATE = "a photo of a {}."
 Resolution = Annotated[int, Field(ge=16)]
 
 
@@ -51,6 +53,12 @@ class TaskConfig(Section):
     step_limit: Count | None = Field(
         default=None, description=f"steps of {IMAGES_PER_STEP} images from each split"
     )
+    general_knowledge: bool = Field(
+        default=False, description="adapting must not make the model forget it"
+    )
+    max_forgetting: float = Field(
+        default=0.02, ge=0, description="of such a task's main metric, in its own units"
+    )
 
 
 class CaptionsTask(TaskConfig):
@@ -73,6 +81,7 @@ class CaptionsTask(TaskConfig):
 class RetrievalTask(TaskConfig):
     implementation = "capsight.evaluation.tasks.retrieval:Retrieval"
     metrics = (
+        Metric("mean_recall", "higher", "mean recall", is_share=True),
         Metric("image_to_text_r5", "higher", "image to text R@5", is_share=True),
         Metric("text_to_image_r5", "higher", "text to image R@5", is_share=True),
         Metric("(image_to_text|text_to_image)_r(1|10)", "higher"),
@@ -81,7 +90,28 @@ class RetrievalTask(TaskConfig):
 
     kind: Literal["retrieval"] = "retrieval"
     data: Place = "artifacts/prepared"
-    step_limit: Count | None = Field(default=2, description="the cost grows with its square")
+    step_limit: Count | None = Field(
+        default=2, description="null: all; a captioner's cost grows with its square"
+    )
+
+
+class ZeroShotTask(TaskConfig):
+    implementation = "capsight.evaluation.tasks.zero_shot:ZeroShot"
+    metrics = ACCURACIES
+
+    kind: Literal["zero_shot"] = "zero_shot"
+    templates: tuple[Text, ...] = Field(
+        default=(DEFAULT_TEMPLATE,), min_length=1, description="{} stands for the class"
+    )
+    class_names: dict[str, Text] = Field(default={}, description="in words, by their own names")
+
+    @field_validator("templates")
+    @classmethod
+    def _have_a_place(cls, templates: tuple[str, ...]) -> tuple[str, ...]:
+        for template in templates:
+            if "{}" not in template:
+                raise ValueError(f"{template!r} has no place for the class. Put {{}} in it")
+        return templates
 
 
 class ClassificationTask(TaskConfig):
@@ -241,6 +271,10 @@ class KeepBestConfig(Section):
 
 class ChecksConfig(Section):
     every: Count = Field(default=2000, description="steps")
+    every_epochs: Positive | None = Field(default=None, description="in place of every")
+    patience: Count | None = Field(
+        default=None, description="stop after so many checks with no new best"
+    )
     tasks: dict[Name, AnyTask] = Field(default={}, description="as in evaluate; scored on val")
     keep_best: KeepBestConfig | None = Field(
         default=None, description="{metric, better}; null keeps the last weights"
@@ -251,8 +285,14 @@ class ChecksConfig(Section):
         for name, task in self.tasks.items():
             if task.split == "test":
                 raise ValueError(f"{name} would choose weights on a test split. Remove its split")
+        if self.patience and not self.keep_best:
+            raise ValueError("patience waits for a metric to improve. Name it in keep_best")
         if self.keep_best:
             prefixes = ("val/", *(f"check/{name}/" for name in self.tasks))
             if not self.keep_best.metric.startswith(prefixes):
                 raise ValueError(f"keep_best.metric must begin with {' or '.join(prefixes)}")
         return self
+
+    def in_steps(self, steps_per_epoch: float) -> Self:
+        every = math.ceil(self.every_epochs * steps_per_epoch) if self.every_epochs else self.every
+        return self.model_copy(update={"every": every, "every_epochs": None})

@@ -6,7 +6,7 @@ import unicodedata
 from capsight.config.schema import AccentRule
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
-_SIDE = re.compile(r"\b(left|right)\b")
+_SIDE = re.compile(r"\b(left|right)\b", re.IGNORECASE)
 
 
 def normalize_caption(caption: str, strip_accents: AccentRule) -> str:
@@ -35,9 +35,9 @@ def _is_mark(character: str) -> bool:
     return unicodedata.combining(character) != 0
 
 
-def mirror_caption(normalized: str) -> str:
+def mirror_caption(caption: str) -> str:
     """Swap the whole words "left" and "right"."""
-    return _SIDE.sub(lambda side: "right" if side[0] == "left" else "left", normalized)
+    return _SIDE.sub(lambda side: "right" if side[0].lower() == "left" else "left", caption)
 
 
 def valid_text(text: str) -> str:

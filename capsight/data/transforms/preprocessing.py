@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 from torch.nn.functional import interpolate
-from torchvision.transforms import functional
+from torchvision.transforms import InterpolationMode, functional
 
 from capsight.config.base import Section
 from capsight.config.sections.images import EvalTransform
 
-_FILTER = Image.Resampling.BILINEAR
+Interpolation = Literal["bilinear", "bicubic", "lanczos", "nearest", "box", "hamming"]
 
 
 class PerPixel(Section):
@@ -35,6 +36,11 @@ class Preprocessing(Section):
     """Channels are reversed first, and `mean` and `std` are in that order."""
     per_pixel: PerPixel | None = None
     """In place of `mean` and `std`."""
+    interpolation: Interpolation = "bilinear"
+    squash: bool = False
+    """`smallest_resize` makes both sides that long."""
+    floor_crop: bool = False
+    """An odd margin is split as transformers does it, and not as torchvision."""
 
     def at(self, size: int | None, resize_to: int | None) -> "Preprocessing":
         """The same pixel values, in another view."""
@@ -42,11 +48,19 @@ class Preprocessing(Section):
             return self
         cropped = ("smallest_resize", "center_crop", *({"normalize"} & set(self.transforms)))
         view = {"size": size or self.size, "resize_to": resize_to, "transforms": cropped}
-        return self.model_copy(update=view)
+        return self.model_copy(update=view | {"squash": False})
 
     def resize(self, image: Image.Image) -> Image.Image:
         for name in self.transforms:
-            image = fixed_transform(name, image, self.size, self.resize_to)
+            if name == "smallest_resize" and self.squash:
+                image = fixed_transform(
+                    "global_resize", image, self.resize_to or self.size, None, self.interpolation
+                )
+            elif name == "center_crop" and self.floor_crop:
+                left, top = ((side - self.size) // 2 for side in image.size)
+                image = image.crop((left, top, left + self.size, top + self.size))
+            else:
+                image = fixed_transform(name, image, self.size, self.resize_to, self.interpolation)
         return image
 
     def normalize(self, pixels: Tensor, device: torch.device) -> Tensor:
@@ -73,12 +87,16 @@ def stack_pixels(images: Sequence[Image.Image]) -> Tensor:
 
 
 def fixed_transform(
-    name: EvalTransform, image: Image.Image, size: int, resize_to: int | None
+    name: EvalTransform,
+    image: Image.Image,
+    size: int,
+    resize_to: int | None,
+    interpolation: Interpolation = "bilinear",
 ) -> Image.Image:
     if name == "smallest_resize":
-        return functional.resize(image, resize_to or size)
+        return functional.resize(image, resize_to or size, InterpolationMode(interpolation))
     if name == "center_crop":
         return functional.center_crop(image, size)
     if name == "global_resize":
-        return image.resize((size, size), _FILTER)
+        return image.resize((size, size), Image.Resampling[interpolation.upper()])
     return image  # `normalize` happens on the device.

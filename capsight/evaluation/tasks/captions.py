@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import fmean
 
 from capsight.config.sections.tasks import CaptionsTask
-from capsight.evaluation.caption_samples import Prediction, write_samples
+from capsight.evaluation.caption_samples import Prediction, spread, write_samples
 from capsight.evaluation.context import EvalContext
 from capsight.evaluation.evaluator import Metrics
 from capsight.evaluation.metrics.bootstrap import mean_with_interval
@@ -24,6 +24,7 @@ class Captions(Loss):
     def __init__(self, config: CaptionsTask, context: EvalContext) -> None:
         super().__init__(config, context)
         self._decoding = config.decoding
+        self._needs_pixels = config.decoding.name == "nucleus_sampling"  # They are its seed.
 
     def unsuited(self, bundle: Bundle) -> str:
         shards = self._part.shards
@@ -55,7 +56,9 @@ class Captions(Loss):
                 for row, t in zip(rows, texts, strict=True)
             ]
             write_json(folder / "coco_results.json", results)
-            write_samples(zip(map(shards.image, rows), predictions, strict=True), folder)
+            write_samples(
+                [(shards.image(rows[at]), predictions[at]) for at in spread(len(rows))], folder
+            )
         return _scores(model, predictions) if model.network.objective.writes_captions else {}
 
     def _references(self, row: int) -> list[str]:

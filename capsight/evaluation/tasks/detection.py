@@ -56,7 +56,10 @@ class Detecting(Task[Scored]):
                 "box_detections_per_img": boxes.LVIS_MOST_DETECTIONS,
                 "box_score_thresh": 1e-4,
             }
-        backbone, classes = copy.deepcopy(bundle.network.backbone).cpu(), len(self._train.classes)
+        backbone, classes = (
+            copy.deepcopy(bundle.merged().network.backbone).cpu(),
+            len(self._train.classes),
+        )
         with seeded(config.seed):
             detector = Detector(backbone, classes, config, self._with_masks, **limits)
         training, optimizer = recipe(config, len(self._train))

@@ -1,5 +1,6 @@
 """A new classifier, trained with augmentation: on a frozen backbone, or with all of it."""
 
+import copy
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 from capsight.config.sections.images import ImagesConfig
 from capsight.config.sections.model import ModelConfig
 from capsight.config.sections.tasks import AugmentedLinearTask, KeepBestConfig, TunedTask
+from capsight.config.sections.towers import FULLY_TRAINED
 from capsight.data.sampler import ExampleStream
 from capsight.data.shards import Shards
 from capsight.evaluation.best_checkpoint import BestCheckpoint
@@ -18,6 +20,7 @@ from capsight.evaluation.tasks.classification import Classification
 from capsight.evaluation.tasks.recipes import History, recipe, train_for_task
 from capsight.inference.bundle import Bundle
 from capsight.models.network import build_network
+from capsight.models.published.towers import Towers
 from capsight.models.weights import distinct_weights, load_strictly
 from capsight.training.distributed.world import SINGLE_PROCESS
 from capsight.training.trainer import Callback, Job
@@ -38,7 +41,10 @@ class Finetuning(Task[Any]):
 
     def sub_model(self, bundle: Bundle) -> Tuned:
         config, context, folder = self._config, self._context, self._data.folder
-        images, tuned = Shards(folder, "train", context.runtime.cache == "ram"), self._fresh(bundle)
+        images, tuned = (
+            Shards(folder, "train", context.runtime.cache == "ram"),
+            self._fresh(bundle.merged()),
+        )
         view = ImagesConfig(
             resolution=tuned.preprocessing.size,
             resize_to=tuned.preprocessing.resize_to,
@@ -64,17 +70,18 @@ class Finetuning(Task[Any]):
                 lambda step: by_full_name(evaluator.evaluate(tuned, step=step)),
             )
             history = train_for_task(job, context, [check])
-            return Tuned(best_checkpoint.load(), (best_checkpoint.best or {})["step"], history)
+            return Tuned(best_checkpoint.load(tuned), (best_checkpoint.best or {})["step"], history)
 
     def _fresh(self, bundle: Bundle) -> Bundle:
         config, earlier = self._config, bundle.network.architecture
         is_frozen = isinstance(config, AugmentedLinearTask)
-        backbone = earlier.model.backbone.model_copy(update={"frozen": is_frozen})
+        backbone = earlier.model.backbone.model_copy(update=FULLY_TRAINED | {"frozen": is_frozen})
         classes = tuple(self._data.scored.shards.classes)
         preprocessing = bundle.preprocessing.at(config.resolution, config.resize_to)
         model = ModelConfig(objective="classification", backbone=backbone)
         shape = {"model": model, "vocabulary_size": len(classes), "image_size": preprocessing.size}
-        network = build_network(earlier.model_copy(update=shape), config.seed)
+        towers = Towers(image=copy.deepcopy(bundle.network.towers.image))
+        network = build_network(earlier.model_copy(update=shape), config.seed, towers)
         load_strictly(network.backbone, distinct_weights(bundle.network.backbone), "resolution")
         return Bundle(network, None, preprocessing, config.seed, classes)
 

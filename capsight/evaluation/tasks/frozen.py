@@ -16,7 +16,7 @@ from capsight.data.transforms.preprocessing import Preprocessing
 from capsight.errors import CapsightError
 from capsight.evaluation.context import EvalContext, Part, TaskData
 from capsight.evaluation.evaluator import Metrics, Step, Task
-from capsight.evaluation.features import FeatureRows, feature_steps, gathered
+from capsight.evaluation.features import feature_batches
 from capsight.evaluation.metrics import classifiers
 from capsight.evaluation.metrics.bootstrap import Weights, mean_with_interval, with_interval
 from capsight.evaluation.metrics.classes import best_five, class_metrics
@@ -25,6 +25,8 @@ from capsight.inference.bundle import Bundle
 from capsight.utils.files import write_json
 
 Config = TypeVar("Config", bound=TransferTask)
+FeatureRows = tuple[str, Tensor]
+"""Some pooled features, and what they are to the task, such as `fitted`."""
 
 
 class _Frozen(Task[FeatureRows], Generic[Config]):
@@ -45,13 +47,15 @@ class _Frozen(Task[FeatureRows], Generic[Config]):
     def steps(self, model: Bundle) -> Iterator[Step[FeatureRows]]:
         for suffix, bundle in self._variants(model).items():
             for name, part in (("fitted", self._fitted), ("scored", self._scored)):
-                found = feature_steps(
-                    name + suffix, bundle, self._view(bundle), part, self._context
-                )
-                yield from map(Step, found)
+                for _, found in feature_batches(bundle, self._view(bundle), part, self._context):
+                    yield Step((name + suffix, found.pooled))
 
     def reduce(self, model: Bundle, outputs: list[FeatureRows], folder: Path | None) -> Metrics:
-        features, metrics = gathered(outputs, self._context), Metrics()
+        device, metrics = self._context.hardware.device, Metrics()
+        features = {
+            name: torch.cat([values for own, values in outputs if own == name]).to(device)
+            for name in dict(outputs)
+        }
         if folder:
             sizes = {"train_images": len(self._fitted.rows), "test_images": len(self._scored.rows)}
             write_json(folder / "dataset.json", {"classes": self._classes, **sizes})

@@ -1,6 +1,7 @@
 """The training objective, over every caption of every image."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,9 @@ from capsight.config.sections.tasks import TaskConfig
 from capsight.data.shards import Shards
 from capsight.evaluation.context import EvalContext, TaskData
 from capsight.evaluation.evaluator import Metrics, Step, Task
+from capsight.evaluation.features import feature_batches
 from capsight.inference.bundle import Bundle
+from capsight.inference.features import bytes_per_image, text_features
 from capsight.inference.model import Batch
 from capsight.models.hardware import to_device
 from capsight.models.objectives.base import Annotation, Annotations, WholeBatchObjective
@@ -23,12 +26,14 @@ def annotations(bundle: Bundle, shards: Shards, row: int) -> list[Annotation]:
         return [Annotation([], shards.value(row, "labels"), (row,))]
     tokenizer = bundle.require_tokenizer()
     return [
-        Annotation(tokenizer.encode(caption, architecture.max_length), [], (row, number))
+        Annotation(tokenizer.encode(caption, architecture.max_length), [], (row, number), caption)
         for number, caption in enumerate(shards.value(row, "captions"))
     ]
 
 
 class Loss(Task[Any]):
+    _needs_pixels = False
+
     def __init__(self, config: TaskConfig, context: EvalContext) -> None:
         self._data, self._context = TaskData(config, context), context
         self._part = self._data.scored
@@ -36,21 +41,40 @@ class Loss(Task[Any]):
     def steps(self, model: Bundle) -> Iterator[Step[Any]]:
         device, part = self._context.hardware.device, self._part
         network, objective = model.network.place(device), model.network.objective
-        for rows, images in self._context.batches(part, model.preprocessing):
-            batch = Batch(images, network.backbone.extract_features(images))
+        texts = None
+        if (
+            tower := network.towers.text
+        ) and network.architecture.model.contrastive.text_tower.frozen:
+            captions = (part.shards.value(row, "captions") for row in self._context.own_rows(part))
+            texts = text_features(self._context.features, tower, chain.from_iterable(captions))
+        for rows, batch in self._batches(model):
             notes = [annotations(model, part.shards, row) for row in rows]
-            targets, output = (
-                to_device(objective.targets(notes), device),
-                self._predict(model, batch, notes),
-            )
+            if texts:
+                notes = [
+                    [n._replace(text_features=texts.of([n.text])[0]) for n in own] for own in notes
+                ]
+            targets, embeddings = to_device(objective.targets(notes), device), {}
             if isinstance(objective, WholeBatchObjective):
                 embeddings = objective.embeddings(network, batch.features, targets)
-                yield Step((output, {name: own.cpu() for name, own in embeddings.items()}))
+                sums = objective.separable_sums(network, batch.features, targets)
             else:
-                sums = {
-                    k: own.item() for k, own in network.loss_sums(batch.features, targets).items()
-                }
-                yield Step((output, {}), sums, targets.terms)
+                sums = network.loss_sums(batch.features, targets)
+            output = (
+                self._predict(model, batch, notes),
+                {k: own.cpu() for k, own in embeddings.items()},
+            )
+            yield Step(output, {name: own.item() for name, own in sums.items()}, targets.terms)
+
+    def _batches(self, model: Bundle) -> Iterator[tuple[Sequence[int], Batch]]:
+        context, network, part = self._context, model.network, self._part
+        is_cached = network.architecture.model.backbone.frozen and not self._needs_pixels
+        if is_cached and context.features.has_room_for(len(part.rows) * bytes_per_image(network)):
+            view, with_maps = model.preprocessing, network.objective.reads_map
+            for rows, found in feature_batches(model, view, part, context, with_maps):
+                yield rows, Batch(found.pooled, to_device(found, context.hardware.device))
+        else:
+            for rows, images in context.batches(part, model.preprocessing):
+                yield rows, Batch(images, network.features(images))
 
     def reduce(self, model: Bundle, outputs: list[Any], folder: Path | None) -> Metrics:
         predictions, embeddings = zip(*outputs, strict=True)
@@ -61,7 +85,7 @@ class Loss(Task[Any]):
             losses = {
                 f"loss_{name}": own.item() for name, own in objective.batch_loss(rows).items()
             }
-            losses = {"loss": sum(losses.values()), **losses}
+
         return losses | self._score(model, predictions, folder)
 
     def _predict(self, model: Bundle, batch: Batch, notes: Annotations) -> Any:

@@ -1,4 +1,4 @@
-"""Finding an image's captions and a caption's image, by the likelihood of each pair."""
+"""Finding an image's captions and a caption's image, by embeddings, or else by likelihood."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,9 +10,12 @@ from torch import Tensor
 from capsight.config.sections.tasks import RetrievalTask
 from capsight.evaluation.context import EvalContext, TaskData
 from capsight.evaluation.evaluator import Metrics, Step, Task
-from capsight.evaluation.metrics.bootstrap import mean_with_interval
+from capsight.evaluation.features import feature_batches
+from capsight.evaluation.metrics.recalls import RANKS, embedding_recalls, summary
+from capsight.evaluation.search_samples import write_search_samples
 from capsight.evaluation.tasks.loss import annotations
 from capsight.inference.bundle import Bundle
+from capsight.inference.joint_space import cut_texts, image_embeddings, text_embeddings
 from capsight.models.hardware import to_device
 from capsight.models.objectives.captioning import Captioning
 
@@ -27,9 +30,20 @@ class Retrieval(Task[Tensor]):
 
     def unsuited(self, bundle: Bundle) -> str:
         writes = bundle.tokenizer and bundle.network.objective.writes_captions
-        return "" if writes else "it writes no captions"
+        return (
+            ""
+            if writes or bundle.network.embeds_text
+            else "it writes no captions, and embeds no text"
+        )
 
     def steps(self, model: Bundle) -> Iterator[Step[Tensor]]:
+        if not model.network.embeds_text:
+            yield from self._likelihoods(model)
+            return
+        for _, found in feature_batches(model, model.preprocessing, self._part, self._context):
+            yield Step(image_embeddings(model, found.pooled))
+
+    def _likelihoods(self, model: Bundle) -> Iterator[Step[Tensor]]:
         part, device = self._part, self._context.hardware.device
         network = model.network.place(device)
         notes = [note for row in part.rows for note in annotations(model, part.shards, row)]
@@ -42,7 +56,7 @@ class Retrieval(Task[Tensor]):
         ]
         groups = to_device(groups, device)
         for _, images in self._context.batches(part, model.preprocessing):
-            for one_map in network.backbone(images):
+            for one_map in network.features(images).map:
                 yield Step(
                     torch.cat(
                         [objective.log_likelihoods(network, one_map, g) for g in groups]
@@ -50,8 +64,23 @@ class Retrieval(Task[Tensor]):
                 )
 
     def reduce(self, model: Bundle, outputs: list[Tensor], folder: Path | None) -> Metrics:
-        counts = [len(self._part.shards.value(row, "captions")) for row in self._part.rows]
-        return recalls(torch.stack(outputs), torch.repeat_interleave(torch.tensor(counts)))
+        part, report = self._part, self._context.report
+        captions = [part.shards.value(row, "captions") for row in part.rows]
+        owners = torch.repeat_interleave(torch.tensor(list(map(len, captions))))
+        if not model.network.embeds_text:
+            return recalls(torch.stack(outputs), owners)
+        strings = [text for own in captions for text in own]
+        images, texts = torch.cat(outputs), text_embeddings(model, strings, self._context.features)
+        if folder:
+            write_search_samples(part, strings, images, texts, owners, folder)
+            if warning := cut_texts(model, strings, "captions"):
+                report(f"warning: {warning}")
+            if len(part.rows) < len(part.shards):
+                report(
+                    f"warning: retrieval is on {len(part.rows):,} of {len(part.shards):,} "
+                    "images. For all, set its step_limit to null."
+                )
+        return embedding_recalls(images, texts, owners)
 
 
 def recalls(likelihoods: Tensor, owners: Tensor) -> Metrics:
@@ -60,9 +89,6 @@ def recalls(likelihoods: Tensor, owners: Tensor) -> Metrics:
     # Less each caption's likelihood over all images, or short and common ones would always win.
     scores = likelihoods.double() - likelihoods.double().logsumexp(dim=0)
     own = scores.masked_fill(~is_own, -torch.inf)
-    metrics = {"images": float(len(scores))}
-    for name, dim in (("image_to_text", 1), ("text_to_image", 0)):
-        ahead = (~(scores < own.amax(dim, keepdim=True) - _TIE) & ~is_own).sum(dim)
-        for k in (1, 5, 10):
-            metrics |= mean_with_interval(f"{name}_r{k}", (ahead < k).numpy())
-    return metrics
+    ahead = [(~(scores < own.amax(dim, keepdim=True) - _TIE) & ~is_own).sum(dim) for dim in (1, 0)]
+    by_image, by_text = (count[:, None] < torch.tensor(RANKS) for count in ahead)
+    return summary(by_image, by_text, owners)

@@ -87,7 +87,10 @@ def _virtex(bundle: Bundle, path: Path) -> Files:
     network, objective = bundle.network, bundle.network.architecture.model.objective
     if network.backbone.library != "torchvision" or not hasattr(network.backbone, "layer4"):
         raise _refuse(bundle, "The original VirTex")
-    if not network.has_head or network.objective.classifies or OBJECTIVES.package_of(objective):
+    is_new = (
+        network.objective.classifies or network.embeds_text or network.architecture.model.head.grid
+    )
+    if not network.has_head or is_new or OBJECTIVES.package_of(objective):
         raise CapsightError(
             "This model is a backbone alone, or has a head that the original lacks. "
             "Use --format torchvision."
@@ -95,7 +98,7 @@ def _virtex(bundle: Bundle, path: Path) -> Files:
     architecture = network.architecture
     settings = {
         "model": architecture.model.model_dump(mode="json"),
-        "model.backbone.pretrained": False,
+        "model.backbone": {"pretrained": False, "trained_blocks": None, "lora_rank": None},
         "tokenize.max_length": architecture.max_length,
         "images.resolution": architecture.image_size,
     }

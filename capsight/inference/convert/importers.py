@@ -7,7 +7,7 @@ from typing import Any
 
 from capsight.config.loading import config_from_presets
 from capsight.config.schema import Config
-from capsight.config.sections.model import BackboneConfig
+from capsight.config.sections.towers import BackboneConfig
 from capsight.data.text.sentence_piece import SentencePiece
 from capsight.inference.bundle import Bundle, check_tokenizer_fits
 from capsight.inference.convert.checkpoint_files import read_checkpoint
@@ -94,11 +94,15 @@ def _import_backbone(path: Path, state: State, settings: dict[str, Any]) -> Bund
     state = kind.without_classifier(name, state)
     name = name or recognize_backbone(state, path)
     defaults = {"images.resolution": size} if (size := kind.published_size(name)) else {}
-    bundle = Bundle.blank(config_from_presets([], defaults, settings, {_NAME: name}), outputs=0)
+    bundle = Bundle.blank(
+        config_from_presets([], defaults, settings, {_NAME: name}),
+        0,
+        own_pooling=kind.library == "timm",
+    )
     backbone = bundle.network.eval().backbone
     module = backbone.library_module
     if not any(key.endswith(_COUNTER) for key in state):
         # torchvision's older files date from before batch norm had this counter.
         state |= {k: v for k, v in module.state_dict().items() if k.endswith(_COUNTER)}
     load_strictly(module, state, f"{path}, read as {name}")
-    return bundle.normalizing(backbone.published_statistics)
+    return bundle.normalizing(backbone.published_statistics).viewing(backbone.published_view)

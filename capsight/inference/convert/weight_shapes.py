@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torchvision
 
-from capsight.config.sections.model import BackboneConfig
+from capsight.config.sections.towers import BackboneConfig
 from capsight.errors import CapsightError
 from capsight.inference.convert.original_names import WORDS
 from capsight.models.backbones.base import State

@@ -10,11 +10,13 @@ import torch
 
 from capsight.config.schema import TrainConfig
 from capsight.data.sampler import Example, ExampleStream
-from capsight.data.transforms.augmentation import Pixels, finish
+from capsight.data.transforms.augmentation import Pixels, View, finish
 from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle
+from capsight.models.hardware import to_device
 from capsight.models.objectives.base import Annotation
 from capsight.training.distributed.world import SINGLE_PROCESS, World
+from capsight.training.loading.frozen_features import Frozen, fixed_view
 from capsight.training.optim.schedules import resolution_at, total_steps
 
 _IMAGES_FOR_FREQUENCIES = 100_000
@@ -57,7 +59,10 @@ class TrainingBatches:
         stream: ExampleStream,
         config: TrainConfig,
         world: World = SINGLE_PROCESS,
+        frozen: Frozen | None = None,
     ) -> None:
+        self._frozen, self._with_texts = frozen or Frozen(), bundle.network.objective.embeds_text
+        self._view = fixed_view(stream.config, bundle.preprocessing)
         self._preprocessing, self.epoch_size = bundle.preprocessing, stream.epoch_size
         self._stream, self._size = stream, config.batch_size
         self._share = world.share(self._size)
@@ -69,22 +74,38 @@ class TrainingBatches:
     def __call__(self, step: int) -> list[MicroBatch]:
         resolution = resolution_at(self._stream.config, step, self._steps)
         positions = step * self._size + np.array(self._share)
-        return [
-            self._micro_batch(
-                [self._stream.example(position, resolution) for position in part.tolist()]
-            )
-            for part in np.array_split(positions, self._micro_batches)
-        ]
+        example = partial(
+            self._stream.example,
+            resolution=resolution,
+            with_view=not self._view,
+            with_texts=self._with_texts,
+        )
+        parts = np.array_split(positions, self._micro_batches)
+        return [self._micro_batch(list(map(example, part.tolist()))) for part in parts]
 
     def _micro_batch(self, examples: list[Example]) -> MicroBatch:
-        notes = [
-            [Annotation(own, e.labels, e.seed) for own in e.captions or [[]]] for e in examples
-        ]
-        pixels = Pixels.of([example.view for example in examples])
-        return MicroBatch(pixels, self._targets(notes), [example.row for example in examples])
+        rows, images = [example.row for example in examples], self._stream.images
+        inputs: Any
+        if self._frozen.images:
+            inputs = self._frozen.images.of(list(map(images.image_key, rows)))
+        elif view := self._view:
+            inputs = Pixels.of([View(view.resize(images.image(row)), False, ()) for row in rows])
+        else:
+            inputs = Pixels.of([example.view for example in examples if example.view])
+        return MicroBatch(inputs, self._targets(list(map(self._annotations, examples))), rows)
 
-    def on_device(self, inputs: Pixels, device: torch.device) -> torch.Tensor:
-        return finish(self._preprocessing, inputs, device)
+    def _annotations(self, example: Example) -> list[Annotation]:
+        texts, cached = example.texts or [""] * len(example.captions), self._frozen.texts
+        features = cached.of(texts) if cached else [None] * len(texts)
+        return [
+            Annotation(tokens, example.labels, example.seed, text, own)
+            for tokens, text, own in zip(example.captions, texts, features, strict=True)
+        ] or [Annotation([], example.labels, example.seed)]
+
+    def on_device(self, inputs: Any, device: torch.device) -> Any:
+        if isinstance(inputs, Pixels):
+            return finish(self._preprocessing, inputs, device)
+        return to_device(inputs, device)
 
     def names(self, step: int) -> list[str]:
         return [self._stream.name(step * self._size + place) for place in range(self._size)]

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from capsight.models.weights import distinct_weights
+from capsight.models.weights import changing_weights
 
 
 def move_towards(tensors: Iterable[Tensor], targets: Iterable[Tensor], share: float) -> None:
@@ -16,7 +16,7 @@ def move_towards(tensors: Iterable[Tensor], targets: Iterable[Tensor], share: fl
 
 class EMA:
     def __init__(self, network: nn.Module, decay: float) -> None:
-        weights = distinct_weights(network)
+        weights = changing_weights(network)
         self._live = {name: own for name, own in weights.items() if own.is_floating_point()}
         self.values = {name: own.clone() for name, own in self._live.items()}
         self._decay = decay

@@ -26,7 +26,10 @@ def hidden_weights(network: nn.Module, max_side: int | None = None) -> set[Tenso
         if parameter.dim() in (2, 4)
         and min(parameter.shape[:2]) > 3
         and min(len(parameter), parameter[0].numel()) <= (max_side or math.inf)
-        and not name.startswith(("textual.embedding.", "textual.output."))
+        and not name.startswith(
+            ("textual.embedding.", "textual.output.", "text_encoder.embedding.")
+        )
+        and not (name.startswith("text_tower.") and ".embeddings." in name)
     }
 
 

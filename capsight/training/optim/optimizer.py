@@ -48,7 +48,7 @@ def parameter_groups(network: nn.Module, config: OptimizerConfig) -> list[dict[s
     groups: dict[tuple[str, bool, int], dict[str, Any]] = {}
     for name, parameter in network.named_parameters():
         if parameter.requires_grad:
-            part = "backbone" if name.startswith("visual.") else "head"
+            part = "backbone" if name.startswith(("visual.", "text_tower.")) else "head"
             decayed = not (config.no_decay and re.match(config.no_decay, name))
             factor = 2 if config.double_rate and re.match(config.double_rate, name) else 1
             empty = {"params": [], "part": part, "factor": factor}

@@ -4,6 +4,8 @@ import math
 from functools import partial
 from typing import NamedTuple
 
+import psutil
+
 from capsight.config.schema import Config
 from capsight.errors import CapsightError
 from capsight.models.hardware import Hardware
@@ -16,23 +18,35 @@ from capsight.workspace.doctor.timing import run_trial
 from capsight.workspace.paths import WorkspacePaths
 
 _BATCHES_AHEAD = 2
+_SECONDS_OF_WATCHING, _MOST_BUSY = 0.5, 0.7
+_DRIFT = 1.25
+"""A few seconds of timing cannot show how a machine's speed changes over a run."""
 
 
 class Estimate(NamedTuple):
     steps: int
     seconds: float
-    """Of the steps alone: with no validation, and no time for ranks to talk."""
+    """Of the feature pass and the steps: with no validation, and no time for ranks to talk."""
     images_per_second: float
     waits_for_the_loader: bool
     memory_bytes: int
     gpu_memory_bytes: int
     shared_memory_bytes: int
     disk_bytes: int
+    least_seconds: float
+    most_seconds: float
+    feature_seconds: float
+    cache_bytes: int
+    download_bytes: int
 
 
-def estimate(paths: WorkspacePaths, config: Config, hardware: Hardware, ranks: int) -> Estimate:
+def estimate(
+    paths: WorkspacePaths, config: Config, hardware: Hardware, ranks: int, download_bytes: int
+) -> Estimate:
     train, on_gpus = config.train, hardware.device.type == "cuda"
     micro_batches, share = count_micro_batches(train, ranks), math.ceil(train.batch_size / ranks)
+    # The share of the cores that others use now, and may have given back by the run.
+    busy = 0 if on_gpus else min(_MOST_BUSY, psutil.cpu_percent(_SECONDS_OF_WATCHING) / 100)
     try:
         (trial,) = in_processes(
             partial(run_trial, paths, config), [math.ceil(share / micro_batches)], 1
@@ -55,13 +69,24 @@ def estimate(paths: WorkspacePaths, config: Config, hardware: Hardware, ranks: i
     versions = steps // train.checkpoint_every if train.checkpoint_every else 0
     # The model lies in the run's state, in DVC's cache and in MLflow's store.
     kept = (config.runtime.resume.keep + 1) * trial.checkpoint_bytes
+    seen = round(images) + trial.val_images
+    features, cache_bytes = (
+        trial.frozen.times(seen / (ranks if on_gpus else 1)),
+        seen * trial.cache_bytes,
+    )
+    training = trial.step.times(steps * step_seconds / trial.step.usual)
     return Estimate(
         steps,
-        steps * step_seconds,
+        features.usual + training.usual,
         train.batch_size / step_seconds,
         loading > computing,
         ranks * trial.host_bytes,
         trial.gpu_bytes,
         workers * _BATCHES_AHEAD * batch_bytes,
-        kept + 3 * (1 + versions) * trial.model_bytes,
+        kept + 3 * (1 + versions) * trial.model_bytes + cache_bytes + download_bytes,
+        (features.least + training.least) / _DRIFT * (1 - busy),
+        (features.most + training.most) * _DRIFT,
+        features.usual,
+        cache_bytes,
+        download_bytes,
     )

@@ -26,6 +26,7 @@ from capsight.utils.secrets import without_credentials
 from capsight.utils.terminal import as_clock
 from capsight.workspace import checks
 from capsight.workspace.doctor.estimate import Estimate, estimate
+from capsight.workspace.doctor.weights import Weights, needed_weights
 from capsight.workspace.dvc.locks import RWLOCK, has_stale_lock
 from capsight.workspace.paths import WorkspacePaths
 from capsight.workspace.run_state import all_states
@@ -51,8 +52,12 @@ def examine(paths: WorkspacePaths | None, config: Config) -> tuple[list[Finding]
         if paths:
             checks.check_source(paths.root, config)
             checks.check_training_and_evaluation(paths.root, config)
-            needs = estimate(paths, config, hardware, ranks)
-            findings.append(_time(needs, config))
+            weights = needed_weights(config, paths.root)
+            findings += map(_weights, weights)
+            if not any(own.error for own in weights):
+                download = sum(own.download_bytes for own in weights)
+                needs = estimate(paths, config, hardware, ranks, download)
+                findings += [*_features(needs, config), _time(needs, config)]
     except CapsightError as error:
         findings.append(Finding("run" if findings else "devices", "error", str(error)))
     findings += [
@@ -83,9 +88,31 @@ def _precision(hardware: Hardware) -> Finding:
     return Finding("precision", "warning", f"{hardware.precision} is emulated here. {remedy}")
 
 
+def _weights(own: Weights) -> Finding:
+    if own.error:
+        return Finding("weights", "error", own.error)
+    if own.is_at_hand:
+        return Finding("weights", "ok", f"{own.name} is at hand")
+    size = f" {_size(own.download_bytes)}" if own.download_bytes else " it"
+    return Finding("weights", "warning", f"{own.name} is not at hand: the run will download{size}")
+
+
+def _features(needs: Estimate, config: Config) -> Iterator[Finding]:
+    detail = (
+        f"one pass of about {as_clock(needs.feature_seconds)} "
+        f"fills {_size(needs.cache_bytes)} of cache"
+    )
+    if needs.cache_bytes > config.runtime.feature_cache_gb * 1e9:
+        remedy = "That is over runtime.feature_cache_gb, so each epoch would repeat it. Raise that."
+        yield Finding("features", "warning", f"{detail}. {remedy}")
+    elif needs.cache_bytes:
+        yield Finding("features", "ok", f"{detail}, unless an earlier run has")
+
+
 def _time(needs: Estimate, config: Config) -> Finding:
     detail = (
-        f"about {as_clock(needs.seconds)} for {needs.steps:,} steps at "
+        f"{as_clock(needs.least_seconds)} to {as_clock(needs.most_seconds)} for "
+        f"{'the feature pass and ' * bool(needs.cache_bytes)}{needs.steps:,} steps at about "
         f"{needs.images_per_second:,.1f} images/s, validation aside"
     )
     if config.runtime.ray.enabled:

@@ -3,39 +3,67 @@
 import math
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import cycle, islice
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from capsight.config.schema import Config
+from capsight.config.sections.towers import backbone_family
 from capsight.config.tokens import END, SPECIAL_PIECES, START
 from capsight.data.images import encode_pixels, open_image
+from capsight.data.prepare.splits import with_splits
 from capsight.data.readers import open_source
 from capsight.data.samples import Sample
 from capsight.data.shards import Shards, is_prepared
 from capsight.data.transforms.augmentation import Pixels, augment, finish
 from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle
+from capsight.inference.features import bytes_per_image
+from capsight.models.adaptation import adapt
+from capsight.models.backbones.base import Features
 from capsight.models.hardware import choose_hardware, to_device
 from capsight.models.objectives.base import Annotation
+from capsight.models.published.towers import NO_TOWERS, has_published_text, published_sources
 from capsight.models.weights import distinct_weights, on_host
 from capsight.plugins import OBJECTIVES
 from capsight.training.execution import executing
 from capsight.training.faults import TRAINING_MEMORY, explained_faults
+from capsight.training.loading.frozen_features import fixed_view
 from capsight.training.optim.optimizer import Optimizer
 from capsight.training.step import training_step
 from capsight.workspace.paths import WorkspacePaths
+from capsight.workspace.pinned import open_start
 
-_SAMPLES, _SECONDS_OF_TIMING, _MOST_ROUNDS = 32, 2, 20
+_SAMPLES, _FROZEN_SAMPLES = 32, 8
+_SECONDS_OF_TIMING, _FEWEST_ROUNDS, _MOST_ROUNDS = 2, 2, 20
 _PIECES_PER_WORD, _USUAL_WORDS = 1.2, 11
 
 
+class Timing(NamedTuple):
+    """In seconds."""
+
+    usual: float = 0.0
+    least: float = 0.0
+    most: float = 0.0
+
+    def times(self, factor: float) -> "Timing":
+        return Timing(*(factor * own for own in self))
+
+
 class Trial(NamedTuple):
+    step: Timing
+    """Of one micro-batch and an update."""
+    frozen: Timing
+    """Of the one pass of the frozen towers, for an image with its captions."""
+    cache_bytes: int
+    """For the same."""
     pass_seconds: float
     update_seconds: float
     loading_seconds: float
@@ -46,12 +74,14 @@ class Trial(NamedTuple):
     checkpoint_bytes: int
     images: int | None
     """In the training split, if that is known yet."""
+    val_images: int
 
 
 class _Data(NamedTuple):
     samples: list[tuple[bytes, list[str]]]
     classes: int
     images: int | None
+    val_images: int = 0
 
 
 def run_trial(paths: WorkspacePaths, config: Config, pass_size: int) -> Trial | CapsightError:
@@ -70,46 +100,96 @@ def _measure(paths: WorkspacePaths, config: Config, pass_size: int) -> Trial:
     loading = (time.perf_counter() - started) / pass_size
 
     hardware = choose_hardware(config.runtime.device, config.train.precision)
-    device, outputs = hardware.device, config.vocabulary.pieces
-    bundle = Bundle.blank(
-        config, data.classes if OBJECTIVES.load(config.model.objective).uses_labels else outputs
-    )
+    device, uses_labels = hardware.device, OBJECTIVES.load(config.model.objective).uses_labels
+    bundle = _stand_in(paths, config, data.classes if uses_labels else config.vocabulary.pieces)
     network = bundle.network.place(device).train()
     most = None if config.train.captions_per_image == "all" else config.train.captions_per_image
     texts = [captions[:most] or [""] for _, captions in samples]
-    notes = [[Annotation(_tokens(text, config), [1], (0,)) for text in own] for own in texts]
-    targets = to_device(network.objective.targets(notes), device)
-    one_pass = (finish(bundle.preprocessing, pixels, device), targets)
+    notes = [[Annotation(_tokens(text, config), [1], (0,), text) for text in own] for own in texts]
+    inputs: Any = finish(bundle.preprocessing, pixels, device)
+
+    passes, cache_bytes = [Timing()], 0
+    has_cache = config.runtime.feature_cache_gb > 0
+    if (
+        has_cache
+        and config.model.backbone.frozen
+        and fixed_view(config.images, bundle.preprocessing)
+    ):
+        few = inputs[:_FROZEN_SAMPLES]
+        passes.append(_timed(lambda: network.features(few).pooled).times(1 / len(few)))
+        passes.append(Timing(loading, loading, loading))
+        shapes = (
+            network.map_shape if network.objective.reads_map else (network.pooled_size, 1, 1),
+            (network.pooled_size,),
+        )
+        inputs = Features(*(torch.randn(pass_size, *own, device=device) for own in shapes))
+        loading, cache_bytes = 0.0, bytes_per_image(network)
+    if has_cache and (tower := network.towers.text) and config.model.contrastive.text_tower.frozen:
+        distinct = list({text: None for _, captions in data.samples for text in captions or [""]})
+        each, some = len(distinct) / len(data.samples), distinct[: 2 * _FROZEN_SAMPLES]
+        passes.append(_timed(lambda: tower(some)).times(each / len(some)))
+        notes = [[n._replace(text_features=torch.randn(tower.width)) for n in own] for own in notes]
+        cache_bytes += round(4 * tower.width * each)
+    frozen = Timing(*map(sum, zip(*passes, strict=True)))
+
+    one_pass = (inputs, to_device(network.objective.targets(notes), device))
     optimizer = Optimizer(network, config.optimizer, sys.maxsize, hardware)
 
-    def seconds_for(micro_batches: int) -> float:
-        return _timed(
-            lambda: training_step(network, optimizer, [one_pass] * micro_batches, hardware)
-        )
+    def seconds_for(micro_batches: int) -> Timing:
+        batch = [one_pass] * micro_batches
+        return _timed(lambda: training_step(network, optimizer, batch, hardware)["loss"])
 
     with executing(network, config.train, hardware):
         training_step(network, optimizer, [one_pass], hardware)
-        single = seconds_for(1)
-        each = single if pass_size >= config.train.batch_size else seconds_for(2) - single
+        step = seconds_for(1)
+        single = step.usual
+        each = single if pass_size >= config.train.batch_size else seconds_for(2).usual - single
     each = min(single, max(each, single / 2))
+
     copy = config.runtime.resume.in_background
-    copies = (on_host(distinct_weights(network), copy), optimizer.state(copy))
-    model, state = (sum(tensor.nbytes for tensor in own.values()) for own in copies)
-    gpu = torch.cuda.max_memory_reserved() if device.type == "cuda" else 0
+    copies = (on_host(bundle.progress(), copy), optimizer.state(copy))
     return Trial(
-        each, single - each, loading, peak_host_bytes(), gpu, model, model + state, data.images
+        step,
+        frozen,
+        cache_bytes,
+        pass_seconds=each,
+        update_seconds=single - each,
+        loading_seconds=loading,
+        host_bytes=peak_host_bytes(),
+        gpu_bytes=torch.cuda.max_memory_reserved() if device.type == "cuda" else 0,
+        model_bytes=sum(tensor.nbytes for tensor in distinct_weights(network).values()),
+        checkpoint_bytes=sum(tensor.nbytes for own in copies for tensor in own.values()),
+        images=data.images,
+        val_images=data.val_images,
     )
 
 
-def _timed(step: Callable[[], dict[str, torch.Tensor]]) -> float:
+def _stand_in(paths: WorkspacePaths, config: Config, outputs: int) -> Bundle:
+    """The run's network, with random weights wherever the real ones would be a download."""
+    model, towers = config.model, NO_TOWERS
+    if config.start_from and (
+        backbone_family(model.backbone.name) == "hf" or has_published_text(model)
+    ):
+        towers = open_start(paths, config.start_from).network.towers
+    sources = [own for own in published_sources(model, paths.root) if own.repository]
+    towers = towers.completed(model, paths.root, all(own.is_at_hand() for own in sources))
+    bundle = replace(Bundle.blank(config, outputs, towers), start_from=config.start_from)
+    for tower, settings in bundle.network.configured_towers():
+        adapt(tower, settings)
+    return bundle
+
+
+def _timed(work: Callable[[], torch.Tensor]) -> Timing:
     times: list[float] = []
-    while sum(times) < _SECONDS_OF_TIMING and len(times) < _MOST_ROUNDS:
+    while (sum(times) < _SECONDS_OF_TIMING or len(times) < _FEWEST_ROUNDS) and len(
+        times
+    ) < _MOST_ROUNDS:
         started = time.perf_counter()
-        step()["loss"].item()
+        work().sum().item()
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         times.append(time.perf_counter() - started)
-    return median(times)
+    return Timing(median(times), min(times), max(times))
 
 
 def peak_host_bytes() -> int:
@@ -130,22 +210,25 @@ def _tokens(caption: str, config: Config) -> list[int]:
 def _some_data(paths: WorkspacePaths, config: Config) -> _Data:
     if is_prepared(paths.prepared):
         shards = Shards(paths.prepared, "train")
-        rows = range(min(_SAMPLES, len(shards)))
+        rows = range(0, len(shards), math.ceil(len(shards) / _SAMPLES))
         samples = [(shards.value(row, "image"), shards.value(row, "captions")) for row in rows]
-        return _Data(samples, max(2, len(shards.classes)), len(shards))
+        return _Data(
+            samples, max(2, len(shards.classes)), len(shards), len(Shards(paths.prepared, "val"))
+        )
     scenes = config.generate.get("scenes")
     if scenes and Path(config.data.path).is_relative_to(WorkspacePaths.scenes):
         blank = encode_pixels(np.zeros((scenes.resolution, scenes.resolution, 3), np.uint8))
         return _Data([(blank, [])], 2, scenes.train_images)
     source = open_source(config.data.path, config.data, base=paths.root)
+    source = with_splits(source, config.data.validation_share)
     records = (record for record in source.records() if isinstance(record, Sample))
     if not (samples := list(_readable(islice(records, _SAMPLES)))):
         raise CapsightError(f"{config.data.path}: no image was read. Run `capsight inspect` on it.")
-    # Listing a large source takes long, so only a run that is counted in epochs waits for it.
-    images = (
-        len(samples) + sum(r.split == "train" for r in records) if config.train.epochs else None
-    )
-    return _Data(samples, max(2, len(source.classes)), images)
+    # Listing a large source takes long, so only a run whose length depends on it waits for it.
+    if not (config.train.epochs or config.model.backbone.frozen):
+        return _Data(samples, max(2, len(source.classes)), None)
+    counts = Counter(record.split for record in source.records() if isinstance(record, Sample))
+    return _Data(samples, max(2, len(source.classes)), counts["train"], counts["val"])
 
 
 def _readable(samples: Iterator[Sample]) -> Iterator[tuple[bytes, list[str]]]:

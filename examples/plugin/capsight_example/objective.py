@@ -22,6 +22,7 @@ class Words(NamedTuple):
 
 class WordContrast(WholeBatchObjective):
     Settings = ContrastSettings
+    reads_map = False
 
     def heads(self, width: int) -> dict[str, nn.Module]:
         return {"words": nn.EmbeddingBag(self.architecture.vocabulary_size, width)}

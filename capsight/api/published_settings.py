@@ -1,0 +1,94 @@
+"""What making a workspace learns of published weights, and when it recommends them."""
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from capsight.api.source_settings import absolute, as_parameter
+from capsight.config.loading import resolve
+from capsight.config.schema import Config
+from capsight.config.sections.towers import backbone_family
+from capsight.data.samples import Sample, Source
+from capsight.errors import CapsightError
+from capsight.utils.terminal import Report
+
+ADAPTING_PRESETS = ("search", "search_small", "caption", "adapt")
+_FEW, _MANY = 500, 50_000
+"""The presets above are meant for this many training images."""
+_SECONDS_OF_COUNTING = 5
+
+
+def with_pinned_weights(config: Config, root: Path, is_sized: bool, report: Report) -> Config:
+    """With each tower's revision or digest, and unless `is_sized`, the backbone's resolution."""
+    if not config.model.backbone.pretrained and not config.model.contrastive.text_tower.is_named:
+        return config
+    # Only here, since they import torch.
+    from capsight.models.backbones.catalog import backbone_class, check_backbone
+    from capsight.models.backbones.hugging_face import HuggingFaceBackbone
+    from capsight.models.published.sources import BACKBONE
+    from capsight.models.published.towers import published_sources
+
+    for given in published_sources(config.model, Path(), with_text=not config.start_from):
+        config = resolve(
+            config, _placed(given.key, given.tower.name, given.folder, root), source="--set"
+        )
+    check_backbone(config.model.backbone)
+    for source in published_sources(config.model, root, with_text=not config.start_from):
+        changes: dict[str, Any] = {}
+        try:
+            changes = {f"{source.key}.{key}": own for key, own in source.pins().items()}
+            if source.key == BACKBONE and not is_sized:
+                name, is_hosted = source.tower.name, backbone_family(source.tower.name) == "hf"
+                size = (
+                    HuggingFaceBackbone.described(source)[0].size
+                    if is_hosted
+                    else backbone_class(name).published_size(name)
+                )
+                changes |= {"images.resolution": size} if size else {}
+        except CapsightError as error:
+            if source.folder:
+                raise
+            report(f"warning: {error}")
+        config = resolve(config, changes, source="--set")
+    return config
+
+
+def _placed(key: str, name: str, folder: Path | None, root: Path) -> Mapping[str, Any]:
+    """A folder that was given from here, perhaps as the name, as the workspace will find it."""
+    from capsight.inference.convert.weight_shapes import name_in_hub_folder
+
+    if (
+        not folder
+        and backbone_family(name) in ("hf", "torchvision")
+        and Path(name, "config.json").is_file()
+    ):
+        folder = Path(name)
+    if not folder:
+        return {}
+    folder = absolute(str(folder))
+    if absolute(name) == folder:
+        name = name_in_hub_folder(folder / "config.json") or f"hf/{folder.name}"
+    return {f"{key}.name": name, f"{key}.folder": as_parameter(folder, root)}
+
+
+def preset_advice(source: Source) -> str:
+    count, deadline, is_all = 0, time.monotonic() + _SECONDS_OF_COUNTING, True
+    for record in source.records():
+        count += isinstance(record, Sample) and record.split == "train"
+        if count > _MANY or time.monotonic() > deadline:
+            is_all = False
+            break
+    size = f"{count:,} training images" if is_all else f"over {count - 1:,} training images"
+    choices = (
+        "--preset search to search and classify by text (search_small is faster), "
+        "caption to write captions, or adapt for a backbone"
+    )
+    if is_all and count < _FEW:
+        why = "so few cannot teach a model to see, and SigLIP can search before it has seen any"
+        return f"With {size}, --preset search suits best: {why}."
+    if count > _MANY:
+        why = "training from scratch pays from about 100,000, with --preset coco and a GPU"
+        return f"With {size}, {why}. Short of that, use {choices}."
+    why = "from scratch, fewer than about 100,000 give a worse model than a free download"
+    return f"With {size}, published weights suit better: {why}. Use {choices}."

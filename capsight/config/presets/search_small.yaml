@@ -1,0 +1,12 @@
+# Search at a third of the cost: DINOv2-small and MiniLM, frozen, each with a small head.
+extends: search
+model:
+  backbone: {name: facebook/dinov2-small}
+  contrastive:
+    hidden: 1024
+    dropout: 0.2
+    text_tower: {name: sentence-transformers/all-MiniLM-L6-v2}
+optimizer:
+  lr: 0.002
+train:
+  interpolation: []

@@ -1,0 +1,67 @@
+"""Recall at 1, 5 and 10 in both directions, by Karpathy and Fei-Fei's protocol.
+
+Every caption is a query and a candidate, and is right for its own image alone, even where another
+image has the same words. An image is found by the best of its captions.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from capsight.evaluation.metrics.bootstrap import Weights, mean_with_interval, with_interval
+
+RANKS = (1, 5, 10)
+_SCORES_AT_A_TIME = 2**24
+
+
+def chance_of_hits(scores: Tensor, is_own: Tensor) -> Tensor:
+    """(queries, ranks), from (queries, candidates).
+
+    The published scripts leave ties to the sort. This is their mean over every order of the tied.
+    """
+    best = scores.masked_fill(~is_own, -torch.inf).amax(dim=1, keepdim=True)
+    ahead, is_tied = (scores > best).sum(dim=1, keepdim=True), scores == best
+    tied, wrong = (own.sum(dim=1, keepdim=True) for own in (is_tied, is_tied & ~is_own))
+    # The chance that each further place goes to a wrong one, given that those before it did.
+    drawn = torch.arange(max(RANKS)) - ahead
+    misses = ((wrong - drawn).clamp(min=0).double() / (tied - drawn).clamp(min=1)).masked_fill(
+        drawn < 0, 1
+    )
+    return 1 - misses.cumprod(dim=1)[:, [rank - 1 for rank in RANKS]]
+
+
+def embedding_recalls(images: Tensor, texts: Tensor, owners: Tensor) -> dict[str, float]:
+    """From unit vectors, and each caption's image."""
+    ids = torch.arange(len(images))
+    return summary(_hits(images, texts, ids, owners), _hits(texts, images, owners, ids), owners)
+
+
+def _hits(queries: Tensor, candidates: Tensor, own_ids: Tensor, ids: Tensor) -> Tensor:
+    # Equal candidates are scored once, so that rounding cannot break their tie.
+    distinct, places = candidates.unique(dim=0, return_inverse=True)
+    size = max(1, _SCORES_AT_A_TIME // len(candidates))
+    blocks = zip(queries.split(size), own_ids.split(size), strict=True)
+    return torch.cat(
+        [
+            chance_of_hits((rows @ distinct.T)[:, places], own[:, None] == ids)
+            for rows, own in blocks
+        ]
+    )
+
+
+def summary(by_image: Tensor, by_text: Tensor, owners: Tensor) -> dict[str, float]:
+    """From each query's hits at each rank."""
+    metrics = {"images": float(len(by_image))}
+    for name, hits in (("image_to_text", by_image), ("text_to_image", by_text)):
+        for rank, own in zip(RANKS, hits.T, strict=True):
+            metrics |= mean_with_interval(f"{name}_r{rank}", own.numpy())
+    found = by_image.double().mean(dim=1).numpy()
+    of_captions, captions = np.bincount(owners, by_text.double().mean(dim=1)), np.bincount(owners)
+
+    def mean(drawn: Weights) -> float:
+        """An image is drawn with all its captions."""
+        return (
+            float(np.average(found, weights=drawn) + of_captions @ drawn / (captions @ drawn)) / 2
+        )
+
+    return with_interval("mean_recall", mean, len(found)) | metrics

@@ -1,0 +1,74 @@
+"""The scores of the weights that a model started from, measured once for each task."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from capsight.config.fingerprint import fingerprint
+from capsight.config.metrics import START, declared
+from capsight.config.schema import StartConfig
+from capsight.config.sections.model import ContrastiveConfig, ModelConfig
+from capsight.config.sections.tasks import TaskConfig
+from capsight.config.sections.towers import FULLY_TRAINED, PAIRED, TextTowerConfig
+from capsight.evaluation.context import EvalContext
+from capsight.evaluation.evaluator import Evaluator, Metrics
+from capsight.evaluation.factory import build_task
+from capsight.evaluation.signature import signature
+from capsight.inference.bundle import Bundle
+from capsight.models.architecture import Architecture
+from capsight.models.network import build_network
+from capsight.models.published.sources import BACKBONE, Source
+from capsight.models.published.towers import NO_TOWERS
+from capsight.training.initial_weights import with_published_weights
+from capsight.utils.files import read_if_sound, write_json
+
+FORMAT_VERSION = 1
+OpenStart = Callable[[StartConfig], Bundle]
+
+
+def starting_scores(
+    bundle: Bundle, task: TaskConfig, context: EvalContext, open_start: OpenStart
+) -> Metrics:
+    """Named `METRIC_start`. None for a model from scratch, or a task that its start cannot do."""
+    if not bundle.is_adapted:
+        return {}
+    start, shape = bundle.start_from, _as_published(bundle)
+    known_by = start.sha256 if start else fingerprint(shape) + fingerprint(bundle.preprocessing)
+    name = hashlib.sha256((known_by + signature(task, context)).encode()).hexdigest()[:32]
+    path = (context.shared or context.cache) / "starting_scores" / f"{name}.json"
+    if stored := read_if_sound(path, FORMAT_VERSION, "scores"):
+        return stored["scores"]
+
+    model = open_start(start) if start else _published(bundle, shape, context.base)
+    no_baseline = {"untrained": False} if "untrained" in type(task).model_fields else {}
+    built, scores = build_task(task.model_copy(update=no_baseline), context), Metrics()
+    if not built.unsuited(model):
+        context.report("Scoring the model that this one started from")
+        for key, value in Evaluator({"": built}).evaluate(model)[""].items():
+            # Its losses would be under another vocabulary or objective.
+            if (known := declared(task.metrics, key)) and not known.is_loss:
+                scores[key + START] = value
+    write_json(path, {"format_version": FORMAT_VERSION, "scores": scores})
+    return scores
+
+
+def _as_published(bundle: Bundle) -> Architecture:
+    """A pair whose projections change nothing yet, or else a backbone alone."""
+    own = bundle.network.architecture
+    is_pair = bundle.network.embeds_text and own.model.contrastive.text_tower.name == PAIRED
+    model = ModelConfig(
+        objective="contrastive",
+        backbone=own.model.backbone.model_copy(update=FULLY_TRAINED),
+        contrastive=ContrastiveConfig(text_tower=TextTowerConfig(name=PAIRED))
+        if is_pair
+        else ContrastiveConfig(),
+    )
+    return own.model_copy(update={"model": model, "vocabulary_size": int(is_pair), "max_length": 0})
+
+
+def _published(bundle: Bundle, shape: Architecture, base: Path) -> Bundle:
+    Source(BACKBONE, shape.model.backbone, base).pins()  # A folder may have changed since.
+    network = build_network(shape, bundle.seed, NO_TOWERS.completed(shape.model, base))
+    fresh = Bundle(network.eval(), None, bundle.preprocessing, bundle.seed)
+    return replace(with_published_weights(fresh, base), preprocessing=bundle.preprocessing)

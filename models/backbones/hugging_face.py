@@ -1,0 +1,115 @@
+"""A vision model of `transformers` as a backbone, or the image tower of a CLIP or a SigLIP."""
+
+import inspect
+import math
+from pathlib import Path
+from typing import Any, Self
+
+from PIL import Image
+from torch import Tensor, nn
+
+from capsight.config.sections.towers import BackboneConfig
+from capsight.errors import CapsightError
+from capsight.models.backbones.base import Features, PixelStatistics, PoolingBackbone, View
+from capsight.models.published import transformers_models
+from capsight.models.published.sources import Source
+from capsight.models.published.transformers_models import Repository
+
+_WARPS_FROM = 384
+"""ConvNeXt's processor crops below this side, and squashes from it on."""
+
+
+class HuggingFaceBackbone(PoolingBackbone):
+    """Its shape is known only from its files, so it is loaded and never built."""
+
+    library = "transformers"
+    has_unused_weights = True  # Such as a mask token.
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+        self._can_stretch = (
+            "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
+        )
+
+    @classmethod
+    def check(cls, config: BackboneConfig) -> None:
+        """Only the hub can tell, and it is asked when the weights are pinned."""
+
+    @classmethod
+    def build(cls, config: BackboneConfig, image_size: int) -> Self:
+        raise CapsightError(
+            f"{config.name} is loaded from its own files. Start from it with `capsight init "
+            "--preset adapt`; for weights in a folder, set model.backbone.folder."
+        )
+
+    @classmethod
+    def fetched(cls, source: Source, with_weights: bool = True) -> Self:
+        repository = Repository.of(source)
+        with source.explained():
+            model = repository.tower("vision", with_weights)
+            # MAE drops and shuffles its patches.
+            if model.main_input_name != "pixel_values" or hasattr(model.config, "mask_ratio"):
+                raise CapsightError(
+                    f"{source.key}.name: {source.tower.name} is a {model.config.model_type} model, "
+                    "which is no image encoder. Give one such as facebook/dinov2-small."
+                )
+            backbone = cls(model)
+            backbone.published_view, backbone.published_statistics = cls.described(source)
+        return backbone
+
+    @staticmethod
+    def described(source: Source) -> tuple[View, PixelStatistics]:
+        """What its image processor does."""
+        with source.explained():
+            own = Repository.of(source).load("AutoImageProcessor").to_dict()
+            shorter = own["size"].get("shortest_edge")
+            size = resize_to = shorter or own["size"]["height"]
+            squash = not shorter
+            if own.get("do_center_crop"):
+                size = own["crop_size"]["height"]
+            elif own.get("crop_pct") and size < _WARPS_FROM:
+                resize_to = int(size / own["crop_pct"])
+            elif own.get("crop_pct"):
+                squash = True
+            interpolation = Image.Resampling(own["resample"]).name.lower()
+            statistics = PixelStatistics((0.0,) * 3, (1.0,) * 3)
+            if own.get("do_normalize"):
+                statistics = PixelStatistics(tuple(own["image_mean"]), tuple(own["image_std"]))
+        return View(size, resize_to, interpolation, squash, floor_crop=True), statistics
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        with transformers_models.stored(folder) as repository:
+            return cls(repository.tower("vision", use_safetensors=True))
+
+    def save(self, folder: Path) -> None:
+        transformers_models.save(folder, self.model)
+
+    def untrained(self) -> Self:
+        return type(self)(transformers_models.with_random_weights(self.model))
+
+    @property
+    def library_module(self) -> nn.Module:
+        return self.model
+
+    def map_and_pooled(self, images: Tensor) -> Features:
+        is_stretched = self._can_stretch and images.shape[-1] != self.model.config.image_size
+        output = self.model(images, **({"interpolate_pos_encoding": True} if is_stretched else {}))
+        hidden = output.last_hidden_state
+        pooled = output.get("image_embeds", output.get("pooler_output"))
+        if hidden.ndim == 4:
+            return (
+                Features.averaged(hidden)
+                if pooled is None
+                else Features(hidden, pooled.flatten(1).float())
+            )
+        # Class and register tokens come before the square of patches.
+        side = min(math.isqrt(hidden.shape[1]), images.shape[-1] // self._patch_size)
+        patches = hidden[:, -side * side :].unflatten(1, (side, side)).permute(0, 3, 1, 2)
+        return Features(patches, (hidden[:, 0] if pooled is None else pooled).float())
+
+    @property
+    def _patch_size(self) -> int:
+        size = getattr(self.model.config, "patch_size", 1)
+        return size if isinstance(size, int) else 1

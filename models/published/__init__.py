@@ -1,0 +1,1 @@
+"""Published weights: finding, pinning and loading them."""

@@ -1,0 +1,152 @@
+"""A published text tower: a sentence encoder, or the text half of a CLIP or a SigLIP."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Self
+
+from torch import Tensor, nn
+
+from capsight.config.base import Section
+from capsight.errors import CapsightError
+from capsight.models.published import transformers_models
+from capsight.models.published.sources import TEXT_TOWER, Source
+from capsight.models.published.transformers_models import PAIRS, Repository
+from capsight.utils.files import read_json, write_json
+
+_SETTINGS = "reading.json"
+_KNOWN_MODULES = ("Transformer", "Pooling", "Normalize")
+_POOLINGS = {"pooling_mode_mean_tokens": "mean", "pooling_mode_cls_token": "cls"}
+
+
+class Reading(Section):
+    """How a text becomes one vector."""
+
+    pooling: Literal["own", "mean", "cls"]
+    max_length: int
+
+
+class Logits(NamedTuple):
+    """What a pair has learnt to make of a cosine."""
+
+    log_scale: float
+    bias: float | None
+
+
+class TextTower(nn.Module):
+    """It reads plain text, with its publisher's tokenizer."""
+
+    logits: Logits | None = None
+
+    def __init__(self, model: Any, tokenizer: Any, reading: Reading) -> None:
+        super().__init__()
+        self.model, self._tokenizer, self.reading = model, tokenizer, reading
+        if reading.pooling != "own" and hasattr(model, "pooler"):
+            model.pooler = None
+
+    @classmethod
+    def sentence_encoder(cls, source: Source, with_weights: bool = True) -> Self:
+        repository = Repository.of(source)
+        with source.explained():
+            model = repository.tower("text", with_weights)
+            config = model.config
+            if model.main_input_name != "input_ids" or config.is_encoder_decoder:
+                raise CapsightError(
+                    f"{source.key}.name: {source.tower.name} is a {config.model_type} model, which "
+                    "is no text encoder. Give one such as sentence-transformers/all-MiniLM-L6-v2."
+                )
+            tokenizer = repository.load("AutoTokenizer")
+            longest = min(tokenizer.model_max_length, config.max_position_embeddings)
+            if config.model_type.startswith(PAIRS):
+                return cls(model, tokenizer, Reading(pooling="own", max_length=longest))
+            own = source.file("sentence_bert_config.json")
+            longest = (own and read_json(own).get("max_seq_length")) or longest
+            return cls(model, tokenizer, Reading(pooling=_pooling(source), max_length=longest))
+
+    @classmethod
+    def partner(cls, backbone: Source, with_weights: bool = True) -> Self:
+        repository, is_hosted = Repository.of(backbone), not backbone.tower.name.startswith("timm/")
+        with backbone.explained():
+            is_hosted = is_hosted and bool(backbone.repository)
+            if not is_hosted or repository.load("AutoConfig").model_type not in PAIRS:
+                raise CapsightError(
+                    f"{TEXT_TOWER}.name is paired, but {backbone.tower.name} is no CLIP or SigLIP "
+                    "of transformers. Name a sentence encoder there, as search_small does."
+                )
+            tower = cls.sentence_encoder(backbone, with_weights)
+            if with_weights:
+                pair = repository.load("AutoModel")
+                bias = pair.logit_bias.item() if hasattr(pair, "logit_bias") else None
+                tower.logits = Logits(pair.logit_scale.item(), bias)
+        return tower
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        with transformers_models.stored(folder) as repository:
+            model = repository.tower("text", use_safetensors=True)
+            return cls(
+                model, repository.load("AutoTokenizer"), Reading(**read_json(folder / _SETTINGS))
+            )
+
+    def save(self, folder: Path) -> None:
+        # A tokenizer stores how it was last called, which would change the bundle's digest.
+        self._tokenizer("")
+        transformers_models.save(folder, self.model, self._tokenizer)
+        write_json(folder / _SETTINGS, self.reading.model_dump())
+
+    def untrained(self) -> Self:
+        model = transformers_models.with_random_weights(self.model)
+        return type(self)(model, self._tokenizer, self.reading)
+
+    @property
+    def width(self) -> int:
+        config = self.model.config
+        own = getattr(config, "projection_dim", None) or getattr(config, "projection_size", None)
+        return own if self.reading.pooling == "own" and own else config.hidden_size
+
+    def lengths(self, texts: Sequence[str]) -> list[int]:
+        """In tokens, before any is cut."""
+        return list(map(len, self._tokenizer(list(texts), verbose=False)["input_ids"]))
+
+    def forward(self, texts: Sequence[str]) -> Tensor:
+        # SigLIP pools its last position, and was trained on unmasked padding up to it.
+        is_padded = self.model.config.model_type.startswith("siglip")
+        inputs = self._tokenizer(
+            list(texts),
+            padding="max_length" if is_padded else True,
+            truncation=True,
+            max_length=self.reading.max_length,
+            return_attention_mask=not is_padded,
+            return_tensors="pt",
+        ).to(self.model.device)
+        output = self.model(**inputs)
+        if self.reading.pooling == "own":
+            return output.get("text_embeds", output.get("pooler_output")).float()
+        hidden = output.last_hidden_state.float()
+        if self.reading.pooling == "cls":
+            return hidden[:, 0]
+        is_real = inputs["attention_mask"][:, :, None]
+        return (hidden * is_real).sum(dim=1) / is_real.sum(dim=1)
+
+
+def _pooling(source: Source) -> Any:
+    """As sentence-transformers does it, which takes the mean where a model does not say."""
+    listing = source.file("modules.json")
+    modules = (
+        {own["type"].rpartition(".")[2]: own["path"] for own in read_json(listing)}
+        if listing
+        else {}
+    )
+    settings = source.file(f"{modules['Pooling']}/config.json") if "Pooling" in modules else None
+    given = read_json(settings) if settings else {"pooling_mode": "mean"}
+    modes = [
+        _POOLINGS.get(key, own if key == "pooling_mode" else key)
+        for key, own in given.items()
+        if key.startswith("pooling_mode") and own
+    ]
+    others = [*(name for name in modules if name not in _KNOWN_MODULES), *modes[1:]]
+    if unknown := others + [mode for mode in modes[:1] if mode not in _POOLINGS.values()]:
+        raise CapsightError(
+            f"{source.key}.name: {source.tower.name} uses {unknown[0]}. Give a sentence encoder "
+            "that ends in the mean of its tokens, or in its class token."
+        )
+    return modes[0]

@@ -1,0 +1,66 @@
+"""The towers that are loaded from their own files, and handed to a network ready-made."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from capsight.config.sections.model import ModelConfig
+from capsight.config.sections.towers import OWN, PAIRED, backbone_family
+from capsight.models.backbones.hugging_face import HuggingFaceBackbone
+from capsight.models.published.sources import BACKBONE, TEXT_TOWER, Source
+from capsight.models.published.text_tower import TextTower
+from capsight.plugins import OBJECTIVES
+
+_IMAGE, _TEXT = "image_tower", "text_tower"
+"""Their folders in a bundle."""
+
+
+def has_published_text(model: ModelConfig) -> bool:
+    return model.contrastive.text_tower.name != OWN and OBJECTIVES.load(model.objective).embeds_text
+
+
+def published_sources(model: ModelConfig, base: Path, with_text: bool = True) -> list[Source]:
+    """The weights that a run fetches."""
+    text_tower, backbone = model.contrastive.text_tower, Source(BACKBONE, model.backbone, base)
+    is_apart = with_text and text_tower.is_named and has_published_text(model)
+    return [backbone] * model.backbone.pretrained + [
+        Source(TEXT_TOWER, text_tower, base)
+    ] * is_apart
+
+
+class Towers(NamedTuple):
+    image: HuggingFaceBackbone | None = None
+    text: TextTower | None = None
+
+    def completed(
+        self, model: ModelConfig, base: Path = Path(), with_weights: bool = True
+    ) -> "Towers":
+        """Those that the model needs, fetched unless they are here."""
+        backbone, text_tower = Source(BACKBONE, model.backbone, base), model.contrastive.text_tower
+        image = text = None
+        if backbone_family(model.backbone.name) == "hf":
+            image = self.image or HuggingFaceBackbone.fetched(backbone, with_weights)
+        if has_published_text(model) and text_tower.name == PAIRED:
+            text = self.text or TextTower.partner(backbone, with_weights)
+        elif has_published_text(model):
+            source = Source(TEXT_TOWER, text_tower, base)
+            text = self.text or TextTower.sentence_encoder(source, with_weights)
+        return Towers(image, text)
+
+    def untrained(self) -> "Towers":
+        return Towers(self.image and self.image.untrained(), self.text and self.text.untrained())
+
+    def save(self, bundle: Path) -> None:
+        for tower, name in ((self.image, _IMAGE), (self.text, _TEXT)):
+            if tower:
+                tower.save(bundle / name)
+
+    @classmethod
+    def load(cls, bundle: Path, model: ModelConfig) -> "Towers":
+        has_image = backbone_family(model.backbone.name) == "hf"
+        return cls(
+            HuggingFaceBackbone.load(bundle / _IMAGE) if has_image else None,
+            TextTower.load(bundle / _TEXT) if has_published_text(model) else None,
+        )
+
+
+NO_TOWERS = Towers()

@@ -1,0 +1,111 @@
+"""Loads and stores the models of `transformers`, which is slow to import and so imported late.
+
+A bundle keeps them in that library's own format: it renames its modules between releases, and only
+its loader follows that. No code from the hub is run.
+"""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from capsight.errors import CapsightError
+from capsight.models.published.sources import Source
+from capsight.utils.process import without_logging
+
+PAIRS = ("clip", "siglip")
+_TOWER_CLASSES = {
+    "clip_vision_model": "CLIPVisionModelWithProjection",
+    "clip_text_model": "CLIPTextModelWithProjection",
+    "siglip_vision_model": "SiglipVisionModel",
+    "siglip_text_model": "SiglipTextModel",
+}
+
+
+class Repository(NamedTuple):
+    """The arguments of `from_pretrained`."""
+
+    place: str
+    options: dict[str, Any]
+
+    @classmethod
+    def of(cls, source: Source) -> "Repository":
+        if source.folder:
+            return cls(str(source.folder), {})
+        return cls(str(source.repository), {"revision": source.tower.revision})
+
+    def load(self, kind: str, **options: Any) -> Any:
+        with _library() as library:
+            return getattr(library, kind).from_pretrained(
+                self.place, trust_remote_code=False, **self.options, **options
+            )
+
+    def tower(
+        self, side: Literal["vision", "text"], with_weights: bool = True, **options: Any
+    ) -> Any:
+        """The model, or that side of an image-text pair. In fp32, whatever it is stored in."""
+        config = whole = self.load("AutoConfig")
+        if whole.model_type in PAIRS:
+            config = getattr(whole, f"{side}_config")
+            if hasattr(whole, "projection_dim"):
+                config.projection_dim = whole.projection_dim
+        kind = _TOWER_CLASSES.get(config.model_type, "AutoModel")
+        if not with_weights:
+            with _library() as library:
+                own = getattr(library, kind)
+                return getattr(own, "from_config", own)(config)
+        model, outcome = self.load(
+            kind, config=config, dtype=torch.float32, output_loading_info=True, **options
+        )
+        missing = sorted(outcome["missing_keys"])
+        if others := [name for name in missing if not name.startswith("pooler.")]:
+            raise CapsightError(f"{self.place} has no weights for {others[0]}. Give another model.")
+        if missing:
+            model.pooler = None  # A classifier's checkpoint has none, and it would stay random.
+        return model
+
+
+@contextmanager
+def stored(folder: Path) -> Iterator[Repository]:
+    """A tower in a bundle."""
+    try:
+        if not folder.is_dir():  # Its name would be looked for on the hub.
+            raise FileNotFoundError("it is missing")
+        yield Repository(str(folder), {"local_files_only": True})
+    except CapsightError:
+        raise
+    except Exception as error:  # The library lets its readers' exceptions through.
+        cause = next(iter(str(error).strip().splitlines()), "")
+        raise CapsightError(f"{folder}: unreadable tower ({cause}). Fetch it again.") from error
+
+
+def save(folder: Path, *parts: Any) -> None:
+    with _library():
+        for part in parts:
+            part.save_pretrained(folder)
+
+
+def with_random_weights(model: Any) -> Any:
+    with _library():
+        fresh = type(model)(copy.deepcopy(model.config))
+    if getattr(model, "pooler", True) is None:
+        fresh.pooler = None
+    return fresh
+
+
+@contextmanager
+def _library() -> Iterator[Any]:
+    """Without its progress bars and notes, and leaving the caller's random state alone."""
+    import transformers
+
+    had_bars = transformers.logging.is_progress_bar_enabled()
+    transformers.logging.disable_progress_bar()
+    try:
+        with without_logging(), torch.random.fork_rng(devices=[]):
+            yield transformers
+    finally:
+        if had_bars:
+            transformers.logging.enable_progress_bar()

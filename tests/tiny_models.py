@@ -1,0 +1,182 @@
+"""Tiny random models, stored as their publishers store real ones."""
+
+import json
+
+import torch
+import transformers as hf
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+from capsight.config.loading import config_from_presets, resolve
+from support import TINY
+
+WORDS = [
+    "[pad]",
+    "[unk]",
+    "a",
+    "of",
+    "photo",
+    ".",
+    "the",
+    "and",
+    "to",
+    "is",
+    "left",
+    "right",
+    "above",
+    "below",
+    "small",
+    "large",
+    "red",
+    "green",
+    "blue",
+    "yellow",
+    "purple",
+    "white",
+    "orange",
+    "circle",
+    "square",
+    "triangle",
+    "cross",
+    "diamond",
+    "ring",
+    "[end]",
+]
+TEXT_LIMIT = 16
+_LAYERS = {
+    "hidden_size": 16,
+    "intermediate_size": 32,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 2,
+}
+_VISION = _LAYERS | {"image_size": 32, "patch_size": 8}
+_TEXT = _LAYERS | {"vocab_size": len(WORDS), "max_position_embeddings": TEXT_LIMIT}
+_TEXT |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": len(WORDS) - 1}
+_CROPPED = {"size": {"shortest_edge": 37}, "crop_size": {"height": 32, "width": 32}}
+_SQUASHED = {"size": {"height": 32, "width": 32}}
+
+
+def _tokenizer(**options):
+    own = Tokenizer(models.WordLevel({word: n for n, word in enumerate(WORDS)}, "[unk]"))
+    own.pre_tokenizer = pre_tokenizers.Whitespace()
+    own.post_processor = processors.TemplateProcessing(
+        "$A [end]", special_tokens=[("[end]", len(WORDS) - 1)]
+    )
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=own, pad_token="[pad]", model_max_length=TEXT_LIMIT, **options
+    )
+
+
+def _parts():
+    pair = {"text_config": _TEXT, "vision_config": _VISION}
+    siglip = hf.SiglipModel(hf.SiglipConfig(**pair))
+    siglip.logit_scale.data.fill_(3.0)
+    siglip.logit_bias.data.fill_(-4.0)
+    resnet = hf.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 2])
+    convnext = hf.ConvNextConfig(num_stages=2, hidden_sizes=[8, 16], depths=[1, 1])
+    swin = hf.SwinConfig(image_size=32, embed_dim=8, depths=[1, 1], num_heads=[1, 1], window_size=4)
+    registers = hf.Dinov2WithRegistersConfig(**_VISION)
+    return {
+        "siglip": (
+            siglip,
+            hf.SiglipImageProcessor(**_SQUASHED),
+            _tokenizer(model_input_names=["input_ids"]),
+        ),
+        "clip": (
+            hf.CLIPModel(hf.CLIPConfig(projection_dim=12, **pair)),
+            hf.CLIPImageProcessor(**_CROPPED),
+            _tokenizer(),
+        ),
+        "dinov2": (hf.Dinov2Model(hf.Dinov2Config(**_VISION)), hf.BitImageProcessor(**_CROPPED)),
+        "registers": (hf.Dinov2WithRegistersModel(registers), hf.BitImageProcessor(**_CROPPED)),
+        "vit": (
+            hf.ViTForImageClassification(hf.ViTConfig(**_VISION)),
+            hf.ViTImageProcessor(**_SQUASHED),
+        ),
+        "swin": (hf.SwinModel(swin), hf.ViTImageProcessor(**_SQUASHED)),
+        "resnet": (
+            hf.ResNetForImageClassification(resnet),
+            hf.ConvNextImageProcessor(size={"shortest_edge": 32}),
+        ),
+        "convnext": (
+            hf.ConvNextModel(convnext),
+            hf.ConvNextImageProcessor(size={"shortest_edge": 32}),
+        ),
+        "bert": (hf.BertModel(hf.BertConfig(**_TEXT)), _tokenizer()),
+    }
+
+
+def publish(folder):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        for name, parts in _parts().items():
+            for part in parts:
+                part.save_pretrained(folder / name)
+    return folder
+
+
+def as_sentence_encoder(folder, pooling, *others):
+    modules = [
+        {"type": f"sentence_transformers.models.{own}", "path": own} for own in ("Pooling", *others)
+    ]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "Pooling").mkdir(exist_ok=True)
+    (folder / "Pooling/config.json").write_text(
+        json.dumps({"pooling_mode_mean_tokens": False} | pooling)
+    )
+
+
+def settings(hub, backbone, text_tower=None):
+    """What makes a preset run on those models, and on a few scenes, in a moment."""
+    own = {
+        key: value
+        for key, value in TINY.items()
+        if key.startswith(("vocabulary", "train", "optimizer"))
+    }
+    own |= {"model.backbone.name": f"hf/{backbone}", "model.backbone.folder": str(hub / backbone)}
+    own |= {"images.resolution": 32, "runtime.device": "cpu", "train.precision": "fp32"}
+    own |= {"model.head": {"width": 16, "heads": 2, "feedforward": 32}, "runtime.log_every": 1}
+    if text_tower in ("own", "paired"):
+        own["model.contrastive.text_tower.name"] = text_tower
+    elif text_tower:
+        own["model.contrastive.text_tower"] = {
+            "name": f"hf/{text_tower}",
+            "folder": str(hub / text_tower),
+        }
+    return own
+
+
+def config_for(hub, backbone="siglip", text_tower=None, overrides=None, preset="search"):
+    return config_from_presets([preset], settings(hub, backbone, text_tower), overrides or {})
+
+
+def started(corpus, config):
+    from capsight.data.text.tokenizer import load_tokenizer
+    from capsight.training.initial_weights import starting_bundle
+
+    return starting_bundle(config, load_tokenizer(corpus.folder / "vocabulary"))
+
+
+def trained(corpus, config, cache):
+    """The bundle, its curves, and how many images went through its backbone."""
+    from capsight.evaluation.factory import training_callbacks
+    from capsight.training.loading.frozen_features import frozen_features
+    from capsight.training.trainer import Job, train
+    from support import Curves, context
+
+    for name in config.train.checks.tasks:
+        config = resolve(
+            config, {f"train.checks.tasks.{name}.data": str(corpus.folder / "prepared")}
+        )
+    bundle, curves, own, seen = started(corpus, config), Curves(), context(cache, config), []
+    hook = bundle.network.backbone.register_forward_hook(
+        lambda _, images, __: seen.append(len(images[0]))
+    )
+    stream, checks = corpus.stream(config), config.train.checks.in_steps(3)
+    callbacks = training_callbacks(bundle, corpus.folder / "prepared", checks, own)
+    frozen = frozen_features(
+        bundle, stream, own.features, config.runtime, own.hardware.device, own.world
+    )
+    job = Job.of(bundle, stream, config.train, config.optimizer, own.world, frozen)
+    train(job, config.runtime, own.hardware, [curves], callbacks)
+    hook.remove()
+    return bundle, curves, sum(seen)
