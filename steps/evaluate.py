@@ -10,6 +10,7 @@ from capsight.evaluation.starting_scores import starting_scores
 from capsight.inference.bundle import Bundle
 from capsight.reporting.headlines import beside_start
 from capsight.utils.files import write_json
+from capsight.utils.process import tune_allocator
 from capsight.utils.terminal import report
 from capsight.workspace.contexts import workspace_context
 from capsight.workspace.dvc.stage import Stage
@@ -21,6 +22,7 @@ def run(stage: Stage) -> None:
     if name not in config.evaluate:
         raise CapsightError(f"evaluate has no task {name}. {suggestion(name, config.evaluate)}")
     bundle, context = Bundle.load(paths.model), workspace_context(paths, config, report)
+    tune_allocator()
     task = suited_task(f"evaluate.{name}", config.evaluate[name], context, bundle)
     metrics = Evaluator({name: task}).evaluate(bundle, paths.evaluation)[name]
     try:

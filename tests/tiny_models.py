@@ -149,6 +149,24 @@ def config_for(hub, backbone="siglip", text_tower=None, overrides=None, preset="
     return config_from_presets([preset], settings(hub, backbone, text_tower), overrides or {})
 
 
+def contrastive(hub, backbone):
+    """The same for the preset `scenes`: a run on SigLIP, whose backbone has those settings."""
+    backbone = {"name": "hf/siglip", "folder": str(hub / "siglip"), "pretrained": True} | backbone
+    text_tower = {"name": "paired", "frozen": True}
+    return {
+        "model": {
+            "objective": "contrastive",
+            "backbone": backbone,
+            "contrastive.text_tower": text_tower,
+        },
+        "images": {
+            "resolution": 32,
+            "train_transforms": ["smallest_resize", "center_crop", "normalize"],
+        },
+        "train": {"captions_per_image": "all", "keep_optimizer": False},
+    }
+
+
 def started(corpus, config):
     from capsight.data.text.tokenizer import load_tokenizer
     from capsight.training.initial_weights import starting_bundle

@@ -12,6 +12,7 @@ from capsight.config.sections.runtime import RuntimeConfig
 from capsight.training.checkpoint_manager import Limits
 from capsight.training.distributed.launcher import run_locally
 from support import CHECKOUT
+from tiny_models import contrastive
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="untested elsewhere"),
@@ -29,11 +30,13 @@ CASES = {
     "recomputed": {"train.sync_batch_norm": True, "train.recompute": True},
     "same passes": {"train.micro_batch_size": 5, "model.head.dropout": 0.3},
 }
+# The loss falls, so the first check stays the best.
+IMPATIENT = {"every": 2, "patience": 2, "keep_best": {"metric": "val/loss", "better": "higher"}}
 SHARDED, ONE_STEP = {"runtime.shard_optimizer": True}, Limits(deadline=time.time())
 
 
 @pytest.fixture(scope="module")
-def runs(corpus, tmp_path_factory):
+def runs(corpus, hub, tmp_path_factory):
     root = tmp_path_factory.mktemp("ranks")
 
     def named(name, overrides):
@@ -41,8 +44,14 @@ def runs(corpus, tmp_path_factory):
 
     runs = {}
     elastic = named("elastic", CASES["frozen"])
-    for_one = [(named(f"1 {name}", own), None, None) for name, own in CASES.items()]
-    for_two = [(named(f"2 {name}", own), None, None) for name, own in CASES.items()]
+    cases = CASES | {
+        "cached": contrastive(hub, {"frozen": True})
+        | {"train.batch_size": 11, "train.checks": IMPATIENT},
+        "lora": contrastive(hub, {"lora_rank": 2})
+        | {"model.objective": "contrastive_captioning", "train.micro_batch_size": 3},
+    }
+    for_one = [(named(f"1 {name}", own), None, None) for name, own in cases.items()]
+    for_two = [(named(f"2 {name}", own), None, None) for name, own in cases.items()]
     for_two += [(named("2 sharded", CASES["same passes"]), SHARDED, None)]
     for_three = [(named("3 whole", {}), None, None)]
     for_three += [(named("3 broken", {}), SHARDED, limits) for limits in (ONE_STEP, ONE_STEP, None)]
@@ -64,11 +73,15 @@ def assert_close(run, other, but=()):
     torch.testing.assert_close(own, others, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["frozen", "synchronized", "recomputed"])
+@pytest.mark.parametrize("name", ["frozen", "synchronized", "recomputed", "cached", "lora"])
 def test_two_ranks_match_one(runs, name):
     two, one = runs[f"2 {name}"], runs[f"1 {name}"]
     assert_close(two, one)
     assert two.points() == [(*key, pytest.approx(value, rel=1e-4)) for *key, value in one.points()]
+
+
+def test_all_ranks_stop_when_patience_runs_out(runs):
+    assert [step for name, step, _ in runs["2 cached"].points() if name == "val/loss"] == [2, 4, 6]
 
 
 def test_ranks_that_make_the_same_passes_match_with_dropout_and_plain_batch_norm(runs):

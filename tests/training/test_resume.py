@@ -8,15 +8,19 @@ import time
 import pytest
 import torch
 
-from attempts import Run
+from attempts import EVENTFUL, Run
 from capsight.data.shards import Shards
 from capsight.errors import CapsightError, Paused
+from capsight.inference.bundle import Bundle
+from capsight.models.weights import read_safetensors
+from capsight.steps.pretrain.start import keep_whole
 from capsight.training.checkpoint_manager import Limits
 from capsight.training.checkpoints import newest_first
 from capsight.utils.interrupts import STOP_SIGNALS, interrupt_once
 from capsight.workspace.paths import WorkspacePaths
 from capsight.workspace.run_state import RunState, identity
 from support import FIXTURES, prepare_from, tiny_config, write_image
+from tiny_models import contrastive
 
 SGD = {"optimizer": {"name": "sgd", "nesterov": True, "lr": 0.05, "backbone_lr": 0.05}}
 RECIPE = {
@@ -223,3 +227,41 @@ def test_a_run_that_a_release_stopped_is_found_and_goes_on(folder, tmp_path):
     points = {(name, step): value for name, step, value in run.points()}
     assert points["train/loss", 4] == pytest.approx(expected["train_loss"], rel=1e-4)
     assert points["val/loss", 6] == pytest.approx(expected["val_loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "backbone", [{"frozen": True}, {"trained_blocks": 1}, {"lora_rank": 2}], ids=str
+)
+def test_adapting_resumes_from_checkpoints_without_the_frozen_weights(
+    corpus, hub, tmp_path, backbone
+):
+    checks = {"every": 3, "keep_best": {"metric": "val/loss", "better": "lower"}}
+    overrides = contrastive(hub, backbone) | {"train.checks": checks, "train.interpolation": [0.5]}
+    whole, broken = (Run.on(corpus, tmp_path, name, overrides) for name in ("whole", "broken"))
+    whole.attempt()
+    broken.crash("step 8/")
+    checkpoint = newest_first(broken.state.checkpoints)[0]
+    stored = read_safetensors(checkpoint / "weights.safetensors")
+    assert not [name for name in stored if "text_tower" in name or "patch_embedding" in name]
+    keep_whole(
+        WorkspacePaths(tmp_path),
+        tiny_config(EVENTFUL, overrides),
+        checkpoint,
+        tmp_path / "kept",
+        print,
+    )
+    assert torch.equal(
+        Bundle.load(tmp_path / "kept").network.contrastive.log_scale,
+        stored["contrastive.log_scale"],
+    )
+    assert "Resuming from step 6," in broken.attempt()
+    assert_identical(broken, whole)
+
+
+def test_a_run_that_is_out_of_patience_stops_also_after_a_crash(corpus, tmp_path):
+    overrides = {"train.keep_optimizer": False, "train.checks": BEST | {"patience": 1}}
+    whole, broken = (Run.on(corpus, tmp_path, name, overrides) for name in ("whole", "broken"))
+    assert "Stopped at step 4" in whole.attempt()
+    broken.crash("Stopped at step 4")
+    assert "Kept step 2" in broken.attempt()
+    assert_identical(broken, whole)

@@ -18,7 +18,7 @@ optimizer:
   lookahead: {enabled: false}
   schedule: {name: linear, warmup_epochs: 0.25}
 train:
-  epochs: 8
+  epochs: 6
   batch_size: 32
   captions_per_image: all
   checks:

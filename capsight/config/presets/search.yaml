@@ -19,7 +19,7 @@ optimizer:
   lookahead: {enabled: false}
   schedule: {warmup_epochs: 1}
 train:
-  epochs: 16
+  epochs: 14
   batch_size: 128
   micro_batch_size: 128
   captions_per_image: all

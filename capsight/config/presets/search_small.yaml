@@ -9,4 +9,5 @@ model:
 optimizer:
   lr: 0.002
 train:
+  epochs: 10
   interpolation: []

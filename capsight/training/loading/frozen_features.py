@@ -25,6 +25,7 @@ from capsight.inference.features import (
 from capsight.models.network import Network
 from capsight.training.distributed.world import World, all_gather
 from capsight.training.loading.data_loader import choose_workers, prefetch
+from capsight.utils.process import tune_allocator
 
 _RANDOM_TRANSFORMS = {"random_resized_crop", "padded_crop", "horizontal_flip", "color_jitter"}
 
@@ -113,6 +114,9 @@ def frozen_features(
             "again. Raise runtime.feature_cache_gb, or lower model.head.grid."
         )
         return Frozen()
+
+    if view:
+        tune_allocator()
 
     def of(rows: Sequence[int], texts: Sequence[str]) -> Frozen:
         images = None

@@ -1,0 +1,105 @@
+"""The presets that start from published weights: their scores, and their time against plain passes.
+
+python benchmarks/adapting.py DATA OUT [PART...]
+"""
+
+import argparse
+import csv
+import json
+import shutil
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import plain_towers
+from capsight.config.loading import load_config
+from capsight.utils.files import read_json, write_json
+from commands import run, set_flags
+
+Result = dict[str, Any]
+
+
+def workspace(root: Path, preset: str, data: Path, *flags: str | Path) -> Path:
+    if not root.exists():
+        run("capsight", "init", root, "--preset", preset, "--data", data, *flags)
+    return root
+
+
+def timed_run(root: Path, settings: dict[str, Any] | None = None) -> Result:
+    started = time.perf_counter()
+    found = json.loads(run("capsight", "run", "--json", *set_flags(settings or {}), cwd=root))
+    return {"seconds": time.perf_counter() - started} | {
+        key: found[key] for key in ("version", "pretrain", "evaluate")
+    }
+
+
+def from_nothing(preset: str, dataset: str, options: argparse.Namespace) -> Result:
+    """With the weights downloaded, and no other cache."""
+    shutil.rmtree(options.out / preset, ignore_errors=True)
+    root = workspace(options.out / preset, preset, options.data / dataset)
+    result, model = timed_run(root), load_config(root / "params.yaml").model
+    text_tower = {"own": None, "paired": model.backbone.name}.get(
+        name := model.contrastive.text_tower.name, name
+    )
+    one_pass = plain_towers.pass_seconds(
+        root / "artifacts/prepared", model.backbone.name, text_tower, options.sample
+    )
+    return result | {"pass_seconds": one_pass}
+
+
+def second_trial(options: argparse.Namespace) -> Result:
+    return timed_run(options.out / "search", {"optimizer.lr": 0.001})
+
+
+def general_knowledge(options: argparse.Namespace) -> Result:
+    task = {"kind": "zero_shot", "data": str(options.data / "cifar10.tar.gz"), "step_limit": 16}
+    return timed_run(
+        options.out / "search", {"evaluate.cifar10": task | {"general_knowledge": True}}
+    )
+
+
+def adapt(options: argparse.Namespace) -> Result:
+    classes = options.out / "ucm_classes"
+    with (options.data / "ucm_classes.csv").open() as file:
+        for row in csv.DictReader(file):
+            (folder := classes / row["split"] / row["label"]).mkdir(parents=True, exist_ok=True)
+            shutil.copy(options.data / row["image"], folder)
+    root = workspace(options.out / "adapt", "adapt", options.data / "ucm", "--probe", classes)
+    return {str(seed): timed_run(root, {"train.seed": seed}) for seed in range(3)}
+
+
+def finetune(options: argparse.Namespace) -> Result:
+    return {
+        "curve": plain_towers.finetune(options.out / "search/artifacts/prepared", options.epochs)
+    }
+
+
+PARTS: dict[str, Callable[[argparse.Namespace], Result]] = {
+    "search": partial(from_nothing, "search", "ucm"),
+    "second_trial": second_trial,
+    "search_small": partial(from_nothing, "search_small", "flickr8k"),
+    "caption": partial(from_nothing, "caption", "flickr8k"),
+    "adapt": adapt,
+    "general_knowledge": general_knowledge,
+    "finetune": finetune,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("data", "out"):
+        parser.add_argument(name, type=lambda own: Path(own).resolve())
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; default: all")
+    parser.add_argument("--sample", type=int, default=256, help="images that a pass is timed on")
+    parser.add_argument("--epochs", type=int, default=5, help="of the plain fine-tune")
+    options = parser.parse_args()
+    results = options.out / "results.json"
+    for part in options.parts or PARTS:
+        found = PARTS[part](options)
+        write_json(results, (read_json(results) if results.exists() else {}) | {part: found})
+
+
+if __name__ == "__main__":
+    main()
