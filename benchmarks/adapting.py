@@ -15,6 +15,7 @@ from typing import Any
 
 import plain_towers
 from capsight.config.loading import load_config
+from capsight.models.published.towers import NO_TOWERS
 from capsight.utils.files import read_json, write_json
 from commands import run, set_flags
 
@@ -39,7 +40,8 @@ def from_nothing(preset: str, dataset: str, options: argparse.Namespace) -> Resu
     """With the weights downloaded, and no other cache."""
     shutil.rmtree(options.out / preset, ignore_errors=True)
     root = workspace(options.out / preset, preset, options.data / dataset)
-    result, model = timed_run(root), load_config(root / "params.yaml").model
+    NO_TOWERS.completed(model := load_config(root / "params.yaml").model)
+    result = timed_run(root)
     text_tower = {"own": None, "paired": model.backbone.name}.get(
         name := model.contrastive.text_tower.name, name
     )
