@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -73,13 +74,15 @@ def _placed(key: str, name: str, folder: Path | None, root: Path) -> Mapping[str
 
 
 def preset_advice(source: Source) -> str:
-    count, deadline, is_all = 0, time.monotonic() + _SECONDS_OF_COUNTING, True
-    for record in source.records():
-        count += isinstance(record, Sample) and record.split == "train"
-        if count > _MANY or time.monotonic() > deadline:
-            is_all = False
-            break
-    size = f"{count:,} training images" if is_all else f"over {count - 1:,} training images"
+    count, deadline, is_all = 0, time.monotonic() + _SECONDS_OF_COUNTING, False
+    with suppress(CapsightError):  # A fault far into the data is for `prepare` to tell.
+        for record in source.records():
+            count += isinstance(record, Sample) and record.split == "train"
+            if count > _MANY or time.monotonic() > deadline:
+                break
+        else:
+            is_all = True
+    size = f"{count:,} training images" if is_all else f"at least {count:,} training images"
     choices = (
         "--preset search to search and classify by text (search_small is faster), "
         "caption to write captions, or adapt for a backbone"

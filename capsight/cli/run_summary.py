@@ -1,6 +1,5 @@
 """What `capsight run` says at its end."""
 
-import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from difflib import SequenceMatcher
@@ -59,8 +58,8 @@ def _scores(task: str, declared: Sequence[Metric], metrics: Mapping[str, float])
             f"validation loss {metrics['loss']:.3f}, CIDEr-D {metrics['cider_d']:.3f}, "
             f"{metrics['exact_match']:.1%} equal to a reference word for word"
         )
-    elif all(name.startswith("loss") for name in metrics):
-        shown = f"validation loss {metrics.get('loss', math.nan):.3f}"
+    elif "loss" in metrics and all(name.startswith("loss") for name in metrics):
+        shown = f"validation loss {metrics['loss']:.3f}"
     else:
         shown = ", ".join(f"{name} {own}" for name, own in headlines(declared, metrics).items())
     return [f"{task}: {shown}"]

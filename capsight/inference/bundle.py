@@ -165,6 +165,10 @@ class Bundle:
     @property
     def _is_saved_in_part(self) -> bool:
         is_all_trained = all(parameter.requires_grad for parameter in self.network.parameters())
+        shape = self.network.architecture
+        backbone = shape.model.backbone
+        if backbone.pretrained and backbone.name.startswith("timm/") and shape.pooling == "mean":
+            return False  # An earlier release began this run. Built again, it would pool otherwise.
         return any(self.network.towers) or (self.is_adapted and not is_all_trained)
 
     def _write(self, folder: Path, weights: Mapping[str, Tensor], is_partial: bool) -> None:

@@ -26,7 +26,7 @@ from capsight.utils.terminal import Report, as_clock
 FORMAT_VERSION = 1
 """It is in each table's name, so another version's tables are only ever evicted."""
 _SECONDS_FOR_A_CHUNK, _SECONDS_BETWEEN_REPORTS = 10, 30
-_CHUNK_HEADER_BYTES = 256
+_LARGEST_CHUNK, _CHUNK_HEADER_BYTES = 2**28, 256
 
 Compute = Callable[[list[int]], Iterator[tuple[Sequence[int], Sequence[Tensor]]]]
 """From the places of the missing keys, to batches: their places, and their rows for each table."""
@@ -130,7 +130,8 @@ class FeatureCache:
             places += own
             rows.append([values.float().cpu() for values in columns])
             now, done = time.monotonic(), done + len(own)
-            if now - written >= _SECONDS_FOR_A_CHUNK:
+            size = len(rows) * sum(values.nbytes for values in rows[0])
+            if now - written >= _SECONDS_FOR_A_CHUNK or size >= _LARGEST_CHUNK:
                 yield places, [torch.cat(column) for column in zip(*rows, strict=True)]
                 places, rows, written = [], [], now
             if now - reported >= _SECONDS_BETWEEN_REPORTS:

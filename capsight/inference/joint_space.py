@@ -131,7 +131,9 @@ def classifier(
     """From images' embeddings to their labels."""
     templates = checked_texts(templates, "template")
     if len(names := list(dict.fromkeys(checked_texts(labels, "label")))) < 2:
-        raise CapsightError("There is nothing to choose between. Give two or more labels.")
+        raise CapsightError(
+            "There is nothing to choose between. Give two or more labels, as in cat,dog."
+        )
     check_readable(bundle, prompts(names, templates), warn)
     classes = (
         class_embeddings(bundle, names, templates)

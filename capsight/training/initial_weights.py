@@ -5,12 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from capsight.config.schema import Config, StartConfig
 from capsight.config.sections.towers import backbone_family
 from capsight.data.shards import Shards
 from capsight.data.text.tokenizer import Tokenizer
-from capsight.data.transforms.preprocessing import PerPixel
+from capsight.data.transforms.preprocessing import PerPixel, Preprocessing, stack_pixels
 from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle
 from capsight.models.adaptation import adapt
@@ -72,6 +73,24 @@ def with_published_weights(bundle: Bundle, base: Path = Path()) -> Bundle:
     return bundle.normalizing(published.published_statistics).viewing(published.published_view)
 
 
+def differs_from_its_processor(bundle: Bundle, base: Path) -> bool:
+    """Some image processors take steps of their own, which their settings do not tell of."""
+    tower, view = bundle.network.towers.image, bundle.preprocessing
+    if not tower or bundle.start_from or tower.published_view != _view_of(view):
+        return False
+    y, x, channel = np.indices((300, 400, 3))
+    image = Image.fromarray((128 + 100 * np.sin(x / 9 + channel) * np.cos(y / 7)).astype(np.uint8))
+    theirs = tower.processed(
+        Source(BACKBONE, bundle.network.architecture.model.backbone, base), image
+    )
+    ours = view.normalize(stack_pixels([view.resize(image)]), theirs.device)
+    return ours.shape != theirs.shape or bool((ours - theirs).abs().mean() > 0.05 * theirs.std())
+
+
+def _view_of(pixels: Preprocessing) -> View:
+    return View(*(getattr(pixels, key) for key in View._fields))
+
+
 def continue_from(start: Bundle, bundle: Bundle, config: StartConfig) -> Bundle:
     """The new bundle, with the earlier one's weights and its way of preparing pixels."""
     earlier, new = (b.network.architecture.model for b in (start, bundle))
@@ -107,7 +126,7 @@ def continue_from(start: Bundle, bundle: Bundle, config: StartConfig) -> Bundle:
     bundle = replace(bundle, optimizer_state=state, start_from=config)
     is_published = start.network.architecture.pooling == "own"
     if is_published and pixels.resize_to and pixels.transforms == bundle.preprocessing.transforms:
-        bundle = bundle.viewing(View(*(getattr(pixels, key) for key in View._fields)))
+        bundle = bundle.viewing(_view_of(pixels))
     return bundle.normalizing(
         PixelStatistics(pixels.mean, pixels.std), pixels.bgr, pixels.per_pixel
     )

@@ -21,8 +21,11 @@ NO_TELEMETRY = {
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
 }
-# MLflow takes these from the environment only, and some of them as it is imported.
-_MLFLOW_DEFAULTS = {
+# MLflow and Hugging Face take these from the environment only, and some as they are imported.
+_LIBRARY_DEFAULTS = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    # transformers would ask the hub to convert a model, and to open a pull request on it.
+    "DISABLE_SAFETENSORS_CONVERSION": "1",
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_DISABLE_AGENT_HINT": "true",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
@@ -42,7 +45,7 @@ _lock, _environments = threading.Lock(), list[dict[str, str]]()
 def claim_process() -> None:
     global _is_ours
     _is_ours = True
-    os.environ.update(_MLFLOW_DEFAULTS | os.environ)
+    os.environ.update(_LIBRARY_DEFAULTS | os.environ)
     # Pillow warns a little below the limit that is enforced here.
     warnings.filterwarnings("ignore", "Image size .* could be decompression bomb")
 
@@ -71,7 +74,7 @@ def scoped_environment(defaults: Mapping[str, str]) -> Iterator[None]:
 @contextmanager
 def library_call() -> Iterator[None]:
     """Around each public function. It also undoes what libraries set as they are imported."""
-    with scoped_environment(_MLFLOW_DEFAULTS), explained_os_error():
+    with scoped_environment(_LIBRARY_DEFAULTS), explained_os_error():
         yield
 
 

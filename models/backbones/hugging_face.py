@@ -78,6 +78,13 @@ class HuggingFaceBackbone(PoolingBackbone):
                 statistics = PixelStatistics(tuple(own["image_mean"]), tuple(own["image_std"]))
         return View(size, resize_to, interpolation, squash, floor_crop=True), statistics
 
+    @staticmethod
+    def processed(source: Source, image: Image.Image) -> Tensor:
+        """By its own image processor."""
+        with source.explained():
+            processor = Repository.of(source).load("AutoImageProcessor")
+            return processor(image, return_tensors="pt").pixel_values
+
     @classmethod
     def load(cls, folder: Path) -> Self:
         with transformers_models.stored(folder) as repository:

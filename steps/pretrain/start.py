@@ -10,7 +10,11 @@ from capsight.inference.bundle import Bundle
 from capsight.inference.bundle_header import read_header
 from capsight.inference.joint_space import cut_texts
 from capsight.models.published.towers import published_sources
-from capsight.training.initial_weights import starting_bundle, with_per_pixel_statistics
+from capsight.training.initial_weights import (
+    differs_from_its_processor,
+    starting_bundle,
+    with_per_pixel_statistics,
+)
 from capsight.utils.files import link_or_copy
 from capsight.utils.terminal import Report
 from capsight.workspace.paths import WorkspacePaths
@@ -37,7 +41,14 @@ def starting_weights(
     return bundle
 
 
-def warn_of_mistakes(bundle: Bundle, config: Config, images: Shards, report: Report) -> None:
+def warn_of_mistakes(
+    bundle: Bundle, config: Config, images: Shards, base: Path, report: Report
+) -> None:
+    if differs_from_its_processor(bundle, base):
+        report(
+            f"warning: the image processor of {config.model.backbone.name} does more than resize, "
+            "crop and normalise, so its features here will differ from its publisher's."
+        )
     if bundle.tokenizer and (bundle.is_adapted or bundle.network.embeds_text):
         captions = list(islice(images.captions(), _CAPTIONS_MEASURED))
         if warning := cut_texts(bundle, captions, "training captions"):

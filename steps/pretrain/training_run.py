@@ -63,7 +63,7 @@ def pretrain(run: TrainingRun, report: Report) -> None:
     checkpoint = all_gather(newest, world)[0]
     bundle, inherited = _opened(run, checkpoint, report)
     if is_first:
-        warn_of_mistakes(bundle, config, images, report)
+        warn_of_mistakes(bundle, config, images, paths.root, report)
     for name, task in config.evaluate.items() if is_first else ():
         # A fault in a task or its data should show now, not after the training.
         suited_task(f"evaluate.{name}", task, context, bundle)

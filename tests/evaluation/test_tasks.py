@@ -95,7 +95,7 @@ def test_features_are_made_once_until_the_weights_the_view_or_the_data_change(
     bundle.network.backbone.conv1.weight.data[0] += 1
     assert images_seen() == 54
     write_image(data / "test/red/new.png")
-    assert images_seen() == 55
+    assert images_seen() == 1
 
 
 def test_the_untrained_baseline_is_the_starting_backbone(corpus, tmp_path):

@@ -19,6 +19,7 @@ from capsight.inference.convert.importers import import_checkpoint
 from capsight.inference.model import Model, encode_images
 from capsight.models.published.sources import BACKBONE, TEXT_TOWER, Source
 from capsight.models.published.text_tower import TextTower
+from capsight.training.initial_weights import differs_from_its_processor
 from tiny_models import TEXT_LIMIT, as_sentence_encoder, config_for, started
 
 TEXTS = ["a red circle", "a large blue square above a small green triangle", "a photo"]
@@ -46,6 +47,16 @@ def test_each_hugging_face_family(name, hub, corpus, photographs, tmp_path):
     expected = output.last_hidden_state[:, 0] if name == "vit" else output.pooler_output.flatten(1)
     np.testing.assert_allclose(stored(bundle, tmp_path).embed(photographs), expected, atol=1e-5)
     assert bundle.network.map_shape == (16, 4, 4)
+    assert not differs_from_its_processor(bundle, tmp_path)
+
+
+def test_a_processor_with_steps_of_its_own_is_noticed(hub, corpus, tmp_path):
+    shutil.copytree(hub / "vit", tmp_path / "vit")
+    sizes = {"size": {"shortest_edge": 32}, "crop_size": {"height": 32, "width": 32}}
+    hf.LevitImageProcessor(**sizes).save_pretrained(tmp_path / "vit")
+    assert differs_from_its_processor(
+        started(corpus, config_for(tmp_path, "vit", preset="caption")), tmp_path
+    )
 
 
 @pytest.mark.parametrize("name", ["siglip", "clip"])

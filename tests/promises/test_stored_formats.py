@@ -8,7 +8,9 @@ import capsight
 from capsight.config.loading import config_from_presets, load_config
 from capsight.data.shards import Shards
 from capsight.inference.bundle import Bundle
+from capsight.inference.golden_outputs import agrees, golden_outputs
 from capsight.tracking.record import TrainingRecord
+from capsight.utils.files import read_json
 from support import FIXTURES, evaluated, validation_loss
 
 
@@ -50,3 +52,20 @@ def test_stored_files_take_todays_tasks(folder, tmp_path):
 
 def test_the_first_releases_params_mean_what_they_did():
     assert load_config(FIXTURES / "first_params.yaml") == config_from_presets(["scenes"])
+
+
+def test_a_bundle_with_published_towers_opens_whole():
+    folder = FIXTURES / "formats_with_towers/4"
+    bundle, expected = Bundle.load(folder / "bundle"), read_json(folder / "expected.json")
+    assert agrees(golden_outputs(bundle), expected["golden_outputs"])
+    image, model = (
+        Shards(FIXTURES / "formats/2/prepared", "val").image(0),
+        capsight.load(folder / "bundle", device="cpu"),
+    )
+    assert model.similarity(image, expected["texts"])[0] == pytest.approx(
+        expected["similarity"], abs=1e-4
+    )
+    assert (model.caption(image), list(bundle.origins)) == (
+        expected["caption"],
+        ["backbone", "text_tower"],
+    )

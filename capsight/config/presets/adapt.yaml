@@ -7,7 +7,7 @@ model:
   backbone: {name: timm/resnet18.a1_in1k, frozen: false, trained_blocks: 4}
   contrastive: {hidden: 0, dropout: 0.0}
 optimizer:
-  backbone_lr: 0.0003
+  backbone_lr: 0.0002
   lr: 0.001
   weight_decay: 0.05
   schedule: {warmup_epochs: 0.5}
