@@ -95,7 +95,7 @@ def main() -> None:
         parser.add_argument(name, type=lambda own: Path(own).resolve())
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; default: all")
     parser.add_argument("--sample", type=int, default=256, help="images that a pass is timed on")
-    parser.add_argument("--epochs", type=int, default=5, help="of the plain fine-tune")
+    parser.add_argument("--epochs", type=float, default=5, help="of the plain fine-tune")
     options = parser.parse_args()
     results = options.out / "results.json"
     for part in options.parts or PARTS:

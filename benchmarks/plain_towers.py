@@ -56,7 +56,7 @@ def pass_seconds(prepared: Path, image_tower: str, text_tower: str | None, sampl
 
 
 def finetune(
-    prepared: Path, epochs: int, batch_size: int = 32, lr: float = 1e-5
+    prepared: Path, epochs: float, batch_size: int = 32, lr: float = 1e-5
 ) -> list[dict[str, float]]:
     """All of SigLIP on its own loss, in mixed precision where that is native. Scores by epoch.
 
@@ -68,15 +68,18 @@ def finetune(
         transformers.AutoModel.from_pretrained(SIGLIP),
         transformers.AutoProcessor.from_pretrained(SIGLIP),
     )
-    steps = epochs * math.ceil(len(train) / batch_size)
+    each = math.ceil(len(train) / batch_size)
+    steps = round(epochs * each)
     optimizer = torch.optim.AdamW(
         model.parameters(), lr, (0.9, 0.95), weight_decay=0.01, fused=True
     )
     schedule = transformers.get_cosine_schedule_with_warmup(optimizer, steps // 10, steps)
     curve, seconds = [], 0.0
-    for epoch in range(1, epochs + 1):
+    for done in range(0, steps, each):
         started = time.perf_counter()
-        for rows in _batches(draw.sample(range(len(train)), len(train)), batch_size):
+        for rows in _batches(draw.sample(range(len(train)), len(train)), batch_size)[
+            : steps - done
+        ]:
             texts = [draw.choice(train.value(row, "captions")) for row in rows]
             images = processor.image_processor(list(map(train.image, rows)), return_tensors="pt")
             with hardware.autocast():
@@ -90,7 +93,7 @@ def finetune(
             optimizer.zero_grad()
         seconds += time.perf_counter() - started
         curve.append(
-            {"epoch": epoch, "seconds": seconds}
+            {"epoch": min(steps, done + each) / each, "seconds": seconds}
             | _recalls(model.eval(), processor, Shards(prepared, "val"))
         )
     return curve

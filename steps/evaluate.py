@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from capsight.config.metrics import starting_metrics
 from capsight.errors import CapsightError, suggestion
 from capsight.evaluation.evaluator import Evaluator
 from capsight.evaluation.factory import suited_task
@@ -34,4 +35,5 @@ def run(stage: Stage) -> None:
     (paths.evaluation / name / SIGNATURE_FILE).write_text(signature(config.evaluate[name], context))
     write_json(paths.task_metrics(name), metrics)
     shown = beside_start(config.evaluate[name].metrics, metrics)
-    report(", ".join(f"{key} {value}" for key, value in shown.items()))
+    separator = "\n" if starting_metrics(metrics) else ", "
+    report(separator.join(f"{key} {value}" for key, value in shown.items()))

@@ -1,10 +1,10 @@
 """What every reader gives."""
 
-import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
+from capsight.data.digests import content_digest
 from capsight.data.io.locations import Location
 from capsight.errors import printable
 
@@ -76,15 +76,6 @@ class Source:
     categories: list[dict[str, Any]] = field(default_factory=list)
     """Each class's `id`, and its `frequency` in LVIS."""
     holds_images: bool = False
-
-
-def content_digest(content: bytes) -> int:
-    return int.from_bytes(hashlib.sha256(content).digest()[:8])
-
-
-def image_key(content: bytes, digest: int | None = None) -> int:
-    """Names an image in the feature cache. Its length tells a shrunk copy from the original."""
-    return ((digest or content_digest(content)) + len(content)) % 2**63
 
 
 def stable_fraction(text: str) -> float:

@@ -16,8 +16,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from capsight.config.tokens import END, START
+from capsight.data.digests import image_key
 from capsight.data.images import UnreadableImageError, open_image
-from capsight.data.samples import Objects, image_key
+from capsight.data.samples import Objects
 from capsight.errors import CapsightError, ResourceError, suggestion
 from capsight.utils.files import read_versioned
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from capsight.config.fingerprint import fingerprint
 from capsight.config.sections.towers import FULLY_TRAINED, PINS
-from capsight.data.samples import content_digest
+from capsight.data.digests import content_digest
 from capsight.data.transforms.preprocessing import Preprocessing
 from capsight.inference.feature_cache import FeatureCache, Table
 from capsight.models.backbones.base import Features

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from capsight.data.digests import image_key
 from capsight.data.images import UnreadableImageError, open_image
-from capsight.data.samples import image_key
 from capsight.data.transforms.preprocessing import stack_pixels
 from capsight.errors import CapsightError, printable
 from capsight.inference.bundle import Bundle

@@ -8,9 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from capsight.data.digests import content_digest
 from capsight.data.io.locations import Location
 from capsight.data.prepare.rows import ROW_SCHEMA, Rules, check
-from capsight.data.samples import SPLITS, Problem, Record, Sample, Split, content_digest
+from capsight.data.samples import SPLITS, Problem, Record, Sample, Split
 from capsight.data.shards import write_shard
 from capsight.errors import CapsightError
 from capsight.utils.files import read_json, write_json

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 from PIL import Image
 
+from capsight.data.digests import content_digest
 from capsight.data.images import UnreadableImageError, open_reduced
 from capsight.data.io.locations import UnreadableFileError
-from capsight.data.samples import Problem, Record, Sample, content_digest
+from capsight.data.samples import Problem, Record, Sample
 from capsight.data.text.normalization import valid_text
 from capsight.utils.limits import MAX_CAPTION_CHARACTERS
 

@@ -9,10 +9,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from capsight.data.digests import content_digest
 from capsight.data.io import columns
 from capsight.data.io.locations import Location
 from capsight.data.readers.request import ByImage, Reader, Request, joined, split_in_cell
-from capsight.data.samples import Problem, Record, Sample, Source, content_digest
+from capsight.data.samples import Problem, Record, Sample, Source
 from capsight.errors import CapsightError
 
 _ROWS_AT_A_TIME = 32
