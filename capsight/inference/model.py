@@ -65,6 +65,22 @@ class Model:
         rows = torch.cat([torch.empty(0, self._bundle.network.pooled_size), *pooled])
         return joint_space.image_embeddings(self._bundle, rows).numpy()
 
+    def caption(
+        self, images: Images, *, batch_size: int = 32, **decoding: int | float | str | None
+    ) -> list[str]:
+        """Takes `beam_size`, or `nucleus_size` and `seed`; also `prompt` and `max_steps`."""
+        return [c.text for c in self.caption_with_scores(images, batch_size=batch_size, **decoding)]
+
+    def caption_with_scores(
+        self, images: Images, *, batch_size: int = 32, **decoding: int | float | str | None
+    ) -> list[Caption]:
+        config = decoding_config(**decoding)
+        return [
+            Caption(self._bundle.require_tokenizer().decode(tokens), log_prob)
+            for batch in encode_images(self._bundle, images, batch_size, self._device)
+            for tokens, log_prob in write_captions(self._bundle, batch, config)
+        ]
+
     def embed_text(self, texts: str | Iterable[str]) -> NDArray[np.float32]:
         """A unit vector per text."""
         texts = joint_space.checked_texts(texts)
