@@ -30,8 +30,9 @@ CASES = {
     "recomputed": {"train.sync_batch_norm": True, "train.recompute": True},
     "same passes": {"train.micro_batch_size": 5, "model.head.dropout": 0.3},
 }
-# The loss falls, so the first check stays the best.
-IMPATIENT = {"every": 2, "patience": 2, "keep_best": {"metric": "val/loss", "better": "higher"}}
+# That metric never changes, so the first check stays the best.
+IMPATIENT = {"every": 2, "patience": 2, "tasks.pairs.kind": "retrieval"}
+IMPATIENT["keep_best"] = {"metric": "check/pairs/images", "better": "higher"}
 SHARDED, ONE_STEP = {"runtime.shard_optimizer": True}, Limits(deadline=time.time())
 
 
@@ -81,7 +82,11 @@ def test_two_ranks_match_one(runs, name):
 
 
 def test_all_ranks_stop_when_patience_runs_out(runs):
-    assert [step for name, step, _ in runs["2 cached"].points() if name == "val/loss"] == [2, 4, 6]
+    assert [step for name, step, _ in runs["2 cached"].points() if name.endswith("/images")] == [
+        2,
+        4,
+        6,
+    ]
 
 
 def test_ranks_that_make_the_same_passes_match_with_dropout_and_plain_batch_norm(runs):

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain, islice
 
+from capsight.data.digests import content_digest
 from capsight.data.samples import (
     Problem,
     Record,
     Sample,
     Source,
     Split,
-    content_digest,
     stable_fraction,
 )
 from capsight.data.text.normalization import valid_text
