@@ -94,6 +94,7 @@ model:
 optimizer:
   name: adamw                   # sgd, adamw or muon
   backbone_lr: 0.004            # null: lr
+  transformer_lr: null          # in its place, for a backbone with no batch norm
   lr: 0.008                     # for all else
   momentum: 0.9                 # and AdamW's first beta
   dampening: 0.0                # SGD only

@@ -69,7 +69,7 @@ def adapt(options: argparse.Namespace) -> Result:
             (folder := classes / row["split"] / row["label"]).mkdir(parents=True, exist_ok=True)
             shutil.copy(options.data / row["image"], folder)
     root = workspace(options.out / "adapt", "adapt", options.data / "ucm", "--probe", classes)
-    return {str(seed): timed_run(root, {"train.seed": seed}) for seed in range(3)}
+    return {str(seed): timed_run(root, {"train.seed": seed}) for seed in options.seeds}
 
 
 def finetune(options: argparse.Namespace) -> Result:
@@ -95,6 +95,7 @@ def main() -> None:
         parser.add_argument(name, type=lambda own: Path(own).resolve())
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; default: all")
     parser.add_argument("--sample", type=int, default=256, help="images that a pass is timed on")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="of adapt")
     parser.add_argument("--epochs", type=float, default=5, help="of the plain fine-tune")
     options = parser.parse_args()
     results = options.out / "results.json"

@@ -16,6 +16,7 @@ _EXCLUDED = [
     (f"{_SCHEDULE}.warmup_steps", f"{_SCHEDULE}.warmup_epochs", None),
     (f"{_SCHEDULE}.warmup_epochs", f"{_SCHEDULE}.warmup_steps", 0),
     ("train.checks.every", "train.checks.every_epochs", None),
+    ("optimizer.backbone_lr", "optimizer.transformer_lr", None),
     *(
         (f"{tower}.{key}", f"{tower}.{other}", value)
         for tower in (_BACKBONE, _TEXT_TOWER)

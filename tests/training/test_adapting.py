@@ -101,6 +101,17 @@ def test_both_losses_take_one_pass_of_the_backbone(hub, corpus, tmp_path):
     assert trained(corpus, config_for(hub, overrides=own), tmp_path)[2] == 6 * 8 + 10
 
 
+@pytest.mark.parametrize(
+    ("backbone", "overrides", "rate"),
+    [("resnet", {}, 1e-3), ("dinov2", {}, 5e-5), ("dinov2", {"optimizer.backbone_lr": 0.2}, 0.2)],
+)
+def test_adapt_has_a_rate_for_each_kind_of_backbone(
+    backbone, overrides, rate, hub, corpus, tmp_path
+):
+    config = config_for(hub, backbone, "bert", overrides | {"train.steps": 2}, "adapt")
+    assert trained(corpus, config, tmp_path)[1]["lr/backbone"][2] == pytest.approx(rate)
+
+
 def changed(bundle, corpus, config, folder):
     """The names of the backbone's weights that its stored bundle does not have as published."""
     bundle.save(folder)

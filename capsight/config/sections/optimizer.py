@@ -42,6 +42,9 @@ class ScheduleConfig(Section):
 class OptimizerConfig(Section):
     name: Literal["sgd", "adamw", "muon"] = Field(default="sgd", description="sgd, adamw or muon")
     backbone_lr: Annotated[float, Field(ge=0)] | None = Field(default=0.2, description="null: lr")
+    transformer_lr: Positive | None = Field(
+        default=None, description="in its place, for a backbone with no batch norm"
+    )
     lr: float = Field(default=0.001, ge=0, description="for all else")
     momentum: float = Field(default=0.9, ge=0, lt=1, description="and AdamW's first beta")
     dampening: float = Field(default=0.0, ge=0, lt=1, description="SGD only")

@@ -89,6 +89,10 @@ class Optimizer:
         hardware: Hardware,
         zero_group: World = SINGLE_PROCESS,
     ) -> None:
+        # Batch norm undoes the scale of the weights before it, so such backbones bear higher rates.
+        buffers = (name for name, _ in network.named_buffers() if name.startswith("visual."))
+        if config.transformer_lr and not any(name.endswith("running_mean") for name in buffers):
+            config = config.model_copy(update={"backbone_lr": config.transformer_lr})
         self._config, self._total_updates, self._zero_group = config, total_updates, zero_group
         groups = parameter_groups(network, config)
         self._parameters = [parameter for group in groups for parameter in group["params"]]
