@@ -112,4 +112,4 @@ def _recalls(model: Any, processor: Any, val: Shards) -> dict[str, float]:
     images = torch.cat(list(map(of_images, _batches(range(len(val))))))
     texts = torch.cat(list(map(of_texts, _batches(distinct))))[list(map(distinct.index, captions))]
     counts = torch.tensor([len(val.value(row, "captions")) for row in range(len(val))])
-    return embedding_recalls(normalize(images), normalize(texts), counts.repeat_interleave())
+    return embedding_recalls(normalize(images), normalize(texts), torch.repeat_interleave(counts))

@@ -4,9 +4,9 @@ import math
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
@@ -41,7 +41,7 @@ from capsight.training.step import training_step
 from capsight.workspace.paths import WorkspacePaths
 from capsight.workspace.pinned import open_start
 
-_SAMPLES, _FROZEN_SAMPLES = 32, 8
+_SAMPLES, _FROZEN_SAMPLES, _MOST_COUNTED = 32, 8, 50_000
 _SECONDS_OF_TIMING, _FEWEST_ROUNDS, _MOST_ROUNDS = 2, 2, 20
 _PIECES_PER_WORD, _USUAL_WORDS = 1.2, 11
 
@@ -82,6 +82,8 @@ class _Data(NamedTuple):
     classes: int
     images: int | None
     val_images: int = 0
+    texts_per_image: float = 1.0
+    """Distinct ones: some datasets repeat most of their captions."""
 
 
 def run_trial(paths: WorkspacePaths, config: Config, pass_size: int) -> Trial | CapsightError:
@@ -126,7 +128,7 @@ def _measure(paths: WorkspacePaths, config: Config, pass_size: int) -> Trial:
         loading, cache_bytes = 0.0, bytes_per_image(network)
     if has_cache and (tower := network.towers.text) and config.model.contrastive.text_tower.frozen:
         distinct = list({text: None for _, captions in data.samples for text in captions or [""]})
-        each, some = len(distinct) / len(data.samples), distinct[: 2 * _FROZEN_SAMPLES]
+        each, some = data.texts_per_image, distinct[: 2 * _FROZEN_SAMPLES]
         passes.append(_timed(lambda: tower(some)).times(each / len(some)))
         notes = [[n._replace(text_features=torch.randn(tower.width)) for n in own] for own in notes]
         cache_bytes += round(4 * tower.width * each)
@@ -212,9 +214,9 @@ def _some_data(paths: WorkspacePaths, config: Config) -> _Data:
         shards = Shards(paths.prepared, "train")
         rows = range(0, len(shards), math.ceil(len(shards) / _SAMPLES))
         samples = [(shards.value(row, "image"), shards.value(row, "captions")) for row in rows]
-        return _Data(
-            samples, max(2, len(shards.classes)), len(shards), len(Shards(paths.prepared, "val"))
-        )
+        some = islice(chain.from_iterable(shards.column_by_shard("captions")), _MOST_COUNTED)
+        sizes = len(shards), len(Shards(paths.prepared, "val"))
+        return _Data(samples, max(2, len(shards.classes)), *sizes, _texts_per_image(list(some)))
     scenes = config.generate.get("scenes")
     if scenes and Path(config.data.path).is_relative_to(WorkspacePaths.scenes):
         blank = encode_pixels(np.zeros((scenes.resolution, scenes.resolution, 3), np.uint8))
@@ -227,8 +229,17 @@ def _some_data(paths: WorkspacePaths, config: Config) -> _Data:
     # Listing a large source takes long, so only a run whose length depends on it waits for it.
     if not (config.train.epochs or config.model.backbone.frozen):
         return _Data(samples, max(2, len(source.classes)), None)
-    counts = Counter(record.split for record in source.records() if isinstance(record, Sample))
-    return _Data(samples, max(2, len(source.classes)), counts["train"], counts["val"])
+    counts, captions = Counter[str](), list[Sequence[str]]()
+    for record in source.records():
+        if isinstance(record, Sample):
+            counts[record.split] += 1
+            captions += [record.captions] if len(captions) < _MOST_COUNTED else []
+    sizes = counts["train"], counts["val"]
+    return _Data(samples, max(2, len(source.classes)), *sizes, _texts_per_image(captions))
+
+
+def _texts_per_image(captions: Sequence[Sequence[str]]) -> float:
+    return len(set(chain.from_iterable(captions))) / len(captions)
 
 
 def _readable(samples: Iterator[Sample]) -> Iterator[tuple[bytes, list[str]]]:
