@@ -73,9 +73,12 @@ def adapt(options: argparse.Namespace) -> Result:
 
 
 def finetune(options: argparse.Namespace) -> Result:
-    return {
-        "curve": plain_towers.finetune(options.out / "search/artifacts/prepared", options.epochs)
-    }
+    curve = []
+    for point in plain_towers.finetune(options.out / "search/artifacts/prepared", options.epochs):
+        print({key: point[key] for key in ("epoch", "seconds", "mean_recall")}, flush=True)
+        curve.append(point)
+    return {"curve": curve}
+
 
 
 PARTS: dict[str, Callable[[argparse.Namespace], Result]] = {

@@ -2,7 +2,10 @@
 
 import math
 import random
+import statistics
+
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -57,10 +60,10 @@ def pass_seconds(prepared: Path, image_tower: str, text_tower: str | None, sampl
 
 def finetune(
     prepared: Path, epochs: float, batch_size: int = 32, lr: float = 1e-5
-) -> list[dict[str, float]]:
+) -> Iterator[dict[str, float]]:
     """All of SigLIP on its own loss, in mixed precision where that is native. Scores by epoch.
 
-    The seconds are those of training alone.
+    The seconds are those of training alone, at an epoch's median step: a stall does not count.
     """
     torch.manual_seed(0)
     train, draw, hardware = Shards(prepared, "train"), random.Random(0), choose_hardware("cpu")
@@ -74,12 +77,15 @@ def finetune(
         model.parameters(), lr, (0.9, 0.95), weight_decay=0.01, fused=True
     )
     schedule = transformers.get_cosine_schedule_with_warmup(optimizer, steps // 10, steps)
-    curve, seconds = [], 0.0
+    val, seconds = Shards(prepared, "val"), 0.0
+    yield {"epoch": 0, "seconds": seconds} | _recalls(model.eval(), processor, val)
     for done in range(0, steps, each):
-        started = time.perf_counter()
+        times = []
+
         for rows in _batches(draw.sample(range(len(train)), len(train)), batch_size)[
             : steps - done
         ]:
+            started = time.perf_counter()
             texts = [draw.choice(train.value(row, "captions")) for row in rows]
             images = processor.image_processor(list(map(train.image, rows)), return_tensors="pt")
             with hardware.autocast():
@@ -91,12 +97,12 @@ def finetune(
             optimizer.step()
             schedule.step()
             optimizer.zero_grad()
-        seconds += time.perf_counter() - started
-        curve.append(
-            {"epoch": min(steps, done + each) / each, "seconds": seconds}
-            | _recalls(model.eval(), processor, Shards(prepared, "val"))
-        )
-    return curve
+            times.append((time.perf_counter() - started, len(rows)))
+        images_seen = sum(count for _, count in times)
+        seconds += images_seen * statistics.median(own / count for own, count in times)
+        point = {"epoch": min(steps, done + each) / each, "seconds": seconds}
+        yield point | _recalls(model.eval(), processor, val)
+
 
 
 @torch.no_grad()
