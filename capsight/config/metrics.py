@@ -66,3 +66,7 @@ def headline_metrics(metrics: Sequence[Metric], names: Collection[str]) -> dict[
             for match in matches[-1:] + matches[:1]:
                 found[match[0]] = metric._replace(headline=match.expand(metric.headline))
     return found
+
+
+def main_metric(metrics: Sequence[Metric], names: Collection[str]) -> tuple[str, Metric] | None:
+    return next(iter(headline_metrics(metrics, names).items()), None)

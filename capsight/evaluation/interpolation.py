@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from capsight.config.metrics import headline_metrics
+from capsight.config.metrics import main_metric
 from capsight.config.schema import TrainConfig
 from capsight.config.sections.towers import PAIRED
 from capsight.evaluation.evaluator import Evaluator, Metrics, Task, by_full_name
@@ -78,7 +78,8 @@ def _forgotten(config: TrainConfig, start: Metrics, now: Metrics) -> list[str]:
     for name, task in config.checks.tasks.items():
         prefix = f"check/{name}/"
         own = [key.removeprefix(prefix) for key in now if key.startswith(prefix)]
-        for key, main in [*headline_metrics(task.metrics, own).items()][: task.general_knowledge]:
+        if task.general_knowledge and (judged := main_metric(task.metrics, own)):
+            key, main = judged
             if (
                 main.behind(start[prefix + key], now[prefix + key])
                 > _OF_THE_LIMIT * task.max_forgetting

@@ -105,7 +105,8 @@ class FeatureCache:
         tables = [Table(folder and folder / _digest((FORMAT_VERSION, own))) for own in identities]
         firsts = {key: place for place, key in reversed(list(enumerate(keys)))}
         missing = sorted(at for key, at in firsts.items() if any(key not in own for own in tables))
-        for path in (path for table in tables for path in table.files_with(keys)):
+        needed = {path for table in tables for path in table.files_with(keys)}
+        for path in needed:
             with suppress(OSError):
                 path.touch()
         for places, columns in (
@@ -114,11 +115,10 @@ class FeatureCache:
             if not all(values.isfinite().all() for values in columns):
                 raise CapsightError("This model's features are not finite. Its training diverged.")
             size = sum(own.nbytes + 8 * len(own) + _CHUNK_HEADER_BYTES for own in columns)
-            has_room = self._made_room(
-                size, {path for own in tables for path in own.files_with(keys)}
-            )
+            has_room, added = self._made_room(size, needed), [keys[place] for place in places]
             for table, values in zip(tables, columns, strict=True):
-                table.add([keys[place] for place in places], values, has_room)
+                table.add(added, values, has_room)
+                needed |= table.files_with(added)
         return tables
 
     def _in_chunks(

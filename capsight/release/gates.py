@@ -4,7 +4,14 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from capsight.config.metrics import START, declared, headline_metrics, starting_metrics
+from capsight.config.metrics import (
+    START,
+    Metric,
+    declared,
+    headline_metrics,
+    main_metric,
+    starting_metrics,
+)
 from capsight.config.sections.promotion import Gate, PromotionConfig
 from capsight.config.sections.tasks import Declared, TaskConfig
 from capsight.errors import suggestion
@@ -51,7 +58,8 @@ def against_start(
 ) -> Iterator[Verdict]:
     """On the task's main metric, if the starting model has one."""
     start = starting_metrics(metrics)
-    for key, main in [*headline_metrics(task.metrics, start).items()][:1]:
+    if found := main_metric(task.metrics, start):
+        key, main = found
         gate, value = f"eval/{name}/{key}", metrics.get(key, math.nan)
         tolerance = (config.gates[gate].tolerance or 0) if gate in config.gates else 0
         if task.general_knowledge:
@@ -102,6 +110,6 @@ def _judge(
             name, False, "losses under different vocabularies or objectives do not compare"
         )
     else:
-        behind = theirs - value if better == "higher" else value - theirs
+        behind = Metric(metric, better).behind(theirs, value)
         finding = f"{value:.6g} against the champion's {theirs:.6g}; tolerance {gate.tolerance:.3g}"
         yield Verdict(name, round(behind - gate.tolerance, 9) <= 0, finding)
