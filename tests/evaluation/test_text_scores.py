@@ -62,3 +62,20 @@ def test_words():
     text = "A \"tri-colored\" dog's ball,isn't 1,000 (or 2.5) ; it 's black & white."
     expected = "a tri-colored dog 's ball is n't 1,000 -lrb- or 2.5 -rrb- it 's black & white"
     assert " ".join(scoring_words(text)) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("一只狗在草地上跑。", 8),
+        ("浜辺でボールを追う犬", 10),
+        ("สุนัขวิ่งบนหาด", 10),
+        ("T恤上有 2024 年", 6),
+        ("해변 을 달리는 개", 4),
+    ],
+)
+def test_perfect_captions_score_one_in_any_script(text, words):
+    own = scoring_words(text)
+    assert len(own) == words
+    assert bleu([own], [[own]])[3] == pytest.approx(1)
+    assert 0.5 < rouge_l(own[:-1], [own]) < 1

@@ -3,6 +3,8 @@
 import re
 import unicodedata
 
+from capsight.data.text.words import spaced
+
 _CLITIC = re.compile(r"(?<=\w)(n't|'s|'re|'ve|'ll|'d|'m)\b")
 _APART = re.compile(r"[;!?\"“”]|(?<!\d)[,:]|[,:](?!\d)|\.{2,}|--")
 _BRACKETS = {"(": "-lrb-", ")": "-rrb-", "[": "-lsb-", "]": "-rsb-"}
@@ -11,7 +13,7 @@ _KEPT = {"n't", "'s", "'re", "'ve", "'ll", "'d", "'m", "&", "#", "%", *_BRACKETS
 
 def scoring_words(caption: str) -> list[str]:
     """Lower case, clitics apart, and no punctuation but what the server keeps."""
-    text = _APART.sub(" ", caption.lower().replace("\u2019", "'"))
+    text = _APART.sub(" ", spaced(caption).lower().replace("\u2019", "'"))
     text = re.sub(r"[()\[\]]", lambda bracket: f" {_BRACKETS[bracket[0]]} ", text)
     text = _CLITIC.sub(r" \1", re.sub(r"\bcannot\b", "can not", text))
     words = (word.rstrip(".") for word in text.split())
