@@ -16,10 +16,18 @@ data:
   image_column: null            # null: by the usual names
   caption_column: null
   split_column: null
+  label_column: null
+  sheet: null                   # of a workbook, if several would do
   classes: null                 # SequenceFiles: drop labels above it
   validation_share: 0.1         # if the data gives no split
   max_skipped_share: 0.05       # fail if more images are unusable
+  skip_unreachable: false       # count images on hosts that stay down as unusable
   shrink_to: null               # store images with at most this shorter side
+  pixels:                       # for more than 8 bits, floats and extra bands
+    low: null                   # becomes black; null: from the data
+    high: null                  # becomes white; one number, or three
+    bands: null                 # for red, green and blue, from 1; null: the first
+    no_data: null               # a value that marks missing pixels
   labels: false                 # also read COCO's instances*.json
 
 # A model to fine-tune: see `capsight init --start-from`.

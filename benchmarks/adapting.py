@@ -80,7 +80,6 @@ def finetune(options: argparse.Namespace) -> Result:
     return {"curve": curve}
 
 
-
 PARTS: dict[str, Callable[[argparse.Namespace], Result]] = {
     "search": partial(from_nothing, "search", "ucm"),
     "second_trial": second_trial,

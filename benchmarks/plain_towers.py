@@ -3,7 +3,6 @@
 import math
 import random
 import statistics
-
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -102,7 +101,6 @@ def finetune(
         seconds += images_seen * statistics.median(own / count for own, count in times)
         point = {"epoch": min(steps, done + each) / each, "seconds": seconds}
         yield point | _recalls(model.eval(), processor, val)
-
 
 
 @torch.no_grad()

@@ -2,14 +2,18 @@
 
 from pathlib import Path
 
+from capsight.data.prepare.conclusions import labelled_lines
 from capsight.data.prepare.data_report import write_data_report
 from capsight.data.prepare.pipeline import PROBLEMS, prepare
 from capsight.data.prepare.splits import first_captions, with_background, with_splits
 from capsight.data.readers import open_source
+from capsight.data.shards import Shards
+from capsight.errors import printable
 from capsight.utils.files import write_json
 from capsight.utils.terminal import report
 from capsight.workspace import checks
 from capsight.workspace.dvc.dependencies import warning_of_unwatched
+from capsight.workspace.dvc.earlier_data import changes_in_reading
 from capsight.workspace.dvc.stage import Stage
 from capsight.workspace.pinned import choose_tokenizer
 
@@ -21,6 +25,8 @@ def run(stage: Stage) -> None:
     source = open_source(data.path, data, base=paths.root)
     source = with_background(with_splits(source, data.validation_share))
     checks.check_objective(config, source.kind)
+    facts = {"format": source.format, **source.notes, "unused": ", ".join(source.unused)}
+    report("\n".join(map(printable, labelled_lines(facts))))
     # A trial, which takes seconds: packing the images can take hours. Only a small dataset can
     # be too small for its vocabulary.
     captions, are_all = first_captions(source)
@@ -30,8 +36,8 @@ def run(stage: Stage) -> None:
     source = warning_of_unwatched(source, stage, report)
     counts: dict[str, float] = {}
 
-    def approve(drafts: Path) -> None:
-        counts.update(write_data_report(drafts, paths.data_report))
+    def approve(drafts: Path, warnings: list[str]) -> None:
+        counts.update(write_data_report(drafts, paths.data_report, warnings))
         stage.verify()
 
     workers, ray = config.runtime.workers, config.runtime.ray
@@ -47,6 +53,14 @@ def run(stage: Stage) -> None:
     )
     write_json(paths.prepare_metrics, counts)
     report(f"{counts['train_images']} training and {counts['val_images']} validation images")
+    if pixel_range := Shards(paths.prepared, "train").pixel_range:
+        report(f"Deep images: {pixel_range}")
+    if changes := changes_in_reading(paths):
+        report(
+            f"This differs from what was prepared before, so the later stages are stale: "
+            f"{'; '.join(changes)}. If neither the data nor its settings changed, an earlier "
+            "release misread it. Registered versions keep the data that they were trained on."
+        )
     if counts["problems"]:
         report(
             f"{counts['skipped_images']} images were left out, and "

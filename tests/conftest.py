@@ -11,6 +11,7 @@ for name in list(os.environ):
     if name.startswith(("MLFLOW_", "PREFECT_", "DVC_")):
         del os.environ[name]
 os.environ.update(NO_TELEMETRY)
+os.environ["no_proxy"] = f"{os.environ.get('no_proxy', '')},127.0.0.1,localhost".lstrip(",")
 # DVC runs stages with it, and without it with /bin/sh, as in a container.
 os.environ.pop("SHELL", None)
 _SCRATCH = tempfile.TemporaryDirectory()

@@ -4,7 +4,9 @@ import csv
 import io
 import json
 import tarfile
+import zipfile
 
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
@@ -121,12 +123,75 @@ def sidecars(folder):
     return folder
 
 
+def write_workbook(path, **sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return path
+
+
+def xlsx(folder):
+    write_images(folder / "Images")
+    rows = [(name, int(text) if text.isdecimal() else text) for name, text in ROWS]
+    rows = [("My pictures",), (), ("File", "Caption"), *rows]
+    return write_workbook(folder / "data.xlsx", about=[("Name", "May")], pictures=rows)
+
+
+def keyed_json(folder):
+    write_images(folder / "images")
+    return write_json(folder / "said.json", CAPTIONS)
+
+
+def label_studio(folder):
+    write_images(folder)
+    tasks = [
+        {
+            "data": {"photo": f"/data/upload/3/0a1b2c3d-{name}"},
+            "annotations": [
+                {"result": [{"type": "textarea", "from_name": "said", "value": {"text": texts}}]},
+                {
+                    "result": [
+                        {"type": "textarea", "from_name": "said", "value": {"text": ["No"]}}
+                    ],
+                    "was_cancelled": True,
+                },
+            ],
+        }
+        for name, texts in CAPTIONS.items()
+    ]
+    return write_json(folder / "project-3.json", tasks)
+
+
+def write_tree(folder, files):
+    """A name alone is an image. Text is written as it is, and anything else as JSON."""
+    for shade, entry in enumerate(files):
+        name, content = (entry, png(shade * 7)) if isinstance(entry, str) else entry
+        (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+        content = content if isinstance(content, str | bytes) else json.dumps(content)
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder
+
+
+def zipped(*names):
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for shade, name in enumerate(names):
+            archive.writestr(name, png(shade))
+    return content.getvalue()
+
+
 CAPTIONED = {
     "coco": coco,
     "karpathy": karpathy,
     "flickr": flickr,
     "csv": table,
     "jsonl": jsonl,
+    "xlsx": xlsx,
+    "keyed_json": keyed_json,
     "parquet": parquet,
     "webdataset": webdataset,
     "sidecars": sidecars,

@@ -10,9 +10,11 @@ from capsight.api.source_settings import absolute, as_parameter, fitting_vocabul
 from capsight.config.documents import flatten
 from capsight.config.loading import config_from_presets, file_overrides, preset_overrides, resolve
 from capsight.config.schema import Config, Pinned
-from capsight.config.sections.data import SourceConfig
-from capsight.config.sections.tasks import CaptionsTask, ProbeTask
+from capsight.config.sections.data import SourceConfig, is_url
+from capsight.config.sections.tasks import CaptionsTask, ProbeTask, TaskConfig
 from capsight.config.sections.towers import FULLY_TRAINED
+from capsight.data.prepare.conclusions import conclusions
+from capsight.data.prepare.splits import with_splits
 from capsight.data.readers import open_source
 from capsight.data.samples import Source
 from capsight.errors import CapsightError
@@ -43,6 +45,7 @@ def create(
         own = {key: value for key, value in given.items() if key.startswith("data.")}
         source, places = read_data(config_from_presets(presets, implied, own).data, root)
         report(f"Found {source.kind} in the format {source.format}.")
+        report("\n".join(conclusions(source)))
         given |= places
         presets = presets if is_chosen else PRESETS_FOR[source.kind]
     is_adapting = bool(set(ADAPTING_PRESETS) & set(presets))
@@ -55,20 +58,26 @@ def create(
                 given = {"model.objective": objective} | given
     if probe:
         check_apart(root, "--probe", absolute(probe))
-        open_source(str(absolute(probe)), SourceConfig(), labelled=True)
+
         # Published weights are set beside their own scores, and not beside random ones.
         task = ProbeTask(data=as_parameter(absolute(probe), root), untrained=not is_adapting)
         implied["evaluate.probe"] = task.model_dump()
+        if data and absolute(data) == absolute(probe):
+            implied |= _read_alike(given)
     is_for_any_data = not config_file and bool({"small", "fast", *ADAPTING_PRESETS} & set(presets))
     if source and source.kind == "captions" and is_for_any_data:
         wanted = config_from_presets(presets, implied, given)
         implied["vocabulary.pieces"] = fitting_vocabulary(source, wanted)
+        # Unusable images take their captions with them, and only `prepare` finds them all.
+        implied["vocabulary.pad"] = "vocabulary.pieces" not in given
     config = _with_pinned_tokenizer(config_from_presets(presets, implied, given), root, report)
     if source or "model.objective" in given:
         check_objective(config, source.kind if source else None)
     if data or probe:
         config = resolve(config, _other_probes(config, root, probe, data, given), source="--set")
 
+    if probe and "probe" in config.evaluate:
+        _check_probe(config.evaluate["probe"], root, report)
     is_sized = not is_adapting or "images.resolution" in given | implied
     config = with_pinned_weights(config, root, is_sized, report)
     is_committed = create_workspace(root, config)
@@ -80,6 +89,23 @@ def create(
     if not is_committed:
         report("It lies in a git repository of yours, where nothing was committed.")
     return root
+
+
+def _read_alike(given: Mapping[str, Any]) -> dict[str, Any]:
+    """One table gives the captions and the probe's labels."""
+    keys = (key for key in SourceConfig.model_fields if given.get(f"data.{key}"))
+    return {f"evaluate.probe.reading.{key}": given[f"data.{key}"] for key in keys}
+
+
+def _check_probe(task: TaskConfig, root: Path, report: Report) -> None:
+    reading = task.reading or SourceConfig()
+    if reading.images and not is_url(reading.images):
+        reading = reading.model_copy(update={"images": os.path.normpath(root / reading.images)})
+    source = with_splits(
+        open_source(os.path.normpath(root / task.data), reading, True), reading.validation_share
+    )
+    report(f"For the probe, found {len(source.classes):,} classes in the format {source.format}.")
+    report("\n".join(conclusions(source)))
 
 
 def _starting_from(model: str, root: Path, new_head: bool, source: Source | None) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Searches a folder by text or by image."""
 
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -28,13 +29,12 @@ def search(
         raise CapsightError(f"top cannot be {top}. Give 1 or more.")
     paths = image_paths([folder])
     model = Model(bundle, device, lambda warning: cache.report(f"warning: {warning}"))
-    (wanted,) = (
-        model.embed(open_image(query)) if isinstance(query, Path) else model.embed_text(query)
-    )
+    opened = partial(open_image, pixel_range=bundle.preprocessing.pixel_range)
+    (wanted,) = model.embed(opened(query)) if isinstance(query, Path) else model.embed_text(query)
     matches = nearest(
         bundle, paths, torch.from_numpy(wanted), top, choose_hardware(device).device, cache
     )
     if html:
-        pictured = ((open_image(name), name, score) for name, score in matches)
+        pictured = ((opened(name), name, score) for name, score in matches)
         write_page(html, "search", searches=[(query, pictured)])
     return matches

@@ -10,8 +10,9 @@ from capsight.config.documents import parse_assignments
 from capsight.errors import printable
 from capsight.utils.terminal import report
 
-_SAMPLES_PRINTED, _PROBLEMS_PRINTED = 5, 20
-_SOURCE_FLAGS = ("images", "format", "encoding", "image_column", "caption_column", "split_column")
+_SAMPLES_PRINTED, _PROBLEMS_PRINTED = 3, 20
+_SOURCE_FLAGS: tuple[str, ...] = ("images", "format", "encoding", "sheet")
+_SOURCE_FLAGS += tuple(f"{role}_column" for role in ("image", "caption", "label", "split"))
 
 
 def _overrides(arguments: Namespace) -> dict[str, Any]:
@@ -54,13 +55,25 @@ def run_inspect(arguments: Namespace) -> None:
 
 
 def _summary(found: dict[str, Any]) -> str:
+    from capsight.data.pixel_range import PixelRange
+    from capsight.data.prepare.conclusions import labelled_lines
+
     splits = ", ".join(f"{count:,} {split}" for split, count in found["splits"].items())
-    lines = [f"format    {found['format']}", f"images    {found['images']:,} ({splits})"]
-    lines += [f"{name:9} {found[name]:,}" for name in ("captions", "classes") if found[name]]
-    lines += [f"skipped   {found['skipped']:,}", ""]
+    facts = {
+        **{name: found[name] for name in ("format", "why", "columns")},
+        "images": f"{found['images']:,} ({splits})",
+        "splits": found["splitting"],
+        **{name: f"{found[name]:,}" for name in ("captions", "classes") if found[name]},
+        "pixels": found["pixel_range"] and str(PixelRange(**found["pixel_range"])),
+        "skipped": f"{found['skipped']:,}",
+        "unused": ", ".join(found["unused"]),
+    }
+    lines = [*labelled_lines(facts), ""]
     for sample in found["samples"][:_SAMPLES_PRINTED]:
         text = next(iter(sample["captions"]), ", ".join(sample["labels"]))
         lines.append(f"{sample['image']}  {sample['width']} x {sample['height']}  {text[:100]}")
+    if found["warnings"]:
+        lines += ["", *(f"warning: {warning}" for warning in found["warnings"])]
     if found["problems"]:
         lines += ["", "Problems:", *(f"  {line}" for line in found["problems"][:_PROBLEMS_PRINTED])]
     if found["problem_count"] > _PROBLEMS_PRINTED:

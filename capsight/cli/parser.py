@@ -15,12 +15,12 @@ STAGES = (
     "evaluate",
     "register",
 )
-_DATASET = "a file, a folder, a pattern such as 'part-{000..099}.tar', or a URL"
+_DATASET = "a file, a folder, a zip, a pattern such as 'part-{000..099}.tar', or a URL"
 _FORMATS = (
-    "coco, karpathy, flickr, csv, jsonl, parquet, webdataset, sidecars, class_folders, "
-    "coco_instances, lvis, voc, inaturalist, cifar10, sequence_files, or a plug-in's"
+    "coco, karpathy, flickr, csv, xlsx, jsonl, keyed_json, label_studio, parquet, webdataset, "
+    "sidecars, class_folders, coco_instances, lvis, voc, yolo, inaturalist, tiny_imagenet, "
+    "cifar10, sequence_files, or a plug-in's"
 )
-
 
 Commands = Any
 """argparse has no public name for what `add_subparsers` gives."""
@@ -236,7 +236,8 @@ def _add_source(to: ArgumentParser) -> None:
     to.add_argument("--images", metavar="DIR", help="the images' folder, if it lies elsewhere")
     to.add_argument("--format", metavar="NAME", help=f"if not recognised: {_FORMATS}")
     to.add_argument("--encoding", metavar="NAME", help="such as cp1251; default: detected")
-    for role in ("image", "caption", "split"):
+    to.add_argument("--sheet", metavar="NAME", help="of a workbook, if several would do")
+    for role in ("image", "caption", "label", "split"):
         to.add_argument(f"--{role}-column", metavar="NAME", help="if it has no usual name")
 
 

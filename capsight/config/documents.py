@@ -14,6 +14,11 @@ from capsight.errors import CapsightError
 from capsight.utils.files import read_text
 from capsight.utils.limits import MAX_NESTING, MAX_YAML_VALUES, TOO_DEEP
 
+_TEXT_KEY = re.compile(
+    r"(data|.+\.reading)\.(path|files|images|sheet|\w+_column)|(evaluate|.+\.tasks)\.[\w-]+\.data"
+)
+_YAML_TEXT = re.compile(r"""null|Null|NULL|~||".*"|'.*'""", re.DOTALL)
+
 
 def parse_yaml(text: str, source: str | Path, *, keep_comments: bool = False) -> Any:
     # The parser would take minutes to get as far as its own limit.
@@ -66,13 +71,18 @@ def dump_yaml(document: Any) -> str:
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
-    """Turn `KEY=VALUE` arguments into overrides. Values are YAML."""
+    """Turn `KEY=VALUE` arguments into overrides. Values are YAML, but for paths and names."""
     overrides = {}
     for assignment in assignments:
         key, equals, value = assignment.partition("=")
         if not equals or not key.strip():
             raise CapsightError(f"--set {assignment}: expected KEY=VALUE, as in train.steps=500.")
-        overrides[key.strip()] = parse_yaml(value, f"--set {assignment}")
+        key, text = key.strip(), value.strip()
+        # YAML has other uses for a pattern's stars and braces, and for # in a name.
+        is_text = text.startswith("*") or (
+            _TEXT_KEY.fullmatch(key) and not _YAML_TEXT.fullmatch(text)
+        )
+        overrides[key] = text if is_text else parse_yaml(value, f"--set {assignment}")
     return overrides
 
 

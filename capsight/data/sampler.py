@@ -63,7 +63,11 @@ class ExampleStream:
         random = self._random(_EXAMPLE, epoch, row)
         config = self.config.at(resolution) if resolution else self.config
         with self.images.naming_damage(row):
-            view = augment(self.images.value(row, "image"), config, random) if with_view else None
+            encoded, pixel_range = (
+                self.images.value(row, "image") if with_view else b"",
+                self.images.pixel_range,
+            )
+            view = augment(encoded, config, random, pixel_range) if with_view else None
         is_mirrored, captions, drawn = view and view.mirrored, [], []
         if self._tokens:
             captions = (is_mirrored and self._tokens.value(row, "mirrored")) or self._tokens.value(

@@ -6,9 +6,10 @@ from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 from capsight.data.digests import content_digest
 from capsight.data.io.locations import Location
-from capsight.errors import printable
+from capsight.errors import TransientError, printable
 
 Split = Literal["train", "val", "test"]
+Kind = Literal["captions", "classes", "objects"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
 
 
@@ -31,6 +32,17 @@ class Objects(TypedDict):
     """LVIS: the classes known not to be in the image."""
     incomplete: NotRequired[list[int]]
     """LVIS: the classes of which not every instance is marked."""
+    is_relative: NotRequired[bool]
+    """Boxes and polygons are shares of the image's sides, until its size is known."""
+
+
+class Label(NamedTuple):
+    """By name, as a reader finds it before it knows all the classes."""
+
+    name: str
+    box: list[float] | None = None
+    is_relative: bool = False
+    polygon: list[float] | None = None
 
 
 class Sample(NamedTuple):
@@ -55,6 +67,13 @@ class Problem(NamedTuple):
     cause: str
     loses_image: bool = True
 
+    @classmethod
+    def of(cls, origin: str, error: Exception) -> "Problem":
+        """A fault that may pass is raised instead: it says nothing about the sample."""
+        if isinstance(error, TransientError):
+            raise error
+        return cls(origin, str(error).removeprefix(origin).lstrip(":, "))
+
     def __str__(self) -> str:
         return printable(f"{self.origin}: {self.cause}")
 
@@ -70,12 +89,18 @@ class Source:
     splits: frozenset[Split]
     files: list[Location]
     """All that is read, but for images that lie apart."""
-    kind: Literal["captions", "classes", "objects"] = "captions"
+    kind: Kind = "captions"
     classes: list[str] = field(default_factory=list)
     """Where labels are bare numbers, this grows during the first pass."""
     categories: list[dict[str, Any]] = field(default_factory=list)
     """Each class's `id`, and its `frequency` in LVIS."""
     holds_images: bool = False
+    is_captioned_too: bool = False
+    """Labelled images whose captions a model may have been trained on."""
+    notes: dict[str, str] = field(default_factory=dict)
+    """How it was read, for its user: `why` this format, and its `columns` and `splits`."""
+    unused: list[str] = field(default_factory=list)
+    """Files that look like annotations, and are not read."""
 
 
 def stable_fraction(text: str) -> float:

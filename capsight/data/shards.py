@@ -1,5 +1,6 @@
 """Arrow IPC shards with a manifest, read through memory maps."""
 
+import copy
 import hashlib
 import json
 from bisect import bisect_right
@@ -16,13 +17,18 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from capsight.config.tokens import END, START
+from capsight.config.validation import validate_as
+from capsight.data.deep_images import UnusableError
 from capsight.data.digests import image_key
 from capsight.data.images import UnreadableImageError, open_image
+from capsight.data.pixel_range import PixelRange
 from capsight.data.samples import Objects
 from capsight.errors import CapsightError, ResourceError, suggestion
 from capsight.utils.files import read_versioned
 
 FORMAT_VERSION = 1
+WITH_PIXEL_RANGE = 2
+"""The version of data with deep images, which an earlier release would misread."""
 MANIFEST = "manifest.json"
 # Linux allows a process 65,530 maps in all.
 MOST_MAPPED = 16_000
@@ -43,7 +49,7 @@ def is_prepared(folder: Path) -> bool:
 def read_manifest(folder: Path) -> dict[str, Any]:
     if not (folder / MANIFEST).is_file():
         raise CapsightError(f"{folder} holds no prepared data. Run `dvc repro` or `dvc pull`.")
-    return read_versioned(folder / MANIFEST, FORMAT_VERSION, "splits")
+    return read_versioned(folder / MANIFEST, WITH_PIXEL_RANGE, "splits")
 
 
 class Shards:
@@ -65,6 +71,8 @@ class Shards:
         self.kind: str = manifest.get("kind", "captions")
         self.classes: list[str] = manifest.get("classes", [])
         self.categories: list[dict[str, Any]] = manifest.get("categories", [])
+        stored = manifest.get("pixel_range")
+        self.pixel_range = validate_as(PixelRange, stored, folder / MANIFEST) if stored else None
         self._folder, self._files = folder, [entry["file"] for entry in entries]
         self._starts = [0, *accumulate(entry["rows"] for entry in entries)]
         self._open: dict[int, pa.RecordBatch] = {}
@@ -85,13 +93,26 @@ class Shards:
 
     def content_digest(self) -> str:
         """Wherever the files lie. Of an image, the stored digest and the size are enough."""
-        digest = hashlib.sha256(ascii(self.classes).encode())
+        digest = hashlib.sha256(self.meanings())
         for shard in map(self._shard, range(len(self._files))):
             for name, column in zip(shard.schema.names, shard.columns, strict=True):
                 buffers = column.buffers()
                 for buffer in buffers[:-1] if name == "image" and self.has("digest") else buffers:
                     digest.update(buffer or b"")
         return digest.hexdigest()
+
+    def meanings(self) -> bytes:
+        """For a digest: what its labels and its pixels' values stand for."""
+        pixels = self.pixel_range.model_dump_json() if self.pixel_range else ""
+        return (ascii(self.classes) + pixels).encode()
+
+    def seen_with(self, pixel_range: PixelRange | None) -> "Shards":
+        """A model's own range, if it has one, holds for any data that it is shown."""
+        if pixel_range in (None, self.pixel_range):
+            return self
+        other = copy.copy(self)
+        other.pixel_range, other._open = pixel_range, self._open
+        return other
 
     def has(self, column: str) -> bool:
         """The earliest shards hold `key`, `image`, `captions` and `labels` only."""
@@ -107,7 +128,7 @@ class Shards:
 
     def image(self, row: int) -> Image.Image:
         with self.naming_damage(row):
-            return open_image(self.value(row, "image"))
+            return open_image(self.value(row, "image"), None, self.pixel_range)
 
     def image_key(self, row: int) -> int:
         """As `image_key` of its file, if it was not shrunk. The image is seldom read for it."""
@@ -121,6 +142,9 @@ class Shards:
         try:
             yield
         except UnreadableImageError as error:
+            if isinstance(error.__cause__, UnusableError):
+                name = f"{self._folder}, {self.value(row, 'key')}"
+                raise UnreadableImageError(name, error.cause) from error
             raise self._damaged(bisect_right(self._starts, row) - 1) from error
 
     def check_tokens(self, vocabulary_size: int) -> None:

@@ -17,13 +17,15 @@ from capsight.config.sections.data import SourceConfig, is_url
 from capsight.config.sections.runtime import RuntimeConfig
 from capsight.config.sections.tasks import IMAGES_PER_STEP, TaskConfig
 from capsight.data.fingerprints import data_fingerprint
+from capsight.data.io.locations import Location
+from capsight.data.io.tars import is_tar
 from capsight.data.prepare.pipeline import PROBLEMS, prepare
 from capsight.data.prepare.source_paths import hashable
 from capsight.data.prepare.splits import with_background, with_splits
 from capsight.data.readers import open_source
 from capsight.data.shards import MANIFEST, Shards, is_prepared
 from capsight.data.transforms.preprocessing import Preprocessing
-from capsight.errors import CapsightError
+from capsight.errors import CapsightError, printable
 from capsight.inference.feature_cache import FeatureCache
 from capsight.models.hardware import Hardware
 from capsight.training.distributed.world import World, current_world
@@ -137,6 +139,8 @@ def _prepared(task: TaskConfig, labelled: bool, context: EvalContext) -> Path:
         if not (folder / MANIFEST).exists():
             context.report(f"Preparing {task.data}")
             source = open_source(path, config, labelled)
+            if source.unused:
+                context.report(printable(f"{task.data}: not used: {', '.join(source.unused)}"))
             source = with_background(with_splits(source, config.validation_share, keep_test))
             drafts, workers = home / "drafts", context.runtime.workers
             prepare(source, folder, config, context.report, drafts=drafts, workers=workers)
@@ -148,7 +152,7 @@ def _prepared(task: TaskConfig, labelled: bool, context: EvalContext) -> Path:
 
 
 def _version(path: str, config: SourceConfig, labelled: bool) -> str:
-    if Path(path).suffix == ".json":
+    if (file := Location.of(path)).is_file() and not is_tar(file):
         # Annotations name images that lie elsewhere.
         path, config = hashable(path, config, open_source(path, config, labelled))
     return data_fingerprint(path, config)[:16]

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
-from PIL import Image, ImageColor, ImageDraw, ImageFont, ImageOps
+from PIL import Image, ImageColor, ImageDraw, ImageFont
 
 from capsight.data.masks import decoded
 from capsight.evaluation.metrics.boxes import Detection
 from capsight.reporting.contact_sheet import contact_sheet
+from capsight.reporting.pages import fitted
 
 _SIDE, _LEAST_SCORE, _MOST_DRAWN, _MASK_OPACITY = 448, 0.5, 20, 110
 
@@ -23,7 +24,7 @@ def draw_detections(
 
 
 def _drawn(image: Image.Image, detections: list[Detection], classes: Sequence[str]) -> Image.Image:
-    picture = ImageOps.contain(image, (_SIDE, _SIDE)).copy()
+    picture = fitted(image, _SIDE)
     pen, font, scale = (
         ImageDraw.Draw(picture),
         ImageFont.load_default(12),

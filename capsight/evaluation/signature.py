@@ -3,7 +3,8 @@
 import hashlib
 
 from capsight.config.fingerprint import fingerprint
-from capsight.config.sections.tasks import TaskConfig
+from capsight.config.sections.tasks import CaptionsTask, TaskConfig
+from capsight.data.text.words import spaced
 from capsight.evaluation.context import EvalContext, TaskData
 
 SIGNATURE_FILE = "signature.txt"
@@ -16,9 +17,13 @@ def signature(task: TaskConfig, context: EvalContext) -> str:
     digest = hashlib.sha256(fingerprint(task, *_NOT_OF_THE_SCORE).encode())
     for part in (data.scored, *([data.fitted()] if task.is_fitted else [])):
         shards = part.shards
-        digest.update(ascii(shards.classes).encode())
+        digest.update(shards.meanings())
         columns = ["digest", "width", "objects"] if shards.has("digest") else ["image"]
         for column in ("captions", "labels", *columns):
             for values in shards.column_by_shard(column):
                 digest.update("".join(f"{value!a}\n" for value in values).encode())
+    if isinstance(task, CaptionsTask) and any(
+        spaced(own) != own for own in data.scored.shards.captions()
+    ):
+        digest.update(b"by character")  # Earlier releases scored such captions by whole phrases.
     return digest.hexdigest()[:32]

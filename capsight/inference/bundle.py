@@ -10,6 +10,7 @@ from torch import Tensor
 
 from capsight.config.schema import Config, StartConfig
 from capsight.config.sections.images import ImagesConfig
+from capsight.data.pixel_range import PixelRange
 from capsight.data.text.tokenizer import Tokenizer, load_tokenizer
 from capsight.data.transforms.preprocessing import PerPixel, Preprocessing
 from capsight.errors import CapsightError
@@ -87,6 +88,10 @@ class Bundle:
         self, statistics: PixelStatistics, bgr: bool = False, per_pixel: PerPixel | None = None
     ) -> "Bundle":
         changes = statistics._asdict() | {"bgr": bgr, "per_pixel": per_pixel}
+        return replace(self, preprocessing=self.preprocessing.model_copy(update=changes))
+
+    def with_pixel_range(self, pixel_range: PixelRange | None) -> "Bundle":
+        changes = {"pixel_range": pixel_range or self.preprocessing.pixel_range}
         return replace(self, preprocessing=self.preprocessing.model_copy(update=changes))
 
     def viewing(self, view: View | None) -> "Bundle":

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import reduce
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,8 @@ from capsight.models.architecture import Architecture
 from capsight.plugins import BACKBONES, OBJECTIVES, Registry
 from capsight.utils.files import read_versioned, write_json
 
-FORMAT_VERSION = 4
-"""Version 3 is for a bundle that needs plug-ins, and 4 for one that uses the keys below."""
+FORMAT_VERSION = 5
+"""Version 3 is for a bundle that needs plug-ins, and later ones for those that use their keys."""
 _HEADER = "bundle.json"
 _SINCE_4 = {
     (): ("start_from", "is_partial"),
@@ -33,6 +34,9 @@ _SINCE_4 = {
     ),
     ("preprocessing",): ("interpolation", "squash", "floor_crop"),
 }
+
+
+_SINCE_5 = {("preprocessing",): ("pixel_range",)}
 
 
 class Header(Section):
@@ -57,13 +61,13 @@ def write_header(header: Header, folder: Path) -> None:
     version = 3 if plugins else 2
     if OBJECTIVES.load(header.architecture.model.objective).embeds_text:
         version = 4
-    for path, keys in _SINCE_4.items():
+    for since, (path, keys) in (*product([4], _SINCE_4.items()), *product([5], _SINCE_5.items())):
         section: Any = reduce(getattr, path, header)
         for key in keys:
             if getattr(section, key) == type(section).model_fields[key].default:
                 del reduce(dict.__getitem__, path, document)[key]
             else:
-                version = 4
+                version = since
     write_json(folder / _HEADER, document | {"format_version": version})
 
 

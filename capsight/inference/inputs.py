@@ -9,28 +9,30 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
+from capsight.data.deep_images import DeepImage, UnusableError
 from capsight.data.images import ImageInput, image_paths, open_image
+from capsight.data.pixel_range import PixelRange
 from capsight.errors import CapsightError
 
 OneOrMore = ImageInput | NDArray[Any] | Tensor
 Images = OneOrMore | Iterable[OneOrMore]
 _CHANNELS = (1, 3, 4)
+_FAR_ABOVE_ONE = 16
 
 
-def each_image(given: Images) -> Iterator[Image.Image]:
+def each_image(given: Images, pixel_range: PixelRange | None = None) -> Iterator[Image.Image]:
     if isinstance(given, str | os.PathLike):
-        yield from map(open_image, image_paths([given]))
+        yield from (open_image(path, None, pixel_range) for path in image_paths([given]))
     elif isinstance(given, bytes | Image.Image):
-        yield open_image(given)
+        yield open_image(given, None, pixel_range)
     elif isinstance(given, Tensor):
         pixels = given.detach().cpu()
-        yield from _from_array(
-            (pixels.float() if pixels.is_floating_point() else pixels).numpy(), -3
-        )
+        values = (pixels.float() if pixels.is_floating_point() else pixels).numpy()
+        yield from _from_array(values, -3, pixel_range)
     elif isinstance(given, np.ndarray) and given.dtype.kind in "buif":
-        yield from _from_array(given, -1)
+        yield from _from_array(given, -1, pixel_range)
     elif isinstance(given, Iterable):
-        yield from (image for item in given for image in each_image(item))
+        yield from (image for item in given for image in each_image(item, pixel_range))
     else:
         raise CapsightError(
             f"A {type(given).__name__} is no image. Give paths, folders, encoded bytes, "
@@ -38,11 +40,15 @@ def each_image(given: Images) -> Iterator[Image.Image]:
         )
 
 
-def _from_array(pixels: NDArray[Any], usual_axis: int) -> Iterator[Image.Image]:
+def _from_array(
+    pixels: NDArray[Any], usual_axis: int, pixel_range: PixelRange | None
+) -> Iterator[Image.Image]:
     """Where both ends could be the channels, NumPy's are last and torch's first."""
     pixels = pixels[..., None] if pixels.ndim == 2 else pixels
     axes = (usual_axis, -4 - usual_axis) if pixels.ndim in (3, 4) else ()
     axis = next((own for own in axes if pixels.shape[own] in _CHANNELS), None)
+    if pixel_range and axes and axis is None:
+        axis = min(axes, key=pixels.shape.__getitem__)  # Any number of bands.
     if axis is None or 0 in pixels.shape[-3:]:
         raise CapsightError(
             f"An array of shape {pixels.shape} is no image. Give (height, width, channels) or "
@@ -51,6 +57,12 @@ def _from_array(pixels: NDArray[Any], usual_axis: int) -> Iterator[Image.Image]:
     pixels = np.moveaxis(pixels, axis, -1)
     most = 1 if pixels.dtype.kind in "bf" else 65535 if pixels.dtype == np.uint16 else 255
     for one in pixels if pixels.ndim == 4 else [pixels]:
+        if pixel_range and _holds_readings(one, pixel_range):
+            try:
+                yield pixel_range.to_rgb(DeepImage(one))
+            except UnusableError as error:
+                raise CapsightError(f"An array of shape {one.shape}: {error}. Give all.") from error
+            continue
         if not (one.min() >= -1e-4 and one.max() <= most + 1e-4):
             raise CapsightError(
                 f"These {one.dtype} pixels run from {one.min()} to {one.max()}, not within 0 to "
@@ -60,3 +72,13 @@ def _from_array(pixels: NDArray[Any], usual_axis: int) -> Iterator[Image.Image]:
             one if one.dtype == np.uint8 else np.rint(one * np.float32(255 / most)).astype(np.uint8)
         )
         yield open_image(Image.fromarray(scaled[..., 0] if one.shape[2] == 1 else scaled))
+
+
+def _holds_readings(one: NDArray[Any], pixel_range: PixelRange) -> bool:
+    """As the model's deep training images did. Otherwise it is a picture, from black to white."""
+    if one.dtype.kind == "b" or one.dtype == np.uint8:
+        return one.shape[2] not in _CHANNELS or (one.shape[2] == 4 and bool(pixel_range.bands))
+    is_within_unit = one.dtype.kind == "f" and bool(((one >= 0) & (one <= 1)).all())
+    return not (
+        is_within_unit and one.shape[2] in _CHANNELS and min(pixel_range.high) > _FAR_ABOVE_ONE
+    )

@@ -140,7 +140,7 @@ def encode_images(
     if batch_size < 1:
         raise CapsightError(f"batch_size cannot be {batch_size}. Give 1 or more.")
     preprocessing = bundle.preprocessing
-    remaining = each_image(images)
+    remaining = each_image(images, preprocessing.pixel_range)
     while crops := [preprocessing.resize(image) for image in islice(remaining, batch_size)]:
         normalized = preprocessing.normalize(stack_pixels(crops), device)
         yield Batch(normalized, bundle.network.features(normalized), crops)

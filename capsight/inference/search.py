@@ -47,7 +47,7 @@ def nearest(
             crops = {}
             for place in places[start : start + _BATCH_SIZE]:
                 with suppress(UnreadableImageError):
-                    crops[place] = view.resize(open_image(files[place]))
+                    crops[place] = view.resize(open_image(files[place], None, view.pixel_range))
             if crops:
                 yield list(crops), view.normalize(stack_pixels(list(crops.values())), device)
 

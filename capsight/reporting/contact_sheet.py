@@ -4,7 +4,9 @@ import math
 import textwrap
 from collections.abc import Sequence
 
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+from PIL import Image, ImageDraw, ImageFont
+
+from capsight.reporting.pages import fitted
 
 _MARGIN, _LINE_HEIGHT, _FONT_SIZE, _CHARACTER_WIDTH = 14, 17, 13, 6.4
 
@@ -21,7 +23,8 @@ def contact_sheet(
     pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(_FONT_SIZE)
     for index, ((image, _), lines) in enumerate(zip(tiles, texts, strict=True)):
         left, top = _MARGIN + index % columns * width, _MARGIN + index // columns * height
-        sheet.paste(ImageOps.pad(image, (side, side), color="white"), (left, top))
+        tile = fitted(image, side)
+        sheet.paste(tile, (left + (side - tile.width) // 2, top + (side - tile.height) // 2))
         for number, line in enumerate(lines):
             pen.text((left, top + side + 4 + number * _LINE_HEIGHT), line, "black", font)
     return sheet

@@ -6,15 +6,21 @@ from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
-from PIL import Image, ImageOps
+from PIL import Image
 
 from capsight.utils.files import write_atomically
+
+
+def fitted(image: Image.Image, side: int) -> Image.Image:
+    """As large as fits the square. Pillow's `contain` fails on a strip that would have no width."""
+    width, height = (max(1, round(own * side / max(image.size))) for own in image.size)
+    return image.resize((width, height), Image.Resampling.BICUBIC)
 
 
 def thumbnail(image: Image.Image) -> str:
     """A small JPEG, in base 64."""
     encoded = io.BytesIO()
-    ImageOps.contain(image, (160, 160)).save(encoded, "JPEG", quality=90)
+    fitted(image, 160).save(encoded, "JPEG", quality=90)
     return base64.b64encode(encoded.getvalue()).decode()
 
 

@@ -26,6 +26,7 @@ def model_card(
         **({"backbone training": _adaptation(model.backbone, tags)} if bundle.is_adapted else {}),
         "parameters": f"{sum(parameter.numel() for parameter in bundle.network.parameters()):,}",
         "input": f"{pixels.size} pixels: {', '.join(pixels.transforms)}",
+        **({"deep images": str(pixels.pixel_range)} if pixels.pixel_range else {}),
         "data": settings.get("data.path", ""),
         "training": f"step {step} of {settings['train.steps']}, at a batch of {batch_size}",
         "hardware": tags.get("hardware", ""),

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from importlib import import_module
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from PIL import Image
 
 from capsight.config.sections.tasks import DEFAULT_TEMPLATE, DecodingConfig
 from capsight.data.images import open_image
+from capsight.data.pixel_range import PixelRange
 from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle
 from capsight.inference.bundle_header import read_header
@@ -42,6 +44,7 @@ _OUTPUT = ParamSpec("output", DataType.string, "all")
 _BATCH_SIZE = 32
 _LIBRARIES = (
     "chardet",
+    "imagecodecs",
     "mlflow",
     "numpy",
     "pillow",
@@ -49,6 +52,7 @@ _LIBRARIES = (
     "ruamel.yaml",
     "safetensors",
     "sentencepiece",
+    "tifffile",
     "torch",
     "torchvision",
 )
@@ -99,7 +103,9 @@ class _Predictor:
         wants_captions = writes_captions and output != "embedding"
         columns = ["caption", "log_prob"] * wants_captions + ["embedding"] * (output != "caption")
         rows: list[dict[str, Any]] = []
-        for batch in encode_images(bundle, _decoded(images), _BATCH_SIZE, self._device):
+        for batch in encode_images(
+            bundle, _decoded(images, bundle.preprocessing.pixel_range), _BATCH_SIZE, self._device
+        ):
             embeddings = image_embeddings(bundle, batch.features.pooled).cpu().numpy()
             own: list[dict[str, Any]] = [{"embedding": values} for values in embeddings.copy()]
             if wants_captions:
@@ -113,7 +119,7 @@ class _Predictor:
         return pd.DataFrame(rows, columns=columns)
 
 
-def _decoded(images: Iterable[Any]) -> Iterator[Image.Image]:
+def _decoded(images: Iterable[Any], pixel_range: PixelRange | None) -> Iterator[Image.Image]:
     """From bytes only: a request must never name a file on the server."""
     for number, content in enumerate(images):
         if not isinstance(content, bytes | bytearray):
@@ -122,7 +128,7 @@ def _decoded(images: Iterable[Any]) -> Iterator[Image.Image]:
         with suppress(ValueError):
             content = base64.b64decode(content.replace(b"\n", b""), validate=True)
         try:
-            yield open_image(bytes(content), f"image {number}")
+            yield open_image(bytes(content), f"image {number}", pixel_range)
         except CapsightError as error:
             raise _refusal(str(error)) from error
 
@@ -146,6 +152,7 @@ def log_bundle(bundle: Path, digest: str, run_id: str, model_id: str) -> ModelIn
     model = header.architecture.model
     own = [backbone_class(model.backbone.name).library, *header.plugins.values()]
     own += ["transformers"] * has_published_text(model)
+    own += ["pillow-heif"] * bool(find_spec("pillow_heif"))
     libraries = dict.fromkeys([*_LIBRARIES, *filter(None, own)])
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
         # Given an example, MLflow would load and run the whole model again while registering it.

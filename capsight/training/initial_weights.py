@@ -123,7 +123,9 @@ def continue_from(start: Bundle, bundle: Bundle, config: StartConfig) -> Bundle:
             "or unset start_from.optimizer."
         )
     state, pixels = start.optimizer_state if config.optimizer else None, start.preprocessing
-    bundle = replace(bundle, optimizer_state=state, start_from=config)
+    bundle = replace(bundle, optimizer_state=state, start_from=config).with_pixel_range(
+        pixels.pixel_range
+    )
     is_published = start.network.architecture.pooling == "own"
     if is_published and pixels.resize_to and pixels.transforms == bundle.preprocessing.transforms:
         bundle = bundle.viewing(_view_of(pixels))

@@ -1,11 +1,17 @@
 """What capsight refuses to read, so that one odd file cannot exhaust a machine."""
 
 MAX_PIXELS = 100_000_000
+MAX_SIDE = 1_000_000
+"""Each row of an image costs memory of its own, however short it is."""
+MAX_DECODED_BYTES = 2**30
+"""Of an image with many bands or pages."""
 MAX_CAPTION_CHARACTERS = 10_000
 MAX_RECORD_BYTES = 256 * 2**20
 """One image, archive member or compressed block."""
 MAX_LINE_CHARACTERS = 16 * 2**20
 MAX_NESTING = 64
+MAX_CELLS = 20_000_000
+"""Of a sheet, up to its last row and column."""
 MAX_CLASSES = 1_000_000
 MAX_FILES_IN_A_PATTERN = 1_000_000
 MAX_YAML_VALUES = 100_000

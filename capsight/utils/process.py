@@ -48,6 +48,9 @@ def claim_process() -> None:
     os.environ.update(_LIBRARY_DEFAULTS | os.environ)
     # Pillow warns a little below the limit that is enforced here.
     warnings.filterwarnings("ignore", "Image size .* could be decompression bomb")
+    # Odd metadata is passed over, and a damaged image is reported by its name.
+    warnings.filterwarnings("ignore", module=r"PIL\.TiffImagePlugin")
+    logging.getLogger("tifffile").setLevel(logging.CRITICAL)
 
 
 def is_our_process() -> bool:

@@ -36,6 +36,7 @@ def starting_weights(
     tokenizer = load_tokenizer(paths.vocabulary) if images.kind == "captions" else None
     earlier = open_start(paths, config.start_from) if config.start_from else None
     bundle = starting_bundle(config, tokenizer, images.classes, earlier, paths.root)
+    bundle = bundle.with_pixel_range(images.pixel_range)
     if config.images.statistics == "per_pixel" and not bundle.is_adapted:
         return with_per_pixel_statistics(bundle, images)
     return bundle

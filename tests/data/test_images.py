@@ -1,17 +1,20 @@
 import io
+import struct
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, PngImagePlugin
 from torchvision import transforms
 
 from capsight.config.sections.images import ImagesConfig
+from capsight.data import images
 from capsight.data.images import open_image, open_reduced
 from capsight.data.transforms.augmentation import augment, random_crop_box
-from capsight.data.transforms.preprocessing import Preprocessing, stack_pixels
+from capsight.data.transforms.preprocessing import Preprocessing, fixed_transform, stack_pixels
 from capsight.errors import CapsightError
 from capsight.models.backbones.base import IMAGENET
+from capsight.reporting.pages import fitted
 
 
 def encoded(image, kind="PNG", **options):
@@ -94,3 +97,54 @@ def test_the_size_that_prepare_records_is_the_upright_one(kind):
         content = encoded(noise(16, 48), kind, exif=exif)
         upright = (48, 16) if orientation < 5 else (16, 48)
         assert open_reduced(content, 1)[1] == open_image(content).size == upright
+
+
+def test_odd_metadata_does_not_damage_a_picture():
+    texts = PngImagePlugin.PngInfo()
+    texts.add_text("workflow", "x" * 3_000_000, zip=True)
+    sound = encoded(noise(4, 8), pnginfo=texts)
+    for content in (
+        sound,
+        encoded(noise(4, 8), exif=b"Exif\0\0junk"),
+        sound.replace(b"workflow", b"WORKFLOW"),
+    ):
+        assert open_image(content).tobytes() == noise(4, 8).tobytes()
+    # Orientation 6, and a resolution that is text.
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + struct.pack("<HHII", 274, 3, 1, 6)
+    exif += struct.pack("<HHI4sI", 282, 2, 3, b"72", 0)
+    upright = open_image(encoded(noise(4, 8), "JPEG", exif=exif))
+    assert upright.size == open_image(upright).size == (4, 8)
+
+
+def test_heic_is_read_upright_or_its_extra_is_named(monkeypatch):
+    assert images._reads_heic()
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    content = encoded(Image.new("RGB", (96, 64), "red"), "HEIF", exif=exif.tobytes())
+    image, size = open_reduced(content, 1)
+    assert image.size == size == (64, 96)
+    assert image.getpixel((9, 9)) == pytest.approx((255, 0, 0), abs=6)
+    monkeypatch.setattr(images, "_reads_heic", lambda: False)
+    with pytest.raises(CapsightError, match=r"capsight\[heic\]"):
+        open_image(content)
+
+
+@pytest.mark.parametrize("shape", [(3, 400), (401, 5), (50, 3333), (1, 97)])
+def test_a_long_strip_is_cropped_as_if_it_had_been_enlarged_whole(shape, monkeypatch):
+    monkeypatch.setattr("capsight.data.transforms.preprocessing._MOST_PIXELS_RESIZED", 0)
+    view = Preprocessing(
+        size=32, resize_to=37, transforms=ImagesConfig().eval_transforms, **IMAGENET._asdict()
+    )
+    whole = transforms.Compose([transforms.Resize(37), transforms.CenterCrop(32)])(noise(*shape))
+    assert np.abs(np.asarray(view.resize(noise(*shape))).astype(int) - np.asarray(whole)).max() <= 1
+
+
+@pytest.mark.parametrize("size", [(1, 500_000), (500_000, 1)])
+def test_no_step_enlarges_a_long_strip_whole(size):
+    strip = Image.new("RGB", size)
+    assert max(fixed_transform("smallest_resize", strip, 224, None).size) < 33 * 224
+    assert max(fitted(strip, 160).size) == 160
+    assert augment(encoded(strip), ImagesConfig(), np.random.default_rng(0)).image.size == (
+        224,
+        224,
+    )

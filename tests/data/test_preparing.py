@@ -79,7 +79,8 @@ def test_an_interrupted_run_goes_on_and_redoes_only_what_changed(table, tmp_path
     (tmp_path / "out.drafts" / "train-00001.arrow").write_bytes(b"")
     said = []
     prepare(source, tmp_path / "out", config, said.append, workers=1)
-    assert said == ["2 images were packed by an earlier run"]
+    assert said[0] == "2 images were packed by an earlier run"
+    assert said[1].startswith("warning: 8 of 8 images come out flat")
     prepare_from(table, tmp_path / "unbroken", 1)
     assert folder_digest(tmp_path / "out") == folder_digest(tmp_path / "unbroken")
     assert not (tmp_path / "out.drafts").exists()

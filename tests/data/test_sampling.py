@@ -27,7 +27,7 @@ def test_an_example_depends_on_seed_and_position_alone(corpus):
 def test_no_two_visits_share_an_augmentation_seed(corpus, monkeypatch):
     draws = []
 
-    def recording(image, config, random):
+    def recording(image, config, random, pixel_range):
         draws.append(random.random())
         return View(image, False, ())
 

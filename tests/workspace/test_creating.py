@@ -3,8 +3,10 @@ import pytest
 from capsight.cli.main import main
 from capsight.config.loading import config_from_presets, load_config
 from capsight.config.params_writer import render_params
+from capsight.data.text.tokenizer import load_tokenizer
 from capsight.workspace.scaffold import template
-from support import CHECKOUT, sh
+from support import CHECKOUT, run_stages, sh
+from writers import write_tree
 
 
 def test_the_checkout_is_the_default_workspace():
@@ -87,3 +89,47 @@ def test_the_fast_preset_gets_a_vocabulary_that_fits(tmp_path, corpus):
     config, small = load_config(tmp_path / "params.yaml"), config_from_presets(["small"])
     assert config.vocabulary.pieces < 200 < small.vocabulary.pieces
     assert (config.model.backbone, config.train.token_term) == (small.model.backbone, 1)
+
+
+def test_the_vocabulary_fits_whatever_images_turn_out_to_be_unusable(tmp_path):
+    rows = [f"{n}.png,a picture with the number {n}" for n in range(40)]
+    rows += [f"{name}.png,quixotic zebras juggling {name} wombats" for name in ("gone", "cut")]
+    files = [
+        *(f"{n}.png" for n in range(40)),
+        ("cut.png", "x"),
+        ("x.csv", "\n".join(["image,text", *rows])),
+    ]
+    data = write_tree(tmp_path / "set", files)
+    root = tmp_path / "new"
+    assert main(["init", str(root), "--data", str(data)]) == 0
+    run_stages(root, "prepare", "vocabulary")
+    pieces = load_config(root / "params.yaml").vocabulary.pieces
+    assert len(load_tokenizer(root / "artifacts/vocabulary")) == pieces
+
+
+def test_one_table_gives_the_captions_and_the_probe(tmp_path, capsys):
+    rows = (f"{n}.png,A picture of number {n},One more picture of {n},{n % 2}" for n in range(20))
+    files = [*(f"{n}.png" for n in range(20)), ("x.csv", "\n".join(["image,en,de,odd", *rows]))]
+    table = str(write_tree(tmp_path / "set", files) / "x.csv")
+    flags = ["--data", table, "--probe", table, "--caption-column", "en", "--label-column", "odd"]
+    assert main(["init", str(tmp_path / "new"), *flags]) == 0
+    assert "For the probe, found 2 classes" in capsys.readouterr().out
+    assert load_config(tmp_path / "new/params.yaml").evaluate["probe"].reading.label_column == "odd"
+
+
+@pytest.mark.pipeline
+def test_prepare_says_when_another_reading_makes_later_stages_stale(tmp_path):
+    rows = (f"{n}.png,web_{n},A picture of number {n}" for n in range(20))
+    files = [*(f"{n}.png" for n in range(20)), ("x.csv", "\n".join(["image,key,text", *rows]))]
+    data, root = write_tree(tmp_path / "set", files), tmp_path / "new"
+    assert main(["init", str(root), "--data", str(data), "--caption-column", "key"]) == 0
+    first = sh("dvc", "repro", "prepare", cwd=root).output
+    assert ("look like ids" in first, "stale" in first) == (True, False)
+    assert "look like ids" in (root / "artifacts/data_report/report.html").read_text()
+    assert "stale" not in sh("dvc", "repro", "--force", "prepare", cwd=root).output
+    params = root / "params.yaml"
+    params.write_text(params.read_text().replace("caption_column: key", "caption_column: null"))
+    assert (
+        "later stages are stale: its samples are others"
+        in sh("dvc", "repro", "prepare", cwd=root).output
+    )

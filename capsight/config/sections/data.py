@@ -1,7 +1,7 @@
 """Where a dataset lies, and how to read it."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
@@ -24,6 +24,30 @@ def _without_password(place: str) -> str:
 Place = Annotated[Text, AfterValidator(_without_password)]
 
 
+PerChannel = float | tuple[float, float, float]
+
+
+class PixelsConfig(Section):
+    low: PerChannel | None = Field(default=None, description="becomes black; null: from the data")
+    high: PerChannel | None = Field(default=None, description="becomes white; one number, or three")
+    bands: tuple[Count] | tuple[Count, Count, Count] | None = Field(
+        default=None, description="for red, green and blue, from 1; null: the first"
+    )
+    no_data: float | None = Field(default=None, description="a value that marks missing pixels")
+
+    @model_validator(mode="after")
+    def _rises(self) -> Self:
+        if self.low is not None and self.high is not None:
+            pairs = zip(per_channel(self.low), per_channel(self.high), strict=True)
+            if any(low >= high for low, high in pairs):
+                raise ValueError("low must be below high. Swap or change them")
+        return self
+
+
+def per_channel(value: PerChannel) -> tuple[float, float, float]:
+    return value if isinstance(value, tuple) else (value, value, value)
+
+
 class SourceConfig(Section):
     files: Text | None = Field(default=None, description="only these in it: part-{000..099}.tar")
     images: Place | None = Field(default=None, description="their folder, if it lies elsewhere")
@@ -32,13 +56,21 @@ class SourceConfig(Section):
     image_column: Text | None = Field(default=None, description="null: by the usual names")
     caption_column: Text | None = None
     split_column: Text | None = None
+    label_column: Text | None = None
+    sheet: Text | None = Field(default=None, description="of a workbook, if several would do")
     classes: Count | None = Field(default=None, description="SequenceFiles: drop labels above it")
     validation_share: float = Field(
         default=0.1, gt=0, lt=1, description="if the data gives no split"
     )
     max_skipped_share: Share = Field(default=0.05, description="fail if more images are unusable")
+    skip_unreachable: bool = Field(
+        default=False, description="count images on hosts that stay down as unusable"
+    )
     shrink_to: Annotated[int, Field(ge=16)] | None = Field(
         default=None, description="store images with at most this shorter side"
+    )
+    pixels: PixelsConfig = Field(
+        default=PixelsConfig(), description="for more than 8 bits, floats and extra bands"
     )
     settings: PluginSettings = Field(default={})
 

@@ -1,15 +1,19 @@
-"""Which of a table's columns hold the image, the captions and the split."""
+"""Which of a table's columns hold the image, the captions or the labels, and the split."""
 
-import ast
+import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from capsight.config.sections.data import SourceConfig
-from capsight.data.images import has_image_suffix
+from capsight.data.io.cells import as_captions, as_labels, as_text, image_name, names_an_image
+from capsight.data.samples import Label
+from capsight.data.text.appearance import are_repeated, looks_like, usual_length
 from capsight.errors import CapsightError, suggestion
-from capsight.utils.limits import MAX_CAPTION_CHARACTERS
+
+Row = Mapping[str, Any]
+Wanted = Literal["captions", "labels"] | None
 
 # Without case, spaces or punctuation. An earlier group outranks a later one.
 _IMAGE_NAMES = (
@@ -23,134 +27,245 @@ _CAPTION_NAMES = (
     {"caption", "captions"},
     {"text", "texts", "txt", "sentence", "sentences", "description", "descriptions"},
     {"title", "alt", "alttext", "comment", "prompt", "raw"},
+    {"conversations", "conversation", "messages"},
 )
-_SPLIT_NAMES = {"split", "subset", "set", "partition"}
-_NUMBERED = re.compile(r"#\d+$")
-_WORD = re.compile(r"[^\W\d_]")
-_LIST_OF_TEXTS = re.compile(r"""\[\s*["'].*["']\s*\]""", re.DOTALL)
+_LABEL_NAMES = (
+    {"labelname", "classname", "categoryname"},
+    {"label", "labels"},
+    {"class", "classes", "category", "categories", "choice", "cls"},
+    {"target", "labelid", "classid", "categoryid"},
+    {"species", "breed", "diagnosis", "dx"},
+)
+_SPLIT_NAMES, _VALIDATION_FLAGS = {"split", "subset", "set", "partition"}, {"isvalid", "isval"}
+_CORNERS = ("xmin", "ymin", "xmax", "ymax")
+# A column with one of these words is about the file or its making, and not about the picture.
+_BOOKKEEPING = re.compile(
+    r"\b(id|uuid|key|index|author|photographer|credits?|creator|owner|artist|licen[cs]e|copyright"
+    r"|attribution|source|url|link|date|time|created|updated|annotator|user|status|error|hash|md5"
+    r"|sha256|exif|camera|width|height|size|fold|format)\b"
+)
+_LETTER = re.compile(r"[^\W\d_]")
+_ROWS_TRIED = 12
+
+
+class NoColumnError(CapsightError):
+    """Nothing shows that the table is a dataset."""
 
 
 def plain(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
-def image_name(cell: Any) -> str:
-    """Flickr's tables number an image's rows: `a.jpg#0`."""
-    name = as_text(cell).strip().replace("\\", "/")
-    bare = _NUMBERED.sub("", name)
-    return bare if has_image_suffix(bare) else name
-
-
-def names_an_image(cell: Any) -> bool:
-    if isinstance(cell, dict):
-        return "bytes" in cell or "path" in cell
-    return isinstance(cell, bytes) or has_image_suffix(image_name(cell))
-
-
 def heads_a_column(cell: str, config: SourceConfig) -> bool:
-    given = {plain(name) for name in (config.image_column, config.caption_column) if name}
-    return any(plain(cell) in names for names in (given, *_IMAGE_NAMES, *_CAPTION_NAMES))
+    own = (config.image_column, config.caption_column, config.label_column)
+    groups = ({plain(name) for name in own if name}, *_IMAGE_NAMES, *_CAPTION_NAMES, *_LABEL_NAMES)
+    return any(plain(cell) in names for names in groups)
 
 
-def as_text(cell: Any) -> str:
-    """A missing value is empty, but the text "NA" is text."""
-    if cell is None or cell != cell or isinstance(cell, dict | list):
-        return ""
-    return cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)
-
-
-def as_captions(cell: Any) -> list[str]:
-    if (
-        isinstance(cell, str)
-        and len(cell) < MAX_CAPTION_CHARACTERS
-        and _LIST_OF_TEXTS.fullmatch(cell)
-    ):
-        # pandas writes a list into a CSV cell as Python spells it.
-        try:
-            cell = ast.literal_eval(cell)
-        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            return [cell]
-    if isinstance(cell, list | tuple):
-        return [text for item in cell for text in as_captions(item)]
-    if isinstance(cell, dict):
-        return as_captions(next((cell[k] for k in ("raw", "caption", "text") if k in cell), ""))
-    return [as_text(cell)]
-
-
-def usual_captions(record: Mapping[str, Any], config: SourceConfig) -> list[str]:
+def usual_captions(record: Row, config: SourceConfig) -> list[str]:
     """Those of a record that stands alone, such as the JSON beside an image."""
-    wanted = [{plain(config.caption_column)}] if config.caption_column else _CAPTION_NAMES
-    names = next((found for group in wanted if (found := _named(list(record), group))), [])
-    return as_captions([record[name] for name in names[:1]])
+    return as_captions(_usual(record, config.caption_column, _CAPTION_NAMES))
+
+
+def usual_labels(record: Row, config: SourceConfig) -> list[Label]:
+    return as_labels(_usual(record, config.label_column, _LABEL_NAMES))
+
+
+def _usual(record: Row, given: str | None, groups: Sequence[set[str]]) -> list[Any]:
+    names = _best_named(list(record), [{plain(given)}] if given else groups)
+    return [record[name] for name in names[:1]]
 
 
 @dataclass(frozen=True)
 class Columns:
     image: str
-    captions: tuple[str, ...]
     split: str | None
+    captions: tuple[str, ...] = ()
+    labels: tuple[str, ...] = ()
+    """Several are a column of 0 and 1 for each class."""
+    corners: tuple[str, ...] = ()
+    is_captioned_too: bool = False
+    is_doubtful: bool = False
+    """They were chosen for want of any other."""
 
-    def captions_of(self, row: Mapping[str, Any]) -> tuple[str, ...]:
-        texts = as_captions([row.get(name) for name in self.captions])
+    def __str__(self) -> str:
+        roles = {"images": (self.image,), "captions": self.captions, "labels": self.labels}
+        roles |= {"boxes": self.corners, "splits": (self.split,) if self.split else ()}
+        return "; ".join(f"{role} in {', '.join(own[:8])}" for role, own in roles.items() if own)
+
+    @property
+    def names(self) -> list[str]:
+        named = (self.image, self.split, *self.captions, *self.labels, *self.corners)
+        return list(dict.fromkeys(filter(None, named)))
+
+    def captions_of(self, row: Row) -> tuple[str, ...]:
+        texts = [text for name in self.captions for text in as_captions(row.get(name))]
         # Of caption_1 to caption_5, an image need not fill all.
         return tuple(texts if len(self.captions) == 1 else filter(None, texts))
 
+    def labels_of(self, row: Row) -> list[Label]:
+        """Raises ValueError for a box that cannot be read."""
+        if len(self.labels) != 1:
+            return [Label(name) for name in self.labels if _flag(row.get(name))]
+        labels = as_labels(row.get(self.labels[0]))
+        if not (self.corners and labels):
+            return labels
+        try:
+            left, top, right, bottom = edges = [float(as_text(row.get(n))) for n in self.corners]
+        except ValueError as error:
+            raise ValueError("a box is not four numbers") from error
+        if not all(map(math.isfinite, edges)):
+            raise ValueError("a box is not four numbers")
+        box = [left, top, right - left, bottom - top]
+        return [label._replace(box=box, is_relative=max(edges) <= 1) for label in labels]
 
-def choose_columns(
-    names: Sequence[str], rows: Sequence[Mapping[str, Any]], config: SourceConfig, file: object
-) -> Columns:
+    def split_of(self, row: Row) -> str:
+        cell = row.get(self.split or "")
+        if plain(self.split or "") in _VALIDATION_FLAGS and (flag := _flag(cell)) is not None:
+            return "val" if flag else "train"
+        return as_text(cell)
+
+
+def _flag(cell: Any) -> bool | None:
+    text = as_text(cell).strip().lower().removesuffix(".0")
+    return {"1": True, "true": True, "0": False, "false": False}.get(text)
+
+
+class ColumnChooser:
     """By the names given, else by the usual names, else by what the first rows hold."""
 
-    def only(found: list[str], role: str) -> str:
-        if len(found) == 1:
-            return found[0]
-        state = (
-            f"could be in {' or '.join(found)}" if found else f"is in none of {', '.join(names)}"
+    def __init__(self, rows: Sequence[Row], config: SourceConfig, file: object) -> None:
+        self._rows, self._config, self._file = rows, config, file
+        self._names = list(dict.fromkeys(name for row in rows for name in row))
+
+    def choose(self, is_at_hand: Callable[[str], bool], wanted: Wanted, label: str = "") -> Columns:
+        """`label` is a column that the file itself declares to hold labels."""
+        config, image = self._config, self.image(is_at_hand)
+        split = self._given("split") or next(
+            iter(_best_named(self._names, [_SPLIT_NAMES, _VALIDATION_FLAGS])), None
         )
-        raise CapsightError(
-            f"{file}: the {role} {state}. Name its column with --{role}-column, "
+        others = [name for name in self._names if name not in (image, split)]
+        if not wanted and (config.caption_column or config.label_column):
+            wanted = "captions" if config.caption_column else "labels"
+        if wanted != "labels" and (captions := self._captions(others)):
+            return Columns(image, split, captions)
+        if wanted != "captions" and (labels := (label,) if label else self._labels(others)):
+            corners = tuple(own for corner in _CORNERS for own in _named(others, {corner}))
+            corners = corners if len(corners) == len(_CORNERS) else ()
+            is_captioned = bool(_best_named(others, _CAPTION_NAMES) or self._sentences(others))
+            return Columns(image, split, (), labels, corners, is_captioned)
+        if wanted == "labels":
+            raise NoColumnError(self._unclear([], "label"))
+        wordy = [n for n in self._descriptive(others) if _LETTER.search("".join(self._texts(n)))]
+        if len(wordy) != 1:
+            advice = "" if wordy or wanted else " For labels, give --label-column."
+            raise NoColumnError(self._unclear(wordy, "caption") + advice)
+        return Columns(image, split, (wordy[0],), is_doubtful=True)
+
+    def image(self, is_at_hand: Callable[[str], bool]) -> str:
+        """A column whose files are at hand outranks the URLs that they once came from."""
+        if given := self._given("image"):
+            return given
+        rows, names = self._rows, self._names
+        holding = [n for n in names if 2 * sum(names_an_image(r.get(n)) for r in rows) > len(rows)]
+        embedded = [n for n in holding if any(isinstance(r.get(n), dict | bytes) for r in rows)]
+        found = _best_named(embedded or holding or names, _IMAGE_NAMES) or embedded or holding
+
+        def lies_here(name: str) -> bool:
+            return any(is_at_hand(image_name(row.get(name))) for row in rows[:_ROWS_TRIED])
+
+        others = [n for n in names if n in holding or _best_named([n], _IMAGE_NAMES)]
+        if not embedded and len(others) > 1 and not (len(found) == 1 and lies_here(found[0])):
+            here = list(filter(lies_here, others))
+            here = [name for name in here if name in holding] or here
+            found = _best_named(here, _IMAGE_NAMES) or here or found
+        if not found:
+            raise NoColumnError(self._unclear([], "image"))
+        return self._only(found, "image")
+
+    def has_usual_captions(self) -> bool:
+        return any(usual_captions(row, self._config) for row in self._rows[:1])
+
+    def _captions(self, others: list[str]) -> tuple[str, ...]:
+        if given := self._given("caption"):
+            return (given,)
+        for group in _CAPTION_NAMES:
+            numbered = [name for name in others if plain(name).rstrip("0123456789") in group]
+            if len({plain(name).rstrip("0123456789") for name in numbered}) == 1:
+                return tuple(numbered)
+            if numbered:
+                self._only(numbered, "caption")
+        sentences = self._sentences(others)
+        return (self._only(sentences, "caption"),) if sentences else ()
+
+    def _sentences(self, others: list[str]) -> list[str]:
+        def holds_sentences(name: str) -> bool:
+            length, is_varied = usual_length(texts := self._texts(name)), not are_repeated(texts)
+            if _best_named([name], _LABEL_NAMES):
+                return length >= 4 and is_varied
+            return length >= 4 or (length >= 3 and is_varied)
+
+        return list(filter(holds_sentences, self._descriptive(others)))
+
+    def _labels(self, others: list[str]) -> tuple[str, ...]:
+        if given := self._given("label"):
+            return (given,)
+        if named := _best_named(others, _LABEL_NAMES):
+            return (self._only(named, "label"),)
+        others = [name for name in others if not _is_bookkeeping(name)]
+        if len(others) > 1 and all(_flag(r.get(n)) is not None for r in self._rows for n in others):
+            return tuple(others)
+        repeated = [
+            name
+            for name in others
+            if are_repeated(texts := self._texts(name))
+            and usual_length(texts) < 4
+            and not _best_named([name], _CAPTION_NAMES)
+            and (
+                looks_like(texts) in (None, "ids")
+                # Whole numbers could be anything, unless the table holds nothing else.
+                or (len(others) == 1 and "".join(texts).isdecimal())
+            )
+        ]
+        return (self._only(repeated, "label"),) if repeated else ()
+
+    def _descriptive(self, names: list[str]) -> list[str]:
+        return [n for n in names if not _is_bookkeeping(n) and not looks_like(self._texts(n))]
+
+    def _texts(self, name: str) -> list[str]:
+        return [text for row in self._rows for text in as_captions(row.get(name))]
+
+    def _given(self, role: str) -> str | None:
+        if not (name := getattr(self._config, f"{role}_column")):
+            return None
+        found = [name] if name in self._names else _named(self._names, {plain(name)})
+        if not found:
+            hint = suggestion(name, self._names)
+            raise NoColumnError(f"{self._file}: there is no column {name}. {hint}")
+        return self._only(found, role)
+
+    def _only(self, found: list[str], role: str) -> str:
+        if len(found) != 1:
+            raise CapsightError(self._unclear(found, role))
+        return found[0]
+
+    def _unclear(self, found: list[str], role: str) -> str:
+        state = f"could be in {' or '.join(found)}"
+        state = state if found else f"is in none of {', '.join(self._names[:40])}"
+        return (
+            f"{self._file}: the {role} {state}. Name its column with --{role}-column, "
             f"or in data.{role}_column."
         )
 
-    def given(name: str, role: str) -> str:
-        found = [name] if name in names else _named(names, {plain(name)})
-        if not found:
-            raise CapsightError(f"{file}: there is no column {name}. {suggestion(name, names)}")
-        return only(found, role)
 
-    if config.image_column:
-        image = given(config.image_column, "image")
-    else:
-        image = only(image_columns(names, rows), "image")
-    split: str | None
-    if config.split_column:
-        split = given(config.split_column, "split")
-    else:
-        split = next(iter(_named(names, _SPLIT_NAMES)), None)
-    if config.caption_column:
-        return Columns(image, (given(config.caption_column, "caption"),), split)
-
-    others = [name for name in names if name not in (image, split)]
-    for group in _CAPTION_NAMES:
-        numbered = [name for name in others if plain(name).rstrip("0123456789") in group]
-        if len({plain(name).rstrip("0123456789") for name in numbered}) == 1:
-            return Columns(image, tuple(numbered), split)
-        if numbered:
-            only(numbered, "caption")
-    wordy = [n for n in others if any(_WORD.search("".join(as_captions(r.get(n)))) for r in rows)]
-    return Columns(image, (only(wordy, "caption"),), split)
-
-
-def image_columns(names: Sequence[str], rows: Sequence[Mapping[str, Any]]) -> list[str]:
-    def share(name: str) -> float:
-        return sum(names_an_image(row.get(name)) for row in rows) / max(1, len(rows))
-
-    holding = [name for name in names if share(name) > 0.5]
-    embedded = [n for n in holding if any(isinstance(r.get(n), dict | bytes) for r in rows)]
-    candidates = embedded or holding
-    named = (found for group in _IMAGE_NAMES if (found := _named(candidates or names, group)))
-    return next(named, candidates)
+def _is_bookkeeping(name: str) -> bool:
+    words = re.sub(r"_|(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    return _BOOKKEEPING.search(words) is not None
 
 
 def _named(names: Sequence[str], group: set[str]) -> list[str]:
     return [name for name in names if plain(name) in group]
+
+
+def _best_named(names: Sequence[str], groups: Sequence[set[str]]) -> list[str]:
+    return next((found for group in groups if (found := _named(names, group))), [])

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from capsight.data.io.lines import numbered_lines
 from capsight.data.io.locations import Location
+from capsight.errors import CapsightError
+from capsight.utils.limits import MAX_LINE_CHARACTERS
 
 # In the order in which they win a tie: captions often hold commas, and seldom tabs.
 _SEPARATORS = "\t;|,"
@@ -21,7 +23,12 @@ class Row(NamedTuple):
     has_open_quote: bool = False
 
 
-def split_rows(lines: Iterable[tuple[int, str]], separator: str) -> Iterator[Row]:
+def split_rows(
+    lines: Iterable[tuple[int, str]],
+    separator: str,
+    file: object = None,
+    names_an_image: Callable[[str], bool] = lambda _: False,
+) -> Iterator[Row]:
     """Blank rows are left out. A line that is not valid CSV is taken as it stands, alone."""
     source, again, taken = iter(lines), deque[tuple[int, str]](), list[tuple[int, str]]()
 
@@ -30,14 +37,25 @@ def split_rows(lines: Iterable[tuple[int, str]], separator: str) -> Iterator[Row
             taken.append(line)
             yield line[1].rstrip(" ") + "\n"
 
+    def is_a_row(text: str) -> bool:
+        cells = text.split(separator)
+        is_as_wide = separator == "\t" and len(cells) == taken[0][1].count(separator) + 1
+        has_image = any(names_an_image(cell.strip()) for cell in cells if " " not in cell.strip())
+        return len(cells) > 1 and (has_image or (is_as_wide and bool(cells[0].strip('" '))))
+
     while True:
         try:
             for cells in csv.reader(
                 feed(), delimiter=separator, skipinitialspace=True, strict=True
             ):
+                # A stray quote may be closed by another, rows further on.
+                if len(taken) > 1 and any(
+                    is_a_row(inner) for cell in cells for inner in cell.split("\n")[1:]
+                ):
+                    raise csv.Error
                 number = taken[0][0]
                 taken.clear()
-                if cells := _trimmed(cells):
+                if cells := trimmed(cells):
                     yield Row(number, cells)
             return
         except csv.Error:
@@ -46,10 +64,27 @@ def split_rows(lines: Iterable[tuple[int, str]], separator: str) -> Iterator[Row
             again.extendleft(reversed(swallowed))
             # Tab-separated files seldom quote at all, so there a lone quote is only text.
             has_open_quote = separator != "\t" and text.count('"') % 2 == 1
-            yield Row(number, [*map(_unquoted, _trimmed(text.split(separator)))], has_open_quote)
+            if has_open_quote and _is_endless(again, source):
+                raise CapsightError(
+                    f"{file}, line {number}: a quote opens here, and none follows within the "
+                    f"limit of {MAX_LINE_CHARACTERS:,} characters. Close or remove it."
+                ) from None
+            yield Row(number, [*map(_unquoted, trimmed(text.split(separator)))], has_open_quote)
 
 
-def _trimmed(cells: list[str]) -> list[str]:
+def _is_endless(waiting: deque[tuple[int, str]], rest: Iterator[tuple[int, str]]) -> bool:
+    """Whether no quote comes within the limit. The lines that are looked at join `waiting`."""
+    if any('"' in text for _, text in waiting):
+        return False
+    length = 0
+    for line in rest:
+        waiting.append(line)
+        if '"' in line[1] or (length := length + len(line[1]) + 1) > MAX_LINE_CHARACTERS:
+            break
+    return length > MAX_LINE_CHARACTERS
+
+
+def trimmed(cells: list[str]) -> list[str]:
     cells = [cell.strip() for cell in cells]
     while cells and not cells[-1]:
         cells.pop()
@@ -70,11 +105,13 @@ class Table:
         heads_a_column: Callable[[str], bool],
         names_an_image: Callable[[str], bool],
     ) -> None:
-        self.file, self._encoding = file, encoding
+        self.file, self._encoding, self._names_an_image = file, encoding, names_an_image
         lines = list(islice(numbered_lines(file, encoding), _LINES_LOOKED_AT))
         readings = {
-            separator: _without_title(
-                list(split_rows(lines, separator)), heads_a_column, names_an_image
+            separator: without_title(
+                list(split_rows(lines, separator, file, names_an_image)),
+                heads_a_column,
+                names_an_image,
             )
             for separator in _SEPARATORS
         }
@@ -89,15 +126,17 @@ class Table:
         self.header, self.first_rows = readings[self._separator]
 
     def rows(self) -> Iterator[Row]:
-        rows = split_rows(numbered_lines(self.file, self._encoding), self._separator)
+        lines = numbered_lines(self.file, self._encoding)
+        rows = split_rows(lines, self._separator, self.file, self._names_an_image)
         first = self.first_rows[0].line
         # Files that were joined end to end repeat their header.
         return (row for row in rows if row.line >= first and row.cells != self.header)
 
 
-def _without_title(
+def without_title(
     rows: list[Row], heads_a_column: Callable[[str], bool], names_an_image: Callable[[str], bool]
 ) -> tuple[list[str], list[Row]]:
+    """The header, which may be empty, and the rows below it."""
     wide = [index for index, row in enumerate(rows) if len(row.cells) > 1]
     first = next((i for i in wide if any(map(names_an_image, rows[i].cells))), len(rows))
     above = [index for index in wide if index < first]

@@ -2,33 +2,52 @@
 
 import os
 import re
-import unicodedata
 from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
+from urllib.parse import unquote
 
 from capsight.data.images import has_image_suffix
-from capsight.data.io.locations import Location
-from capsight.errors import CapsightError
+from capsight.data.io.locations import Location, loose
+from capsight.data.io.zips import as_folder
+from capsight.data.samples import Split
+from capsight.data.split_names import split_in_path, split_of_folder
+from capsight.errors import CapsightError, TransientError
 
 _URL = re.compile(r"(https?|s3|gs|gcs|az|abfs|hf)://(?!.*::)")
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
+# Label Studio serves a folder's files, and puts a hash in front of the name of an upload.
+_SERVED_FROM_FOLDER = re.compile(r".*/data/local-files/\?d=(.+)")
+_UPLOADED = re.compile(r"(?:.*/)?(?:upload/\d+|images(?:/\d+)?)/[0-9a-f]{8}-([^/]+)")
 _MOST_SUBFOLDERS_SEARCHED = 32
+
+_Names = dict[str, tuple[str, ...]]
+
+
+def is_fetched(name: str) -> bool:
+    return _URL.match(name) is not None
 
 
 class ImageFinder:
-    """Looks in `expected`, in order, and then in the folders directly under `base`."""
+    """Looks in `expected`, in order, then in the folders under `base`, then in `images/` and zips.
 
-    def __init__(self, base: Location, expected: Iterable[Location]) -> None:
-        self._base = base
+    `split` is that of the file which names the images, if it has one.
+    """
+
+    def __init__(
+        self, base: Location, expected: Iterable[Location], split: Split | None = None
+    ) -> None:
+        self._base, self._split = base, split
         named = list(dict.fromkeys(expected))
         # A web server may serve a folder's files without listing them.
         self._expected = named if base.fs else [f for f in named if f.is_dir()] or [base]
         self._remote_folders: dict[str, Location] = {}
-        self._loose_names = lru_cache(64)(_by_loose_name)
+        self._loose_names = lru_cache(256)(_by_loose_name)
 
-    def find(self, name: str) -> Location:
-        """Where it is, or else where it should have been."""
-        if _URL.match(name):
+    def find(self, name: str, split: Split | None = None) -> Location:
+        """Where it is, or else where it should have been. `split` settles between namesakes."""
+        if served := _SERVED_FROM_FOLDER.fullmatch(name):
+            name = f"/{unquote(served[1])}"
+        if is_fetched(name):
             return Location.of(name)
         name = name.replace("\\", "/").replace("\0", "")
         folder, _, file = name.rpartition("/")
@@ -36,27 +55,55 @@ class ImageFinder:
             return self._remote_folders[folder] / file  # Asking first would double the requests.
         for loosely in (False, True):
             for spelling in self._spellings(name):
-                if found := self._find(spelling, loosely):
+                if found := self._find(spelling, loosely, name, split):
                     if found.fs:
                         self._remote_folders[folder] = found.parent
                     return found
         return self._expected[0] / name
+
+    def has(self, name: str) -> bool:
+        """Whether it lies with the dataset. No URL in it is asked for."""
+        try:
+            if not name or (is_fetched(name) and not _SERVED_FROM_FOLDER.fullmatch(name)):
+                return False
+            return self.find(name).is_file()
+        except TransientError:
+            raise
+        except CapsightError:
+            return True  # Twice over.
+
+    def split_of(self, image: Location) -> Split | None:
+        """By the folders between it and the base, if they are laid out by split."""
+        if not self.has_split_folders or image.fs != self._base.fs:
+            return None
+        below = str(image).removeprefix(str(self._base)).replace(os.sep, "/")
+        return split_in_path(name.removesuffix(".zip") for name in below.split("/")[:-1])
+
+    @cached_property
+    def has_split_folders(self) -> bool:
+        folders = (*self._subfolders, *self._expected, *self._further)
+        return any(split_of_folder(own.name) == "train" for own in folders if own != self._base)
 
     def _spellings(self, name: str) -> Iterator[str]:
         yield name
         parts = name.split("/")
         for start in range(1, len(parts)):
             # A path on the machine where the dataset was made, or one through the base folder.
-            if _ABSOLUTE.match(name) or parts[start - 1] == self._base.name:
+            if _ABSOLUTE.match(name) or loose(parts[start - 1]) == loose(self._base.name):
                 yield "/".join(parts[start:])
+        if uploaded := _UPLOADED.fullmatch(name):
+            yield from (unquote(parts[-1]), unquote(uploaded[1]))
 
-    def _find(self, name: str, loosely: bool) -> Location | None:
+    def _find(self, name: str, loosely: bool, whole: str, split: Split | None) -> Location | None:
         for folder in self._expected:
             if found := self._matches(folder, name, loosely):
                 break
         else:
-            hits = (self._matches(folder, name, loosely) for folder in self._subfolders)
-            found = list(dict.fromkeys(file for files in hits for file in files))
+            found = self._among(self._subfolders, name, loosely, whole) or self._among(
+                self._further, name, loosely, whole
+            )
+        if len(found) > 1 and split:
+            found = [own for own in found if self.split_of(own) == split] or found
         if len(found) > 1:
             raise CapsightError(
                 f"The image {name} could be {found[0]} or {found[1]}. Give its full name in the "
@@ -64,28 +111,61 @@ class ImageFinder:
             )
         return found[0] if found else None
 
+    def _among(
+        self, folders: list[Location], name: str, loosely: bool, whole: str
+    ) -> list[Location]:
+        hits = ((own, self._matches(own, name, loosely)) for own in folders)
+        kept = (files for own, files in hits if files and not self._is_of_another_split(own, whole))
+        return list(dict.fromkeys(file for files in kept for file in files))
+
+    def _is_of_another_split(self, folder: Location, name: str) -> bool:
+        """Then a namesake there is another picture, unless it is named for that folder."""
+        if not (theirs := split_of_folder(folder.name)):
+            return False
+        *above, file = name.split("/")
+        own = split_in_path(reversed(above)) or self._split
+        return own != theirs and own in self._splits_with_folders and folder.name not in file
+
+    @cached_property
+    def _splits_with_folders(self) -> set[Split]:
+        folders = (*self._expected, *self._subfolders, *self._further)
+        return {split for own in folders if (split := split_of_folder(own.name))}
+
     def _matches(self, folder: Location, name: str, loosely: bool) -> list[Location]:
         file = folder / name
         if not loosely:
             return [file] if file.is_file() else []
-        parent = file.parent
-        return [parent / real for real in self._loose_names(parent).get(_loose(file.name), ())]
+        *above, last = name.split("/")
+        if _ABSOLUTE.match(name) or {".", ".."} & set(above):
+            folder, above = file.parent, []
+        for part in filter(None, above):
+            spelled = self._loose_names(folder)[0].get(loose(part), (part,))
+            folder /= part if part in spelled else spelled[0]
+        return [folder / real for real in self._loose_names(folder)[1].get(loose(last), ())]
 
     @cached_property
     def _subfolders(self) -> list[Location]:
-        folders = [folder for folder in self._base.folders() if folder not in self._expected]
-        return folders if len(folders) <= _MOST_SUBFOLDERS_SEARCHED else []
+        return _if_few([own for own in self._base.folders() if own not in self._expected])
+
+    @cached_property
+    def _further(self) -> list[Location]:
+        archives = _if_few(list(map(as_folder, self._base.files("*.zip"))))
+        holders = [*(own for own in self._expected if loose(own.name) == "images"), *archives]
+        inside = (own for holder in holders for own in _if_few(holder.folders()))
+        return [own for own in (*archives, *inside) if own not in self._expected]
 
 
-def _loose(name: str) -> str:
-    """Windows and macOS ignore case, and macOS spells accents in two parts."""
-    return unicodedata.normalize("NFC", name).casefold()
+def _if_few(folders: list[Location]) -> list[Location]:
+    return folders if len(folders) <= _MOST_SUBFOLDERS_SEARCHED else []
 
 
-def _by_loose_name(folder: Location) -> dict[str, tuple[str, ...]]:
-    """With and without the suffix, since an id such as 007 stands for 007.jpg."""
-    names: dict[str, tuple[str, ...]] = {}
-    for real in filter(has_image_suffix, folder.listing()[1]):
-        for key in (_loose(real), _loose(os.path.splitext(real)[0])):
-            names[key] = (*names.get(key, ()), real)
-    return names
+def _by_loose_name(folder: Location) -> tuple[_Names, _Names]:
+    """Its folders, and its images with and without their suffix: an id 007 stands for 007.jpg."""
+    folders, files = folder.listing()
+    inner, images = _Names(), _Names()
+    for real in folders:
+        inner[loose(real)] = (*inner.get(loose(real), ()), real)
+    for real in filter(has_image_suffix, files):
+        for key in (loose(real), loose(os.path.splitext(real)[0])):
+            images[key] = (*images.get(key, ()), real)
+    return inner, images

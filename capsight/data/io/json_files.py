@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -14,7 +15,7 @@ from capsight.data.io.locations import Location
 from capsight.errors import CapsightError
 from capsight.utils.charsets import decode
 from capsight.utils.files import parse_json
-from capsight.utils.limits import MAX_NESTING, TOO_DEEP
+from capsight.utils.limits import MAX_LINE_CHARACTERS, MAX_NESTING, TOO_DEEP
 
 # Python's parser takes pandas' NaN and places errors exactly, but needs the file in memory.
 LARGEST_READ_WHOLE = 16 * 2**20
@@ -41,10 +42,26 @@ class JsonFile:
     def items(self, key: str) -> Iterator[Any]:
         """Those of the list under a top-level key; for "", of the list that the file is."""
         if self._is_streamed:
-            return self._streamed(f"{key}.item" if key else "item")
+            return self._streamed(f"{key}.item" if key else "item", ijson.items_coro)
         found = self._whole.get(key) if key and isinstance(self._whole, dict) else None
         found = found if key else self._whole
         return iter(found if isinstance(found, list) else ())
+
+    def pairs(self, key: str) -> Iterator[tuple[str, Any]]:
+        """Those of the object under a top-level key; for "", of the object that the file is."""
+        if self._is_streamed:
+            return self._streamed(key, ijson.kvitems_coro)
+        found = self._whole.get(key) if key and isinstance(self._whole, dict) else self._whole
+        return iter(found.items() if isinstance(found, dict) else ())
+
+    def first_keys(self) -> list[str]:
+        """At the top level. Of a large file, those in its first piece."""
+        if not self._is_streamed:
+            return list(self._whole) if isinstance(self._whole, dict) else []
+        events = ijson.sendable_list()
+        with suppress(ijson.JSONError, ValueError):  # Reading it will tell.
+            ijson.parse_coro(events).send(next(self._pieces()))
+        return [value for place, event, value in events if (place, event) == ("", "map_key")]
 
     def first(self, key: str) -> dict[str, Any]:
         item = next(self.items(key), None)
@@ -66,9 +83,9 @@ class JsonFile:
         texts = decode(self.file.pieces, self.file, self._encoding)
         return _within_depth((text.encode() for text in texts if text), self.file)
 
-    def _streamed(self, prefix: str) -> Iterator[Any]:
+    def _streamed(self, prefix: str, parsing: Callable[..., Any]) -> Iterator[Any]:
         found = ijson.sendable_list()
-        parser, line, size = ijson.items_coro(found, prefix, use_float=True), 1, 0
+        parser, line, size = parsing(found, prefix, use_float=True), 1, 0
         for piece in chain(self._pieces(), [b""]):
             try:
                 parser.send(piece) if piece else parser.close()
@@ -94,11 +111,18 @@ def parse_record(text: str, origin: str) -> Any:
 
 
 def _within_depth(pieces: Iterable[bytes], name: object) -> Iterator[bytes]:
-    """Passes the pieces on, having counted their brackets outside strings."""
-    depth, in_string, backslash = 0, False, b""
+    """Passes the pieces on, having counted their brackets outside strings, and long strings."""
+    depth, in_string, backslash, line, unclosed = 0, False, b"", 1, 0
     for piece in pieces:
         unescaped = _ESCAPE.sub(b"", backslash + piece)
         backslash = b"\\" if unescaped.endswith(b"\\") else b""
+        unclosed = unclosed + len(piece) if in_string and b'"' not in unescaped else 0
+        if unclosed > MAX_LINE_CHARACTERS:
+            raise CapsightError(
+                f"{name}, line {line}: a string is over the limit of {MAX_LINE_CHARACTERS:,} "
+                "bytes. Shorten it, or close its quote."
+            )
+        line += piece.count(b"\n")
         marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
         if len(marks):
             quoted = np.logical_xor.accumulate(marks == ord('"')) ^ in_string

@@ -8,36 +8,43 @@ import re
 import shutil
 import stat
 import tempfile
+import unicodedata
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import IO, Any, cast
 from urllib.parse import quote, unquote
+from zipfile import BadZipFile
 
 from braceexpand import braceexpand
 
 from capsight.config.sections.data import is_url
-from capsight.errors import CapsightError, TransientError
+from capsight.data.io.file_errors import (
+    CutOffError,
+    MissingFileError,
+    RefusedFileError,
+    UnreachableFileError,
+    UnreadableFileError,
+)
+from capsight.errors import CapsightError
 from capsight.utils.limits import MAX_FILES_IN_A_PATTERN, MAX_RECORD_BYTES, TOO_LARGE
 
 _LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__", "$recycle.bin"}
 _VERSION_FIELDS = ("size", "ETag", "etag", "Last-Modified", "LastModified", "mtime", "updated")
 _PIECE = 2**20
+_READS_OF_A_RECORD = 3
 
 
-class UnreadableFileError(CapsightError):
-    def __init__(self, name: str, cause: str) -> None:
-        super().__init__(name, cause)
-        self.name, self.cause = name, cause
-
-    def __str__(self) -> str:
-        return f"{self.name}: {self.cause}. Check the path, or fetch the file again."
+def loose(name: str) -> str:
+    """Windows and macOS ignore case, and macOS spells accents in two parts."""
+    return unicodedata.normalize("NFC", name).casefold()
 
 
-class UnreachableFileError(UnreadableFileError, TransientError):
-    pass
+def matching(*patterns: str) -> Callable[[str], bool]:
+    wanted = re.compile("|".join(fnmatch.translate(loose(pattern)) for pattern in patterns))
+    return lambda name: wanted.match(loose(name)) is not None
 
 
 def is_litter(name: str) -> bool:
@@ -58,15 +65,11 @@ class Location:
         text = os.fspath(text)
         if not is_url(text):
             return cls(os.path.normpath(os.path.expanduser(text)), None, os.fspath(base))
-        import fsspec
+        from capsight.data.io.remote import (
+            file_system,
+        )  # Only here, since aiohttp is slow to import.
 
-        try:
-            fs, path = fsspec.url_to_fs(text)
-        except (ImportError, ValueError, OSError) as error:
-            raise CapsightError(
-                f"{text}: this URL cannot be opened ({error}). Check it, and install the fsspec "
-                "package for its protocol, such as s3fs or gcsfs."
-            ) from error
+        fs, path = file_system(text)
         return cls(path) if "file" in fs.protocol else cls(path.rstrip("/"), fs)
 
     def __str__(self) -> str:
@@ -80,9 +83,23 @@ class Location:
         paths = posixpath if self.fs else os.path
         return Location(paths.normpath(paths.join(self.path, name)), self.fs, self.base)
 
+    def child(self, name: str) -> "Location":
+        """The folder of that name, in any case and Unicode form, or else where it would be."""
+        exact = self / name
+        if self._is_http or exact.is_dir():
+            return exact
+        return next((f for f in self.folders() if loose(f.name) == loose(name)), exact)
+
     def within(self, pattern: str) -> "Location":
         """Unlike `/`, this leaves braces and stars as they are."""
-        return replace(self, path=f"{self.path}/{pattern}")
+        return self._respelled(f"{self._spelling}/{pattern}")
+
+    @property
+    def _spelling(self) -> str:
+        return self.path
+
+    def _respelled(self, spelling: str) -> "Location":
+        return replace(self, path=spelling)
 
     @property
     def on_disk(self) -> str:
@@ -126,14 +143,34 @@ class Location:
             return os.path.isdir(self.on_disk)
         if self._is_http and self.suffix and self.parent != self:
             return False  # fsspec would download the whole file, to look for links in it.
-        with self._explained():
-            return self.fs.isdir(self.path + "/" * self._is_http)
+        # A web server may serve a folder's files, and refuse to list them.
+        with suppress(MissingFileError, RefusedFileError), self._explained():
+            if self._is_http:
+                return self.fs.isdir(f"{self.path}/")
+            return self.fs.info(self.path)["type"] == "directory"
+        return False
 
     def is_file(self) -> bool:
+        """A server's passing fault is an error, and never a no."""
         if self.fs is None:
             return os.path.isfile(self.on_disk)
-        with self._explained():
-            return self.fs.isfile(self.path) and not (self._is_http and self.is_dir())
+        # S3 refuses what it does not have, to whoever may not list the bucket.
+        with suppress(MissingFileError, RefusedFileError), self._explained():
+            if self._is_http:
+                return self.fs.isfile(self.path) and not self.is_dir()
+            return self.fs.info(self.path)["type"] == "file"
+        return False
+
+    def absent(self, remedy: str) -> CapsightError:
+        """Why `is_file` said no."""
+        try:
+            with self.open():
+                pass
+        except (RefusedFileError, UnreachableFileError) as error:
+            return error
+        except UnreadableFileError:
+            pass
+        return CapsightError(f"{self} does not exist. {remedy}")
 
     def stamp(self) -> str:
         """Changes when the file does, and costs no read."""
@@ -144,6 +181,8 @@ class Location:
                     return f"{status.st_size} {status.st_mtime_ns}"
                 facts = self.fs.info(self.path)
                 return " ".join(str(facts[key]) for key in _VERSION_FIELDS if key in facts)
+        except UnreachableFileError:
+            raise  # It says nothing about the file.
         except UnreadableFileError as error:
             return error.cause
 
@@ -168,18 +207,19 @@ class Location:
             if child.parent == self and child != self and child.path == child._plain:
                 yield child.name, entry["type"] == "directory"
 
-    def folders(self) -> list["Location"]:
-        return [self / name for name in self.listing()[0]]
+    def folders(self, *patterns: str) -> list["Location"]:
+        return self._named(self.listing()[0], patterns or ("*",))
 
     def files(self, *patterns: str) -> list["Location"]:
         """Those directly inside whose names match, in any case."""
-        wanted = re.compile("|".join(map(fnmatch.translate, patterns)), re.IGNORECASE)
-        return [self / name for name in self.listing()[1] if wanted.match(name)]
+        return self._named(self.listing()[1], patterns)
+
+    def _named(self, names: list[str], patterns: tuple[str, ...]) -> list["Location"]:
+        return [self / name for name in filter(matching(*patterns), names)]
 
     def walk(self, _above: tuple[str, ...] = ()) -> Iterator[tuple[str, list[str]]]:
         """Each folder from this one down, as a prefix such as `a/b/`, with its files' names."""
-        real = self.path if self.fs else os.path.realpath(self.on_disk)
-        if real in _above:
+        if (real := self._real) in _above:
             return  # A link to a folder that holds it.
         folders, files = self.listing()
         yield "", files
@@ -187,10 +227,16 @@ class Location:
             for prefix, names in (self / folder).walk((*_above, real)):
                 yield f"{folder}/{prefix}", names
 
+    @property
+    def _real(self) -> str:
+        return self.path if self.fs else os.path.realpath(self.on_disk)
+
     def expand(self) -> list["Location"]:
         """The files that a name with brace ranges or `*` stands for."""
         try:
-            paths = list(islice(braceexpand(self.path, escape=False), MAX_FILES_IN_A_PATTERN + 1))
+            paths = list(
+                islice(braceexpand(self._spelling, escape=False), MAX_FILES_IN_A_PATTERN + 1)
+            )
         except ValueError as error:
             raise CapsightError(f"{self}: a brace is not closed. Correct the pattern.") from error
         if len(paths) > MAX_FILES_IN_A_PATTERN:
@@ -198,12 +244,21 @@ class Location:
                 f"{self}: over the limit of {MAX_FILES_IN_A_PATTERN:,} files. Narrow the pattern."
             )
         found = []
-        for file in (replace(self, path=path) for path in paths):
-            matches = file.parent.files(file.name) if "*" in file.name else [file]
+        for file in map(self._respelled, paths):
+            matches = file._matches(Location.files)
             if not matches or not matches[0].is_file():
-                raise CapsightError(f"{file} does not exist. Check the path.")
+                raise file.absent("Check the path.")
             found += matches
         return found
+
+    def _matches(self, inside: Callable[..., list["Location"]]) -> list["Location"]:
+        """`inside` lists a folder's files, or its folders, by a pattern."""
+        if "*" not in self._spelling or self.is_dir():
+            return [self]
+        parents = self.parent._matches(Location.folders)
+        if parents == [self.parent] and "*" not in self.name:
+            return [self]
+        return [match for parent in parents for match in inside(parent, self.name)]
 
     @contextmanager
     def open(self, *, seekable: bool = False) -> Iterator[IO[bytes]]:
@@ -220,8 +275,9 @@ class Location:
             return open(self.on_disk, "rb")
         if not self._is_http:
             return self.fs.open(self.path, "rb")
-        # One plain request, since many servers cannot serve ranges.
-        stream = self.fs.open(self.path, "rb", block_size=0)
+        # One plain request, since many servers cannot serve ranges. Given a size, which a stream
+        # does not use, fsspec does not ask for it first.
+        stream = self.fs.open(self.path, "rb", block_size=0, size=1)
         if not seekable:
             return stream
         copy = tempfile.TemporaryFile()  # noqa: SIM115
@@ -237,6 +293,12 @@ class Location:
 
     def read(self) -> bytes:
         """One record's worth."""
+        for _ in range(_READS_OF_A_RECORD - 1):
+            with suppress(CutOffError):
+                return self._read_once()
+        return self._read_once()
+
+    def _read_once(self) -> bytes:
         content = bytearray()
         for piece in self.pieces():
             content += piece
@@ -250,17 +312,17 @@ class Location:
             yield
         except CapsightError:
             raise
-        except FileNotFoundError as error:
-            # fsspec reports a refused connection as a missing file.
-            if isinstance(error.__cause__, OSError) and self.fs is not None:
-                raise UnreachableFileError(str(self), "its server cannot be reached") from error
-            raise UnreadableFileError(str(self), "it does not exist") from error
         except Exception as error:
-            # Each remote file system has exceptions of its own.
-            if self.fs is None and not isinstance(error, OSError | EOFError | zlib.error):
+            if self.fs is not None:
+                from capsight.data.io.remote import explained
+
+                raise explained(str(self), error) from error
+            if isinstance(error, FileNotFoundError):
+                raise MissingFileError(str(self), "it does not exist") from error
+            if not isinstance(error, OSError | EOFError | zlib.error | BadZipFile):
                 raise
-            cause = getattr(error, "strerror", None) or str(error).partition("?")[0]
-            raise UnreadableFileError(str(self), cause or type(error).__name__) from error
+            cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+            raise UnreadableFileError(str(self), cause) from error
 
 
 def read_up_to(file: IO[bytes], count: int) -> bytes:

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -10,17 +11,20 @@ from typing import Any, NamedTuple
 
 from capsight.data.digests import content_digest
 from capsight.data.io.locations import Location
+from capsight.data.pixel_range import Spread
 from capsight.data.prepare.rows import ROW_SCHEMA, Rules, check
 from capsight.data.samples import SPLITS, Problem, Record, Sample, Split
 from capsight.data.shards import write_shard
-from capsight.errors import CapsightError
+from capsight.errors import CapsightError, TransientError
 from capsight.utils.files import read_json, write_json
 
+IMAGES_SHOWN = 20
+"""Of each split. Only these are kept when a dataset is inspected."""
 IMAGES_PER_SHARD = 1024
 BYTES_PER_SHARD = 64 * 2**20
 _REQUESTS_AT_ONCE = 16
 # Part of each chunk's fingerprint: raise it when the same source would give other rows.
-_PACKING_VERSION = 1
+_PACKING_VERSION = 2
 
 
 class Chunk(NamedTuple):
@@ -34,6 +38,10 @@ class Packed(NamedTuple):
     shards: list[dict[str, Any]]
     captions: int
     problems: list[Problem]
+    flat: int
+    """Of the ordinary images."""
+    spreads: list[Spread]
+    """Of the deep ones."""
     was_done: bool = False
 
 
@@ -76,21 +84,28 @@ def pack(chunk: Chunk, folder: Path, rules: Rules, threads: int) -> Packed:
                 partial(check, rules=rules), chunk.records[start : start + 2 * threads]
             )
         )
-        packed = _write(chunk, checked, folder)
+        packed = _write(chunk, checked, folder, rules.keep_images)
     # A server that failed once may answer the next time.
     if not (is_remote and packed.problems):
         sizes = [(folder / shard["file"]).stat().st_size for shard in packed.shards]
-        facts = {"shards": packed.shards, "captions": packed.captions, "problems": packed.problems}
+        facts = {
+            key: getattr(packed, key)
+            for key in ("shards", "captions", "problems", "flat", "spreads")
+        }
         write_json(receipt, {"fingerprint": fingerprint, "sizes": sizes, **facts})
     return packed
 
 
 def _write(
-    chunk: Chunk, checked: Iterable[tuple[dict[str, Any] | None, list[Problem]]], folder: Path
+    chunk: Chunk,
+    checked: Iterable[tuple[dict[str, Any] | None, list[Problem]]],
+    folder: Path,
+    keep_images: bool,
 ) -> Packed:
     shards: list[dict[str, Any]] = []
     rows: list[dict[str, Any]] = []
-    problems, size, captions = [], 0, 0
+    problems, spreads, size, captions, flat = [], [], 0, 0, 0
+    most_kept = IMAGES_SHOWN if chunk.name.endswith("-00000") else 0
 
     def flush() -> None:
         part = f"-{len(shards)}" if shards else ""
@@ -103,11 +118,15 @@ def _write(
             if size >= BYTES_PER_SHARD:
                 flush()
                 size = 0
+            if not keep_images and len(rows) + sum(own["rows"] for own in shards) >= most_kept:
+                row["image"] = b""
             rows.append(row)
+            flat += row.get("is_flat", 0)
+            spreads += [row["spread"]] if "spread" in row else []
             size, captions = size + len(row["image"]), captions + len(row["captions"])
     if rows:
         flush()
-    return Packed(chunk.split, shards, captions, problems)
+    return Packed(chunk.split, shards, captions, problems, flat, spreads)
 
 
 def _described(record: Record) -> tuple[Any, ...]:
@@ -115,7 +134,10 @@ def _described(record: Record) -> tuple[Any, ...]:
         return tuple(record)
     key, image, *rest = record
     if isinstance(image, Location):
-        return key, str(image), image.stamp(), *rest
+        try:
+            return key, str(image), image.stamp(), *rest
+        except TransientError:
+            return (time.time_ns(),)  # Unlike any receipt. Reading it decides what follows.
     return key, content_digest(image), *rest
 
 
@@ -125,5 +147,7 @@ def _earlier_work(receipt: Path, fingerprint: str, split: Split) -> Packed | Non
         sizes = [(receipt.parent / shard["file"]).stat().st_size for shard in done["shards"]]
         if (done["fingerprint"], done["sizes"]) == (fingerprint, sizes):
             problems = [Problem(*problem) for problem in done["problems"]]
-            return Packed(split, done["shards"], done["captions"], problems, was_done=True)
+            spreads = [Spread(*spread) for spread in done["spreads"]]
+            found = (done["shards"], done["captions"], problems, done["flat"], spreads)
+            return Packed(split, *found, was_done=True)
     return None

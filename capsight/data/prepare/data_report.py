@@ -1,25 +1,28 @@
 """A page that shows what was prepared."""
 
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import ImageOps
 
 from capsight.config.schema import VocabularyConfig
 from capsight.config.tokens import UNKNOWN
 from capsight.data.prepare.pipeline import first_problems
 from capsight.data.shards import Shards, read_manifest
 from capsight.data.text.sentence_piece import largest_tokenizer
+from capsight.data.text.words import count_words
 from capsight.reporting.contact_sheet import contact_sheet
-from capsight.reporting.pages import write_page
+from capsight.reporting.pages import fitted, write_page
 from capsight.utils.files import write_json
 from capsight.utils.limits import MAX_CAPTION_CHARACTERS
 
 _TILES, _BARS, _PROBLEMS_SHOWN = 18, 40, 100
 
 
-def write_data_report(prepared: Path, folder: Path) -> dict[str, float]:
+def write_data_report(
+    prepared: Path, folder: Path, warnings: Sequence[str] = ()
+) -> dict[str, float]:
     """Gives the counts. They depend on the prepared data alone, and on no later setting."""
     manifest, train = read_manifest(prepared), Shards(prepared, "train")
     counts: dict[str, float] = dict(manifest["counts"])
@@ -34,9 +37,7 @@ def write_data_report(prepared: Path, folder: Path) -> dict[str, float]:
     for row in np.unique(np.linspace(0, len(train) - 1, _TILES).astype(int)).tolist():
         labels = ", ".join(train.classes[label] for label in train.value(row, "labels"))
         text = next(iter(train.value(row, "captions")), labels)
-        tiles.append(
-            (ImageOps.contain(train.image(row), (192, 192)), train.value(row, "key"), text)
-        )
+        tiles.append((fitted(train.image(row), 192), train.value(row, "key"), text))
     write_json(folder / "report.json", {"counts": counts, "histogram": histogram})
     contact_sheet([(image, text) for image, _, text in tiles]).save(folder / "contact_sheet.png")
     write_page(
@@ -44,6 +45,8 @@ def write_data_report(prepared: Path, folder: Path) -> dict[str, float]:
         "data_report",
         format=manifest["source_format"],
         counts=counts,
+        warnings=warnings,
+        pixel_range=train.pixel_range,
         histogram_title=title,
         histogram=histogram,
         tiles=tiles,
@@ -62,7 +65,7 @@ def _unknown_token_rate(train: Shards, validation: Shards) -> float:
 
 
 def _lengths(shards: Shards) -> dict[str, int]:
-    lengths = Counter(len(caption.split()) for caption in shards.captions())
+    lengths = Counter(count_words(caption) for caption in shards.captions())
     step = -(-min(max(lengths), 10 * _BARS) // _BARS)
     bars = Counter[int]()
     for length, count in lengths.items():

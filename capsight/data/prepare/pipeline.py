@@ -1,5 +1,6 @@
 """Streams a source's images, still encoded, into shards."""
 
+import math
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -7,22 +8,31 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
-from capsight.config.sections.data import SourceConfig
+from capsight.config.sections.data import PixelsConfig, SourceConfig
 from capsight.config.sections.runtime import RayConfig
+from capsight.data.io.zips import ZipMember
+from capsight.data.pixel_range import Spread, choose_range
 from capsight.data.prepare.chunks import Packed, chunks, pack
 from capsight.data.prepare.duplicates import duplicates_across
 from capsight.data.prepare.rows import Rules
+from capsight.data.prepare.suspicions import (
+    FLAT_LEVELS,
+    about_captions,
+    about_classes,
+    about_images,
+)
 from capsight.data.samples import SPLITS, Problem, Source
-from capsight.data.shards import FORMAT_VERSION, MANIFEST, Shards, read_manifest
-from capsight.errors import CapsightError
+from capsight.data.shards import FORMAT_VERSION, MANIFEST, WITH_PIXEL_RANGE, Shards, read_manifest
+from capsight.errors import CapsightError, printable
 from capsight.ray_cluster import on_cluster
 from capsight.utils.files import write_json
 from capsight.utils.parallel import in_processes, usable_cores
 from capsight.utils.terminal import Report
 
 PROBLEMS = "problems.txt"
+_CAPTIONS_LOOKED_AT = 2000
 _CHUNKS_NOT_WORTH_PROCESSES = 3
 _SECONDS_BETWEEN_REPORTS = 5
 _LOSSES_SHOWN = 10
@@ -46,6 +56,12 @@ class _Tally:
         return self.problems - before
 
 
+class Outcome(NamedTuple):
+    counts: dict[str, int]
+    first_lost: list[Problem]
+    warnings: list[str]
+
+
 def prepare(
     source: Source,
     folder: Path,
@@ -55,16 +71,18 @@ def prepare(
     drafts: Path | None = None,
     workers: int | None = None,
     ray: RayConfig | None = None,
-    approve: Callable[[Path], None] = lambda _: None,
+    approve: Callable[[Path, list[str]], None] = lambda *_: None,
 ) -> dict[str, int]:
     """Gives the counts. Until they are approved the shards lie in `drafts`, for the next try."""
     drafts = drafts or folder.with_name(f"{folder.name}.drafts")
-    counts, first_lost = pack_all(
-        source, drafts, Rules(source.kind, config.shrink_to), report, workers, ray
+    counts, first_lost, warnings = pack_all(
+        source, drafts, Rules.of(source.kind, config), report, workers, ray
     )
     if refusal := objection(counts, first_lost, config):
         raise CapsightError(f"{refusal}\nAll problems are listed in {drafts / PROBLEMS}.")
-    approve(drafts)
+    for warning in warnings:
+        report(f"warning: {printable(warning)}")
+    approve(drafts, warnings)
     folder.mkdir(parents=True, exist_ok=True)
     splits = read_manifest(drafts)["splits"].values()
     # The manifest goes last: without it, the folder is not taken for prepared data.
@@ -81,18 +99,21 @@ def pack_all(
     report: Report,
     workers: int | None = None,
     ray: RayConfig | None = None,
-) -> tuple[dict[str, int], list[Problem]]:
-    """Whatever the source's state. Gives the counts, and the first images that were lost."""
+) -> Outcome:
+    """Whatever the source's state."""
     folder.mkdir(parents=True, exist_ok=True)
     splits: dict[str, list[dict[str, Any]]] = {s: [] for s in SPLITS if s in source.splits}
-    manifest = {"format_version": FORMAT_VERSION, "source_format": source.format}
-    images = captions = reused = 0
+    manifest: dict[str, Any] = {"format_version": FORMAT_VERSION, "source_format": source.format}
+    images = captions = reused = flat = 0
+    spreads: dict[str, list[Spread]] = {split: [] for split in SPLITS}
     last_report = time.monotonic()
     with (folder / PROBLEMS).open("w", encoding="utf-8") as listing:
         tally = _Tally(listing)
         for packed in _packed_chunks(source, folder, rules, workers, ray):
             splits[packed.split] += packed.shards
             tally.add(packed.problems)
+            spreads[packed.split] += packed.spreads
+            flat += packed.flat
             rows = sum(shard["rows"] for shard in packed.shards)
             images, captions = images + rows, captions + packed.captions
             reused += rows * packed.was_done
@@ -102,6 +123,13 @@ def pack_all(
         if reused:
             report(f"{reused:,} images were packed by an earlier run")
         contents = {"kind": source.kind, "classes": source.classes, "categories": source.categories}
+        if deep := list(chain.from_iterable(spreads.values())):
+            pixel_range = choose_range(spreads["train"] or deep, rules.pixels)
+            manifest |= {
+                "format_version": WITH_PIXEL_RANGE,
+                "pixel_range": pixel_range.model_dump(),
+            }
+            flat += sum(own.levels(pixel_range) < FLAT_LEVELS for own in deep)
         write_json(folder / MANIFEST, manifest | contents | {"splits": splits})
         duplicates = tally.add(
             duplicates_across({split: Shards(folder, split) for split in splits})
@@ -112,7 +140,17 @@ def pack_all(
     counts |= {"skipped_images": tally.lost, "duplicates_across_splits": duplicates}
     counts |= {"problems": tally.problems}
     write_json(folder / MANIFEST, manifest | contents | {"splits": splits, "counts": counts})
-    return counts, tally.first_lost
+    warnings = [*about_captions(_some_captions(Shards(folder, list(splits))))]
+    warnings += [*about_classes(source.classes), *about_images(flat, images)]
+    if rules.pixels != PixelsConfig() and not deep:
+        warnings.append("data.pixels has no effect: all the images are ordinary 8-bit ones.")
+    return Outcome(counts, tally.first_lost, warnings)
+
+
+def _some_captions(shards: Shards) -> list[str]:
+    rows = range(0, len(shards), max(1, math.ceil(len(shards) / _CAPTIONS_LOOKED_AT)))
+    # A few images that each repeat their own captions are not labelled.
+    return [text for row in rows for text in dict.fromkeys(shards.value(row, "captions"))]
 
 
 def _packed_chunks(
@@ -126,7 +164,12 @@ def _packed_chunks(
     first = list(islice(rest, _CHUNKS_NOT_WORTH_PROCESSES + 1))
     is_small = len(first) <= _CHUNKS_NOT_WORTH_PROCESSES
     all_chunks = chain((first.pop(0) for _ in range(len(first))), rest)
-    if is_small or workers < 2:
+    # Each process would fetch a remote archive anew.
+    if (
+        is_small
+        or workers < 2
+        or any(isinstance(own, ZipMember) and own.fs for own in source.files)
+    ):
         # Pillow releases the GIL, so threads share the work on large images.
         return (pack(chunk, folder, rules, max(1, workers)) for chunk in all_chunks)
     return in_processes(one_thread, all_chunks, workers)

@@ -7,11 +7,16 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 from PIL import Image
 
+from capsight.config.sections.data import PixelsConfig, SourceConfig
+from capsight.data.deep_images import UnusableError
 from capsight.data.digests import content_digest
-from capsight.data.images import UnreadableImageError, open_reduced
-from capsight.data.io.locations import UnreadableFileError
-from capsight.data.samples import Problem, Record, Sample
+from capsight.data.images import UnreadableImageError, open_deep, open_reduced
+from capsight.data.io.file_errors import UnreadableFileError
+from capsight.data.pixel_range import Spread
+from capsight.data.prepare.suspicions import is_flat
+from capsight.data.samples import Objects, Problem, Record, Sample
 from capsight.data.text.normalization import valid_text
+from capsight.errors import TransientError
 from capsight.utils.limits import MAX_CAPTION_CHARACTERS
 
 ROW_SCHEMA = pa.schema(
@@ -33,11 +38,20 @@ _JPEG_QUALITY = 92
 class Rules(NamedTuple):
     kind: str
     shrink_to: int | None = None
+    pixels: PixelsConfig = PixelsConfig()
+    skip_unreachable: bool = False
     keep_images: bool = True
+
+    @classmethod
+    def of(cls, kind: str, config: SourceConfig) -> "Rules":
+        return cls(kind, config.shrink_to, config.pixels, config.skip_unreachable)
 
 
 def check(record: Record, rules: Rules) -> tuple[dict[str, Any] | None, list[Problem]]:
-    """The row, unless the sample is lost, and what was wrong."""
+    """The row, unless the sample is lost, and what was wrong.
+
+    Besides its columns, a row has a deep image's `spread`, or whether an ordinary one `is_flat`.
+    """
     if isinstance(record, Problem):
         return None, [record]
     captions, problems = _usable_captions(record)
@@ -50,30 +64,63 @@ def check(record: Record, rules: Rules) -> tuple[dict[str, Any] | None, list[Pro
         ]
     try:
         content = record.image if isinstance(record.image, bytes) else record.image.read()
-        image, size = open_reduced(content, rules.shrink_to or 1)
-    except (UnreadableFileError, UnreadableImageError) as error:
+        # Boxes and masks are in the image's own pixels.
+        picture = _picture(content, None if record.objects else rules.shrink_to, rules.pixels)
+    except (UnreadableFileError, UnreadableImageError, UnusableError) as error:
+        if isinstance(error, TransientError) and not rules.skip_unreachable:
+            raise TransientError(
+                f"{error} To go on without such images, set data.skip_unreachable to true."
+            ) from error
         sought = f" (as {error.name})" if isinstance(error, UnreadableFileError) else ""
-        return None, [Problem(record.origin, f"{record.key}: {error.cause}{sought}")]
+        cause = getattr(error, "cause", str(error))
+        return None, [Problem(record.origin, f"{record.key}: {cause}{sought}")]
+    size = picture["width"], picture["height"]
     if record.objects and (drawn_on := record.objects["size"]) and tuple(drawn_on) != size:
         cause = "is {} x {} when upright, but was annotated at {} x {}".format(*size, *drawn_on)
         return None, [Problem(record.origin, f"{record.key} {cause}")]
-
-    digest = content_digest(content)
-    # Boxes and masks are in the image's own pixels.
-    if rules.shrink_to and not record.objects and min(size) > rules.shrink_to:
-        content = _shrunk(image, size, rules.shrink_to)
-    row = {
+    row = picture | {
         "key": valid_text(record.key),
-        "image": content if rules.keep_images else b"",
         "captions": captions,
         "labels": record.labels,
-        "width": size[0],
-        "height": size[1],
-        "digest": digest,
+        "digest": content_digest(content),
         "id": json.dumps(record.id),
-        "objects": record.objects and json.dumps(record.objects),
+        "objects": record.objects and json.dumps(_in_pixels(record.objects, size)),
     }
     return row, problems
+
+
+def _picture(content: bytes, shrink_to: int | None, pixels: PixelsConfig) -> dict[str, Any]:
+    found: dict[str, Any]
+    if deep := open_deep(content):
+        size, found = (
+            (deep.values.shape[1], deep.values.shape[0]),
+            {"spread": Spread.of(deep, pixels)},
+        )
+    else:
+        image, size = open_reduced(content, shrink_to or 1)
+        found = {"is_flat": is_flat(image)}
+    if shrink_to and min(size) > shrink_to:
+        width, height = (min(65500, round(side * shrink_to / min(size))) for side in size)
+        content = (
+            deep.shrunk((width, height), pixels.no_data) if deep else _shrunk(image, width, height)
+        )
+    return found | {"image": content, "width": size[0], "height": size[1]}
+
+
+def _in_pixels(objects: Objects, size: tuple[int, int]) -> Objects:
+    if not objects.get("is_relative"):
+        return objects
+
+    def scaled(numbers: list[float]) -> list[float]:
+        return [round(own * size[place % 2], 2) for place, own in enumerate(numbers)]
+
+    instances = [own.copy() for own in objects["instances"]]
+    for own in instances:
+        own["box"] = scaled(own["box"])
+        own["area"] = own["box"][2] * own["box"][3]
+        if "mask" in own:
+            own["mask"] = list(map(scaled, own["mask"]))
+    return Objects(size=list(size), instances=instances)
 
 
 def _usable_captions(sample: Sample) -> tuple[list[str], list[Problem]]:
@@ -88,8 +135,7 @@ def _usable_captions(sample: Sample) -> tuple[list[str], list[Problem]]:
     return kept, [Problem(sample.origin, f"{sample.key} has {fault}", False) for fault in faults]
 
 
-def _shrunk(image: Image.Image, size: tuple[int, int], shorter_side: int) -> bytes:
-    width, height = (min(65500, round(side * shorter_side / min(size))) for side in size)
+def _shrunk(image: Image.Image, width: int, height: int) -> bytes:
     encoded = io.BytesIO()
     image.resize((width, height), Image.Resampling.LANCZOS).save(
         encoded, "JPEG", quality=_JPEG_QUALITY

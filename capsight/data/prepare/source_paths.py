@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from capsight.config.sections.data import SourceConfig
 from capsight.data.io.locations import Location
+from capsight.data.io.zips import ZipMember, as_folder
 from capsight.data.samples import Sample, Source
 
 Options = TypeVar("Options", bound=SourceConfig)
@@ -19,7 +20,7 @@ def hashable(path: str, config: Options, source: Source) -> tuple[str, Options]:
         parts = path.split("/")
         plain = len(list(takewhile(lambda part: not set(part) & set("{*"), parts)))
         path, files = "/".join(parts[:plain]), "/".join(parts[plain:])
-    elif not files and len(source.files) > 1 and not Location.of(path).is_dir():
+    elif not files and len(source.files) > 1 and not as_folder(Location.of(path)).is_dir():
         # Its neighbours are read too, such as Flickr's lists of splits.
         path, _, files = path.rpartition("/")
     images = config.images or (None if source.holds_images else _image_folder(source, path))
@@ -30,12 +31,15 @@ def _image_folder(source: Source, path: str) -> str | None:
     place, common = Location.of(path), None
     for record in source.records():
         image = record.image if isinstance(record, Sample) else None
+
         if not isinstance(image, Location) or image.fs != place.fs:
             continue
         if common is None or not _holds(common, image):
             if not image.fs and not image.is_file():
                 continue
-            common = common or image.parent
+            # An archive is watched as one file.
+            is_packed = isinstance(image, ZipMember)
+            common = common or (Location(image.path, image.fs) if is_packed else image.parent)
             while not _holds(common, image) and common != common.parent:
                 common = common.parent
     if common is None or _holds(place, common):

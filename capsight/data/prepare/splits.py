@@ -6,6 +6,7 @@ from itertools import chain, islice
 
 from capsight.data.digests import content_digest
 from capsight.data.samples import (
+    SPLITS,
     Problem,
     Record,
     Sample,
@@ -29,7 +30,9 @@ def with_splits(source: Source, share: float, keep_test: bool = False) -> Source
     elif is_labelled and "val" in roles and "test" not in roles:
         roles["val"] = "test"  # As with ImageNet and COCO, whose results are given on `val`.
     needed: list[Split] = ["val", "test"] if is_labelled else ["val"]
-    made = [split for split in needed if split not in roles.values()]
+    # Then its test images are those that a model of its captions was not trained on.
+    order = needed[::-1] if source.is_captioned_too else needed
+    made = [split for split in order if split not in roles.values()]
     kept: set[Split] = {"train", *needed, *(roles.values() if keep_test else ())}
     share = min(share, 1 / 3) if len(made) > 1 else share
 
@@ -48,7 +51,21 @@ def with_splits(source: Source, share: float, keep_test: bool = False) -> Source
         first = list(islice(rest, _SMALL_DATASET))
         return chain(_none_empty(first, made) if len(first) < _SMALL_DATASET else first, rest)
 
-    return replace(source, records=records, splits=frozenset(kept))
+    notes = source.notes | {"splits": _described(roles, made, share)}
+    return replace(source, records=records, splits=frozenset(kept), notes=notes)
+
+
+def _described(roles: dict[Split, Split], made: list[Split], share: float) -> str:
+    given = [
+        own if roles[own] == own else f"{own} (used as {roles[own]})"
+        for own in SPLITS
+        if own in roles
+    ]
+    said = "the data gives none" if given == ["train"] else f"the data gives {', '.join(given)}"
+    held_out = (
+        f"; {share:.0%} of the training images are held out for {' and as many for '.join(made)}"
+    )
+    return said + held_out * bool(made)
 
 
 def _fraction(sample: Sample) -> float:

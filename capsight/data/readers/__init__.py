@@ -5,55 +5,97 @@ from dataclasses import replace
 
 from capsight.config.sections.data import DataConfig, SourceConfig, is_url
 from capsight.data.io.locations import Location
-from capsight.data.readers.format_detection import find_in_folder, format_of_file
+from capsight.data.io.zips import as_folder
+from capsight.data.readers.inventory import Inventory
 from capsight.data.readers.labelled.coco_labels import with_labels
-from capsight.data.readers.request import Request
+from capsight.data.readers.recognition import Reading, recognize
+from capsight.data.readers.unused_files import unused_files
 from capsight.data.samples import Source
 from capsight.errors import CapsightError
 from capsight.plugins import READERS
 
-
-def _recognize(place: Location, config: SourceConfig, labelled: bool) -> tuple[str, Request]:
-    """The format, and the files to read."""
-    images = config.images
-    if images and not is_url(images) and not Location.of(images, place.base).is_dir():
-        raise CapsightError(f"{images} is not a folder. Give the folder of the images.")
-    if config.format == "auto":
-        others = (name for name in sorted(READERS.installed) if READERS.package_of(name))
-        format = next((name for name in others if READERS.load(name).recognizes(place)), "auto")
-        config = config.model_copy(update={"format": format})
-    if not config.files and not place.is_pattern and place.is_dir():
-        if config.format != "auto" and READERS.package_of(config.format):
-            return config.format, Request([place], place, config)
-        format, files, root = find_in_folder(place, config, labelled)
-        return format, Request(files, root, config)
-    if config.files:
-        files = place.within(config.files).expand()
-    elif place.is_pattern:
-        files = place.expand()
-    elif place.is_file():
-        files = [place]
-    else:
-        state = "does not exist, or cannot be reached" if place.fs else "does not exist"
-        raise CapsightError(f"{place} {state}. Give the file, folder or URL of a dataset.")
-    format = format_of_file(files[0], config) if config.format == "auto" else config.format
-    if format in ("voc", "sidecars"):
-        raise CapsightError(
-            f"{files[0]} is a file, but the format {format} is a folder. Give that."
-        )
-    root = files[0].parent
-    return format, Request(files, root if files[-1].parent == root else root.parent, config)
+_FOLDER_FORMATS = ("voc", "sidecars", "yolo", "tiny_imagenet")
 
 
 def open_source(
     path: str, config: SourceConfig, labelled: bool = False, base: str | os.PathLike[str] = ""
 ) -> Source:
-    """`labelled` passes over a folder's captions. Relative paths start from `base`."""
-    format, request = _recognize(Location.of(path, base), config, labelled)
-    reader = READERS.load(format)
-    source = reader.read(replace(request, settings=reader.Settings(**config.settings)))
+    """`labelled` passes over captions. Relative paths start from `base`."""
+    place, images = Location.of(path, base), config.images
+    if images and not is_url(images) and not as_folder(Location.of(images, base)).is_dir():
+        raise CapsightError(f"{images} is not a folder. Give the folder of the images.")
+    why = "" if config.format == "auto" else "it was asked for"
+    if not why and (plugin := _recognizing_plugin(place)):
+        why, config = "its plug-in knows it", config.model_copy(update={"format": plugin})
+    if config.format != "auto" and READERS.package_of(config.format):
+        files = _given_files(place, config) or [place]
+        inventory = Inventory(place if files[0].is_dir() else _root(files), config, labelled, files)
+        reading, unused = recognize(inventory), []
+    else:
+        reading = recognize(inventory := _inventory(place, config, labelled))
+        unused = unused_files(inventory, reading.source.files, reading.claim.uses)
+    notes = {"why": why or _why(reading, inventory)} | reading.source.notes
+    source = replace(reading.source, notes=notes, unused=unused)
     if labelled and source.kind == "captions":
         raise CapsightError(f"{path} holds captions, but labelled images are needed. Give those.")
     if isinstance(config, DataConfig) and config.labels and source.kind == "captions":
-        return with_labels(source, request)
+        return with_labels(source, reading.request)
     return source
+
+
+def _recognizing_plugin(place: Location) -> str | None:
+    others = (name for name in sorted(READERS.installed) if READERS.package_of(name))
+    found = [name for name in others if READERS.load(name).recognizes(place)]
+    if len(found) > 1:
+        raise CapsightError(
+            f"{place} can be read both as {found[0]} and as {found[1]}. Choose with --format, "
+            "or in data.format."
+        )
+    return found[0] if found else None
+
+
+def _given_files(place: Location, config: SourceConfig) -> list[Location]:
+    """None for a folder."""
+    if config.files:
+        return place.within(config.files).expand()
+    if place.is_pattern:
+        return place.expand()
+    if place.is_dir():
+        return []
+    if not place.is_file():
+        raise place.absent("Give the file, folder or URL of a dataset.")
+    return [place]
+
+
+def _root(files: list[Location]) -> Location:
+    root = files[0].parent
+    while root != root.parent and not str(files[-1]).startswith(f"{root}/") and root.path != ".":
+        root = root.parent
+    return root
+
+
+def _inventory(place: Location, config: SourceConfig, labelled: bool) -> Inventory:
+    place = as_folder(place)
+    files = _given_files(place, config)
+    if len(files) == 1 and (inside := as_folder(files[0])) != files[0]:
+        place, files = inside, []
+    if files and config.format in _FOLDER_FORMATS:
+        raise CapsightError(
+            f"{files[0]} is a file, but the format {config.format} is a folder. Give that."
+        )
+    inventory = Inventory(_root(files) if files else place, config, labelled, files)
+    archives = inventory.names("*.zip")
+    is_bare = not inventory.images and not unused_files(inventory, [], ("*.txt",))
+    if len(archives) == 1 and is_bare:
+        return Inventory(as_folder(place / archives[0]), config, labelled)
+    return inventory
+
+
+def _why(reading: Reading, inventory: Inventory) -> str:
+    why = reading.claim.finding.why or "nothing else would read it"
+    if not reading.was_counted:
+        return why
+    count = len(reading.accounted)
+    some = "at least " if count == reading.enough else ""
+    of_all = f" of the {inventory.images:,}" if inventory.images >= count else ""
+    return f"{why}; it accounts for {some}{count:,}{of_all} images"

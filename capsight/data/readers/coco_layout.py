@@ -1,7 +1,7 @@
 """The layout that COCO, LVIS and iNaturalist share: `images`, and `annotations` that name them."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any, NotRequired
 
@@ -10,9 +10,12 @@ from typing_extensions import TypedDict
 from capsight.data.io.groups import Groups
 from capsight.data.io.json_files import JsonFile
 from capsight.data.io.locations import Location
+from capsight.data.readers.inventory import Claim, Finding, Inventory
 from capsight.data.readers.request import Request
-from capsight.data.samples import Problem, Sample
+from capsight.data.samples import Problem, Sample, Split
 from capsight.errors import CapsightError
+
+_JSON_NAMES = ("*.json", "*.json.gz")
 
 
 class CocoImage(TypedDict):
@@ -25,8 +28,15 @@ class CocoImage(TypedDict):
     not_exhaustive_category_ids: NotRequired[list[int | str]]
 
 
-def json_files(root: Location, *patterns: str) -> list[Location]:
-    return [*root.files(*patterns), *(root / "annotations").files(*patterns)]
+def json_claims(
+    inventory: Inventory, format: str, finding: Finding, preferred: str
+) -> Iterator[Claim]:
+    """Of one of the formats that have a list `images`."""
+    return inventory.claims(
+        _JSON_NAMES,
+        lambda file: finding if inventory.shape(file).format == format else None,
+        preferred,
+    )
 
 
 class AnnotatedImages:
@@ -34,7 +44,7 @@ class AnnotatedImages:
 
     def __init__(self, request: Request, document: JsonFile, annotation: type[Any]) -> None:
         self._file = file = document.file
-        self._split = request.split_of(file)
+        self._split = request.given_split(file)
         subset = re.sub(r"^(captions|instances)[_-]?", "", file.stem)
         self._finder = request.finder(file, subset)
         if not document.first("images"):
@@ -42,6 +52,7 @@ class AnnotatedImages:
                 f"{file}, top level: this file lists no images. It needs `images` (id, file_name) "
                 "and `annotations` (image_id)."
             )
+        self.splits = set[Split]()
         images = ((str(i["id"]), (True, i)) for i in self._named_images(document))
         notes = (
             (str(a["image_id"]), (False, a)) for a in document.checked("annotations", annotation)
@@ -58,7 +69,15 @@ class AnnotatedImages:
                 raise CapsightError(
                     f"{self._file}, images.{index}.file_name: Field required. Add it."
                 )
+            # Found twice only where folders give the splits.
+            is_by_folder = not self._split and self._finder.has_split_folders
+            self.splits.add(
+                self._split_of(self._finder.find(image["file_name"]) if is_by_folder else None)
+            )
             yield image
+
+    def _split_of(self, image: Location | None) -> Split:
+        return self._split or (image and self._finder.split_of(image)) or "train"
 
     def __iter__(self) -> Iterator[tuple[Sample, CocoImage, list[Any]] | Problem]:
         for _, entries in self._groups:
@@ -79,4 +98,8 @@ class AnnotatedImages:
                 ]
                 name, origin = image["file_name"], f"{self._file}, image id {image['id']!r}"
                 found = self._finder.find(name)
-                yield Sample(name, found, origin, self._split, id=image["id"]), image, own
+                yield Sample(name, found, origin, self._split_of(found), id=image["id"]), image, own
+
+
+def splits_of(parts: Iterable[AnnotatedImages]) -> frozenset[Split]:
+    return frozenset(split for part in parts for split in part.splits)

@@ -1,157 +1,155 @@
-"""Tells the format of a file, and finds the dataset in a folder."""
+"""Weighs the readers' claims: the reading that accounts for the images wins."""
 
-import fnmatch
-from collections.abc import Callable, Iterator
-from functools import cache, partial
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from itertools import groupby, islice
 
-from capsight.config.sections.data import SourceConfig
-from capsight.data.io.hadoop import is_sequence_file
-from capsight.data.io.json_files import JsonFile
-from capsight.data.io.lines import numbered_lines
-from capsight.data.io.locations import Location
-from capsight.data.io.tars import TAR_NAMES, is_tar
-from capsight.data.readers.captioned import coco, flickr, sidecars, tables, webdataset
-from capsight.data.readers.coco_layout import json_files
-from capsight.data.readers.labelled import cifar, class_folders, sequence_files, voc
-from capsight.data.readers.request import one_dataset, with_split_folders
-from capsight.errors import CapsightError
+from capsight.data.io.locations import Location, matching
+from capsight.data.readers.file_groups import series
+from capsight.data.readers.inventory import Claim, Evidence, Finding, Inventory
+from capsight.data.readers.request import Request
+from capsight.data.samples import Sample, Source
+from capsight.errors import CapsightError, TransientError
+from capsight.plugins import READERS
 
-_MOST_JSON_FILES_OPENED, _DEEPEST_WRAPPING = 16, 4
-_ONLY_CAPTIONED = {"coco", "flickr", "karpathy", "webdataset", "csv", "jsonl", "sidecars"}
-_ADVICE = "Check the path; `capsight inspect --help` lists the formats."
-
-
-def format_of_file(file: Location, config: SourceConfig) -> str:
-    def is_named(*patterns: str) -> bool:
-        return any(fnmatch.fnmatch(file.name.lower(), pattern) for pattern in patterns)
-
-    if is_tar(file):
-        return "webdataset" if webdataset.is_webdataset(file) else "class_folders"
-    if is_named(*flickr.NAMES):
-        return "flickr"
-    if file.suffix == ".json":
-        return _format_of_json(file, config) or "coco"
-    by_suffix = {
-        **dict.fromkeys((".csv", ".tsv", ".tab", ".txt"), "csv"),
-        **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
-        **{".parquet": "parquet", ".bin": "cifar10", ".seq": "sequence_files"},
-    }
-    if file.suffix in by_suffix:
-        return by_suffix[file.suffix]
-    if is_sequence_file(file):
-        return "sequence_files"
-    remedy = {".zip": "Unpack it.", ".xlsx": "Save it as CSV.", ".xls": "Save it as CSV."}
-    raise CapsightError(
-        f"{file}: this is no dataset that capsight knows. {remedy.get(file.suffix, _ADVICE)}"
-    )
+ADVICE = "Check the path; `capsight inspect --help` lists the formats."
+# Of readings that say the same, the earlier is taken: it is likelier to have the splits too.
+_ORDER = (
+    *("coco", "flickr", "voc", "cifar10", "karpathy", "webdataset", "label_studio", "jsonl", "csv"),
+    *("xlsx", "parquet", "keyed_json", "coco_instances", "lvis", "inaturalist", "sequence_files"),
+    *("tiny_imagenet", "yolo", "sidecars", "class_folders"),
+)
+_ENOUGH, _ENOUGH_IF_REMOTE, _RECORDS_FOR_EACH = 2000, 40, 10
+_AS_MANY = 0.9
+_SURELY_CAPTIONS = matching("*caption*", "metadata.*", "dataset*.json")
+_SURELY_MEANT = matching("instances*", "lvis*", "train*", "val*", "*annotation*", "labels*")
 
 
-def _format_of_json(file: Location, config: SourceConfig) -> str | None:
-    if tables.is_a_list(file, config) or _has_a_record_on_each_line(file, config):
-        return "jsonl"
-    document = JsonFile(file, config.encoding)
-    image = document.first("images")
-    if "sentences" in image:
-        return "karpathy"
-    if "neg_category_ids" in image:
-        return "lvis"
-    note = document.first("annotations")
-    if "caption" in note:
-        return "coco"
-    if "category_id" in note:
-        return "coco_instances" if "bbox" in note else "inaturalist"
-    return None
+class Reading:
+    def __init__(self, format: str, claim: Claim, inventory: Inventory) -> None:
+        self.format, self.claim, self.evidence = format, claim, claim.finding.evidence
+        root = inventory.root_of(claim.files)
+        self.request = Request(
+            claim.files, root, inventory.config, None, inventory.labelled, claim.seen
+        )
+        self.enough = _ENOUGH_IF_REMOTE if root.fs else _ENOUGH
+        self.fault: CapsightError | None = None
+        self.was_counted = False
 
+    @cached_property
+    def source(self) -> Source:
+        reader = READERS.load(self.format)
+        return reader.read(
+            replace(self.request, settings=reader.Settings(**self.request.config.settings))
+        )
 
-def _has_a_record_on_each_line(file: Location, config: SourceConfig) -> bool:
-    """As Hugging Face's `to_json` writes, under the suffix .json."""
-    try:
-        lines = (line.strip() for _, line in numbered_lines(file, config.encoding))
-        return next(lines, "").endswith("}") and next(lines, "").startswith("{")
-    except CapsightError:
-        return False
-
-
-def find_in_folder(
-    root: Location, config: SourceConfig, labelled: bool
-) -> tuple[str, list[Location], Location]:
-    """The format, its files, and their folder, which may lie below this one."""
-    folder = root
-    for _ in range(_DEEPEST_WRAPPING):
-        for format, find in _searches(folder, config):
-            is_wanted = config.format in ("auto", format)
-            if is_wanted and not (labelled and format in _ONLY_CAPTIONED) and (files := find()):
-                if format == "coco" and config.format == "auto" and flickr.find(folder):
-                    raise CapsightError(
-                        f"{folder} holds both coco and flickr captions. "
-                        "Set data.format to one of them."
-                    )
-                return format, files, folder
-        if len(below := folder.folders()) != 1:
-            break
-        folder = below[0]  # A wrapper, such as VOCdevkit.
-    # Last, because they fit nearly any folder of images.
-    is_wanted = config.format in ("auto", "class_folders")
-    if is_wanted and (files := class_folders.find(root) or root.files(*TAR_NAMES)):
-        return "class_folders", files, root
-    wanted = "labelled images" if labelled else "captioned or labelled images"
-    wanted = wanted if config.format == "auto" else f"data in the format {config.format}"
-    raise CapsightError(f"{root} does not hold {wanted}. {_ADVICE}")
-
-
-def _searches(
-    root: Location, config: SourceConfig
-) -> Iterator[tuple[str, Callable[[], list[Location]]]]:
-    """Captions before labels, and what is sure before what is a guess."""
-
-    @cache
-    def format_of(file: Location) -> str | None:
+    @cached_property
+    def accounted(self) -> dict[object, frozenset[str]]:
+        """What it says of its first images that are at hand."""
+        self.was_counted = True
         try:
-            return _format_of_json(file, config)
-        except CapsightError:
-            if file.stem.lower().startswith(("captions", "instances", "dataset", "lvis", "train")):
-                raise
-            return None  # A stray file need not be valid.
+            return dict(islice(self._described(), self.enough))
+        except TransientError:
+            raise
+        except CapsightError as error:
+            self.fault = error
+            return {}
 
-    def in_json(format: str, *preferred: str) -> list[Location]:
-        files = json_files(root, *preferred) or json_files(root, "*.json")
-        if len(files) > _MOST_JSON_FILES_OPENED:
-            return []
-        return one_dataset([file for file in files if format_of(file) == format], root)
+    def _described(self) -> Iterator[tuple[object, frozenset[str]]]:
+        source, root = self.source, self.request.root
+        for own in islice(source.records(), _RECORDS_FOR_EACH * self.enough):
+            if isinstance(own, Sample) and (any(own.captions) or own.labels or own.objects):
+                said = [*map(str.strip, own.captions), *(source.classes[n] for n in own.labels)]
+                if isinstance(own.image, bytes):
+                    yield own.origin, frozenset(said)
+                elif own.image.fs == root.fs and own.image.is_file():
+                    yield own.image, frozenset(said)
 
-    def named(*patterns: str) -> list[Location]:
-        return [f for folder in with_split_folders(root, "data") for f in folder.files(*patterns)]
+    def agrees_with(self, other: "Reading") -> bool:
+        both = self.accounted.keys() & other.accounted.keys()
+        return bool(both) and all(self.accounted[key] == other.accounted[key] for key in both)
 
-    def in_tables(*patterns: str) -> list[Location]:
-        files = named(*patterns)
-        files = [file for file in files if file.stem.lower() == "metadata"] or files
-        return one_dataset([file for file in files if tables.lists_images(file, config)], root)
 
-    def coco_captions() -> list[Location]:
-        files = coco.find(root)
-        is_other = files and format_of(files[0]) not in ("coco", None)
-        return [] if is_other else files
+def recognize(inventory: Inventory) -> Reading:
+    wanted, given = inventory.config.format, inventory.given
+    if given and wanted != "auto":
+        return Reading(wanted, Claim(given, Finding(Evidence.NONE, "")), inventory)
+    readings = [
+        Reading(format, claim, inventory)
+        for format in (_ORDER if wanted == "auto" else [wanted])
+        for claim in READERS.load(format).claims(inventory)
+    ]
+    of_labels = [own for own in readings if own.evidence != Evidence.CAPTIONS]
+    if inventory.labelled and (not given or any(own.evidence for own in of_labels)):
+        readings = of_labels
+    best = _best(readings, inventory) if any(own.evidence for own in readings) else None
+    for file, fault in inventory.faults.items():
+        if not best or _is_missed(file, best, inventory.labelled):
+            raise fault
+    if best or readings:
+        return best or readings[0]  # Without evidence, reading it usually says what is wrong.
+    if given:
+        remedy = "Save it as .xlsx or CSV." if given[0].suffix in (".xls", ".ods") else ADVICE
+        raise CapsightError(f"{given[0]}: this is no dataset that capsight knows. {remedy}")
+    what = "labelled images" if inventory.labelled else "captioned or labelled images"
+    what = what if wanted == "auto" else f"data in the format {wanted}"
+    raise CapsightError(f"{inventory.root} does not hold {what}. {ADVICE}")
 
-    def shards() -> list[Location]:
-        files = named("*.tar") or named(*TAR_NAMES)
-        return files if files and webdataset.is_webdataset(files[0]) else []
 
-    yield "coco", coco_captions
-    yield "flickr", partial(flickr.find, root)
-    yield "voc", partial(voc.find, root)
-    yield "cifar10", partial(root.files, *cifar.NAMES)
-    yield "karpathy", partial(in_json, "karpathy", "dataset*.json")
-    yield "coco", partial(in_json, "coco", "*caption*.json")
-    yield "webdataset", shards
-    yield "jsonl", partial(in_tables, *tables.JSONL_NAMES)
-    yield "csv", partial(in_tables, *tables.CSV_NAMES)
-    yield "parquet", partial(named, "*.parquet")
-    yield (
-        "jsonl",
-        lambda: [f for f in in_json("jsonl", "captions*.json") if tables.lists_images(f, config)],
+def _is_missed(unreadable: Location, best: Reading, labelled: bool) -> bool:
+    """A stray file need not be valid, but the one that is meant must be."""
+    name = unreadable.name
+    if series(name) in {series(file.name) for file in best.claim.files}:
+        return True
+    if _SURELY_CAPTIONS(name):
+        return best.evidence < Evidence.CAPTIONS and not labelled
+    return best.evidence < Evidence.LABELS and _SURELY_MEANT(name)
+
+
+def _best(readings: list[Reading], inventory: Inventory) -> Reading:
+    ranked = sorted((own for own in readings if own.evidence), key=lambda own: -own.evidence)
+    ranks = [list(own) for _, own in groupby(ranked, lambda own: own.evidence)]
+    if len(ranks[0]) == 1 and (len(ranks) == 1 or not inventory.images):
+        return ranked[0]
+    tried, most = [], 0
+    for rank in ranks:
+        tried.append(rank)
+        most = max(most, *(len(own.accounted) for own in rank))
+        if 2 * most >= min(inventory.images, rank[0].enough):
+            break  # The lower ranks are not even read.
+    for rank in tried:
+        sound = [own for own in rank if not own.fault and 2 * len(own.accounted) >= most]
+        faults = [own.fault for own in rank if own.fault]
+        if faults and not (sound and most):
+            raise faults[0]
+        if sound:
+            return _only(sound, inventory.root)
+    raise AssertionError("The reading with the most images accounts for them.")
+
+
+def _only(rivals: list[Reading], root: Location) -> Reading:
+    most = max(len(own.accounted) for own in rivals)
+    leaders = [own for own in rivals if len(own.accounted) >= _AS_MANY * most]
+    first = max(leaders, key=lambda own: len(own.accounted))
+    if rival := next(
+        (own for own in leaders if not (own is first or own.agrees_with(first))), None
+    ):
+        raise _tie(sorted((first, rival), key=rivals.index), root)
+    return first
+
+
+def _tie(both: list[Reading], root: Location) -> CapsightError:
+    one, other = both
+    names = (str(own.claim.files[0]).removeprefix(str(root)).lstrip("/") for own in both)
+    files = [name or "the folder itself" for name in names]
+    if one.format != other.format:
+        return CapsightError(
+            f"{root} can be read both as {one.format} ({files[0]}) and as "
+            f"{other.format} ({files[1]}), and the two differ. Choose with --format {one.format} "
+            f"or --format {other.format}, or in data.format."
+        )
+    return CapsightError(
+        f"{root}: both {files[0]} and {files[1]} could be the dataset. Give the one "
+        "that you mean, or name its files with --set data.files=PATTERN."
     )
-    yield "coco_instances", partial(in_json, "coco_instances", "instances*.json")
-    yield "lvis", partial(in_json, "lvis", "lvis*.json")
-    yield "inaturalist", partial(in_json, "inaturalist", "train*.json", "val*.json")
-    yield "sequence_files", partial(sequence_files.find, root)
-    yield "sidecars", partial(sidecars.find, root)

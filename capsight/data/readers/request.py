@@ -1,6 +1,5 @@
 """What a reader is asked to read, and the conventions that readers share."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,36 +9,10 @@ from capsight.config.sections.data import SourceConfig
 from capsight.data.io.groups import Groups
 from capsight.data.io.image_finder import ImageFinder
 from capsight.data.io.locations import Location
+from capsight.data.io.zips import as_folder
+from capsight.data.readers.inventory import Claim, Inventory
 from capsight.data.samples import Problem, Record, Sample, Source, Split
-from capsight.errors import CapsightError
-
-SPLIT_WORDS: dict[str, Split] = {
-    **dict.fromkeys(("train", "training", "trainval", "restval"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev", "minival"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-
-
-def split_named(name: str) -> Split | None:
-    """The split in a name such as `captions_val2017`, but not in `festival`."""
-    words = re.findall(r"[a-z]+|[A-Z]+(?![a-z])|[A-Z][a-z]+", name)
-    found = {SPLIT_WORDS[word.lower()] for word in words if word.lower() in SPLIT_WORDS}
-    return next((split for split in ("train", "test", "val") if split in found), None)
-
-
-def split_in_cell(cell: str, default: Split, origin: str) -> Split:
-    split = split_named(cell) if cell else default
-    if split is None:
-        raise CapsightError(
-            f"{origin}: the split is {cell[:40]!r}, not train, val or test. Correct it, or "
-            "rename the column if it holds something else."
-        )
-    return split
-
-
-def with_split_folders(root: Location, *others: str) -> list[Location]:
-    """The folder, and those in it that are named for a split or listed here."""
-    return [root, *(f for f in root.folders() if split_named(f.name) or f.name.lower() in others)]
+from capsight.data.split_names import split_in_path, split_named
 
 
 @dataclass(frozen=True)
@@ -49,11 +22,20 @@ class Request:
     """The folder that was given, or else the one that holds the first file."""
     config: SourceConfig
     settings: Any = None
+    labelled: bool = False
+    """Labels are wanted, even if there are captions too."""
+    seen: Any = None
+    """That of the reader's own claim."""
+
+    def given_split(self, file: Location) -> Split | None:
+        """By the name of its folder, else by its own, else by those further up."""
+        *above, folder = ["", *str(file.parent).removeprefix(str(self.root)).split("/")]
+        is_coco_val = file.stem.startswith(("captions", "instances")) and "val" in file.stem
+        named = split_named(folder) or split_named(file.stem) or split_in_path(reversed(above))
+        return named or ("val" if is_coco_val else None)
 
     def split_of(self, file: Location) -> Split:
-        in_folder = split_named(file.parent.name) if file.parent != self.root else None
-        is_coco_val = file.stem.startswith(("captions", "instances")) and "val" in file.stem
-        return in_folder or split_named(file.stem) or ("val" if is_coco_val else "train")
+        return self.given_split(file) or "train"
 
     def splits(self) -> frozenset[Split]:
         return frozenset(map(self.split_of, self.files))
@@ -62,15 +44,20 @@ class Request:
         self, file: Location, subset: str = "", also: Iterable[Location] = ()
     ) -> ImageFinder:
         """For the images that `file` names. `subset` is the folder that they may be in."""
-        if self.config.images:
-            base = Location.of(self.config.images, self.root.base)
+        split = self.given_split(file)
+        if base := self.images_apart():
+            images = base.child("images")
             return ImageFinder(
-                base, [base / subset, base, base / "images" / subset, base / "images"]
+                base, [base.child(subset), base, images.child(subset), images], split
             )
-        is_set_apart = file.parent.name.lower() == "annotations"
-        base = file.parent.parent if is_set_apart else file.parent
-        places = [base / subset, base / "images" / subset] if subset else [base]
-        return ImageFinder(base, [*places, base / "images", *also, base, self.root])
+        base = file.parent.parent if file.parent.name.lower() == "annotations" else file.parent
+        images = base.child("images")
+        places = [base.child(subset), images.child(subset)] if subset else [base]
+        return ImageFinder(base, [*places, images, *also, base, self.root], split)
+
+    def images_apart(self) -> Location | None:
+        images = self.config.images
+        return as_folder(Location.of(images, self.root.base)) if images else None
 
 
 @dataclass(frozen=True)
@@ -82,6 +69,8 @@ class Reader:
     """Its typed `data.settings`, which `Request.settings` gives."""
     recognizes: Callable[[Location], bool] = lambda _: False
     """Whether a file or folder is of a plug-in's format, when `data.format` is auto."""
+    claims: Callable[[Inventory], Iterable[Claim]] = lambda _: ()
+    """Of a built-in format: the datasets that it sees among some files."""
 
 
 class ByImage:
@@ -118,22 +107,3 @@ def joined(rows: list[Sample]) -> Iterator[Record]:
         if row not in filled:
             yield Problem(row.origin, f"{row.key} has an empty caption", loses_image=False)
     yield filled[0]._replace(captions=tuple(text for row in filled for text in row.captions))
-
-
-def one_dataset(files: list[Location], root: Location) -> list[Location]:
-    """Refuses files that are neither different splits nor numbered parts of one."""
-    request, seen = Request(files, root, SourceConfig()), dict[Split, Location]()
-    for file in files:
-        split = request.split_of(file)
-        other = seen.setdefault(split, file)
-        if _unnumbered(other) != _unnumbered(file):
-            raise CapsightError(
-                f"{root}: both {other.name} and {file.name} could be the {split} split. "
-                "Give the one that you mean, or name it in data.files."
-            )
-    return files
-
-
-def _unnumbered(file: Location) -> str:
-    # Years are not parts: COCO 2014 and 2017 hold the same images.
-    return re.sub(r"(?<!\d)(?!20[0-3]\d(?!\d))\d+", "", file.name)

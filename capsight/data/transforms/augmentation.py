@@ -14,6 +14,7 @@ from torch.utils.dlpack import from_dlpack
 
 from capsight.config.sections.images import ImagesConfig
 from capsight.data.images import open_image, open_to_suit
+from capsight.data.pixel_range import PixelRange
 from capsight.data.transforms.color_jitter import Jitter, draw_jitter, jitter_each, jitter_together
 from capsight.data.transforms.preprocessing import Preprocessing, fixed_transform, stack_pixels
 
@@ -52,12 +53,17 @@ def finish(preprocessing: Preprocessing, pixels: Pixels, device: torch.device) -
     return preprocessing.normalize(values, device)
 
 
-def augment(encoded: bytes, config: ImagesConfig, random: np.random.Generator) -> View:
+def augment(
+    encoded: bytes,
+    config: ImagesConfig,
+    random: np.random.Generator,
+    pixel_range: PixelRange | None = None,
+) -> View:
     names, side = config.train_transforms, config.resolution
     if names[0] == "random_resized_crop":
-        image, names = _cropped_while_decoded(encoded, config, random), names[1:]
+        image, names = _cropped_while_decoded(encoded, config, random, pixel_range), names[1:]
     else:
-        image = open_image(encoded)
+        image = open_image(encoded, None, pixel_range)
     mirrored, jitter = False, Jitter()
     for place, name in enumerate(names):
         if name == "random_resized_crop":
@@ -96,7 +102,10 @@ def random_crop_box(width: int, height: int, min_area: float, random: np.random.
 
 
 def _cropped_while_decoded(
-    encoded: bytes, config: ImagesConfig, random: np.random.Generator
+    encoded: bytes,
+    config: ImagesConfig,
+    random: np.random.Generator,
+    pixel_range: PixelRange | None,
 ) -> Image.Image:
     """The crop is drawn first, so that a JPEG is decoded no larger than the crop needs."""
     boxes: list[Box] = []
@@ -106,7 +115,7 @@ def _cropped_while_decoded(
         left, top, right, bottom = boxes[0]
         return math.ceil(min(width, height) * config.resolution / min(right - left, bottom - top))
 
-    image, size = open_to_suit(encoded, shorter_side)
+    image, size = open_to_suit(encoded, shorter_side, pixel_range)
     # A reduced JPEG's last row and column are partial, so its size is not in proportion.
     factor = 2 ** round(math.log2(max(size) / max(image.size)))
     left, top, right, bottom = (edge / factor for edge in boxes[0])

@@ -13,8 +13,12 @@ from torchvision.transforms import InterpolationMode, functional
 
 from capsight.config.base import Section
 from capsight.config.sections.images import EvalTransform
+from capsight.data.pixel_range import PixelRange
 
 Interpolation = Literal["bilinear", "bicubic", "lanczos", "nearest", "box", "hamming"]
+
+
+_LONGEST_ASPECT, _MOST_PIXELS_RESIZED = 32, 2**23
 
 
 class PerPixel(Section):
@@ -41,6 +45,8 @@ class Preprocessing(Section):
     """`smallest_resize` makes both sides that long."""
     floor_crop: bool = False
     """An odd margin is split as transformers does it, and not as torchvision."""
+    pixel_range: PixelRange | None = None
+    """That of the deep images that it was trained on."""
 
     def at(self, size: int | None, resize_to: int | None) -> "Preprocessing":
         """The same pixel values, in another view."""
@@ -94,9 +100,29 @@ def fixed_transform(
     interpolation: Interpolation = "bilinear",
 ) -> Image.Image:
     if name == "smallest_resize":
-        return functional.resize(image, resize_to or size, InterpolationMode(interpolation))
+        side, aspect = resize_to or size, max(image.size) / min(image.size)
+        if aspect > _LONGEST_ASPECT and aspect * side**2 > _MOST_PIXELS_RESIZED:
+            return _middle_resized(image, side, interpolation)
+        return functional.resize(image, side, InterpolationMode(interpolation))
     if name == "center_crop":
         return functional.center_crop(image, size)
     if name == "global_resize":
         return image.resize((size, size), Image.Resampling[interpolation.upper()])
     return image  # `normalize` happens on the device.
+
+
+def _middle_resized(image: Image.Image, side: int, interpolation: Interpolation) -> Image.Image:
+    """Only the part of a long strip that a crop can reach: enlarged whole, it takes gigabytes."""
+    whole = int(side * max(image.size) / min(image.size))
+    # An even margin on both sides, so that a central crop is rounded as it would be in the whole.
+    margin = max(0, (whole - _LONGEST_ASPECT * side) // 4 * 2)
+    start, end = (own * max(image.size) / whole for own in (margin, whole - margin))
+    # Pillow takes a box in single precision, so it gets a small one.
+    reach = 4 * max(1, math.ceil(max(image.size) / whole))
+    first, last = max(0, int(start) - reach), min(max(image.size), math.ceil(end) + reach)
+    resample, kept = Image.Resampling[interpolation.upper()], whole - 2 * margin
+    if image.width > image.height:
+        box = (start - first, 0.0, end - first, float(image.height))
+        return image.crop((first, 0, last, image.height)).resize((kept, side), resample, box)
+    box = (0.0, start - first, float(image.width), end - first)
+    return image.crop((0, first, image.width, last)).resize((side, kept), resample, box)

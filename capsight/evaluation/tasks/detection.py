@@ -73,7 +73,10 @@ class Detecting(Task[Scored]):
         return Trained(detector, bundle.preprocessing, train_for_task(job, context))
 
     def steps(self, model: Trained) -> Iterator[Step[Scored]]:
-        shards, rows = self._scored.shards, self._scored.rows
+        shards, rows = (
+            self._scored.shards.seen_with(model.preprocessing.pixel_range),
+            self._scored.rows,
+        )
         for row in (rows[place] for place in self._context.world.share(len(rows))):
             image = shards.image(row)
             normalized = model.preprocessing.normalize(

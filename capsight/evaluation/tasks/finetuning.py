@@ -42,7 +42,9 @@ class Finetuning(Task[Any]):
     def sub_model(self, bundle: Bundle) -> Tuned:
         config, context, folder = self._config, self._context, self._data.folder
         images, tuned = (
-            Shards(folder, "train", context.runtime.cache == "ram"),
+            Shards(folder, "train", context.runtime.cache == "ram").seen_with(
+                bundle.preprocessing.pixel_range
+            ),
             self._fresh(bundle.merged()),
         )
         view = ImagesConfig(

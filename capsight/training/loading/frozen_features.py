@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
-from capsight.config.sections.images import ImagesConfig
+from capsight.config.sections.images import EvalTransform, ImagesConfig
 from capsight.config.sections.runtime import RuntimeConfig
 from capsight.data.sampler import ExampleStream
 from capsight.data.shards import Shards
@@ -27,8 +27,6 @@ from capsight.training.distributed.world import World, all_gather
 from capsight.training.loading.data_loader import choose_workers, prefetch
 from capsight.utils.process import tune_allocator
 
-_RANDOM_TRANSFORMS = {"random_resized_crop", "padded_crop", "horizontal_flip", "color_jitter"}
-
 
 class Frozen(NamedTuple):
     images: ImageFeatures | None = None
@@ -37,7 +35,7 @@ class Frozen(NamedTuple):
 
 def fixed_view(config: ImagesConfig, own: Preprocessing) -> Preprocessing | None:
     """How training sees an image, if that is the same each time."""
-    if config.start_resolution or _RANDOM_TRANSFORMS & set(config.train_transforms):
+    if config.start_resolution or set(config.train_transforms) - set(get_args(EvalTransform)):
         return None
     if config.train_transforms == config.eval_transforms:
         return own
@@ -54,7 +52,7 @@ def pixel_batches(
 ) -> Iterator[tuple[Sequence[int], Tensor]]:
     """The rows, in order, with their normalised images on the device."""
     batches = [rows[start : start + size] for start in range(0, len(rows), size)]
-    load = partial(_pixels, shards, view, batches)
+    load = partial(_pixels, shards.seen_with(view.pixel_range), view, batches)
     loaded = prefetch(load, range(len(batches)), choose_workers(workers, device), device)
     for own, pixels in zip(batches, loaded, strict=True):
         yield own, view.normalize(pixels, device)
@@ -82,6 +80,8 @@ def row_features(
         for own, images in load([rows[place] for place in missing]):
             yield [places[row] for row in own], images
 
+    # The data's own range decides the pixels where the model has none, so it is in the cache's key.
+    view = view.model_copy(update={"pixel_range": view.pixel_range or shards.pixel_range})
     return image_features(
         cache, network, view, list(map(shards.image_key, rows)), batches, with_maps
     )

@@ -18,7 +18,8 @@ class RegionBatches:
         self, shards: Shards, preprocessing: Preprocessing, config: TrainConfig, with_masks: bool
     ) -> None:
         self._preprocessing, self.epoch_size = preprocessing, len(shards)
-        self._shards, self._config, self._with_masks = shards, config, with_masks
+        self._shards = shards.seen_with(preprocessing.pixel_range)
+        self._config, self._with_masks = config, with_masks
         self._epoch = -1
         self._order: NDArray[np.int64] = np.empty(0, np.int64)
         self._mirrored: NDArray[np.bool_] = np.empty(0, bool)

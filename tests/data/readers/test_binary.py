@@ -155,3 +155,6 @@ def test_a_huge_member_is_refused_by_its_header(tmp_path):
 def test_too_many_pixels_are_refused_by_the_header():
     sample = Sample("a", b"P6 10001 10000 255\n", "here", captions=("x",))
     assert "over the limit of 100,000,000 pixels" in str(check(sample, Rules("captions"))[1])
+
+    sample = sample._replace(image=b"P6 1 1000001 255\n")
+    assert "1,000,000 pixels for a side" in str(check(sample, Rules("captions"))[1])

@@ -7,23 +7,33 @@ import fsspec
 import pytest
 
 from capsight.cli.main import main
+from capsight.config.sections.data import DataConfig
 from capsight.data.io import json_files, locations
+from capsight.data.prepare.source_paths import hashable
+from capsight.data.readers import open_source
 from capsight.errors import CapsightError
 from support import SHARED, captions_by_image, inspected, serving_folder, write_image
 from writers import CAPTIONED, CAPTIONS
 
-EXPECTED = SHARED / "inputs" / "expected.json"
-CASES = json.loads(EXPECTED.read_text("utf-8")) if EXPECTED.exists() else {"absent": None}
+CASES = {
+    f"{folder.name}/{name}": case | {"path": folder / case["path"]}
+    for folder in (SHARED / "inputs", SHARED / "inputs/from_other_tools")
+    if (folder / "expected.json").exists()
+    for name, case in json.loads((folder / "expected.json").read_text("utf-8")).items()
+}
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", CASES or ["absent"])
 def test_files_as_users_bring_them(shared_data, name, capsys):
     case = dict(CASES[name])
-    status = main(["inspect", str(EXPECTED.parent / case.pop("path")), "--json"])
+    status = main(["inspect", str(case.pop("path")), "--json"])
     out, said = capsys.readouterr()
-    assert status == ("error_mentions" in case), said
-    if status:
-        assert all(word in said for word in case["error_mentions"])
+    mentions = case.pop("or_error_mentions", None)
+    if status or "error_mentions" in case:
+        assert status == 1
+        assert all(word in said for word in case.get("error_mentions", mentions) or ["no error"]), (
+            said
+        )
         return
     found = json.loads(out)
     samples = found["samples"]
@@ -31,9 +41,10 @@ def test_files_as_users_bring_them(shared_data, name, capsys):
     found["sizes"] = [[sample["width"], sample["height"]] for sample in samples]
     found["labels"] = list({label for sample in samples for label in sample["labels"]})
     assert all(word in str(found["problems"]) for word in case.pop("problems_mention", []))
+    assert samples[0]["grey_levels"] >= case.pop("grey_levels_at_least", 1)
     for key, right in case.items():
         assert (
-            found[key] == right if isinstance(right, int) else sorted(found[key]) == sorted(right)
+            sorted(found[key]) == sorted(right) if isinstance(right, list) else found[key] == right
         )
 
 
@@ -62,8 +73,20 @@ def test_behind_a_url(tmp_path, name):
             f"memory://{name}/{path}",
             f"file://{tmp_path}/{path}",
             f"zip://my set::{archive}",
+            f"{url}/all.zip",
+            archive,
         ):
-            assert captions_by_image(place) == CAPTIONS, place
+            found = captions_by_image(place).items()
+            assert {key.removeprefix("my set/"): own for key, own in found} == CAPTIONS, place
+
+
+@pytest.mark.parametrize("name", CAPTIONED)
+def test_the_places_that_init_writes_give_the_same_reading(tmp_path, name):
+    path = str(CAPTIONED[name](tmp_path / "set"))
+    archive = shutil.make_archive(tmp_path / "all", "zip", tmp_path / "set")
+    for place in (path, archive):
+        watched, config = hashable(place, DataConfig(), open_source(place, DataConfig()))
+        assert captions_by_image(watched, files=config.files, images=config.images) == CAPTIONS
 
 
 def test_a_url_that_cannot_be_read_is_explained(tmp_path):

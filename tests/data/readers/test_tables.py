@@ -1,6 +1,7 @@
 import gzip
 import json
 import os
+import shutil
 import unicodedata
 
 import pytest
@@ -185,6 +186,7 @@ def test_split_folders_and_files_that_compete(saved, tmp_path):
     samples = inspected(tmp_path / "hub")["samples"]
     assert [(s["split"], s["width"]) for s in samples] == [("train", 5), ("val", 10)]
 
+    shutil.rmtree(tmp_path / "hub")
     saved("image,text\na.png,New\n", "festival.csv")
     saved("image,text\na.png,Old\n", "backup.csv")
     with pytest.raises(CapsightError, match=r"both backup\.csv and festival\.csv"):

@@ -5,11 +5,11 @@ from typing import Any
 
 from typing_extensions import TypedDict
 
-from capsight.data.io.columns import as_captions
+from capsight.data.io.cells import as_captions
 from capsight.data.io.json_files import JsonFile
-from capsight.data.io.locations import Location
-from capsight.data.readers.coco_layout import AnnotatedImages, json_files
-from capsight.data.readers.request import Reader, Request, one_dataset, split_named
+from capsight.data.readers.coco_layout import AnnotatedImages, json_claims, splits_of
+from capsight.data.readers.inventory import Claim, Evidence, Finding, Inventory
+from capsight.data.readers.request import Reader, Request
 from capsight.data.samples import Problem, Record, Source
 
 
@@ -18,10 +18,16 @@ class _Annotation(TypedDict):
     caption: Any
 
 
-def find(root: Location) -> list[Location]:
-    """COCO publishes no captions for its test split."""
-    files = json_files(root, "captions*.json")
-    return one_dataset([file for file in files if split_named(file.stem) != "test"], root)
+def claims(inventory: Inventory) -> Iterator[Claim]:
+    finding = Finding(Evidence.CAPTIONS, "its JSON has `images`, and `annotations` with captions")
+    found = list(json_claims(inventory, "coco", finding, "*caption*"))
+    yield from found
+    if not found:  # Then reading it says what it lacks.
+        unknown = Finding(Evidence.NONE, "")
+        yield from inventory.claims(
+            ["*.json"] if inventory.given else ["captions*.json"],
+            lambda file: None if (own := inventory.shape(file)).is_rows or own.format else unknown,
+        )
 
 
 def read(request: Request) -> Source:
@@ -36,7 +42,7 @@ def read(request: Request) -> Source:
                 sample, _, notes = entry
                 yield sample._replace(captions=tuple(as_captions([n["caption"] for n in notes])))
 
-    return Source("coco", records, request.splits(), request.files)
+    return Source("coco", records, splits_of(parts), request.files)
 
 
-READER = Reader(read)
+READER = Reader(read, claims=claims)

@@ -8,6 +8,7 @@ from capsight.data.io.delimited import split_rows
 from capsight.data.io.groups import Groups
 from capsight.data.io.lines import numbered_lines
 from capsight.data.io.locations import Location
+from capsight.data.readers.inventory import Claim, Evidence, Finding, Inventory
 from capsight.data.readers.request import Reader, Request, joined
 from capsight.data.samples import Problem, Record, Sample, Source, Split
 from capsight.errors import CapsightError
@@ -28,14 +29,12 @@ _Entry = tuple[str, Split | None, str]
 """Its origin, and the split that it lists an image in, or else a caption."""
 
 
-def find(root: Location) -> list[Location]:
+def claims(inventory: Inventory) -> Iterator[Claim]:
+    finding = Finding(Evidence.CAPTIONS, "it has a token file")
     # Flickr8k ships a lemmatised copy beside the real captions.
-    files = [file for file in root.files(*NAMES) if "lemma" not in file.name]
-    if len(files) > 1:
-        raise CapsightError(
-            f"{root}: both {files[0].name} and {files[1].name} are token files. Keep one."
-        )
-    return files
+    return inventory.claims(
+        NAMES, lambda file: finding if inventory.given or "lemma" not in file.name else None
+    )
 
 
 def read(request: Request) -> Source:
@@ -108,4 +107,4 @@ def _listed(file: Location, split: Split, encoding: str | None) -> Iterator[tupl
         raise CapsightError(f"{file}: this list is empty. Fill it, or remove the file.")
 
 
-READER = Reader(read)
+READER = Reader(read, claims=claims)

@@ -5,10 +5,13 @@ from typing import Any, NotRequired
 
 from typing_extensions import TypedDict
 
-from capsight.data.io.columns import as_captions
+from capsight.data.io.cells import as_captions
 from capsight.data.io.json_files import JsonFile
-from capsight.data.readers.request import ByImage, Reader, Request, split_in_cell
+from capsight.data.readers.coco_layout import json_claims
+from capsight.data.readers.inventory import Evidence, Finding
+from capsight.data.readers.request import ByImage, Reader, Request
 from capsight.data.samples import Sample, Source
+from capsight.data.split_names import split_in_cell
 
 
 class _Image(TypedDict):
@@ -28,11 +31,12 @@ def read(request: Request) -> Source:
                 name = "/".join(filter(None, [image.get("filepath"), image["filename"]]))
                 origin, captions = f"{file}, images.{index}", as_captions(image["sentences"])
                 split = split_in_cell(image.get("split", ""), default, origin)
-                found = finder.find(name)
+                found = finder.find(name, split)
                 yield Sample(name, found, origin, split, tuple(captions), id=image.get("cocoid"))
 
     images = ByImage(rows())
     return Source("karpathy", images, images.splits, request.files)
 
 
-READER = Reader(read)
+_FINDING = Finding(Evidence.CAPTIONS, "its JSON has `images`, each with `sentences`")
+READER = Reader(read, claims=lambda own: json_claims(own, "karpathy", _FINDING, "dataset*"))

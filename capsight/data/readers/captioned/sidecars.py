@@ -1,71 +1,108 @@
-"""A folder of images, each with a text file of its name: a caption on each line."""
+"""A folder of images, each with a file of its name: a caption on each line, JSON, or a label."""
 
-import os
 from collections.abc import Iterator
-from itertools import islice
+from dataclasses import replace
 
-from capsight.data.images import has_image_suffix, may_be_image
 from capsight.data.io.locations import Location
-from capsight.data.readers.captioned.caption_files import TEXT_SUFFIXES, text_of
-from capsight.data.readers.request import SPLIT_WORDS, Reader, Request
-from capsight.data.samples import Problem, Record, Sample, Source, Split
-from capsight.errors import CapsightError
+from capsight.data.readers.captioned.caption_files import (
+    SUFFIXES,
+    TEXT_SUFFIXES,
+    Parts,
+    Said,
+    captions_in,
+    labels_in,
+)
+from capsight.data.readers.companions import Companions, Pair, orphan
+from capsight.data.readers.inventory import Claim, Inventory
+from capsight.data.readers.labelled.yolo import are_boxes
+from capsight.data.readers.labels import Labelled, labelled_source
+from capsight.data.readers.request import Reader, Request
+from capsight.data.samples import Problem, Record, Source
+from capsight.errors import CapsightError, TransientError
 
-_FOLDERS_LOOKED_AT = 50
-_ABOUT_THE_DATASET = {"readme", "license", "licence", "notes", "classes"}
+_FILES = Companions(SUFFIXES, ("captions", "caption", "texts", "text", "txt", "labels"))
 
 
-def find(root: Location) -> list[Location]:
-    for _, names in islice(root.walk(), _FOLDERS_LOOKED_AT):
-        texts = _texts(names)
-        if any(_text_for(name, texts) for name in names if has_image_suffix(name)):
-            return [root]
-    return []
+def _said(inventory: Inventory) -> tuple[Said, set[str]]:
+    """With the suffixes that are there."""
+    some = _FILES.some(inventory)
+    samples = ((str(files[0]), _parts(files, but_faults=True)) for files in some)
+    return Said.by(samples, inventory.config), {file.suffix for files in some for file in files}
+
+
+def claims(inventory: Inventory) -> Iterator[Claim]:
+    (said, suffixes), config = _said(inventory), inventory.config
+    has_text = bool(suffixes & set(TEXT_SUFFIXES))
+    is_asked = config.format != "auto"
+    if (
+        is_asked
+        or (has_text and not are_boxes(said.captions))
+        or said.has_captions
+        or said.has_labels
+    ):
+        if said.gives_labels(inventory.labelled, config):
+            used = suffixes - set(TEXT_SUFFIXES)
+        else:
+            used = (
+                set(TEXT_SUFFIXES) & suffixes
+                if has_text and not config.caption_column
+                else suffixes
+            )
+        where = f"in {' and '.join(sorted(used))} files of their names"
+        finding = said.finding(inventory.labelled, config, where)
+        yield Claim([inventory.root], finding, tuple(f"*{suffix}" for suffix in used), said)
 
 
 def read(request: Request) -> Source:
-    (root,) = request.files
+    (root,), config, said = request.files, request.config, request.seen
+    splits, twins = _FILES.layout(root)
+
+    def pairs() -> Iterator[Pair | Problem]:
+        for own in _FILES.pairs(root, splits, twins):
+            if not isinstance(own, Location):
+                yield own
+            elif own.suffix in TEXT_SUFFIXES:
+                yield orphan(own)
+
+    def captioned(pair: Pair) -> Record:
+        sample, files = pair
+        # JSON beside a text file is not even fetched.
+        is_text = files and files[0].suffix in TEXT_SUFFIXES and not config.caption_column
+        files = [own for own in files if not is_text or own.suffix in TEXT_SUFFIXES]
+        try:
+            captions = captions_in(_parts(files), sample.origin, config, by_line=True)
+        except CapsightError as error:
+            return Problem.of(sample.origin, error)
+        return sample._replace(captions=tuple(captions))
+
+    def labelled(pair: Pair) -> Labelled | Problem:
+        try:
+            return pair[0], labels_in(_parts(pair[1]), pair[0].origin, config)
+        except CapsightError as error:
+            return Problem.of(pair[0].origin, error)
+
+    if said.gives_labels(request.labelled, config):
+        rows = (own if isinstance(own, Problem) else labelled(own) for own in pairs())
+        return replace(
+            labelled_source("sidecars", rows, [root]), is_captioned_too=said.has_captions
+        )
 
     def records() -> Iterator[Record]:
-        for prefix, names in root.walk():
-            folder, split, texts = root / prefix, _split(prefix), _texts(names)
-            unused = set(texts.values())
-            for name in names:
-                text = _text_for(name, texts)
-                if has_image_suffix(name) or (text and may_be_image(name)):
-                    unused.discard(text or "")
-                    yield _sample(request, prefix + name, folder / name, text, split)
-            for name in sorted(unused):
-                if os.path.splitext(name)[0].lower() not in _ABOUT_THE_DATASET:
-                    yield Problem(str(folder / name), "no image has this name")
+        return (own if isinstance(own, Problem) else captioned(own) for own in pairs())
 
-    splits: set[Split] = {"train", *(_split(name) for name in root.listing()[0])}
-    return Source("sidecars", records, frozenset(splits), [root])
+    given = frozenset(split or "train" for split in splits.values() or [None])
+    return Source("sidecars", records, given, [root])
 
 
-def _split(prefix: str) -> Split:
-    return SPLIT_WORDS.get(prefix.partition("/")[0].lower(), "train")
+def _parts(files: list[Location], but_faults: bool = False) -> Parts:
+    parts = {}
+    for file in files:
+        try:
+            parts[file.suffix] = file.read()
+        except CapsightError as error:
+            if not but_faults or isinstance(error, TransientError):
+                raise
+    return parts
 
 
-def _texts(names: list[str]) -> dict[str, str]:
-    """The text files, by their names without the suffix."""
-    parts = ((name, *name.rpartition(".")) for name in names)
-    return {stem: name for name, stem, _, suffix in parts if suffix.lower() in TEXT_SUFFIXES}
-
-
-def _text_for(image: str, texts: dict[str, str]) -> str | None:
-    return texts.get(image) or texts.get(os.path.splitext(image)[0])
-
-
-def _sample(request: Request, key: str, image: Location, text: str | None, split: Split) -> Record:
-    if text is None:
-        return Sample(key, image, str(image), split)
-    file = image.parent / text
-    try:
-        lines = text_of(file.read(), str(file), request.config).split("\n")
-    except CapsightError as error:
-        return Problem(str(file), str(error).removeprefix(str(file)).lstrip(":, "))
-    return Sample(key, image, str(file), split, tuple(filter(str.strip, lines)))
-
-
-READER = Reader(read)
+READER = Reader(read, claims=claims)

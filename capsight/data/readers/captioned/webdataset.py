@@ -6,58 +6,108 @@ from itertools import groupby, islice
 from capsight.config.sections.data import SourceConfig
 from capsight.data.images import has_image_suffix
 from capsight.data.io.locations import Location
-from capsight.data.io.tars import tar_files
-from capsight.data.readers.captioned.caption_files import TEXT_SUFFIXES, captions_in_json, text_of
+from capsight.data.io.tars import TAR_NAMES, tar_files
+from capsight.data.readers.captioned.caption_files import Parts, Said, captions_in, labels_in
+from capsight.data.readers.inventory import Claim, Evidence, Finding, Inventory
+from capsight.data.readers.labels import Classes, Labelled, numbered
 from capsight.data.readers.request import Reader, Request
-from capsight.data.samples import Problem, Record, Sample, Source, Split
+from capsight.data.samples import Problem, Record, Sample, Source
 from capsight.errors import CapsightError
 
 _SAMPLES_LOOKED_AT = 20
 
 
-def is_webdataset(file: Location) -> bool:
-    return any(len(parts) > 1 for _, parts in islice(_grouped(file), _SAMPLES_LOOKED_AT))
+def _said(file: Location, config: SourceConfig) -> Said | None:
+    """None if its files do not come in groups."""
+    first = [(f"{file}, {key}", parts) for key, parts in islice(_grouped(file), _SAMPLES_LOOKED_AT)]
+    return Said.by(first, config) if any(len(parts) > 1 for _, parts in first) else None
+
+
+def claims(inventory: Inventory) -> Iterator[Claim]:
+    def judge(file: Location) -> Finding | None:
+        if not (said := _said(file, inventory.config)):
+            return None
+        found = said.finding(inventory.labelled, inventory.config, "next to them in tar files")
+        # Even odd texts are all that such shards can be read as.
+        return (
+            found._replace(evidence=found.evidence or Evidence.CAPTIONS)
+            if any(said.captions)
+            else found
+        )
+
+    return inventory.claims(TAR_NAMES, judge, preferred="*.tar", are_shards=True)
 
 
 def read(request: Request) -> Source:
-    def records() -> Iterator[Record]:
-        for file in request.files:
-            split = request.split_of(file)
-            for key, parts in _grouped(file):
-                yield _sample(f"{file}, {key}", key, parts, split, request.config)
+    config, files = request.config, request.files
+    said = _said(files[0], config) or Said([], False)
+    gives_labels = said.gives_labels(request.labelled, config)
 
-    return Source("webdataset", records, request.splits(), request.files, holds_images=True)
+    def samples() -> Iterator[Labelled | Problem]:
+        for file in files:
+            for key, parts in _grouped(file):
+                own = _sample(Sample(key, b"", f"{file}, {key}", request.split_of(file)), parts)
+                yield (
+                    own
+                    if isinstance(own, Problem)
+                    else _described(own, parts, config, gives_labels)
+                )
+
+    # Shards list no classes, so that takes a pass of its own.
+    classes = Classes()
+    for sample, labels in (
+        (own for own in samples() if not isinstance(own, Problem)) if gives_labels else ()
+    ):
+        classes.add(labels, sample.origin)
+    numbers = classes.numbers()
+
+    def records() -> Iterator[Record]:
+        return (own if isinstance(own, Problem) else numbered(*own, numbers) for own in samples())
+
+    return Source(
+        "webdataset",
+        records,
+        request.splits(),
+        files,
+        classes.kind if gives_labels else "captions",
+        list(numbers),
+        holds_images=True,
+        is_captioned_too=gives_labels and said.has_captions,
+    )
 
 
 def _stem_and_suffix(name: str) -> tuple[str, str]:
     """WebDataset's stem ends at the first dot, but `a.1.jpg` and `a.2.jpg` are two images."""
     stem, dot, suffix = name.rpartition(".")
-    return (stem, suffix.lower()) if dot and "/" not in suffix else (name, "")
+    return (stem, f".{suffix.lower()}") if dot and "/" not in suffix else (name, "")
 
 
-def _grouped(file: Location) -> Iterator[tuple[str, dict[str, bytes | None]]]:
+def _grouped(file: Location) -> Iterator[tuple[str, Parts]]:
     for key, members in groupby(tar_files(file), lambda member: _stem_and_suffix(member[0])[0]):
         yield key, {_stem_and_suffix(name)[1]: content for name, content in members}
 
 
-def _sample(
-    origin: str, key: str, parts: dict[str, bytes | None], split: Split, config: SourceConfig
-) -> Record:
-    suffix = next((suffix for suffix in parts if has_image_suffix(f"a.{suffix}")), None)
+def _sample(bare: Sample, parts: Parts) -> Record:
+    suffix = next(filter(has_image_suffix, parts), None)
     if suffix is None:
-        return Problem(origin, "no image lies next to it; pack with `tar --sort=name`")
+        return Problem(bare.origin, "no image lies next to it; pack with `tar --sort=name`")
     if (image := parts[suffix]) is None:
-        return Problem(origin, "it is a link; pack with `tar --dereference --hard-dereference`")
-    captions = []
-    text = next((parts[kind] for kind in TEXT_SUFFIXES if kind in parts), None)
+        return Problem(
+            bare.origin, "it is a link; pack with `tar --dereference --hard-dereference`"
+        )
+    return bare._replace(key=bare.key + suffix, image=image)
+
+
+def _described(
+    sample: Sample, parts: Parts, config: SourceConfig, gives_labels: bool
+) -> Labelled | Problem:
     try:
-        if (record := parts.get("json")) and (text is None or config.caption_column):
-            captions = captions_in_json(record, origin, config)
-        elif text is not None:
-            captions = [text_of(text, origin, config)]
+        if gives_labels:
+            return sample, labels_in(parts, sample.origin, config)
+        captions = captions_in(parts, sample.origin, config, by_line=False)
     except CapsightError as error:
-        return Problem(origin, str(error).removeprefix(origin).lstrip(":, "))
-    return Sample(f"{key}.{suffix}", image, origin, split, tuple(captions))
+        return Problem.of(sample.origin, error)
+    return sample._replace(captions=tuple(captions)), ()
 
 
-READER = Reader(read)
+READER = Reader(read, claims=claims)

@@ -8,6 +8,7 @@ import numpy as np
 from capsight.data.images import encode_pixels
 from capsight.data.io.lines import numbered_lines
 from capsight.data.io.locations import read_up_to
+from capsight.data.readers.inventory import Claim, Evidence, Finding, Inventory
 from capsight.data.readers.request import Reader, Request
 from capsight.data.samples import Problem, Record, Sample, Source
 
@@ -18,8 +19,13 @@ _CLASSES = "airplane automobile bird cat deer dog frog horse ship truck"
 
 
 def read(request: Request) -> Source:
-    lists = request.root.files("batches.meta.txt")
-    named = [line.strip() for file in lists for _, line in numbered_lines(file) if line.strip()]
+    lists = request.files[0].parent.files("batches.meta.txt")
+    named = [
+        line.strip()
+        for file in lists
+        for _, line in numbered_lines(file, request.config.encoding)
+        if line.strip()
+    ]
     classes = named or _CLASSES.split()
 
     def records() -> Iterator[Record]:
@@ -47,4 +53,10 @@ def read(request: Request) -> Source:
     )
 
 
-READER = Reader(read)
+def claims(inventory: Inventory) -> Iterator[Claim]:
+    finding = Finding(Evidence.LABELS, "its files are named as CIFAR-10's")
+    names = ["*.bin"] if inventory.given else NAMES
+    return inventory.claims(names, lambda _: finding, are_shards=True)
+
+
+READER = Reader(read, claims=claims)

@@ -1,55 +1,65 @@
-"""Labelled images as `[SPLIT/]CLASS/IMAGE`, in a folder or in tar files."""
+"""Labelled images as `[SPLIT/]CLASS/IMAGE`, in a folder or in archives."""
 
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Collection, Iterator
 
-from capsight.data.images import has_image_suffix, may_be_image
-from capsight.data.io.locations import Location
-from capsight.data.io.tars import tar_files
-from capsight.data.readers.request import SPLIT_WORDS, Reader, Request
+from capsight.data.images import may_be_image
+from capsight.data.io.locations import Location, loose
+from capsight.data.io.tars import TAR_NAMES, tar_files
+from capsight.data.io.zips import as_folder
+from capsight.data.readers.inventory import Claim, Evidence, Finding, Inventory
+from capsight.data.readers.request import Reader, Request
 from capsight.data.samples import Problem, Record, Sample, Source, Split
+from capsight.data.split_names import split_depths, split_of_folder
 from capsight.errors import CapsightError
 
 _LAYOUT = (
     "Lay labelled images out as CLASS/IMAGE or SPLIT/CLASS/IMAGE, put captions beside their "
-    "images, or unpack an archive of any other format."
+    "images, or unpack a tar archive of any other format."
 )
-_FOLDERS_LOOKED_AT = 50
+
+_Path = tuple[str, ...]
 
 
-def find(root: Location) -> list[Location]:
-    folders = islice(root.walk(), 1, _FOLDERS_LOOKED_AT)
-    return [root] if any(any(map(has_image_suffix, names)) for _, names in folders) else []
+def claims(inventory: Inventory) -> Iterator[Claim]:
+    with_images = [prefix for prefix, own in inventory.folders.items() if prefix and own.images]
+    if with_images:
+        places = _places([tuple(prefix.split("/")[:-1]) for prefix in with_images])
+        classes = {label for _, label in places.values()}
+        are_classes = len(classes) > 1 and not all(map(split_of_folder, classes))
+        why = f"its images lie in {len(classes):,} folders, such as {min(classes)}"
+        evidence = Evidence.FOLDERS if are_classes else Evidence.NONE
+        yield Claim([inventory.root], Finding(evidence, why))
+    else:
+        # Only reading them whole would tell.
+        finding = Finding(Evidence.NONE, "it is an archive of folders")
+        yield from inventory.claims((*TAR_NAMES, "*.zip"), lambda _: finding, are_shards=True)
 
 
 def read(request: Request) -> Source:
     is_archive = not request.files[0].is_dir()
+    is_streamed = is_archive and not as_folder(request.files[0]).is_dir()
 
     def images() -> Iterator[tuple[Location, str, Location | bytes | None]]:
         for file in request.files:
-            if is_archive:
+            if not (folder := as_folder(file)).is_dir():
                 yield from ((file, n, content) for n, content in tar_files(file) if may_be_image(n))
                 continue
-            for prefix, names in file.walk():
+            for prefix, names in folder.walk():
                 for name in (prefix + name for name in names if may_be_image(name)):
-                    yield file, name, file / name
+                    yield file, name, folder / name
 
-    folders = {(file, name.rpartition("/")[0]) for file, name, _ in images()}
-    places = _places(request, folders, is_archive)
-    classes = sorted({label for _, label in places.values()})
-    trained = {label for split, label in places.values() if split == "train"}
-    if len(classes) < 2:
-        raise CapsightError(f"{request.files[0]}: found no captions and no two classes. {_LAYOUT}")
-    if trained and (unknown := sorted(set(classes) - trained)):
-        raise CapsightError(
-            f"{request.files[0]}: class {unknown[0]} is in the test split only. "
-            "Add training images for it."
-        )
-    numbers = {label: number for number, label in enumerate(classes)}
+    folders = {(file, _folders(name)) for file, name, _ in images()}
+    by_path = _places({path for _, path in folders if path})
+    places: dict[tuple[Location, _Path], tuple[Split, str]] = {
+        (file, path): (own[0] or (request.split_of(file) if is_archive else "train"), own[1])
+        for file, path in folders
+        if (own := by_path.get(path))
+    }
+    numbers = _numbers(places.values(), request)
 
     def records() -> Iterator[Record]:
         for file, name, image in images():
-            origin, place = f"{file}/{name}", places.get((file, name.rpartition("/")[0]))
+            origin, place = f"{file}/{name}", places.get((file, _folders(name)))
             if place is None:
                 yield Problem(origin, "it is in no class's folder", loses_image=False)
             elif image is None:
@@ -57,35 +67,74 @@ def read(request: Request) -> Source:
             else:
                 yield Sample(name, image, origin, place[0], labels=(numbers[place[1]],))
 
-    splits = frozenset(split for split, _ in places.values())
     return Source(
-        "class_folders", records, splits, request.files, "classes", classes, holds_images=is_archive
+        "class_folders",
+        records,
+        frozenset(split for split, _ in places.values()),
+        request.files,
+        "classes",
+        list(numbers)[: max(numbers.values()) + 1],
+        holds_images=is_streamed,
     )
 
 
-def _places(
-    request: Request, folders: set[tuple[Location, str]], is_archive: bool
-) -> dict[tuple[Location, str], tuple[Split, str]]:
+def _folders(name: str) -> _Path:
+    return tuple(name.split("/")[:-1])
+
+
+def _numbers(places: Collection[tuple[Split, str]], request: Request) -> dict[str, int]:
+    """The training split's names come first; another split may spell them in another case."""
+    file, names = request.files[0], {label for _, label in places}
+    trained = sorted({label for split, label in places if split == "train"} or names)
+    if len(names) > 1 and all(map(split_of_folder, names)) and request.config.format == "auto":
+        raise CapsightError(
+            f"{file}: {' and '.join(sorted(names))} are splits, and hold no class folders, "
+            f"captions or labels. {_LAYOUT}"
+        )
+    if len(names) < 2:
+        raise CapsightError(f"{file}: found no captions and no two classes. {_LAYOUT}")
+    numbers = {label: number for number, label in enumerate(trained)}
+    loosely = {loose(label): number for label, number in numbers.items()}
+    for label in sorted(names - set(numbers)):
+        if loose(label) not in loosely:
+            raise CapsightError(
+                f"{file}: class {label} is in the test split only. Add training images for it."
+            )
+        numbers[label] = loosely[loose(label)]
+    return numbers
+
+
+def _places(paths: Collection[_Path]) -> dict[_Path, tuple[Split | None, str]]:
     """Each folder's split and class."""
-    parts = {folder: folder[1].split("/") for folder in folders if folder[1]}
-    places: dict[tuple[Location, str], tuple[Split, str]] = {}
-    for folder, names in parts.items():
-        # `train` is also a vehicle, so it is a split only with classes below it.
-        start = next((i for i, name in enumerate(names[:-1]) if name.lower() in SPLIT_WORDS), None)
-        if start is not None:
-            places[folder] = SPLIT_WORDS[names[start].lower()], names[start + 1]
-    if places:
-        return places
-    # Below whatever folders they all share.
-    depth = 0
-    while parts and len({tuple(n[: depth + 1]) for n in parts.values()}) == 1:
-        if any(len(names) == depth + 1 for names in parts.values()):
-            break
-        depth += 1
-    return {
-        folder: (request.split_of(folder[0]) if is_archive else "train", names[depth])
-        for folder, names in parts.items()
+    # `train` is also a vehicle, so it is a split only with classes below it.
+    above = {path: path[:-1] for path in paths}
+    depths = split_depths(above.values())
+    depths = depths or {
+        own: at
+        for own in above.values()
+        for at, name in reversed(list(enumerate(own)))
+        if split_of_folder(name)
     }
+    inner = {path: path[depths[own] + 1 :] for path, own in above.items() if own in depths}
+    if inner:
+        # Archives are often unpacked into a folder of their own name: seg_train/seg_train/.
+        bare = {
+            p: own[1:] if own[1:] and own[0] == p[-len(own) - 1] != "train" else own
+            for p, own in inner.items()
+        }
+        depth = _shared_depth(bare.values())
+        return {p: (split_of_folder(p[-len(own) - 1]), bare[p][depth]) for p, own in inner.items()}
+    depth = _shared_depth(paths)
+    is_class_first = all(len(path) > depth + 1 and split_of_folder(path[-1]) for path in paths)
+    return {p: (split_of_folder(p[-1]) if is_class_first else None, p[depth]) for p in paths}
 
 
-READER = Reader(read)
+def _shared_depth(paths: Collection[_Path]) -> int:
+    """How many folders they all begin with, such as `images`. None is left without one."""
+    depth, most = 0, min(map(len, paths), default=0) - 1
+    while depth < most and len({path[depth] for path in paths}) == 1:
+        depth += 1
+    return depth
+
+
+READER = Reader(read, claims=claims)

@@ -8,9 +8,10 @@ from pydantic import Field, FiniteFloat
 from typing_extensions import TypedDict
 
 from capsight.data.io.json_files import JsonFile
-from capsight.data.readers.coco_layout import AnnotatedImages, CocoImage
+from capsight.data.readers.coco_layout import AnnotatedImages, CocoImage, json_claims, splits_of
+from capsight.data.readers.inventory import Evidence, Finding
 from capsight.data.readers.request import Reader, Request
-from capsight.data.samples import Instance, Objects, Problem, Record, Source
+from capsight.data.samples import Instance, Objects, Problem, Record, Sample, Source
 from capsight.errors import CapsightError
 
 
@@ -18,6 +19,7 @@ class _Category(TypedDict):
     id: int | str
     name: str | int
     frequency: NotRequired[str]
+    supercategory: NotRequired[Any]
 
 
 class _Label(TypedDict):
@@ -34,40 +36,71 @@ class _Instance(_Label):
 
 def read(request: Request, format: str) -> Source:
     has_boxes = format != "inaturalist"
-    parts, categories = list[AnnotatedImages](), list[_Category]()
+    parts, lists = list[AnnotatedImages](), list[list[_Category]]()
     for file in request.files:
         document = JsonFile(file, request.config.encoding)
-        own = sorted(document.checked("categories", _Category), key=_id_order)
-        if not own:
+        lists.append(sorted(document.checked("categories", _Category), key=_id_order))
+        if not lists[-1]:
             raise CapsightError(f"{file}: it needs `categories` (id, name). Add them.")
-        if parts and [c["id"] for c in own] != [c["id"] for c in categories]:
-            raise CapsightError(f"{file}: its categories are not the other split's. Make them so.")
-        categories = categories or own
         parts.append(AnnotatedImages(request, document, _Instance if has_boxes else _Label))
-    places = {str(category["id"]): place for place, category in enumerate(categories)}
+    categories, numberings = _merged(_without_project(lists, parts))
 
     def records() -> Iterator[Record]:
-        for entry in (entry for part in parts for entry in part):
-            if isinstance(entry, Problem):
-                yield entry
-                continue
-            sample, image, notes = entry
-            if unknown := [n["category_id"] for n in notes if str(n["category_id"]) not in places]:
-                raise CapsightError(
-                    f"{sample.origin}: its category {unknown[0]!r} is not in `categories`. Add it."
-                )
-            labels = tuple(sorted({places[str(note["category_id"])] for note in notes}))
-            objects = _objects(image, notes, places) if has_boxes else None
-            yield sample._replace(labels=labels, objects=objects)
+        for part, places in zip(parts, numberings, strict=True):
+            for entry in part:
+                yield entry if isinstance(entry, Problem) else _labelled(*entry, places, has_boxes)
 
     return Source(
         format,
         records,
-        request.splits(),
+        splits_of(parts),
         request.files,
         "objects" if has_boxes else "classes",
         [str(category["name"]) for category in categories],
-        [{k: v for k, v in category.items() if k != "name"} for category in categories],
+        [
+            {k: v for k, v in category.items() if k in ("id", "frequency")}
+            for category in categories
+        ],
+    )
+
+
+def _without_project(
+    lists: list[list[_Category]], parts: list[AnnotatedImages]
+) -> list[list[_Category]]:
+    """Roboflow lists the project itself as category 0, above the real ones."""
+    first, *rest = lists[0]
+    if first["id"] != 0 or first.get("supercategory") != "none" or not rest:
+        return lists
+    entries = (entry for part in parts for entry in part if not isinstance(entry, Problem))
+    if any(own.get("supercategory") != first["name"] for own in rest) or any(
+        note["category_id"] == 0 for _, _, notes in entries for note in notes
+    ):
+        return lists
+    return [[own for own in each if own["id"] != 0] for each in lists]
+
+
+def _merged(lists: list[list[_Category]]) -> tuple[list[_Category], list[dict[str, int]]]:
+    """The classes, and each file's ids as places among them. Splits may each number their own."""
+    if len({tuple((own["id"], own["name"]) for own in each) for each in lists}) == 1:
+        return lists[0], [{str(own["id"]): at for at, own in enumerate(lists[0])}] * len(lists)
+    names = sorted({str(own["name"]) for each in lists for own in each})
+    places = {name: place for place, name in enumerate(names)}
+    categories = [_Category(id=place + 1, name=name) for name, place in places.items()]
+    return categories, [
+        {str(own["id"]): places[str(own["name"])] for own in each} for each in lists
+    ]
+
+
+def _labelled(
+    sample: Sample, image: CocoImage, notes: list[Any], places: Mapping[str, int], has_boxes: bool
+) -> Sample:
+    if unknown := [n["category_id"] for n in notes if str(n["category_id"]) not in places]:
+        raise CapsightError(
+            f"{sample.origin}: its category {unknown[0]!r} is not in `categories`. Add it."
+        )
+    labels = tuple(sorted({places[str(note["category_id"])] for note in notes}))
+    return sample._replace(
+        labels=labels, objects=_objects(image, notes, places) if has_boxes else None
     )
 
 
@@ -96,6 +129,14 @@ def _objects(image: CocoImage, notes: list[_Instance], places: Mapping[str, int]
     return objects
 
 
-COCO_READER = Reader(partial(read, format="coco_instances"))
-LVIS_READER = Reader(partial(read, format="lvis"))
-INATURALIST_READER = Reader(partial(read, format="inaturalist"))
+def _reader(format: str, what: str, preferred: str) -> Reader:
+    finding = Finding(Evidence.LABELS, f"its JSON has `images`, and `annotations` with {what}")
+    return Reader(
+        partial(read, format=format),
+        claims=lambda own: json_claims(own, format, finding, preferred),
+    )
+
+
+COCO_READER = _reader("coco_instances", "boxes", "instances*")
+LVIS_READER = _reader("lvis", "boxes, and lists absent categories", "lvis*")
+INATURALIST_READER = _reader("inaturalist", "categories", "*")

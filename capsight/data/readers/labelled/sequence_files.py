@@ -7,15 +7,19 @@ import numpy as np
 from capsight.data.images import encode_pixels
 from capsight.data.io.hadoop import is_sequence_file, sequence_records
 from capsight.data.io.locations import Location
-from capsight.data.readers.request import Reader, Request, with_split_folders
+from capsight.data.readers.inventory import Claim, Evidence, Finding, Inventory
+from capsight.data.readers.request import Reader, Request
 from capsight.data.samples import Problem, Record, Sample, Source
 from capsight.utils.limits import MAX_CLASSES
 
 
-def find(root: Location) -> list[Location]:
-    folders = with_split_folders(root)
-    files = [file for folder in folders for file in folder.files("*.seq", "part-*[0-9]")]
-    return files if files and (files[0].suffix == ".seq" or is_sequence_file(files[0])) else []
+def claims(inventory: Inventory) -> Iterator[Claim]:
+    def judge(file: Location) -> Finding | None:
+        is_one = file.suffix == ".seq" or is_sequence_file(file)
+        return Finding(Evidence.LABELS, "it has Hadoop SequenceFiles") if is_one else None
+
+    names = ["*"] if inventory.given else ["*.seq", "part-*[0-9]"]
+    return inventory.claims(names, judge, are_shards=True)
 
 
 def read(request: Request) -> Source:
@@ -47,4 +51,4 @@ def read(request: Request) -> Source:
     return Source("sequence_files", records, splits, files, "classes", classes, holds_images=True)
 
 
-READER = Reader(read)
+READER = Reader(read, claims=claims)

@@ -5,22 +5,41 @@ import math
 from collections.abc import Iterator
 from xml.etree import ElementTree
 
+from capsight.data.io.file_errors import UnreadableFileError
 from capsight.data.io.groups import Groups
 from capsight.data.io.image_finder import ImageFinder
 from capsight.data.io.lines import numbered_lines
-from capsight.data.io.locations import Location, UnreadableFileError
+from capsight.data.io.locations import Location, loose
 from capsight.data.readers.captioned.caption_files import text_of
+from capsight.data.readers.companions import Companions
+from capsight.data.readers.inventory import Claim, Evidence, Finding, Inventory
 from capsight.data.readers.request import Reader, Request
 from capsight.data.samples import SPLITS, Instance, Objects, Problem, Record, Sample, Source, Split
-from capsight.errors import CapsightError
+from capsight.errors import CapsightError, TransientError
 from capsight.utils.limits import MAX_NESTING, TOO_DEEP
 
 _Parsed = tuple[list[str], Objects]
 """The objects, and the name of each one's class."""
 
 
-def find(root: Location) -> list[Location]:
-    return [root] if {"Annotations", "JPEGImages"} <= set(root.listing()[0]) else []
+_XML = Companions((".xml",), ("annotations", "labels", "xml"))
+
+
+def claims(inventory: Inventory) -> Iterator[Claim]:
+    folders = {loose(prefix): prefix for prefix in inventory.folders}
+    is_apart, uses = bool(inventory.config.images), ("*.xml", "*.txt")
+    tops = [
+        prefix
+        for key, prefix in folders.items()
+        if (own := folders.get(f"{key}annotations/"))
+        and (f"{key}jpegimages/" in folders or (is_apart and inventory.folders[own].has([".xml"])))
+    ]
+    finding = Finding(Evidence.LABELS, "it has Annotations and JPEGImages")
+    yield from (Claim([inventory.root / prefix], finding, uses) for prefix in tops)
+    some = [] if tops else _XML.some(inventory)
+    if any(b"<bndbox" in files[0].read() for files in some):
+        finding = Finding(Evidence.LABELS, "images have boxes in .xml files of their names")
+        yield Claim([inventory.root], finding, ("*.xml",), seen=_XML)
 
 
 def read(request: Request) -> Source:
@@ -28,55 +47,72 @@ def read(request: Request) -> Source:
     names: set[str] = set()
     splits: set[Split] = set()
 
-    def parsed() -> Iterator[tuple[str, tuple[Split, _Parsed] | Problem]]:
-        for split, key in _listed(root):
-            file = root / "Annotations" / f"{key}.xml"
+    def parsed() -> Iterator[tuple[str, tuple[Sample, _Parsed] | Problem]]:
+        for sample, file in _by_image(root) if request.seen else _by_list(request):
             try:
                 annotation = _parse(text_of(file.read(), str(file), request.config))
+            except TransientError:
+                raise
             except UnreadableFileError as error:
-                yield key, Problem(str(file), error.cause)
+                yield sample.key, Problem(str(file), error.cause)
             except (ElementTree.ParseError, ValueError, CapsightError) as error:
-                yield key, Problem(str(file), f"not a VOC annotation ({error})")
+                yield sample.key, Problem(str(file), f"not a VOC annotation ({error})")
             else:
                 names.update(annotation[0])
-                splits.add(split)
-                yield key, (split, annotation)
+                splits.add(sample.split)
+                yield sample.key, (sample, annotation)
 
     entries, classes = Groups(parsed()), sorted(names)
-    apart = request.config.images
-    images = Location.of(apart, root.base) if apart else root / "JPEGImages"
-    finder = ImageFinder(images, [images])
 
     def records() -> Iterator[Record]:
-        for key, entry in ((key, entry) for key, own in entries for entry in own):
+        for entry in (entry for _, own in entries for entry in own):
             if isinstance(entry, Problem):
                 yield entry
                 continue
-            split, (labels, objects) = entry
+            sample, (labels, objects) = entry
             for instance, label in zip(objects["instances"], labels, strict=True):
                 instance["label"] = classes.index(label)
             present = {i["label"] for i in objects["instances"] if not i["ignored"]}
-            usual = images / f"{key}.jpg"
-            image = usual if usual.fs or usual.is_file() else finder.find(key)
-            origin = str(root / "Annotations" / f"{key}.xml")
-            yield Sample(key, image, origin, split, (), tuple(sorted(present)), objects, key)
+            yield sample._replace(labels=tuple(sorted(present)), objects=objects)
 
-    return Source("voc", records, frozenset(splits), [root], "objects", classes)
+    return Source("voc", records, frozenset(splits or {"train"}), [root], "objects", classes)
 
 
-def _listed(root: Location) -> Iterator[tuple[Split, str]]:
-    folder = root / "ImageSets" / "Main"
+def _by_image(root: Location) -> Iterator[tuple[Sample, Location]]:
+    """As LabelImg and Roboflow write it."""
+    for own in _XML.pairs(root, *_XML.layout(root)):
+        if not isinstance(own, Location):
+            sample, files = own
+            image = root / sample.key
+
+            yield sample, files[0] if files else image.parent / f"{image.stem}.xml"
+
+
+def _by_list(request: Request) -> Iterator[tuple[Sample, Location]]:
+    (root,) = request.files
+    images, notes = request.images_apart() or root.child("JPEGImages"), root.child("Annotations")
+    finder = ImageFinder(images, [images])
+    for split, key in _listed(root, request.config.encoding):
+        usual, file = images / f"{key}.jpg", notes / f"{key}.xml"
+        image = usual if usual.fs or usual.is_file() else finder.find(key)
+        yield Sample(key, image, str(file), split, id=key), file
+
+
+def _listed(root: Location, encoding: str | None) -> Iterator[tuple[Split, str]]:
+    folder = root.child("ImageSets").child("Main")
     lists = {
         f.stem.lower(): f for f in folder.files("train.txt", "val.txt", "trainval.txt", "test.txt")
     }
     if not lists:
-        yield from (("train", file.stem) for file in (root / "Annotations").files("*.xml"))
+        yield from (("train", file.stem) for file in root.child("Annotations").files("*.xml"))
     if "trainval" in lists and not {"train", "val"} <= set(lists):
         lists = {"train": lists["trainval"]} | {k: f for k, f in lists.items() if k == "test"}
     for split in SPLITS:
         if split in lists:
             yield from (
-                (split, line.strip()) for _, line in numbered_lines(lists[split]) if line.strip()
+                (split, line.strip())
+                for _, line in numbered_lines(lists[split], encoding)
+                if line.strip()
             )
 
 
@@ -112,4 +148,4 @@ def _number(element: ElementTree.Element, path: str, default: str = "") -> float
     return number
 
 
-READER = Reader(read)
+READER = Reader(read, claims=claims)

@@ -2,79 +2,107 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import groupby
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from capsight.data.digests import content_digest
-from capsight.data.io import columns
+from capsight.data.io.cells import image_content
 from capsight.data.io.locations import Location
-from capsight.data.readers.request import ByImage, Reader, Request, joined, split_in_cell
-from capsight.data.samples import Problem, Record, Sample, Source
+from capsight.data.readers.inventory import Claim, Evidence, Finding, Inventory
+from capsight.data.readers.labels import Classes, Labelled, numbered
+from capsight.data.readers.request import Reader, Request, joined
+from capsight.data.readers.tabular.tables import TableFile, described, named_source
+from capsight.data.samples import Label, Problem, Record, Sample, Source, Split
+from capsight.data.split_names import split_in_cell
 from capsight.errors import CapsightError
 
 _ROWS_AT_A_TIME = 32
 
 
-def read(request: Request) -> Source:
-    first = request.files[0]
-    with _opened(first) as table:
+def _first_look(request: Request, file: Location) -> tuple[TableFile, str, list[str], bool]:
+    """With the declared label column, its classes, and whether the images are embedded."""
+    with _opened(file) as table:
         head = next(table.iter_batches(_ROWS_AT_A_TIME), None)
-        names, rows = table.schema_arrow.names, head.to_pylist() if head else []
-        label, classes = _class_label(table.schema_arrow)
+        rows, declared = head.to_pylist() if head else [], _class_label(table.schema_arrow)
     if not rows:
-        raise CapsightError(f"{first}: this file has no rows. Check that it is complete.")
-    try:
-        chosen, label, classes = columns.choose_columns(names, rows, request.config, first), "", []
-    except CapsightError:
-        images = columns.image_columns(names, rows)
-        if not label or len(images) != 1 or request.config.caption_column:
-            raise
-        chosen = columns.Columns(images[0], (), None)
+        raise CapsightError(f"{file}: this file has no rows. Check that it is complete.")
+    is_embedded = any(image_content(cell) for row in rows for cell in row.values())
+    label, classes = (
+        ("", []) if request.config.label_column not in (None, declared[0]) else declared
+    )
+    return TableFile(request, file, rows), label, classes, is_embedded
 
-    def all_rows() -> Iterator[Record]:
+
+def claims(inventory: Inventory) -> Iterator[Claim]:
+    def judge(file: Location) -> Finding | None:
+        if inventory.given:
+            return Finding(Evidence.NONE, "it is a Parquet file")
+        # img2dataset writes the list of what it fetched beside what it fetched.
+        beside = (file.parent / file.stem, file.parent / f"{file.stem}.tar")
+        if (
+            file.stem.isdecimal()
+            and (beside[0].is_dir() or beside[1].is_file())
+            and inventory.config.format == "auto"
+        ):
+            return None
+        table, label, *_ = _first_look(Request([file], inventory.root, inventory.config), file)
+        return table.finding(inventory.labelled, label) or Finding(Evidence.NONE, "")
+
+    return inventory.claims(["*.parquet"], judge, are_shards=True)
+
+
+def read(request: Request) -> Source:
+    first, label, classes, is_embedded = _first_look(request, request.files[0])
+    columns = first.columns("labels" if request.labelled else None, label)
+    classes = classes if columns.labels == (label,) else []
+
+    def named(row: dict[str, Any]) -> dict[str, Any]:
+        """Hugging Face marks a row that has no label with -1."""
+        if classes and label in row:
+            numbers = row[label] if isinstance(row[label], list) else [row[label]]
+            row[label] = [Label(classes[own]) for own in numbers if own in range(len(classes))]
+        return row
+
+    def all_rows() -> Iterator[Labelled | Problem]:
         for file in request.files:
-            finder, default = request.finder(file), request.split_of(file)
-            for origin, row in _rows(file, [chosen.image, *chosen.captions, chosen.split, label]):
-                name, content = _name_and_content(row[chosen.image])
-                if not name:
-                    yield Problem(origin, f"its {chosen.image} is empty")
-                    continue
-                split = split_in_cell(columns.as_text(row.get(chosen.split or "")), default, origin)
-                labels = (row[label],) if row.get(label) in range(len(classes)) else ()
-                image = content or finder.find(name)
-                yield Sample(name, image, origin, split, chosen.captions_of(row), labels)
+            table = first if file == first.file else first.for_another(request, file)
+            rows = ((origin, named(row)) for origin, row in _rows(file, columns.names))
+            yield from table.samples(columns, rows)
 
-    if not any(_name_and_content(row[chosen.image])[1] for row in rows):
-        named = ByImage(all_rows())
-        return Source("parquet", named, named.splits, request.files, _kind(label), classes)
+    if not is_embedded:
+        return named_source("parquet", request, columns, all_rows(), classes)
+
+    # The splits and the classes come from their own columns, without reading an image.
+    found, splits = Classes(classes), set[Split]()
+    for file in request.files:
+        default, others = request.split_of(file), columns.names[1:]
+        if not (columns.split or columns.labels):
+            splits.add(default)
+            continue
+        for origin, row in _rows(file, [name for name in others if name not in columns.captions]):
+            splits.add(split_in_cell(columns.split_of(row), default, origin))
+            with suppress(ValueError):  # That row is listed when it is read.
+                found.add(columns.labels_of(named(row)), origin)
+    numbers = found.numbers()
 
     def records() -> Iterator[Record]:
         # Neighbours only: gathering the others would mean copying every image.
+        own = (row if isinstance(row, Problem) else numbered(*row, numbers) for row in all_rows())
         for _, run in groupby(
-            all_rows(), lambda r: (r.image, r.split, r.labels) if isinstance(r, Sample) else r
+            own, lambda r: (r.image, r.split, r.labels, r.objects) if isinstance(r, Sample) else r
         ):
-            own = list(run)
-            samples = [record for record in own if isinstance(record, Sample)]
-            yield from joined(samples) if samples else own
+            alike = list(run)
+            samples = [record for record in alike if isinstance(record, Sample)]
+            yield from (samples[:1] if columns.labels else joined(samples)) if samples else alike
 
-    splits = request.splits()
-    if chosen.split:
-        splits = frozenset(
-            split_in_cell(columns.as_text(row[chosen.split]), request.split_of(file), origin)
-            for file in request.files
-            for origin, row in _rows(file, [chosen.split])
-        )
-    return Source(
-        "parquet", records, splits, request.files, _kind(label), classes, holds_images=True
+    kind = found.kind if columns.labels else "captions"
+    source = Source(
+        "parquet", records, frozenset(splits), request.files, kind, list(numbers), holds_images=True
     )
-
-
-def _kind(label: str) -> Any:
-    return "classes" if label else "captions"
+    return described(source, columns)
 
 
 @contextmanager
@@ -89,28 +117,16 @@ def _opened(file: Location) -> Iterator[pq.ParquetFile]:
             ) from error
 
 
-def _rows(file: Location, names: list[str | None]) -> Iterator[tuple[str, dict[str, Any]]]:
-    wanted = list(dict.fromkeys(filter(None, names)))
+def _rows(file: Location, names: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
     with _opened(file) as table:
-        if missing := set(wanted) - set(table.schema_arrow.names):
+        if missing := set(names) - set(table.schema_arrow.names):
             raise CapsightError(
                 f"{file}: it has no column {min(missing)}, as the others do. Add it."
             )
+        wanted = list({*names, *({"status"} & set(table.schema_arrow.names))})
         batches = table.iter_batches(_ROWS_AT_A_TIME, columns=wanted, use_threads=False)
         rows = (row for batch in batches for row in batch.to_pylist())
         yield from ((f"{file}, row {number}", row) for number, row in enumerate(rows, start=1))
-
-
-def _name_and_content(cell: Any) -> tuple[str, bytes | None]:
-    name, content = (
-        (cell.get("path"), cell.get("bytes")) if isinstance(cell, dict) else (cell, None)
-    )
-    if isinstance(cell, bytes):
-        name, content = None, cell
-    if content and not name:
-        # By its content, so that it keeps its split wherever its row moves.
-        name = f"{content_digest(content):016x}"
-    return columns.image_name(name), content
 
 
 def _class_label(schema: pa.Schema) -> tuple[str, list[str]]:
@@ -123,4 +139,4 @@ def _class_label(schema: pa.Schema) -> tuple[str, list[str]]:
         return "", []
 
 
-READER = Reader(read)
+READER = Reader(read, claims=claims)

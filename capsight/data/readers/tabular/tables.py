@@ -1,122 +1,194 @@
-"""A row for each caption or image: CSV, TSV, JSON Lines, or a JSON list."""
+"""What all tables share: choosing the columns, and making samples of the rows."""
 
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from itertools import chain, islice
-from typing import Any
+from urllib.parse import unquote, urlsplit
 
 from capsight.config.sections.data import SourceConfig
-from capsight.data.io import columns
-from capsight.data.io.delimited import Table
-from capsight.data.io.json_files import JsonFile, parse_record
-from capsight.data.io.lines import numbered_lines
-from capsight.data.io.locations import Location
-from capsight.data.readers.request import ByImage, Reader, Request, split_in_cell
+from capsight.data.digests import content_digest
+from capsight.data.io.cells import as_text, image_content, image_name, names_an_image
+from capsight.data.io.columns import ColumnChooser, Columns, NoColumnError, Row, Wanted
+from capsight.data.io.image_finder import is_fetched
+from capsight.data.io.locations import Location, matching
+from capsight.data.readers.inventory import Claim, Evidence, Finding, Inventory
+from capsight.data.readers.labels import Labelled, labelled_source
+from capsight.data.readers.request import ByImage, Reader, Request
 from capsight.data.samples import Problem, Record, Sample, Source
-from capsight.errors import CapsightError
-from capsight.utils.charsets import decode
+from capsight.data.split_names import split_in_cell
+from capsight.errors import CapsightError, TransientError
 
-CSV_NAMES = ("*.csv", "*.tsv", "*.csv.gz", "*.tsv.gz", "captions*.txt")
-JSONL_NAMES = ("*.jsonl", "*.ndjson", "*.jsonl.gz")
-_ROWS_LOOKED_AT = 200
+Rows = Iterator[tuple[str, Row] | Problem]
+"""Each with its origin."""
+RowsOf = Callable[[Location, SourceConfig], Rows]
 
-_Rows = Iterator[tuple[str, Mapping[str, Any]] | Problem]
-
-
-def read_csv(request: Request) -> Source:
-    return _read(request, "csv", _delimited_rows)
-
-
-def read_jsonl(request: Request) -> Source:
-    return _read(request, "jsonl", _json_rows)
+ROWS_LOOKED_AT = 200
+_NAMES_TRIED = 12
+_BESIDE_THE_POINT = matching(
+    *(f"*{word}*" for word in ("credit", "attribution", "licen[cs]e", "copyright", "submission")),
+    *("authors.*", "sources.*"),
+)
+_SURELY_MEANT = matching("metadata*", "captions*")
 
 
-def lists_images(file: Location, config: SourceConfig) -> bool:
-    """Whether a table that was come upon in a folder is meant, and is not about something else."""
-    rows = _json_rows if file.suffix in (".jsonl", ".ndjson", ".json") else _delimited_rows
-    if file.stem.lower().startswith(("metadata", "captions")):
-        return True
-    try:
-        first = [row[1] for row in islice(rows(file, config), 20) if not isinstance(row, Problem)]
-    except CapsightError:
-        return True  # It may be meant, so its fault is reported.
-    # An id or a name alone does not make it one.
-    has_captions = any(columns.usual_captions(row, config) for row in first) and bool(
-        config.image_column or columns.image_columns(list(first[0]), first)
-    )
-    return has_captions or any(columns.names_an_image(cell) for r in first for cell in r.values())
+class TableFile:
+    """One file's columns, chosen by its first rows."""
 
+    def __init__(self, request: Request, file: Location, first: Sequence[Row]) -> None:
+        self.file, self._first, self._split = file, first, request.given_split(file)
+        # img2dataset keeps the images of 00001.parquet in 00001/.
+        self._finder = request.finder(file, also=[file.parent / file.stem])
+        self._chooser = ColumnChooser(first, request.config, file)
+        self._has_copies = False
 
-def _read(request: Request, format: str, rows: Callable[[Location, SourceConfig], _Rows]) -> Source:
-    parts = (_samples(request, file, rows(file, request.config)) for file in request.files)
-    images = ByImage(chain.from_iterable(parts))
-    return Source(format, images, images.splits, request.files)
+    def columns(self, wanted: Wanted, declared_label: str = "") -> Columns:
+        columns = self._chooser.choose(self._finder.has, wanted, declared_label)
+        urls = {own for row in self._first if is_fetched(own := image_name(row.get(columns.image)))}
+        # Where every URL ends in large.jpg, a file of that name says nothing.
+        copies = sorted(set(map(_last_name, urls)))
+        self._has_copies = len(copies) == len(urls) and any(
+            map(self._finder.has, copies[:_NAMES_TRIED])
+        )
+        return columns
 
+    def for_another(self, request: Request, file: Location) -> "TableFile":
+        """A file with the same columns."""
+        other = TableFile(request, file, self._first)
+        other._has_copies = self._has_copies
+        return other
 
-def _samples(request: Request, file: Location, rows: _Rows) -> Iterator[Record]:
-    head = list(islice(rows, _ROWS_LOOKED_AT))
-    first = [row[1] for row in head if not isinstance(row, Problem)]
-    if not first:
-        cause = f"{head[0]}" if head else f"{file}: no row in it names an image"
-        raise CapsightError(f"{cause}. It needs a column of images and a column of captions.")
-    names = list(dict.fromkeys(name for row in first for name in row))
-    chosen = columns.choose_columns(names, first, request.config, file)
-    finder, default = request.finder(file), request.split_of(file)
-    for entry in chain(head, rows):
-        if isinstance(entry, Problem):
-            yield entry
-            continue
-        origin, row = entry
-        cell = row.get(chosen.image)
-        if name := columns.image_name(cell.get("path") if isinstance(cell, dict) else cell):
-            split = split_in_cell(columns.as_text(row.get(chosen.split or "")), default, origin)
-            yield Sample(name, finder.find(name), origin, split, chosen.captions_of(row))
-        else:
-            yield Problem(origin, f"its {chosen.image} is empty")
-
-
-def _delimited_rows(file: Location, config: SourceConfig) -> _Rows:
-    is_heading = partial(columns.heads_a_column, config=config)
-    table = Table(file, config.encoding, is_heading, columns.names_an_image)
-    if not table.first_rows:
-        return
-    widths = [len(row.cells) for row in table.first_rows]
-    header = table.header or [""] * max(set(widths), key=widths.count)
-    # By number where there is no name, and apart where two have one name.
-    names = [name or f"column {place}" for place, name in enumerate(header, start=1)]
-    names = [f"{name} {n}" if names.count(name) > 1 else name for n, name in enumerate(names, 1)]
-    for line, cells, has_open_quote in table.rows():
-        origin = f"{file}, line {line}"
-        if has_open_quote:
-            yield Problem(origin, "a quote is not closed")
-        elif len(cells) > len(names):
-            cause = f"{len(cells)} cells, not {len(names)}; put quotes around the caption"
-            yield Problem(origin, f"{cells[0][:60]} has {cause}")
-        else:
-            yield origin, dict.fromkeys(names, "") | dict(zip(names, cells, strict=False))
-
-
-def _json_rows(file: Location, config: SourceConfig) -> _Rows:
-    lines = (entry for entry in numbered_lines(file, config.encoding) if entry[1].strip())
-    if is_a_list(file, config):
-        items = enumerate(JsonFile(file, config.encoding).items(""))
-        yield from (_object(f"{file}, item {index}", item) for index, item in items)
-        return
-    for number, line in lines:
-        origin = f"{file}, line {number}"
+    def finding(self, labelled: bool, declared_label: str = "") -> Finding | None:
+        """None if it is about something other than images."""
+        evidence = Evidence.NONE
         try:
-            yield _object(origin, parse_record(line.rstrip(", \t"), origin))
+            if not self._lists_images():
+                return None
+            columns = self.columns("labels" if labelled else None, declared_label)
+            evidence = Evidence.LABELS if columns.labels else Evidence.CAPTIONS
+            evidence = Evidence.NONE if columns.is_doubtful else evidence
+        except NoColumnError:
+            pass
+        except TransientError:
+            raise
+        except CapsightError:  # Two columns would do. Reading it will ask which.
+            evidence = Evidence.LABELS if labelled else Evidence.CAPTIONS
+        why = f"{self.file.name} is a table of images"
+        return Finding(Evidence.NONE if _BESIDE_THE_POINT(self.file.name) else evidence, why)
+
+    def _lists_images(self) -> bool:
+        """An id or a name alone does not show that."""
+        rows = self._first[:_NAMES_TRIED]
+        if any(names_an_image(cell) for row in rows for cell in row.values()):
+            return True
+        try:
+            image = self._chooser.image(self._finder.has)
+        except TransientError:
+            raise
         except CapsightError as error:
-            yield Problem(origin, str(error).removeprefix(f"{origin}: "))
+            return not isinstance(error, NoColumnError) and self._chooser.has_usual_captions()
+        names = [image_name(row.get(image)) for row in rows]
+        return self._chooser.has_usual_captions() or any(map(self._finder.has, names))
+
+    def samples(self, columns: Columns, rows: Rows) -> Iterator[Labelled | Problem]:
+        for entry in rows:
+            yield entry if isinstance(entry, Problem) else self._sample(columns, *entry)
+
+    def _sample(self, columns: Columns, origin: str, row: Row) -> Labelled | Problem:
+        name, content = image_name(cell := row.get(columns.image)), image_content(cell)
+        if content and (not name or isinstance(cell, bytes)):
+            # By its content, so that it keeps its split wherever its row moves.
+            name = f"{content_digest(content):016x}"
+        if not name:
+            return Problem(origin, f"its {columns.image} is empty")
+        if (status := as_text(row.get("status"))).startswith("failed_to_"):
+            return Problem(origin, f"img2dataset marked it {status}", loses_image=False)
+        stated = columns.split_of(row)
+        split = split_in_cell(stated, "train", origin) if stated else self._split
+        if self._has_copies and is_fetched(name) and self._finder.has(_last_name(name)):
+            name = _last_name(name)
+        image = content or self._finder.find(name, split)
+        split = split or (isinstance(image, Location) and self._finder.split_of(image)) or "train"
+        try:
+            labels = columns.labels_of(row)
+        except ValueError as error:
+            return Problem(origin, f"{name}: {error}")
+        return Sample(name, image, origin, split, columns.captions_of(row)), labels
 
 
-def is_a_list(file: Location, config: SourceConfig) -> bool:
-    texts = (text.lstrip() for text in decode(file.pieces, file, config.encoding))
-    return next(filter(None, texts), "").startswith("[")
+def _last_name(url: str) -> str:
+    return unquote(urlsplit(url).path.rpartition("/")[2])
 
 
-def _object(origin: str, item: Any) -> tuple[str, Mapping[str, Any]] | Problem:
-    return (origin, item) if isinstance(item, dict) else Problem(origin, "it is not a JSON object")
+def without_labels(rows: Iterator[Labelled | Problem]) -> Iterator[Record]:
+    return (row if isinstance(row, Problem) else row[0] for row in rows)
 
 
-CSV_READER, JSONL_READER = Reader(read_csv), Reader(read_jsonl)
+def named_source(
+    format: str,
+    request: Request,
+    columns: Columns,
+    rows: Iterator[Labelled | Problem],
+    classes: Sequence[str] = (),
+) -> Source:
+    """Of rows that name their images, rather than hold them."""
+    if columns.labels:
+        given = classes or (columns.labels if len(columns.labels) > 1 else ())
+        source = labelled_source(format, rows, request.files, given)
+    else:
+        images = ByImage(without_labels(rows))
+        source = Source(format, images, images.splits or frozenset({"train"}), request.files)
+    return described(source, columns)
+
+
+def described(source: Source, columns: Columns) -> Source:
+    notes = {"columns": str(columns)}
+    return replace(source, notes=notes, is_captioned_too=columns.is_captioned_too)
+
+
+def table_reader(
+    format: str,
+    names: Sequence[str],
+    rows_of: RowsOf,
+    may_be: Callable[[Inventory, Location], bool] = lambda *_: True,
+    other_given_names: Sequence[str] = (),
+) -> Reader:
+    """`may_be` passes over the files of other formats that have such names."""
+
+    def opened(request: Request, file: Location) -> tuple[TableFile, Rows]:
+        head = list(islice(rows := rows_of(file, request.config), ROWS_LOOKED_AT))
+        first = [row[1] for row in head if not isinstance(row, Problem)]
+        if not first:
+            cause = f"{head[0]}" if head else f"{file}: no row in it names an image"
+            raise NoColumnError(
+                f"{cause}. It needs a column of images, and one of captions or labels."
+            )
+        return TableFile(request, file, first), chain(head, rows)
+
+    def claims(inventory: Inventory) -> Iterator[Claim]:
+        def judge(file: Location) -> Finding | None:
+            if not may_be(inventory, file):
+                return None
+            request, found = Request([file], inventory.root, inventory.config), None
+            with suppress(NoColumnError):
+                found = opened(request, file)[0].finding(inventory.labelled)
+            is_meant = inventory.given or _SURELY_MEANT(file.name)
+            return found or (Finding(Evidence.NONE, "") if is_meant else None)
+
+        patterns = (*names, *(other_given_names if inventory.given else ()))
+        return inventory.claims(patterns, judge, preferred="metadata.*")
+
+    def read(request: Request) -> Source:
+        table, rows = opened(request, request.files[0])
+        columns = table.columns("labels" if request.labelled else None)
+
+        def all_rows() -> Iterator[Labelled | Problem]:
+            yield from table.samples(columns, rows)
+            for file in request.files[1:]:
+                other, own = opened(request, file)
+                wanted: Wanted = "labels" if columns.labels else "captions"
+                yield from other.samples(other.columns(wanted), own)
+
+        return named_source(format, request, columns, all_rows())
+
+    return Reader(read, claims=claims)

@@ -1,0 +1,1 @@
+"""Readers of tables, whose rows give images their captions or their labels."""

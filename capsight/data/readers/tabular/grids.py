@@ -1,0 +1,86 @@
+"""Tables of cells: CSV and its relatives, and workbooks."""
+
+from collections.abc import Iterable
+from functools import partial
+
+from capsight.config.sections.data import SourceConfig
+from capsight.data.io.cells import names_an_image
+from capsight.data.io.columns import heads_a_column, plain
+from capsight.data.io.delimited import Row, Table, without_title
+from capsight.data.io.locations import Location
+from capsight.data.io.spreadsheets import sheets
+from capsight.data.readers.tabular.tables import ROWS_LOOKED_AT, Rows, table_reader
+from capsight.data.samples import Problem
+from capsight.data.split_names import split_named
+from capsight.errors import CapsightError, suggestion
+
+
+def _delimited_rows(file: Location, config: SourceConfig) -> Rows:
+    table = Table(file, config.encoding, partial(heads_a_column, config=config), names_an_image)
+    if table.first_rows:
+        names = _names(table.header, table.first_rows)
+        yield from _by_name(f"{file}, line", names, table.rows(), has_separators=True)
+
+
+def _sheet_rows(file: Location, config: SourceConfig) -> Rows:
+    """Of the one sheet that lists images, or of several that are named for splits."""
+    every, is_heading = dict(sheets(file)), partial(heads_a_column, config=config)
+    asked = [name for name in every if plain(name) == plain(config.sheet or "")]
+    if config.sheet and not asked:
+        hint = suggestion(config.sheet, every)
+        raise CapsightError(f"{file}: there is no sheet {config.sheet}. {hint}")
+    tables = {
+        name: without_title(every[name], is_heading, names_an_image)
+        for name in (asked if config.sheet else every)
+    }
+    filled = [name for name, (_, rows) in tables.items() if rows]
+    chosen = [
+        name
+        for name in filled
+        if any(names_an_image(own) for row in tables[name][1][:ROWS_LOOKED_AT] for own in row.cells)
+    ] or filled
+    if len(chosen) > 1 and not all(map(split_named, chosen)):
+        raise CapsightError(
+            f"{file}: the data could be in the sheet {' or '.join(chosen)}. Name it with --sheet, "
+            "or in data.sheet."
+        )
+    for name in chosen:
+        header, rows = tables[name]
+        rest = (row for row in rows if row.cells != header)
+        for own in _by_name(f"{file}, sheet {name}, row", _names(header, rows), rest):
+            if len(chosen) == 1 or isinstance(own, Problem):
+                yield own
+            else:
+                yield own[0], {"split": name, **own[1]}
+
+
+def _names(header: list[str], rows: list[Row]) -> list[str]:
+    """By number where there is no name, and apart where two have one name."""
+    widths = [len(row.cells) for row in rows[:ROWS_LOOKED_AT]]
+    header = header or [""] * max(set(widths), key=widths.count)
+    names = [name or f"column {place}" for place, name in enumerate(header, start=1)]
+    return [f"{name} {n}" if names.count(name) > 1 else name for n, name in enumerate(names, 1)]
+
+
+def _by_name(
+    place: str, names: list[str], rows: Iterable[Row], has_separators: bool = False
+) -> Rows:
+    for line, cells, has_open_quote in rows:
+        origin = f"{place} {line}"
+        if has_open_quote:
+            yield Problem(origin, "a quote is not closed")
+        elif len(cells) > len(names) and has_separators:
+            cause = f"{len(cells)} cells, not {len(names)}; put quotes around the caption"
+            yield Problem(origin, f"{cells[0][:60]} has {cause}")
+        else:
+            yield origin, dict.fromkeys(names, "") | dict(zip(names, cells, strict=False))
+
+
+CSV_READER = table_reader(
+    "csv",
+    ("*.csv", "*.tsv", "*.csv.gz", "*.tsv.gz", "captions*.txt"),
+    _delimited_rows,
+    lambda _, file: not file.name.lower().endswith(".token.txt"),
+    other_given_names=("*.tab", "*.txt", "*.txt.gz"),
+)
+XLSX_READER = table_reader("xlsx", ("*.xlsx", "*.xlsm"), _sheet_rows)

@@ -1,0 +1,83 @@
+"""Records in JSON: one on each line, in a list, or under the names of their images."""
+
+from typing import Any
+
+from capsight.config.sections.data import SourceConfig
+from capsight.data.images import has_image_suffix
+from capsight.data.io.cells import names_an_image
+from capsight.data.io.columns import usual_captions
+from capsight.data.io.json_files import JsonFile, parse_record
+from capsight.data.io.json_shapes import FEW_KEYS, has_a_record_on_each_line, is_a_list
+from capsight.data.io.lines import numbered_lines
+from capsight.data.io.locations import Location
+from capsight.data.readers.inventory import Inventory
+from capsight.data.readers.tabular.tables import Rows, table_reader
+from capsight.data.samples import Problem
+from capsight.errors import CapsightError
+
+JSON_NAMES = ("*.json", "*.json.gz")
+_FIFTYONE_KEYS = {"classes", "labels"}
+
+
+def json_rows(file: Location, config: SourceConfig) -> Rows:
+    is_list = is_a_list(file, config.encoding)
+    if is_list or (file.suffix == ".json" and not has_a_record_on_each_line(file, config.encoding)):
+        document = JsonFile(file, config.encoding)
+        key = "" if is_list else _list_of_records(document, config)
+        for index, item in enumerate(document.items(key)):
+            yield _object(f"{file}, {key}.{index}" if key else f"{file}, item {index}", item)
+        return
+    for number, line in numbered_lines(file, config.encoding):
+        origin = f"{file}, line {number}"
+        try:
+            if line.strip():
+                yield _object(origin, parse_record(line.rstrip(", \t"), origin))
+        except CapsightError as error:
+            yield Problem.of(origin, error)
+
+
+def _list_of_records(document: JsonFile, config: SourceConfig) -> str:
+    """Its key, as in `{"data": [...]}`."""
+    firsts = {key: document.first(key) for key in document.first_keys()[:FEW_KEYS]}
+    captioned = [key for key, first in firsts.items() if usual_captions(first, config)]
+    named = [key for key, first in firsts.items() if any(map(names_an_image, first.values()))]
+    return [*(key for key in captioned if key in named), *captioned, *named, ""][0]
+
+
+def _object(origin: str, item: Any) -> tuple[str, dict[str, Any]] | Problem:
+    return (origin, item) if isinstance(item, dict) else Problem(origin, "it is not a JSON object")
+
+
+def _may_be_records(inventory: Inventory, file: Location) -> bool:
+    if file.suffix != ".json":
+        return True
+    shape = inventory.shape(file)
+    is_coco_like = shape.format or ("id" in shape.image and "annotations" in shape.keys)
+    has_sections = 0 < len(shape.keys) <= FEW_KEYS and not any(map(has_image_suffix, shape.keys))
+    return shape.is_rows or (has_sections and not is_coco_like)
+
+
+def _keyed_rows(file: Location, config: SourceConfig) -> Rows:
+    document = JsonFile(file, config.encoding)
+    keys = set(document.first_keys())
+    # FiftyOne's classifications: names, or places in `classes`.
+    is_fiftyone = "labels" in keys and keys <= _FIFTYONE_KEYS
+    classes = dict(enumerate(document.items("classes"))) if is_fiftyone else {}
+    for key, value in document.pairs("labels" if is_fiftyone else ""):
+        if is_fiftyone:
+            own = value if isinstance(value, list) else [value]
+            names = [each.get("label") if isinstance(each, dict) else each for each in own]
+            value = {"label": [classes.get(n, n) if isinstance(n, int) else n for n in names]}
+        fields = value if isinstance(value, dict) else {"value": value}
+        yield f"{file}, {key[:200]}", {"image" if has_image_suffix(key) else "key": key} | fields
+
+
+def _may_be_keyed(inventory: Inventory, file: Location) -> bool:
+    shape = inventory.shape(file)
+    return bool(shape.keys) and not {"images", "annotations"} & set(shape.keys)
+
+
+JSONL_READER = table_reader(
+    "jsonl", ("*.jsonl", "*.ndjson", "*.jsonl.gz", *JSON_NAMES), json_rows, _may_be_records
+)
+KEYED_READER = table_reader("keyed_json", JSON_NAMES, _keyed_rows, _may_be_keyed)

@@ -1,0 +1,80 @@
+"""Label Studio's full JSON export. Its CSV and JSON-MIN are plain tables."""
+
+from collections import defaultdict
+from itertools import chain, islice
+from typing import Any
+
+from capsight.config.sections.data import SourceConfig
+from capsight.data.io.cells import names_an_image
+from capsight.data.io.columns import Row, plain
+from capsight.data.io.locations import Location
+from capsight.data.readers.inventory import Inventory
+from capsight.data.readers.tabular.json_records import JSON_NAMES, json_rows
+from capsight.data.readers.tabular.tables import ROWS_LOOKED_AT, Rows, table_reader
+from capsight.data.samples import Problem
+
+
+def _results(task: Row) -> list[dict[str, Any]]:
+    """What annotators said, and not what a model predicted."""
+    done = [own for own in _objects(task.get("annotations")) if not own.get("was_cancelled")]
+    results = (result for own in done for result in _objects(own.get("result")))
+    return [own for own in results if isinstance(own.get("value"), dict)]
+
+
+def _objects(value: Any) -> list[dict[str, Any]]:
+    return [own for own in value if isinstance(own, dict)] if isinstance(value, list) else []
+
+
+def _rows(file: Location, config: SourceConfig) -> Rows:
+    """A column for each field of the labelling interface."""
+    head = list(islice(tasks := _annotated(file, config), ROWS_LOOKED_AT))
+    fields = defaultdict[str, set[str]](set)
+    for result in (r for own in head if not isinstance(own, Problem) for r in _results(own[1])):
+        role = "caption" if result.get("type") == "textarea" else "label"
+        fields[role].add(str(result.get("from_name")))
+    # The only field of its kind is the one, whatever it is called.
+    roles = {min(names): role for role, names in fields.items() if len(names) == 1}
+    roles = {
+        n: role
+        for n, role in roles.items()
+        if n not in (config.caption_column, config.label_column)
+    }
+    for own in chain(head, tasks):
+        if isinstance(own, Problem):
+            yield own
+            continue
+        (origin, task), said = own, defaultdict[str, list[Any]](list)
+        for result in _results(task):
+            name = str(result.get("from_name"))
+            said[roles.get(name, name)].append(result["value"])
+        data = task["data"].items() if isinstance(task.get("data"), dict) else ()
+        asked = (config.image_column, config.caption_column, config.split_column)
+        kept = {
+            k: v
+            for k, v in data
+            if names_an_image(v) or k in asked or plain(k) in ("split", "image")
+        }
+        yield origin, kept | said
+
+
+def _annotated(file: Location, config: SourceConfig) -> Rows:
+    """The other tasks are listed last, so that the first rows show the fields."""
+    waiting = []
+    for own in json_rows(file, config):
+        if isinstance(own, Problem) or _results(own[1]):
+            yield own
+        else:
+            waiting.append(Problem(own[0], "this task has no annotation", loses_image=False))
+    yield from waiting
+
+
+def _may_be(inventory: Inventory, file: Location) -> bool:
+    if not inventory.shape(file).is_rows:
+        return False
+    first = next(json_rows(file, inventory.config), None)
+    return bool(
+        first and not isinstance(first, Problem) and {"data", "annotations"} <= set(first[1])
+    )
+
+
+READER = table_reader("label_studio", JSON_NAMES, _rows, _may_be)

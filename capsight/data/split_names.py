@@ -1,0 +1,69 @@
+"""The splits that the names of files, folders and cells stand for."""
+
+import re
+from collections.abc import Collection, Iterable
+
+from capsight.data.samples import Split
+from capsight.errors import CapsightError
+
+_WORDS: dict[str, Split] = {
+    **dict.fromkeys(("train", "training", "trainval", "restval"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "minival", "eval", "evaluation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+_WORD = re.compile(r"[a-z]+|[A-Z]+(?![a-z])|[A-Z][a-z]+")
+_FILLER = "(?:set|data|images?|imgs?|photos|pictures|files|split|seg|obj){0,3}"
+_FOLDER = re.compile(f"{_FILLER}({'|'.join(_WORDS)}){_FILLER}")
+
+
+def split_named(name: str) -> Split | None:
+    """The split in a name such as `captions_val2017`, but not in `festival`."""
+    found = {_WORDS.get(word.lower()) for word in _WORD.findall(name)}
+    return next((own for own in ("train", "test", "val") if own in found), split_of_folder(name))
+
+
+def without_split(name: str) -> str:
+    return _WORD.sub(lambda word: "" if word[0].lower() in _WORDS else word[0], name)
+
+
+def split_of_folder(name: str) -> Split | None:
+    """Of a name that says no more, such as `training_set` or `val2017`, but not `train_station`."""
+    found = _FOLDER.fullmatch(re.sub(r"[\W\d_]", "", name.lower()))
+    return _WORDS[found[1]] if found else None
+
+
+def split_in_path(folders: Iterable[str]) -> Split | None:
+    return next(filter(None, map(split_of_folder, folders)), None)
+
+
+def split_in_cell(cell: str, default: Split, origin: str) -> Split:
+    split = split_named(cell) if cell else default
+    if split is None:
+        raise CapsightError(
+            f"{origin}: the split is {cell[:40]!r}, not train, val or test. Correct it, or "
+            "rename the column if it holds something else."
+        )
+    return split
+
+
+def split_depths(paths: Collection[tuple[str, ...]]) -> dict[tuple[str, ...], int]:
+    """Where a path has a split's folder: the first that has a training folder as a sibling."""
+    beside_training = {
+        path[:depth]
+        for path in paths
+        for depth, name in enumerate(path)
+        if split_of_folder(name) == "train"
+    }
+    return {
+        path: depth
+        for path in paths
+        for depth, name in reversed(list(enumerate(path)))
+        if split_of_folder(name) and path[:depth] in beside_training
+    }
+
+
+def folder_splits(prefixes: Iterable[str]) -> dict[str, Split | None]:
+    """Of folders such as `images/val/`. At the top, a split needs no training folder beside it."""
+    paths = {prefix: tuple(prefix.split("/")) for prefix in prefixes}
+    depths = split_depths(paths.values())
+    return {prefix: split_of_folder(path[depths.get(path, 0)]) for prefix, path in paths.items()}
