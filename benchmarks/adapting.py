@@ -4,7 +4,6 @@ python benchmarks/adapting.py DATA OUT [PART...]
 """
 
 import argparse
-import csv
 import json
 import shutil
 import time
@@ -63,11 +62,7 @@ def general_knowledge(options: argparse.Namespace) -> Result:
 
 
 def adapt(options: argparse.Namespace) -> Result:
-    classes = options.out / "ucm_classes"
-    with (options.data / "ucm_classes.csv").open() as file:
-        for row in csv.DictReader(file):
-            (folder := classes / row["split"] / row["label"]).mkdir(parents=True, exist_ok=True)
-            shutil.copy(options.data / row["image"], folder)
+    classes = options.data / "ucm_classes.csv"
     root = workspace(options.out / "adapt", "adapt", options.data / "ucm", "--probe", classes)
     return {str(seed): timed_run(root, {"train.seed": seed}) for seed in options.seeds}
 

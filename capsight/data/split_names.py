@@ -1,6 +1,7 @@
 """The splits that the names of files, folders and cells stand for."""
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 from capsight.data.samples import Split
@@ -46,24 +47,49 @@ def split_in_cell(cell: str, default: Split, origin: str) -> Split:
     return split
 
 
-def split_depths(paths: Collection[tuple[str, ...]]) -> dict[tuple[str, ...], int]:
-    """Where a path has a split's folder: the first that has a training folder as a sibling."""
-    beside_training = {
-        path[:depth]
-        for path in paths
-        for depth, name in enumerate(path)
-        if split_of_folder(name) == "train"
+def sibling_splits(names: Iterable[str]) -> dict[str, Split]:
+    """Among folders side by side, one of them for training: also `signs_train` and `signs_test`."""
+    alike = defaultdict[str, dict[str, Split]](dict)
+    for name in names:
+        if split := split_named(name):
+            rest = (
+                "" if split_of_folder(name) else re.sub(r"[\W_]", "", without_split(name).lower())
+            )
+            alike[rest][name] = split
+    return {
+        name: split
+        for rest, own in alike.items()
+        if "train" in own.values() and (not rest or len(set(own.values())) > 1)
+        for name, split in own.items()
     }
+
+
+def split_depths(paths: Collection[tuple[str, ...]]) -> dict[tuple[str, ...], int]:
+    """Where a path has a split's folder: the first that is one by `sibling_splits`."""
+    siblings = defaultdict[tuple[str, ...], set[str]](set)
+    for path in paths:
+        for depth, name in enumerate(path):
+            siblings[path[:depth]].add(name)
+    splits = {above: sibling_splits(names) for above, names in siblings.items()}
     return {
         path: depth
         for path in paths
         for depth, name in reversed(list(enumerate(path)))
-        if split_of_folder(name) and path[:depth] in beside_training
+        if name in splits[path[:depth]]
     }
+
+
+def are_splits(names: Collection[str]) -> bool:
+    return len(names) > 1 and (
+        all(map(split_of_folder, names)) or set(names) == set(sibling_splits(names))
+    )
 
 
 def folder_splits(prefixes: Iterable[str]) -> dict[str, Split | None]:
     """Of folders such as `images/val/`. At the top, a split needs no training folder beside it."""
     paths = {prefix: tuple(prefix.split("/")) for prefix in prefixes}
     depths = split_depths(paths.values())
-    return {prefix: split_of_folder(path[depths.get(path, 0)]) for prefix, path in paths.items()}
+    return {
+        prefix: split_named(path[depths[path]]) if path in depths else split_of_folder(path[0])
+        for prefix, path in paths.items()
+    }

@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import unicodedata
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -100,9 +101,10 @@ def as_labels(cell: Any) -> list[Label]:
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     names = (
-        re.sub(r"^(\d+)\.0$", r"\1", name.strip()) for name in re.split("[|;]", as_text(value))
+        re.sub(r"^(\d+)\.0$", r"\1", " ".join(name.split()))
+        for name in re.split("[|;]", as_text(value))
     )
-    return [Label(name) for name in names if name]
+    return [Label(unicodedata.normalize("NFC", name)) for name in names if name]
 
 
 def _label_studio_box(region: dict[str, Any]) -> list[float] | None:

@@ -13,6 +13,8 @@ from capsight.utils.limits import MAX_LINE_CHARACTERS
 
 # In the order in which they win a tie: captions often hold commas, and seldom tabs.
 _SEPARATORS = "\t;|,"
+CODE_FENCE = "```"
+"""Around a table that was copied from a chat or a README."""
 _LINES_LOOKED_AT = 300
 
 
@@ -130,7 +132,8 @@ class Table:
         rows = split_rows(lines, self._separator, self.file, self._names_an_image)
         first = self.first_rows[0].line
         # Files that were joined end to end repeat their header.
-        return (row for row in rows if row.line >= first and row.cells != self.header)
+        rows = (row for row in rows if row.line >= first and row.cells != self.header)
+        return (row for row in rows if row.cells != [CODE_FENCE])
 
 
 def without_title(

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from capsight.data.images import has_image_suffix
 from capsight.data.io.locations import Location, loose
-from capsight.data.io.zips import as_folder
+from capsight.data.io.zips import ZipMember, as_folder
 from capsight.data.samples import Split
 from capsight.data.split_names import split_in_path, split_of_folder
 from capsight.errors import CapsightError, TransientError
@@ -30,13 +30,18 @@ def is_fetched(name: str) -> bool:
 class ImageFinder:
     """Looks in `expected`, in order, then in the folders under `base`, then in `images/` and zips.
 
-    `split` is that of the file which names the images, if it has one.
+    `split` is that of the file which names the images, if it has one. Paths, but not bare names,
+    may also start from `root`.
     """
 
     def __init__(
-        self, base: Location, expected: Iterable[Location], split: Split | None = None
+        self,
+        base: Location,
+        expected: Iterable[Location],
+        split: Split | None = None,
+        root: Location | None = None,
     ) -> None:
-        self._base, self._split = base, split
+        self._base, self._split, self._root = base, split, root
         named = list(dict.fromkeys(expected))
         # A web server may serve a folder's files without listing them.
         self._expected = named if base.fs else [f for f in named if f.is_dir()] or [base]
@@ -95,7 +100,7 @@ class ImageFinder:
             yield from (unquote(parts[-1]), unquote(uploaded[1]))
 
     def _find(self, name: str, loosely: bool, whole: str, split: Split | None) -> Location | None:
-        for folder in self._expected:
+        for folder in (*self._expected, *([self._root] if self._root and "/" in name else ())):
             if found := self._matches(folder, name, loosely):
                 break
         else:
@@ -132,6 +137,15 @@ class ImageFinder:
         return {split for own in folders if (split := split_of_folder(own.name))}
 
     def _matches(self, folder: Location, name: str, loosely: bool) -> list[Location]:
+        top, _, rest = name.partition("/")
+        # `images/a.jpg` may mean `a.jpg` in images.zip.
+        is_archive = isinstance(folder, ZipMember) and not folder.member
+        if (
+            is_archive
+            and loose(top).removesuffix(".zip") == loose(folder.name)
+            and not (folder / top).is_dir()
+        ):
+            name = rest
         file = folder / name
         if not loosely:
             return [file] if file.is_file() else []

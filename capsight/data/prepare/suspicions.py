@@ -1,13 +1,13 @@
 """One check of the result, whatever the format: does it look like what its user meant?"""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 from PIL import Image
 
-from capsight.data.io.locations import loose
-from capsight.data.split_names import split_of_folder
+from capsight.data.split_names import sibling_splits, split_of_folder
 from capsight.data.text.appearance import looks_like, usual_length
 
 FLAT_LEVELS = 8
@@ -43,7 +43,8 @@ def about_captions(captions: Sequence[str]) -> Iterator[str]:
 
 
 def about_classes(classes: Sequence[str]) -> Iterator[str]:
-    splits = [name for name in classes if split_of_folder(name)]
+    siblings = sibling_splits(classes)
+    splits = [name for name in classes if split_of_folder(name) or name in siblings]
     # One alone may be the vehicle, or the opposite of `invalid`.
     if len(splits) > 1 or {name.lower() for name in splits} - {"train", "valid"}:
         yield (
@@ -55,13 +56,17 @@ def about_classes(classes: Sequence[str]) -> Iterator[str]:
             f"Classes are named like the parts of a dataset: {', '.join(parts)}. Give the file "
             "that holds its captions or labels."
         )
-    counts = Counter(map(loose, classes))
+    counts = Counter(map(_spelling, classes))
     # Single letters, such as A and a, are classes of their own in handwriting.
-    if twins := [name for name in classes if counts[loose(name)] > 1 and len(name) > 1]:
+    if twins := [name for name in classes if counts[_spelling(name)] > 1 and len(name) > 1]:
         yield (
             f"Some classes differ in their spelling at most: {', '.join(twins[:4])}. If they are "
             "one class, give them one name."
         )
+
+
+def _spelling(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split())
 
 
 def about_images(flat: int, images: int) -> Iterator[str]:

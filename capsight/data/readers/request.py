@@ -6,6 +6,7 @@ from typing import Any
 
 from capsight.config.base import Section
 from capsight.config.sections.data import SourceConfig
+from capsight.data.images import has_image_suffix
 from capsight.data.io.groups import Groups
 from capsight.data.io.image_finder import ImageFinder
 from capsight.data.io.locations import Location
@@ -53,7 +54,10 @@ class Request:
         base = file.parent.parent if file.parent.name.lower() == "annotations" else file.parent
         images = base.child("images")
         places = [base.child(subset), images.child(subset)] if subset else [base]
-        return ImageFinder(base, [*places, images, *also, base, self.root], split)
+        # With images of its own beside it, a namesake further up is another picture.
+        is_apart = base != self.root and not any(map(has_image_suffix, base.listing()[1]))
+        outer = [self.root, self.root.child("images")] if is_apart else []
+        return ImageFinder(base, [*places, images, *also, base, *outer], split, self.root)
 
     def images_apart(self) -> Location | None:
         images = self.config.images

@@ -363,6 +363,28 @@ EXPORTS = {
         ],
         LABELS_BY_SPLIT | {"c.png": ("train", ["dog"])},
     ),
+    "splits with the dataset's name": (
+        "class_folders",
+        ["pets_train/cat/a.png", "pets_train/dog/c.png", "pets_valid/dog/b.png"],
+        LABELS_BY_SPLIT | {"c.png": ("train", ["dog"])},
+    ),
+    "a zip that stands for a folder": (
+        "csv",
+        [
+            ("pics.zip", zipped(*BOTH)),
+            ("x.csv", f"```csv\nimage,text\npics/a.png,{BOAT}\npics/b.png,{PEARS}\n```"),
+        ],
+        CAPTIONED,
+    ),
+    "Flickr8k's two archives, unpacked side by side": (
+        "flickr",
+        [
+            "Flicker8k_Dataset/a.png",
+            "Flicker8k_Dataset/b.png",
+            ("Flickr8k_text/x.token.txt", f"a.png#0\t{BOAT}\nb.png#0\t{PEARS}"),
+        ],
+        CAPTIONED,
+    ),
     "splits inside classes": (
         "class_folders",
         ["cat/train/a.png", "dog/train/c.png", "dog/val/b.png"],
@@ -539,6 +561,14 @@ def test_a_missing_image_is_not_replaced_by_its_namesake_in_another_split(tmp_pa
         (tmp_path / "train.csv").write_text(table(*rows))
         found = inspected(tmp_path / "train.csv")
         assert (found["images"], found["skipped"]) == (2, 1)
+
+
+def test_nor_by_one_further_up(tmp_path):
+    rows = table(("image", "text"), ("a.png", BOAT), ("b.png", PEARS), ("more/c.png", PEARS))
+    found = inspected(
+        write_tree(tmp_path, ["a.png", "day/b.png", "more/c.png", ("day/x.csv", rows)])
+    )
+    assert (found["images"], found["skipped"]) == (2, 1)
 
 
 def test_a_table_beside_a_zip_is_watched_with_it(tmp_path):

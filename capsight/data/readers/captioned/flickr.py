@@ -43,7 +43,7 @@ def read(request: Request) -> Source:
     listed = (entry for split, file in lists for entry in _listed(file, split, encoding))
     captions = (entry for file in request.files for entry in _captions(file, encoding))
     images: Groups[_Entry] = Groups(chain(listed, captions))
-    finder = request.finder(first, "images", first.parent.folders())
+    finder = request.finder(first, "images", [*first.parent.folders(), *request.root.folders()])
     splits = frozenset(split for split, _ in lists)
 
     def records() -> Iterator[Record]:

@@ -20,7 +20,9 @@ from capsight.data.readers.request import Reader, Request
 from capsight.data.samples import Problem, Record, Source
 from capsight.errors import CapsightError, TransientError
 
-_FILES = Companions(SUFFIXES, ("captions", "caption", "texts", "text", "txt", "labels"))
+_FILES = Companions(
+    SUFFIXES, ("captions", "caption", "texts", "text", "txt", "labels", "annotations")
+)
 
 
 def _said(inventory: Inventory) -> tuple[Said, set[str]]:

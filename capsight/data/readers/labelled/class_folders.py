@@ -9,7 +9,7 @@ from capsight.data.io.zips import as_folder
 from capsight.data.readers.inventory import Claim, Evidence, Finding, Inventory
 from capsight.data.readers.request import Reader, Request
 from capsight.data.samples import Problem, Record, Sample, Source, Split
-from capsight.data.split_names import split_depths, split_of_folder
+from capsight.data.split_names import are_splits, split_depths, split_named, split_of_folder
 from capsight.errors import CapsightError
 
 _LAYOUT = (
@@ -25,7 +25,7 @@ def claims(inventory: Inventory) -> Iterator[Claim]:
     if with_images:
         places = _places([tuple(prefix.split("/")[:-1]) for prefix in with_images])
         classes = {label for _, label in places.values()}
-        are_classes = len(classes) > 1 and not all(map(split_of_folder, classes))
+        are_classes = len(classes) > 1 and not are_splits(classes)
         why = f"its images lie in {len(classes):,} folders, such as {min(classes)}"
         evidence = Evidence.FOLDERS if are_classes else Evidence.NONE
         yield Claim([inventory.root], Finding(evidence, why))
@@ -86,7 +86,7 @@ def _numbers(places: Collection[tuple[Split, str]], request: Request) -> dict[st
     """The training split's names come first; another split may spell them in another case."""
     file, names = request.files[0], {label for _, label in places}
     trained = sorted({label for split, label in places if split == "train"} or names)
-    if len(names) > 1 and all(map(split_of_folder, names)) and request.config.format == "auto":
+    if are_splits(names) and request.config.format == "auto":
         raise CapsightError(
             f"{file}: {' and '.join(sorted(names))} are splits, and hold no class folders, "
             f"captions or labels. {_LAYOUT}"
@@ -123,7 +123,7 @@ def _places(paths: Collection[_Path]) -> dict[_Path, tuple[Split | None, str]]:
             for p, own in inner.items()
         }
         depth = _shared_depth(bare.values())
-        return {p: (split_of_folder(p[-len(own) - 1]), bare[p][depth]) for p, own in inner.items()}
+        return {p: (split_named(p[-len(own) - 1]), bare[p][depth]) for p, own in inner.items()}
     depth = _shared_depth(paths)
     is_class_first = all(len(path) > depth + 1 and split_of_folder(path[-1]) for path in paths)
     return {p: (split_of_folder(p[-1]) if is_class_first else None, p[depth]) for p in paths}

@@ -6,6 +6,7 @@ from capsight.config.sections.data import SourceConfig
 from capsight.data.images import has_image_suffix
 from capsight.data.io.cells import names_an_image
 from capsight.data.io.columns import usual_captions
+from capsight.data.io.delimited import CODE_FENCE
 from capsight.data.io.json_files import JsonFile, parse_record
 from capsight.data.io.json_shapes import FEW_KEYS, has_a_record_on_each_line, is_a_list
 from capsight.data.io.lines import numbered_lines
@@ -30,7 +31,7 @@ def json_rows(file: Location, config: SourceConfig) -> Rows:
     for number, line in numbered_lines(file, config.encoding):
         origin = f"{file}, line {number}"
         try:
-            if line.strip():
+            if line.strip() and not line.lstrip().startswith((CODE_FENCE, "#", "//")):
                 yield _object(origin, parse_record(line.rstrip(", \t"), origin))
         except CapsightError as error:
             yield Problem.of(origin, error)
