@@ -10,7 +10,7 @@ from capsight.config.documents import parse_assignments
 from capsight.errors import printable
 from capsight.utils.terminal import report
 
-_SAMPLES_PRINTED, _PROBLEMS_PRINTED = 3, 20
+_PROBLEMS_PRINTED = 20
 _SOURCE_FLAGS: tuple[str, ...] = ("images", "format", "encoding", "sheet")
 _SOURCE_FLAGS += tuple(f"{role}_column" for role in ("image", "caption", "label", "split"))
 
@@ -56,7 +56,7 @@ def run_inspect(arguments: Namespace) -> None:
 
 def _summary(found: dict[str, Any]) -> str:
     from capsight.data.pixel_range import PixelRange
-    from capsight.data.prepare.conclusions import labelled_lines
+    from capsight.data.prepare.conclusions import labelled_lines, varied
 
     splits = ", ".join(f"{count:,} {split}" for split, count in found["splits"].items())
     facts = {
@@ -69,9 +69,14 @@ def _summary(found: dict[str, Any]) -> str:
         "unused": ", ".join(found["unused"]),
     }
     lines = [*labelled_lines(facts), ""]
-    for sample in found["samples"][:_SAMPLES_PRINTED]:
-        text = next(iter(sample["captions"]), ", ".join(sample["labels"]))
-        lines.append(f"{sample['image']}  {sample['width']} x {sample['height']}  {text[:100]}")
+    samples = [
+        (
+            f"{own['image']}  {own['width']} x {own['height']}",
+            next(iter(own["captions"]), ", ".join(own["labels"])),
+        )
+        for own in found["samples"]
+    ]
+    lines += [f"{image}  {text[:100]}" for image, text in varied(samples)]
     if found["warnings"]:
         lines += ["", *(f"warning: {warning}" for warning in found["warnings"])]
     if found["problems"]:

@@ -69,3 +69,11 @@ def test_a_bundle_with_published_towers_opens_whole():
         expected["caption"],
         ["backbone", "text_tower"],
     )
+
+
+def test_deep_images_and_their_model_open_whole():
+    folder = FIXTURES / "formats_with_pixel_range"
+    expected, val = read_json(folder / "expected.json"), Shards(folder / "2/prepared", "val")
+    assert list(val.image(0).getpixel((9, 9))) == expected["pixel"]
+    embedding = capsight.load(folder / "5/bundle", device="cpu").embed(val.value(0, "image"))
+    assert embedding[0, :4] == pytest.approx(expected["embedding"], abs=1e-4)

@@ -1,6 +1,6 @@
 """How a dataset was read, in lines for its user."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import islice
 
 from capsight.data.prepare.suspicions import about_captions, about_classes
@@ -20,17 +20,26 @@ def conclusions(source: Source) -> list[str]:
     records = islice(source.records(), _REMOTE_RECORDS_LOOKED_AT if is_slow else _RECORDS_LOOKED_AT)
     first = [own for own in records if isinstance(own, Sample)]
     lines = labelled_lines(source.notes | {"unused": ", ".join(source.unused)})
-    for sample in islice(_real(first), _SAMPLES_SHOWN):
-        said = next(iter(sample.captions), ", ".join(source.classes[n] for n in sample.labels))
-        lines += labelled_lines({"sample": f"{sample.key}  {said[:100]}"})
+    said = [(own.key, _said(own, source.classes)) for own in first if _is_real(own)]
+    lines += [labelled_lines({"sample": f"{key}  {text[:100]}"})[0] for key, text in varied(said)]
     captions = [text for sample in first for text in dict.fromkeys(sample.captions)]
     warnings = (*about_captions(captions), *about_classes(source.classes))
     return [printable(line) for line in (*lines, *(f"warning: {own}" for own in warnings))]
 
 
-def _real(samples: list[Sample]) -> Iterator[Sample]:
+def varied(samples: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Three names with their texts, which differ if they can: datasets are often sorted."""
+    distinct = list({own[1]: own for own in samples}.values())
+    chosen = distinct if len(distinct) >= _SAMPLES_SHOWN else list(samples)
+    return chosen[:: max(1, len(chosen) // _SAMPLES_SHOWN)][:_SAMPLES_SHOWN]
+
+
+def _said(sample: Sample, classes: Sequence[str]) -> str:
+    return next(iter(sample.captions), ", ".join(classes[number] for number in sample.labels))
+
+
+def _is_real(sample: Sample) -> bool:
     """An image behind a URL is not asked for."""
-    for own in samples:
-        is_there = isinstance(own.image, bytes) or own.image.fs or own.image.is_file()
-        if is_there and (any(own.captions) or own.labels):
-            yield own
+    image = sample.image
+    is_there = isinstance(image, bytes) or image.fs or image.is_file()
+    return bool(is_there and (any(sample.captions) or sample.labels))

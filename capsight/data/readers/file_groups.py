@@ -39,7 +39,7 @@ def datasets(
         (beside_images if home and folder in above_images else by_home[home]).append(path)
     # A file in each folder of images. One of the same name above them is for the images up there.
     above = {_name(path) for path in by_home.get("", ())}
-    if beside_images and above & set(map(_name, beside_images)):
+    if above and any(path[: path.rfind("/") + 1] in with_images for path in by_home[""]):
         by_home[""] += [path for path in beside_images if _name(path) in above]
         beside_images = [path for path in beside_images if _name(path) not in above]
     for group in by_home.values():

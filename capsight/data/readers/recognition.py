@@ -68,7 +68,15 @@ class Reading:
 
     def agrees_with(self, other: "Reading") -> bool:
         both = self.accounted.keys() & other.accounted.keys()
+        # Two large files that begin alike may be a sample and the whole.
+        is_unsure = self.format == other.format and len(self.accounted) == self.enough
+        if is_unsure and _sizes(self.claim) != _sizes(other.claim):
+            return False
         return bool(both) and all(self.accounted[key] == other.accounted[key] for key in both)
+
+
+def _sizes(claim: Claim) -> list[str]:
+    return [file.stamp().partition(" ")[0] for file in claim.files]
 
 
 def recognize(inventory: Inventory) -> Reading:
@@ -146,7 +154,7 @@ def _tie(both: list[Reading], root: Location) -> CapsightError:
     if one.format != other.format:
         return CapsightError(
             f"{root} can be read both as {one.format} ({files[0]}) and as "
-            f"{other.format} ({files[1]}), and the two differ. Choose with --format {one.format} "
+            f"{other.format} ({files[1]}). Choose with --format {one.format} "
             f"or --format {other.format}, or in data.format."
         )
     return CapsightError(

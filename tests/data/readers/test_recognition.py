@@ -62,6 +62,16 @@ def test_a_tie_names_both_and_its_flag_unless_they_agree(tmp_path):
     assert captions_by_image(tmp_path, format="sidecars")["cat/0.png"] == sentences()[:1]
 
 
+def test_a_copy_is_read_once_and_a_sample_is_not_taken_for_the_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr("capsight.data.readers.recognition._ENOUGH", 2)
+    rows = table("text", sentences(), ["0.png", "1.png", "2.png"])
+    write_tree(tmp_path, [*PETS[:3], ("all.csv", rows), ("cat/all.csv", rows)])
+    assert inspected(tmp_path)["captions"] == 3
+    (tmp_path / "a_few.csv").write_text(rows[: rows.index("2.png")])
+    with pytest.raises(CapsightError, match=r"both a_few\.csv and all\.csv.*data\.files"):
+        inspected(tmp_path)
+
+
 @pytest.mark.parametrize("name", ["captions.json", "annotations.json", "val.json"])
 def test_a_file_that_is_meant_must_be_readable(tmp_path, name):
     with pytest.raises(CapsightError, match=rf"{name}.*invalid JSON"):
