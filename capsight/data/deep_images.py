@@ -31,17 +31,19 @@ class DeepImage(NamedTuple):
     no_data: float | None = None
     opaque: NDArray[np.bool_] | None = None
 
-    def band(self, number: int, no_data: float | None) -> NDArray[np.float32]:
+    def band(self, number: int, no_data: float | None) -> NDArray[Any]:
         """From 1, with NaN where a pixel is missing. A grey image's band stands for any."""
         count = self.values.shape[2]
         if number > count > 1:
             raise UnusableError(f"it has {count} bands, but band {number} is needed")
         own = self.values[..., min(number, count) - 1]
         with np.errstate(over="ignore", invalid="ignore"):
-            values = own.astype(np.float32)
+            # Radar's complex values count by their size.
+            own = np.abs(own) if np.iscomplexobj(own) else own
+            values = own.astype(np.result_type(own.dtype, np.float32))
             missing = ~(np.abs(values) < _ABSURD)
             for marker in (*_USUAL_NO_DATA, self.no_data, no_data):
-                missing |= values == np.float32(np.nan if marker is None else marker)
+                missing |= values == values.dtype.type(np.nan if marker is None else marker)
         values[missing if self.opaque is None else missing | ~self.opaque] = np.nan
         return values
 
@@ -49,7 +51,7 @@ class DeepImage(NamedTuple):
         """As a TIFF of floats, so that its mapping can still be chosen."""
         import tifffile
 
-        bands = (self.band(n + 1, no_data) for n in range(self.values.shape[2]))
+        bands = (self.band(n + 1, no_data).astype(np.float32) for n in range(self.values.shape[2]))
         small = np.array([Image.fromarray(own).resize(size, Image.Resampling.BOX) for own in bands])
         encoded = io.BytesIO()
         tifffile.imwrite(
@@ -62,13 +64,16 @@ def of_pillow(image: Image.Image) -> DeepImage | None:
     return DeepImage(np.asarray(image)[..., None]) if image.mode[0] in "IF" else None
 
 
-def decode_deep(file: IO[bytes]) -> DeepImage | None:
-    """None for an ordinary image. Pillow would keep only the top 8 bits of 16-bit colour."""
+def decode_deep(file: IO[bytes], all_bands: bool = False) -> DeepImage | None:
+    """None for an ordinary image. Pillow would keep only the top 8 bits of 16-bit colour.
+
+    With `all_bands`, a TIFF's alpha is a band: aerial images often mark their infrared so.
+    """
     file.seek(0)
     start = file.read(26)
     file.seek(0)
     if start.startswith(_TIFFS):
-        return _of_tiff(file)
+        return _of_tiff(file, all_bands)
     if start.startswith(PNG) and start[24:25] == b"\x10":
         check_size(int.from_bytes(start[16:20]), int.from_bytes(start[20:24]))
         return _of_png(file)
@@ -97,7 +102,7 @@ def _of_png(file: IO[bytes]) -> DeepImage:
     return DeepImage(values, values.shape[2] == 3)
 
 
-def _of_tiff(file: IO[bytes]) -> DeepImage | None:
+def _of_tiff(file: IO[bytes], all_bands: bool) -> DeepImage | None:
     import tifffile
 
     with tifffile.TiffFile(file) as tiff:
@@ -106,7 +111,7 @@ def _of_tiff(file: IO[bytes]) -> DeepImage | None:
         sizes = dict(zip(axes, series.shape, strict=True))
         has_alpha = bool(page.extrasamples) and page.extrasamples[-1] in (1, 2) and "S" in axes
         band_axis = next((axis for axis in "CS" if axis in axes), "")
-        bands = sizes.get(band_axis, 1) - (has_alpha and band_axis == "S")
+        bands = sizes.get(band_axis, 1) - (has_alpha and band_axis == "S" and not all_bands)
         is_colour = page.photometric == _RGB and band_axis == "S" and bands == 3
         is_ordinary = series.dtype in (np.uint8, np.bool_) and (is_colour or bands == 1)
         if is_ordinary or page.photometric not in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB):
@@ -117,6 +122,8 @@ def _of_tiff(file: IO[bytes]) -> DeepImage | None:
         first = series.asarray()[tuple(slice(None) if axis in kept else 0 for axis in axes)]
         values = np.atleast_3d(first.transpose([kept.index(axis) for axis in f"YX{band_axis}"]))
         values = _upright(values, page.tags.valueof(_ORIENTATION))
+        if page.photometric == _WHITE_IS_ZERO and values.dtype.kind == "u":
+            values = ~values
         no_data = page.nodata if _GDAL_NO_DATA in page.tags else None
     opaque = values[..., -1] > 0 if values.shape[2] > bands else None
     return DeepImage(values[..., :bands], is_colour, no_data, opaque)

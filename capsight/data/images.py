@@ -122,9 +122,9 @@ def open_image(
         return _decoded(file, None, pixel_range)[0]
 
 
-def open_deep(content: bytes) -> DeepImage | None:
+def open_deep(content: bytes, all_bands: bool) -> DeepImage | None:
     with _opened(content, None) as file:
-        return _deep(file)
+        return _deep(file, all_bands)
 
 
 def open_reduced(content: bytes, shorter_side: int) -> tuple[Image.Image, Size]:
@@ -162,9 +162,9 @@ def _opened(source: str | os.PathLike[str] | bytes, name: str | None) -> Iterato
         raise UnreadableImageError(name, cause) from error
 
 
-def _deep(file: IO[bytes]) -> DeepImage | None:
+def _deep(file: IO[bytes], all_bands: bool = False) -> DeepImage | None:
     try:
-        return decode_deep(file)
+        return decode_deep(file, all_bands)
     except (UnusableError, ImportError):
         raise
     except Exception:  # Pillow reads some that the others cannot, or else says what is wrong.
@@ -174,7 +174,7 @@ def _deep(file: IO[bytes]) -> DeepImage | None:
 def _decoded(
     file: IO[bytes], shorter_side: Callable[[int, int], int] | None, pixel_range: PixelRange | None
 ) -> tuple[Image.Image, Size]:
-    deep = _deep(file) if pixel_range else None
+    deep = _deep(file, bool(pixel_range.bands)) if pixel_range else None
     if not deep:
         try:
             return _by_pillow(file, shorter_side)

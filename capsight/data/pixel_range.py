@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,7 +41,7 @@ class PixelRange(Section):
                 rgb[..., channel] = rgb[..., channel - 1]
                 continue
             values = image.band(band, self.no_data).clip(low, high)
-            values = np.rint((values - np.float32(low)) * np.float32(255 / (high - low)))
+            values = np.rint((values - low) * (255 / (high - low)))
             rgb[..., channel] = np.nan_to_num(values, nan=MISSING_GREY).clip(0, 255)
         return Image.fromarray(rgb)
 
@@ -90,7 +90,7 @@ class Spread(NamedTuple):
         )
 
 
-def _ends(band: NDArray[np.float32], stored_as: np.dtype[np.generic]) -> tuple[float, float]:
+def _ends(band: NDArray[Any], stored_as: np.dtype[np.generic]) -> tuple[float, float]:
     if stored_as == np.uint8:
         return 0.0, 255.0
     values = band[~np.isnan(band)]

@@ -58,6 +58,9 @@ def with_hole(values, marker):
         (tiff((RAMP * 16).astype(">u2"), compression="lzw"), RAMP),
         (tiff((RAMP * 12 - 1000).astype("i2")), RAMP),
         (tiff(RAMP.astype("u4")), RAMP),
+        (tiff((RAMP + 2**31).astype("u4")), RAMP),
+        (tiff((RAMP * 1j).astype("c8")), RAMP),
+        (tiff(RAMP.astype("u2"), photometric="miniswhite"), 255 - RAMP),
         (tiff(RAMP / 250 - 0.5), RAMP),
         (tiff((COLOURS * 16).astype("u2"), photometric="rgb"), COLOURS),
         (
@@ -83,7 +86,7 @@ def with_hole(values, marker):
         (imagecodecs.png_encode((COLOURS * 16).astype("u2")), COLOURS),
         (imagecodecs.png_encode((RAMP * 4).astype("u2")), RAMP),
     ],
-    ids=range(11),
+    ids=range(14),
 )
 def test_a_deep_image_keeps_its_picture(tmp_path, content, expected):
     found = np.asarray(prepared(tmp_path, [content] * 2).image(0)).astype(int)
@@ -131,6 +134,13 @@ def test_bands_and_ends_can_be_set_and_shrinking_keeps_them(tmp_path):
     found = inspected(tmp_path / "x.csv", pixels={"bands": [6]})
     assert "it has 5 bands, but band 6 is needed" in found["problems"][0]
     assert "2 of 2 images come out flat" in str(inspected(tmp_path / "x.csv")["warnings"])
+
+
+def test_infrared_that_is_marked_as_alpha_can_be_chosen(tmp_path):
+    content = tiff(np.full((4, 4, 4), (10, 20, 30, 40), "u1"), photometric="rgb", extrasamples=[2])
+    assert prepared(tmp_path, [content] * 2, pixels={"bands": [4, 1, 2]}).image(0).getpixel(
+        (0, 0)
+    ) == (40, 10, 20)
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from capsight.config.sections.data import SourceConfig
 from capsight.data.io.cells import as_captions, as_labels, as_text, image_name, names_an_image
 from capsight.data.samples import Label
+from capsight.data.split_names import split_of_folder
 from capsight.data.text.appearance import are_repeated, looks_like, usual_length
 from capsight.errors import CapsightError, suggestion
 
@@ -91,7 +92,8 @@ class Columns:
     def __str__(self) -> str:
         roles = {"images": (self.image,), "captions": self.captions, "labels": self.labels}
         roles |= {"boxes": self.corners, "splits": (self.split,) if self.split else ()}
-        return "; ".join(f"{role} in {', '.join(own[:8])}" for role, own in roles.items() if own)
+        said = "; ".join(f"{role} in {', '.join(own[:8])}" for role, own in roles.items() if own)
+        return said + " (a guess: no column has a usual name)" * self.is_doubtful
 
     @property
     def names(self) -> list[str]:
@@ -142,18 +144,20 @@ class ColumnChooser:
         """`label` is a column that the file itself declares to hold labels."""
         config, image = self._config, self.image(is_at_hand)
         split = self._given("split") or next(
-            iter(_best_named(self._names, [_SPLIT_NAMES, _VALIDATION_FLAGS])), None
+            iter(_best_named(self._names, [_SPLIT_NAMES, _VALIDATION_FLAGS]) or self._of_splits()),
+            None,
         )
         others = [name for name in self._names if name not in (image, split)]
         if not wanted and (config.caption_column or config.label_column):
             wanted = "captions" if config.caption_column else "labels"
         if wanted != "labels" and (captions := self._captions(others)):
             return Columns(image, split, captions)
-        if wanted != "captions" and (labels := (label,) if label else self._labels(others)):
+        stated = () if wanted == "captions" else (label,) if label else self._labels(others)
+        if wanted != "captions" and (labels := stated or self._repeated(others)):
             corners = tuple(own for corner in _CORNERS for own in _named(others, {corner}))
             corners = corners if len(corners) == len(_CORNERS) else ()
             is_captioned = bool(_best_named(others, _CAPTION_NAMES) or self._sentences(others))
-            return Columns(image, split, (), labels, corners, is_captioned)
+            return Columns(image, split, (), labels, corners, is_captioned, is_doubtful=not stated)
         if wanted == "labels":
             raise NoColumnError(self._unclear([], "label"))
         wordy = [n for n in self._descriptive(others) if _LETTER.search("".join(self._texts(n)))]
@@ -186,6 +190,16 @@ class ColumnChooser:
     def has_usual_captions(self) -> bool:
         return any(usual_captions(row, self._config) for row in self._rows[:1])
 
+    def _of_splits(self) -> list[str]:
+        """Columns of any name that hold splits and nothing else. A label may be a train."""
+        return [
+            name
+            for name in self._names
+            if not _best_named([name], (*_LABEL_NAMES, *_CAPTION_NAMES))
+            and plain(name) != plain(self._config.label_column or "")
+            and all(split_of_folder(as_text(row.get(name))[:40]) for row in self._rows)
+        ]
+
     def _captions(self, others: list[str]) -> tuple[str, ...]:
         if given := self._given("caption"):
             return (given,)
@@ -215,6 +229,10 @@ class ColumnChooser:
         others = [name for name in others if not _is_bookkeeping(name)]
         if len(others) > 1 and all(_flag(r.get(n)) is not None for r in self._rows for n in others):
             return tuple(others)
+        return ()
+
+    def _repeated(self, others: list[str]) -> tuple[str, ...]:
+        others = [name for name in others if not _is_bookkeeping(name)]
         repeated = [
             name
             for name in others
@@ -227,7 +245,9 @@ class ColumnChooser:
                 or (len(others) == 1 and "".join(texts).isdecimal())
             )
         ]
-        return (self._only(repeated, "label"),) if repeated else ()
+        if len(repeated) > 1:
+            raise NoColumnError(self._unclear(repeated, "label"))
+        return tuple(repeated)
 
     def _descriptive(self, names: list[str]) -> list[str]:
         return [n for n in names if not _is_bookkeeping(n) and not looks_like(self._texts(n))]

@@ -109,13 +109,17 @@ class Table:
     ) -> None:
         self.file, self._encoding, self._names_an_image = file, encoding, names_an_image
         lines = list(islice(numbered_lines(file, encoding), _LINES_LOOKED_AT))
+        # Caffe's lists: a name, a space and a label.
+        pairs = [text.split(" ") for _, text in lines if text]
+        are_pairs = all(len(own) == 2 and names_an_image(own[0]) for own in pairs)
+        separators = _SEPARATORS + " " * are_pairs
         readings = {
             separator: without_title(
                 list(split_rows(lines, separator, file, names_an_image)),
                 heads_a_column,
                 names_an_image,
             )
-            for separator in _SEPARATORS
+            for separator in separators
         }
 
         def fit(separator: str) -> tuple[int, int, int]:
@@ -124,7 +128,7 @@ class Table:
             with_images = sum(any(map(names_an_image, r.cells)) for r in rows if len(r.cells) > 1)
             return sum(map(heads_a_column, header)), with_images, max(widths.values(), default=0)
 
-        self._separator = max(_SEPARATORS, key=fit)
+        self._separator = max(separators, key=fit)
         self.header, self.first_rows = readings[self._separator]
 
     def rows(self) -> Iterator[Row]:

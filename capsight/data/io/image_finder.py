@@ -10,7 +10,7 @@ from capsight.data.images import has_image_suffix
 from capsight.data.io.locations import Location, loose
 from capsight.data.io.zips import ZipMember, as_folder
 from capsight.data.samples import Split
-from capsight.data.split_names import split_in_path, split_of_folder
+from capsight.data.split_names import sibling_splits, split_in_path, split_named, split_of_folder
 from capsight.errors import CapsightError, TransientError
 
 _URL = re.compile(r"(https?|s3|gs|gcs|az|abfs|hf)://(?!.*::)")
@@ -18,6 +18,7 @@ _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
 # Label Studio serves a folder's files, and puts a hash in front of the name of an upload.
 _SERVED_FROM_FOLDER = re.compile(r".*/data/local-files/\?d=(.+)")
 _UPLOADED = re.compile(r"(?:.*/)?(?:upload/\d+|images(?:/\d+)?)/[0-9a-f]{8}-([^/]+)")
+_SURE_SPLIT = re.compile(r"(?i)val(?!id\b)|test")
 _MOST_SUBFOLDERS_SEARCHED = 32
 
 _Names = dict[str, tuple[str, ...]]
@@ -47,6 +48,8 @@ class ImageFinder:
         self._expected = named if base.fs else [f for f in named if f.is_dir()] or [base]
         self._remote_folders: dict[str, Location] = {}
         self._loose_names = lru_cache(256)(_by_loose_name)
+        self._split_of_folder = lru_cache(4096)(self._folder_split)
+        self._top = "" if str(base) == "." else str(base)
 
     def find(self, name: str, split: Split | None = None) -> Location:
         """Where it is, or else where it should have been. `split` settles between namesakes."""
@@ -78,16 +81,26 @@ class ImageFinder:
             return True  # Twice over.
 
     def split_of(self, image: Location) -> Split | None:
-        """By the folders between it and the base, if they are laid out by split."""
-        if not self.has_split_folders or image.fs != self._base.fs:
+        """By the folders between the base and it."""
+        if image.fs != self._base.fs or not str(image).startswith(self._top):
             return None
-        below = str(image).removeprefix(str(self._base)).replace(os.sep, "/")
-        return split_in_path(name.removesuffix(".zip") for name in below.split("/")[:-1])
+        folder = str(image).removeprefix(self._top).replace(os.sep, "/").rpartition("/")[0]
+        return self._split_of_folder(folder)
 
-    @cached_property
-    def has_split_folders(self) -> bool:
-        folders = (*self._subfolders, *self._expected, *self._further)
-        return any(split_of_folder(own.name) == "train" for own in folders if own != self._base)
+    def _folder_split(self, path: str) -> Split | None:
+        above = self._base
+        for name in filter(None, path.split("/")):
+            if split_named(name):
+                archives = [own.stem for own in above.files("*.zip")]
+                siblings = sibling_splits([*above.listing()[0], *archives])
+                bare = name.removesuffix(".zip")
+                # Alone, `valid` or `dev` may be anything.
+                if split := siblings.get(bare) or (
+                    _SURE_SPLIT.search(bare) and split_of_folder(bare)
+                ):
+                    return split
+            above = as_folder(above / name)
+        return None
 
     def _spellings(self, name: str) -> Iterator[str]:
         yield name

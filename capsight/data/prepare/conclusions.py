@@ -1,6 +1,6 @@
 """How a dataset was read, in lines for its user."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import islice
 
 from capsight.data.prepare.suspicions import about_captions, about_classes
@@ -23,7 +23,7 @@ def conclusions(source: Source) -> list[str]:
     said = [(own.key, _said(own, source.classes)) for own in first if _is_real(own)]
     lines += [labelled_lines({"sample": f"{key}  {text[:100]}"})[0] for key, text in varied(said)]
     captions = [text for sample in first for text in dict.fromkeys(sample.captions)]
-    warnings = (*about_captions(captions), *about_classes(source.classes))
+    warnings = (*about_captions(captions), *about_classes(source))
     return [printable(line) for line in (*lines, *(f"warning: {own}" for own in warnings))]
 
 

@@ -141,7 +141,7 @@ def pack_all(
     counts |= {"problems": tally.problems}
     write_json(folder / MANIFEST, manifest | contents | {"splits": splits, "counts": counts})
     warnings = [*about_captions(_some_captions(Shards(folder, list(splits))))]
-    warnings += [*about_classes(source.classes), *about_images(flat, images)]
+    warnings += [*about_classes(source), *about_images(flat, images)]
     if rules.pixels != PixelsConfig() and not deep:
         warnings.append("data.pixels has no effect: all the images are ordinary 8-bit ones.")
     return Outcome(counts, tally.first_lost, warnings)

@@ -91,7 +91,7 @@ def check(record: Record, rules: Rules) -> tuple[dict[str, Any] | None, list[Pro
 
 def _picture(content: bytes, shrink_to: int | None, pixels: PixelsConfig) -> dict[str, Any]:
     found: dict[str, Any]
-    if deep := open_deep(content):
+    if deep := open_deep(content, bool(pixels.bands)):
         size, found = (
             (deep.values.shape[1], deep.values.shape[0]),
             {"spread": Spread.of(deep, pixels)},

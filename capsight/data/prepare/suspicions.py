@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from PIL import Image
 
+from capsight.data.samples import Source
 from capsight.data.split_names import sibling_splits, split_of_folder
 from capsight.data.text.appearance import looks_like, usual_length
 
@@ -42,7 +43,10 @@ def about_captions(captions: Sequence[str]) -> Iterator[str]:
         )
 
 
-def about_classes(classes: Sequence[str]) -> Iterator[str]:
+def about_classes(source: Source) -> Iterator[str]:
+    classes = source.classes
+    if len(classes) == 1 and source.kind == "classes":
+        yield f"The only class is {classes[0]}. Choose other labels with --label-column."
     siblings = sibling_splits(classes)
     splits = [name for name in classes if split_of_folder(name) or name in siblings]
     # One alone may be the vehicle, or the opposite of `invalid`.

@@ -69,11 +69,8 @@ class AnnotatedImages:
                 raise CapsightError(
                     f"{self._file}, images.{index}.file_name: Field required. Add it."
                 )
-            # Found twice only where folders give the splits.
-            is_by_folder = not self._split and self._finder.has_split_folders
-            self.splits.add(
-                self._split_of(self._finder.find(image["file_name"]) if is_by_folder else None)
-            )
+            found = None if self._split else self._finder.find(image["file_name"])
+            self.splits.add(self._split_of(found))
             yield image
 
     def _split_of(self, image: Location | None) -> Split:

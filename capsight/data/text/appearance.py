@@ -15,6 +15,7 @@ _KINDS: dict[str, Callable[[str], object]] = {
         r"|\d\d? [A-Z][a-z]{2,8},? \d{4}|[A-Z][a-z]{2,8} \d\d?, \d{4})([T ][\d:.,+ -]+[A-Z]{0,3})?"
     ).fullmatch,
     "numbers": re.compile(r"(?=\D*\d)[-+\d\s.,;%eE()\[\]]+").fullmatch,
+    "boxes": re.compile(r"\S+([\s,]+-?\d+(\.\d+)?){4,}").fullmatch,
     "JSON": re.compile(r"""\[?\s*\{\s*["'].*\}\s*\]?""", re.DOTALL).fullmatch,
     "URLs": re.compile(r"\w+://\S+").fullmatch,
     "file names": has_image_suffix,

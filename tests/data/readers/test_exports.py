@@ -385,6 +385,55 @@ EXPORTS = {
         ],
         CAPTIONED,
     ),
+    "split folders further down": (
+        "csv",
+        [
+            "x/y/p_train/a.png",
+            "x/y/p_val/b.png",
+            (
+                "x.csv",
+                table(("file", "text"), ("x/y/p_train/a.png", BOAT), ("x/y/p_val/b.png", PEARS)),
+            ),
+        ],
+        CAPTIONS_BY_SPLIT,
+    ),
+    "a validation folder alone": (
+        "csv",
+        [
+            "valid/a.png",
+            "val/b.png",
+            ("x.csv", table(("file", "text"), ("valid/a.png", BOAT), ("val/b.png", PEARS))),
+        ],
+        CAPTIONS_BY_SPLIT,
+    ),
+    "splits in a column of any name": (
+        "csv",
+        [*BOTH, ("x.csv", "file,labels,data set\na.png,cat,train\nb.png,dog,valid")],
+        LABELS_BY_SPLIT,
+    ),
+    "pandas' columns": (
+        "keyed_json",
+        [
+            *BOTH,
+            ("x.json", {"image": {"0": "a.png", "1": "b.png"}, "text": {"0": BOAT, "1": PEARS}}),
+        ],
+        CAPTIONED,
+    ),
+    "a list for each column": (
+        "keyed_json",
+        [*BOTH, ("x.json", {"images": BOTH, "text": [BOAT, PEARS]})],
+        CAPTIONED,
+    ),
+    "keyed under a key": (
+        "keyed_json",
+        [*BOTH, ("x.json", {"all": {"a.png": BOAT, "b.png": PEARS}})],
+        CAPTIONED,
+    ),
+    "Caffe's list": (
+        "csv",
+        [*BOTH, "c.png", "d.png", ("train.txt", "a.png 0\nb.png 1\nc.png 1\nd.png 1\n")],
+        {f"{name}.png": ("train", [label]) for name, label in zip("abcd", "0111", strict=True)},
+    ),
     "splits inside classes": (
         "class_folders",
         ["cat/train/a.png", "dog/train/c.png", "dog/val/b.png"],

@@ -25,13 +25,15 @@ class _Image(TypedDict):
 def read(request: Request) -> Source:
     def rows() -> Iterator[Sample]:
         for file in request.files:
-            finder, default = request.finder(file), request.split_of(file)
+            finder, default = request.finder(file), request.given_split(file)
             images = JsonFile(file, request.config.encoding).checked("images", _Image)
             for index, image in enumerate(images):
                 name = "/".join(filter(None, [image.get("filepath"), image["filename"]]))
                 origin, captions = f"{file}, images.{index}", as_captions(image["sentences"])
-                split = split_in_cell(image.get("split", ""), default, origin)
+                stated = image.get("split")
+                split = split_in_cell(stated, "train", origin) if stated else default
                 found = finder.find(name, split)
+                split = split or finder.split_of(found) or "train"
                 yield Sample(name, found, origin, split, tuple(captions), id=image.get("cocoid"))
 
     images = ByImage(rows())

@@ -78,7 +78,14 @@ def _by_name(
 
 CSV_READER = table_reader(
     "csv",
-    ("*.csv", "*.tsv", "*.csv.gz", "*.tsv.gz", "captions*.txt"),
+    (
+        "*.csv",
+        "*.tsv",
+        "*.csv.gz",
+        "*.tsv.gz",
+        "captions*.txt",
+        *(f"{own}.txt" for own in ("train", "val", "test", "labels")),
+    ),
     _delimited_rows,
     lambda _, file: not file.name.lower().endswith(".token.txt"),
     other_given_names=("*.tab", "*.txt", "*.txt.gz"),

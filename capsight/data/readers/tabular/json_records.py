@@ -1,5 +1,6 @@
 """Records in JSON: one on each line, in a list, or under the names of their images."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from capsight.config.sections.data import SourceConfig
@@ -60,22 +61,46 @@ def _may_be_records(inventory: Inventory, file: Location) -> bool:
 
 def _keyed_rows(file: Location, config: SourceConfig) -> Rows:
     document = JsonFile(file, config.encoding)
-    keys = set(document.first_keys())
-    # FiftyOne's classifications: names, or places in `classes`.
-    is_fiftyone = "labels" in keys and keys <= _FIFTYONE_KEYS
-    classes = dict(enumerate(document.items("classes"))) if is_fiftyone else {}
-    for key, value in document.pairs("labels" if is_fiftyone else ""):
-        if is_fiftyone:
-            own = value if isinstance(value, list) else [value]
-            names = [each.get("label") if isinstance(each, dict) else each for each in own]
-            value = {"label": [classes.get(n, n) if isinstance(n, int) else n for n in names]}
+    keys = document.first_keys()
+    if "labels" in keys and set(keys) <= _FIFTYONE_KEYS:
+        pairs = _fiftyone_labels(document)
+    else:
+        pairs = document.pairs("") if len(keys) > FEW_KEYS else _unwrapped(dict(document.pairs("")))
+    for key, value in pairs:
         fields = value if isinstance(value, dict) else {"value": value}
         yield f"{file}, {key[:200]}", {"image" if has_image_suffix(key) else "key": key} | fields
 
 
+def _fiftyone_labels(document: JsonFile) -> Iterator[tuple[str, Any]]:
+    """They are names, or places in `classes`."""
+    classes = dict(enumerate(document.items("classes")))
+    for key, value in document.pairs("labels"):
+        each = value if isinstance(value, list) else [value]
+        names = [own.get("label") if isinstance(own, dict) else own for own in each]
+        yield (
+            key,
+            {"label": [classes.get(own, own) if isinstance(own, int) else own for own in names]},
+        )
+
+
+def _unwrapped(sections: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """A few keys may be a table's columns, as pandas writes them, or hold the real keys."""
+    columns = {
+        name: {str(row): cell for row, cell in enumerate(own)} if isinstance(own, list) else own
+        for name, own in sections.items()
+        if isinstance(own, list | dict) and own and not has_image_suffix(name)
+    }
+    for own in columns.values():
+        if all(isinstance(cell, str) and names_an_image(cell) for cell in own.values()):
+            return ((row, {name: c.get(row) for name, c in columns.items()}) for row in own)
+        if all(map(has_image_suffix, own)):
+            return iter(own.items())
+    return iter(sections.items())
+
+
 def _may_be_keyed(inventory: Inventory, file: Location) -> bool:
     shape = inventory.shape(file)
-    return bool(shape.keys) and not {"images", "annotations"} & set(shape.keys)
+    return bool(shape.keys) and not (shape.image or shape.annotation)
 
 
 JSONL_READER = table_reader(

@@ -99,10 +99,11 @@ class TableFile:
         if content and (not name or isinstance(cell, bytes)):
             # By its content, so that it keeps its split wherever its row moves.
             name = f"{content_digest(content):016x}"
-        if not name:
-            return Problem(origin, f"its {columns.image} is empty")
+
         if (status := as_text(row.get("status"))).startswith("failed_to_"):
             return Problem(origin, f"img2dataset marked it {status}", loses_image=False)
+        if not name:
+            return Problem(origin, f"its {columns.image} is empty")
         stated = columns.split_of(row)
         split = split_in_cell(stated, "train", origin) if stated else self._split
         if self._has_copies and is_fetched(name) and self._finder.has(_last_name(name)):
