@@ -95,6 +95,11 @@ def test_lasting_faults_are_told_apart(tmp_path, status, cause):
     assert not isinstance(error.value, TransientError)
 
 
+def test_expired_credentials_make_nothing_stale(tmp_path):
+    with faulty(tmp_path, lambda *_: 401) as url, pytest.raises(CapsightError, match="HTTP 401"):
+        data_fingerprint(f"{url}/set", SourceConfig())
+
+
 def test_hosts_that_stay_down_can_be_skipped(tmp_path):
     CAPTIONED["csv"](tmp_path / "served")
     with faulty(

@@ -171,10 +171,11 @@ def triangles(tmp_path_factory):
     return folder
 
 
-def test_boxes_and_masks_are_mirrored_with_the_image(triangles, tmp_path):
+def test_boxes_and_masks_are_mirrored_with_the_image(triangles, corpus, tmp_path):
+    view = corpus.bundle().preprocessing
     prepare_from(triangles, tmp_path / "out")
     batches, lefts = (
-        RegionBatches(Shards(tmp_path / "out", "test"), None, TrainConfig(batch_size=2), True),
+        RegionBatches(Shards(tmp_path / "out", "test"), view, TrainConfig(batch_size=2), True),
         set(),
     )
     for step in range(6):

@@ -49,7 +49,6 @@ class ImageFinder:
         self._remote_folders: dict[str, Location] = {}
         self._loose_names = lru_cache(256)(_by_loose_name)
         self._split_of_folder = lru_cache(4096)(self._folder_split)
-        self._top = "" if str(base) == "." else str(base)
 
     def find(self, name: str, split: Split | None = None) -> Location:
         """Where it is, or else where it should have been. `split` settles between namesakes."""
@@ -82,10 +81,7 @@ class ImageFinder:
 
     def split_of(self, image: Location) -> Split | None:
         """By the folders between the base and it."""
-        if image.fs != self._base.fs or not str(image).startswith(self._top):
-            return None
-        folder = str(image).removeprefix(self._top).replace(os.sep, "/").rpartition("/")[0]
-        return self._split_of_folder(folder)
+        return self._split_of_folder((image.below(self._base) or "").rpartition("/")[0])
 
     def _folder_split(self, path: str) -> Split | None:
         above = self._base

@@ -33,6 +33,7 @@ ROW_SCHEMA = pa.schema(
     }
 )
 _JPEG_QUALITY = 92
+_SIDE_LOOKED_AT = 4
 
 
 class Rules(NamedTuple):
@@ -97,7 +98,7 @@ def _picture(content: bytes, shrink_to: int | None, pixels: PixelsConfig) -> dic
             {"spread": Spread.of(deep, pixels)},
         )
     else:
-        image, size = open_reduced(content, shrink_to or 1)
+        image, size = open_reduced(content, shrink_to or _SIDE_LOOKED_AT)
         found = {"is_flat": is_flat(image)}
     if shrink_to and min(size) > shrink_to:
         width, height = (min(65500, round(side * shrink_to / min(size))) for side in size)

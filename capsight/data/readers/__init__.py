@@ -69,7 +69,7 @@ def _given_files(place: Location, config: SourceConfig) -> list[Location]:
 
 def _root(files: list[Location]) -> Location:
     root = files[0].parent
-    while root != root.parent and not str(files[-1]).startswith(f"{root}/") and root.path != ".":
+    while files[-1].below(root) is None and root.name not in ("", ".."):
         root = root.parent
     return root
 
@@ -85,8 +85,8 @@ def _inventory(place: Location, config: SourceConfig, labelled: bool) -> Invento
         )
     inventory = Inventory(_root(files) if files else place, config, labelled, files)
     archives = inventory.names("*.zip")
-    is_bare = not inventory.images and not unused_files(inventory, [], ("*.txt",))
-    if len(archives) == 1 and is_bare:
+    # A folder that holds nothing but a download.
+    if len(archives) == 1 and not (inventory.images or unused_files(inventory, [], ("*.txt",))):
         return Inventory(as_folder(place / archives[0]), config, labelled)
     return inventory
 

@@ -109,7 +109,7 @@ class Inventory:
                 folder
                 for folder in holding
                 if folder.name.lower() not in ("annotations", "data")
-                and all(str(file).startswith(f"{folder}/") for file in files)
+                and all(file.below(folder) for file in files)
             ),
             self.root,
         )

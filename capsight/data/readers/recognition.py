@@ -35,7 +35,7 @@ class Reading:
         )
         self.enough = _ENOUGH_IF_REMOTE if root.fs else _ENOUGH
         self.fault: CapsightError | None = None
-        self.was_counted = False
+        self.was_counted, self._images_at_hand = False, inventory.images
 
     @cached_property
     def source(self) -> Source:
@@ -57,14 +57,19 @@ class Reading:
             return {}
 
     def _described(self) -> Iterator[tuple[object, frozenset[str]]]:
-        source, root = self.source, self.request.root
+        source, root, elsewhere = self.source, self.request.root, []
         for own in islice(source.records(), _RECORDS_FOR_EACH * self.enough):
             if isinstance(own, Sample) and (any(own.captions) or own.labels or own.objects):
                 said = [*map(str.strip, own.captions), *(source.classes[n] for n in own.labels)]
                 if isinstance(own.image, bytes):
                     yield own.origin, frozenset(said)
-                elif own.image.fs == root.fs and own.image.is_file():
+                elif own.image.fs != root.fs:
+                    elsewhere.append((own.image, frozenset(said)))
+                elif own.image.is_file():
                     yield own.image, frozenset(said)
+        # A list of URLs is the dataset if what lies beside it is a mere handful of examples.
+        if 0 < _RECORDS_FOR_EACH * self._images_at_hand <= len(elsewhere):
+            yield from elsewhere
 
     def agrees_with(self, other: "Reading") -> bool:
         both = self.accounted.keys() & other.accounted.keys()
@@ -149,8 +154,7 @@ def _only(rivals: list[Reading], root: Location) -> Reading:
 
 def _tie(both: list[Reading], root: Location) -> CapsightError:
     one, other = both
-    names = (str(own.claim.files[0]).removeprefix(str(root)).lstrip("/") for own in both)
-    files = [name or "the folder itself" for name in names]
+    files = [own.claim.files[0].below(root) or "the folder itself" for own in both]
     if one.format != other.format:
         return CapsightError(
             f"{root} can be read both as {one.format} ({files[0]}) and as "

@@ -30,7 +30,7 @@ class Request:
 
     def given_split(self, file: Location) -> Split | None:
         """By the name of its folder, else by its own, else by those further up."""
-        *above, folder = ["", *str(file.parent).removeprefix(str(self.root)).split("/")]
+        *above, folder = (file.parent.below(self.root) or "").split("/")
         is_coco_val = file.stem.startswith(("captions", "instances")) and "val" in file.stem
         named = split_named(folder) or split_named(file.stem) or split_in_path(reversed(above))
         return named or ("val" if is_coco_val else None)

@@ -5,7 +5,9 @@ from PIL import Image
 
 from capsight.cli.main import main
 from capsight.config.documents import parse_assignments
+from capsight.config.sections.data import SourceConfig
 from capsight.data.io import delimited, json_files
+from capsight.data.readers import open_source
 from capsight.errors import CapsightError
 from support import captions_by_image, inspected
 from writers import csv_text, write_tree
@@ -61,6 +63,23 @@ def test_a_tie_names_both_and_its_flag_unless_they_agree(tmp_path):
     ):
         inspected(tmp_path)
     assert captions_by_image(tmp_path, format="sidecars")["cat/0.png"] == sentences()[:1]
+
+
+@pytest.mark.parametrize(("rows", "format"), [(8, "class_folders"), (60, "csv")])
+def test_a_list_of_urls_outranks_only_a_handful_of_examples(tmp_path, rows, format):
+    urls = [f"http://127.0.0.1/far{n}.png" for n in range(rows)]
+    write_tree(tmp_path, [*PETS, ("x.csv", table("text", sentences() * 10, urls))])
+    assert open_source(str(tmp_path), SourceConfig()).format == format
+
+
+@pytest.mark.parametrize(
+    ("inside", "path"), [("", "."), ("train", ".."), ("", "*/x.csv"), ("val", "../*/x.csv")]
+)
+def test_splits_do_not_depend_on_where_the_command_is_typed(tmp_path, monkeypatch, inside, path):
+    rows = table("text", sentences(), ["0.png", "1.png"])
+    files = ([f"{own}/0.png", f"{own}/1.png", (f"{own}/x.csv", rows)] for own in ("train", "val"))
+    monkeypatch.chdir(write_tree(tmp_path, [file for own in files for file in own]) / inside)
+    assert inspected(path)["splits"] == {"train": 2, "val": 2}
 
 
 def test_a_copy_is_read_once_and_a_sample_is_not_taken_for_the_whole(tmp_path, monkeypatch):

@@ -34,25 +34,17 @@ def _said(inventory: Inventory) -> tuple[Said, set[str]]:
 
 def claims(inventory: Inventory) -> Iterator[Claim]:
     (said, suffixes), config = _said(inventory), inventory.config
-    has_text = bool(suffixes & set(TEXT_SUFFIXES))
-    is_asked = config.format != "auto"
-    if (
-        is_asked
-        or (has_text and not are_boxes(said.captions))
-        or said.has_captions
-        or said.has_labels
-    ):
-        if said.gives_labels(inventory.labelled, config):
-            used = suffixes - set(TEXT_SUFFIXES)
-        else:
-            used = (
-                set(TEXT_SUFFIXES) & suffixes
-                if has_text and not config.caption_column
-                else suffixes
-            )
-        where = f"in {' and '.join(sorted(used))} files of their names"
-        finding = said.finding(inventory.labelled, config, where)
-        yield Claim([inventory.root], finding, tuple(f"*{suffix}" for suffix in used), said)
+    texts = suffixes & set(TEXT_SUFFIXES)
+    may_be = said.has_captions or said.has_labels or (texts and not are_boxes(said.captions))
+    if not may_be and config.format == "auto":
+        return
+    if said.gives_labels(inventory.labelled, config):
+        suffixes -= texts
+    elif texts and not config.caption_column:
+        suffixes = texts
+    where = f"in {' and '.join(sorted(suffixes))} files of their names"
+    finding = said.finding(inventory.labelled, config, where)
+    yield Claim([inventory.root], finding, tuple(f"*{suffix}" for suffix in suffixes), said)
 
 
 def read(request: Request) -> Source:
