@@ -51,7 +51,7 @@ def from_nothing(preset: str, dataset: str, options: argparse.Namespace) -> Resu
 
 
 def second_trial(options: argparse.Namespace) -> Result:
-    return timed_run(options.out / "search", {"optimizer.lr": 0.002})
+    return timed_run(options.out / "search", {"optimizer.lr": 0.001})
 
 
 def general_knowledge(options: argparse.Namespace) -> Result:

@@ -7,13 +7,12 @@ model:
   objective: contrastive
   backbone: {name: google/siglip-base-patch16-224, pretrained: true, frozen: true}
   contrastive:
-    hidden: 1024
     dropout: 0.1
     text_tower: {name: paired, frozen: true}
 optimizer:
   name: adamw
   backbone_lr: 0.00002
-  lr: 0.001
+  lr: 0.0005
   beta2: 0.98
   weight_decay: 0.1
   no_decay: .*(bias|log_scale|norm.*|bn\d.*)$

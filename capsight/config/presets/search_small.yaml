@@ -3,6 +3,7 @@ extends: search
 model:
   backbone: {name: facebook/dinov2-small}
   contrastive:
+    hidden: 1024
     dropout: 0.2
     text_tower: {name: sentence-transformers/all-MiniLM-L6-v2}
 optimizer:
