@@ -15,7 +15,7 @@ class CapsightError(Exception):
 
     def within(self, place: str) -> "CapsightError":
         """The same kind of error, with that in front of its message."""
-        kinds = (TransientError, ResourceError, Paused, CapsightError)
+        kinds = (TransientError, ResourceError, Pruned, Paused, CapsightError)
         return next(kind for kind in kinds if isinstance(self, kind))(f"{place}: {self}")
 
 
@@ -29,6 +29,10 @@ class ResourceError(CapsightError):
 
 class Paused(CapsightError):
     """The run stopped as it was told to, and can go on."""
+
+
+class Pruned(Paused):
+    """A search stopped its trial, which is behind the others."""
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:

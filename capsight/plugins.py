@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from capsight.errors import CapsightError, printable, suggestion
+from capsight.utils.source_digest import source_digest
 
 # Our own entry points are read from their source, since a served model's copy of capsight has no
 # package metadata.
@@ -54,6 +55,16 @@ class Registry:
                 f"{first} and {others[0]} both have a {self.what} named {name}. Uninstall one."
             )
         return first
+
+    def code_of(self, name: str) -> dict[str, str]:
+        """A digest of that plug-in's code, by what to call it. Nothing, for a built-in one."""
+        names = self.installed if name == "auto" else [name]
+        return {
+            f"the {self.what} {own} of {package}": source_digest(entry.module)
+            for own in names
+            if own not in self.built_in
+            for package, entry in self.installed.get(own, {}).items()
+        }
 
     def load(self, name: str) -> Any:
         if (package := self.package_of(name)) is None:

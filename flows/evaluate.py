@@ -8,6 +8,7 @@ from typing import Any
 from prefect import flow
 from prefect.runtime import flow_run
 
+from capsight.config.documents import flatten
 from capsight.flows.support import (
     Retries,
     failing_plainly,
@@ -17,7 +18,7 @@ from capsight.flows.support import (
     run_route,
     run_task,
 )
-from capsight.workspace.overrides import exclusive_run
+from capsight.workspace.overrides import current_config, plain, steady_outputs
 from capsight.workspace.paths import WorkspacePaths
 from capsight.workspace.processes import Command
 
@@ -43,8 +44,12 @@ def evaluate_flow(
 
     paths = WorkspacePaths.find(Path())
     out = paths.state / "evaluations" / str(flow_run.id)
-    with exclusive_run(paths, overrides or {}, log) as config:
+    config, changes = current_config(paths, overrides), plain(flatten(overrides or {}))
+    with steady_outputs(paths, log):
         flags = ["--json", f"--out={out}", *(f"--task={task}" for task in tasks or ())]
+        flags += [
+            f"--set={key}={json.dumps(value, ensure_ascii=False)}" for key, value in changes.items()
+        ]
         models = models or [f"models:/{config.registry.name}@candidate"]
         command = Command(
             ["capsight", "evaluate", *flags, "--", *models], paths.root, has_result=True

@@ -7,15 +7,23 @@ from typing import Any
 from prefect import State, flow
 
 from capsight.api.pipeline import Work, run_pipeline
+from capsight.api.results import RunResult
+from capsight.flows.deployed import announce, machine_share
+from capsight.flows.from_git import push_outputs
 from capsight.flows.support import (
     Retries,
     failing_plainly,
     log,
     publish_summary,
+    result_of,
     run_route,
     run_task,
 )
+from capsight.reporting.headlines import headlines
+from capsight.utils.terminal import Report
 from capsight.workspace.paths import WorkspacePaths
+from capsight.workspace.runs.execution import Execution, executing
+from capsight.workspace.runs.submission import Snapshot, submit
 
 
 @flow(name="pretrain-flow", persist_result=False)
@@ -32,11 +40,46 @@ def pretrain_flow(
         retries: For each stage, after a transient error, such as a server that is down.
         run_tags: For the MLflow run, if one is started.
     """
-    paths, states = WorkspacePaths.find(Path()), dict[str, State[Any]]()
+    snapshot = Snapshot.of(WorkspacePaths.find(Path()))
+    submission = submit(snapshot, overrides or {}, tags=run_tags or {})
+    with machine_share() as jobs, executing(submission, log, jobs) as execution:
+        result = _as_tasks(execution, retries)
+        push_outputs(execution.run, retries)
+    scores = [
+        f"{task}, {name}: {value}"
+        for task, own in submission.config.evaluate.items()
+        for name, value in headlines(own.metrics, result.evaluate[task]).items()
+    ]
+    announce("registered", f"{result.model} is the candidate", *scores)
+    return result.as_json()
+
+
+def run_as_flow(execution: Execution, retries: int = 3, name: str | None = None) -> dict[str, Any]:
+    """The same flow, for a run that a command or a sweep has submitted already."""
+    header = execution.run.header
+    # Prefect takes braces in a name for a template.
+    named = name and name.translate(str.maketrans("{}/", "() "))
+
+    @flow(name=pretrain_flow.name, flow_run_name=named, persist_result=False)
+    @failing_plainly
+    def submitted(
+        overrides: dict[str, Any], retries: int, run_tags: dict[str, str]
+    ) -> dict[str, Any]:
+        return _as_tasks(execution, retries, f"{name}: " if name else "").as_json()
+
+    return result_of(submitted(header.overrides, retries, header.tags, return_state=True))
+
+
+def _as_tasks(execution: Execution, retries: int, prefix: str = "") -> RunResult:
+    states = dict[str, State[Any]]()
 
     def as_task(stage: str, needs: Sequence[str], work: Work) -> None:
-        states[stage] = run_task(stage, work, retries, [states[name] for name in needs])
+        def named(report: Report) -> object:
+            return work(lambda line: report(prefix + line))
 
-    result = run_pipeline(paths, overrides or {}, run_tags or {}, log, as_task)
-    publish_summary(paths, "pretrain", result.table, {"The run": run_route(result.as_json())})
-    return result.as_json()
+        states[stage] = run_task(stage, named, retries, [states[name] for name in needs])
+
+    result = run_pipeline(execution, log, as_task)
+    routes = {"The run": run_route(result.as_json())}
+    publish_summary(execution.run.home, "pretrain", result.table, routes)
+    return result

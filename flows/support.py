@@ -11,11 +11,12 @@ from prefect.states import Completed, Failed
 from pydantic import Field
 
 from capsight.errors import CapsightError, TransientError
+from capsight.flows.deployed import announce
 from capsight.reporting.markdown import as_markdown
 from capsight.utils.process import library_call
 from capsight.utils.terminal import Report, is_debugging
 from capsight.workspace.paths import WorkspacePaths
-from capsight.workspace.servers import mlflow_page
+from capsight.workspace.servers.local import mlflow_page
 
 Retries = Annotated[int, Field(ge=0, le=5)]
 Parameters = ParamSpec("Parameters")
@@ -33,6 +34,7 @@ def failing_plainly(work: Callable[Parameters, Any]) -> Callable[Parameters, Any
         except CapsightError as error:
             if is_debugging():
                 raise
+            announce("failed", *str(error).splitlines())
             return Failed(message=str(error), data=error)
 
     return run

@@ -1,48 +1,59 @@
-"""The sweep flow: one pretrain flow after another, on the same prepared data."""
+"""The sweep flow: a pretrain flow for each trial, several at a time if wished."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from prefect import flow
+from prefect import flow, task
+from prefect.cache_policies import NO_CACHE
+from prefect.task_runners import ThreadPoolTaskRunner
+from pydantic import Field
 
 from capsight.api.results import SweepResult
-from capsight.api.sweeps import run_sweep
+from capsight.api.sweeps import Runner, run_sweep
+from capsight.config.sweep_file import Trial
 from capsight.errors import CapsightError
-from capsight.flows.pretrain import pretrain_flow
-from capsight.flows.support import (
-    Retries,
-    failing_plainly,
-    log,
-    publish_summary,
-    result_of,
-    run_route,
-)
+from capsight.flows.deployed import announce, machine_share
+from capsight.flows.pretrain import run_as_flow
+from capsight.flows.support import Retries, failing_plainly, log, publish_summary, run_route
 from capsight.workspace.paths import WorkspacePaths
+from capsight.workspace.search import Outcome
 
 
 @flow(name="sweep-flow", persist_result=False)
 @failing_plainly
-def sweep_flow(file: str, retries: Retries = 3) -> dict[str, Any]:
+def sweep_flow(
+    file: str, retries: Retries = 3, jobs: Annotated[int, Field(ge=1)] = 1
+) -> dict[str, Any]:
     """Runs a sweep's trials. Run again, it skips those that are finished.
 
     Args:
         file: A sweep file in the workspace, or the name of a published ablation.
         retries: For each stage, after a transient error, such as a server that is down.
+        jobs: Trials at a time. Each also needs one of the worker's slots.
     """
 
-    def as_subflow(name: str, overrides: dict[str, Any], tags: Mapping[str, str]) -> dict[str, Any]:
-        # Prefect takes braces in a name for a template.
-        named = pretrain_flow.with_options(
-            flow_run_name=name.translate(str.maketrans("{}/", "() "))
-        )
-        return result_of(named(overrides, retries, dict(tags), return_state=True))
+    def at_once(attempt: Callable[[Trial], Outcome], trials: Sequence[Trial]) -> Iterator[Outcome]:
+        @task(name="trial", cache_policy=NO_CACHE, persist_result=False)
+        def numbered(number: int) -> Outcome:
+            return attempt(trials[number])
+
+        futures = [threads.submit(numbered, {"number": number}) for number in range(len(trials))]
+        return (future.result() for future in futures)
 
     paths = WorkspacePaths.find(Path())
-    result = run_sweep(paths, file, as_subflow, log)
+    with ThreadPoolTaskRunner[Outcome](max_workers=jobs) as threads:
+        runner = Runner(
+            jobs,
+            lambda execution, name: run_as_flow(execution, retries, name),
+            at_once,
+            lambda: machine_share(jobs),
+        )
+        result = run_sweep(paths, file, runner, log)
     publish_summary(paths, "sweep", result.table, {"The sweep": run_route(result.as_json())})
     if result.failed:
         raise TrialsFailedError(result)
+    announce("swept", *filter(None, result.table.splitlines()))
     return result.as_json()
 
 

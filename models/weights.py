@@ -1,5 +1,6 @@
 """Strict loading and saving of weights, with tied tensors stored once."""
 
+import hashlib
 import os
 import re
 from collections.abc import Mapping
@@ -24,6 +25,13 @@ def changing_weights(module: nn.Module) -> dict[str, Tensor]:
     """Without the frozen parameters."""
     frozen = {name for name, own in module.named_parameters() if not own.requires_grad}
     return {name: own for name, own in distinct_weights(module).items() if name not in frozen}
+
+
+def weights_digest(module: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for tensor in module.state_dict().values():
+        digest.update(tensor.cpu().contiguous().numpy().data)
+    return digest.hexdigest()
 
 
 def check_fit(

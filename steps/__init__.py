@@ -17,4 +17,6 @@ def run_stage(name: str, task: str = "") -> None:
     # The inputs are noted first, since importing the step may take seconds.
     stage = Stage(WorkspacePaths.of_this_stage(), name, task)
     step = import_quickly(f"{__name__}.{name}")
-    stage.run(step.run, keeps_its_own_work=name in ("survey", "prepare", "pretrain", "register"))
+    stage.run(
+        step.run, keeps_its_own_work=name in ("code", "survey", "prepare", "pretrain", "register")
+    )

@@ -9,7 +9,8 @@ from capsight.data.prepare.splits import first_captions, with_background, with_s
 from capsight.data.readers import open_source
 from capsight.data.shards import Shards
 from capsight.errors import printable
-from capsight.utils.files import write_json
+from capsight.utils.files import original_base, write_json
+from capsight.utils.locks import waiting_for
 from capsight.utils.terminal import report
 from capsight.workspace import checks
 from capsight.workspace.dvc.dependencies import warning_of_unwatched
@@ -22,7 +23,8 @@ def run(stage: Stage) -> None:
     paths, config = stage.paths, stage.config
     checks.check_training_and_evaluation(paths.root, config)
     data = config.data
-    source = open_source(data.path, data, base=paths.root)
+    base = original_base(paths.root, paths.home, data.path, data.images)
+    source = open_source(data.path, data, base=base)
     source = with_background(with_splits(source, data.validation_share))
     checks.check_objective(config, source.kind)
     facts = {"format": source.format, **source.notes, "unused": ", ".join(source.unused)}
@@ -33,7 +35,7 @@ def run(stage: Stage) -> None:
     if captions and are_all:
         choose_tokenizer(paths, config.vocabulary, config.start_from, captions)
 
-    source = warning_of_unwatched(source, stage, report)
+    source = warning_of_unwatched(source, stage, base, report)
     counts: dict[str, float] = {}
 
     def approve(drafts: Path, warnings: list[str]) -> None:
@@ -41,16 +43,17 @@ def run(stage: Stage) -> None:
         stage.verify()
 
     workers, ray = config.runtime.workers, config.runtime.ray
-    prepare(
-        source,
-        paths.prepared,
-        data,
-        report,
-        drafts=paths.preparing,
-        workers=workers,
-        ray=ray,
-        approve=approve,
-    )
+    with waiting_for(paths.lock_file("preparing"), report, "another run to pack its data"):
+        prepare(
+            source,
+            paths.prepared,
+            data,
+            report,
+            drafts=paths.preparing,
+            workers=workers,
+            ray=ray,
+            approve=approve,
+        )
     write_json(paths.prepare_metrics, counts)
     report(f"{counts['train_images']} training and {counts['val_images']} validation images")
     if pixel_range := Shards(paths.prepared, "train").pixel_range:

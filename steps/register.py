@@ -1,14 +1,27 @@
 """Adds the evaluation to the model's run, and registers the bundle as the candidate."""
 
 import shutil
+from pathlib import Path
 
+from filelock import FileLock
+from mlflow.entities import Dataset, RunTag
+
+from capsight.data.shards import Shards
 from capsight.errors import CapsightError, TransientError
 from capsight.evaluation.signature import SIGNATURE_FILE
 from capsight.reporting.headlines import beside_start
+from capsight.tracking.datasets import dataset, log_datasets
 from capsight.tracking.event_log import EventLog
+from capsight.tracking.locking import registry_lock
 from capsight.tracking.record import EVENT_LOG_TAG, TrainingRecord, as_text
-from capsight.tracking.registry import CANDIDATE, SIGNATURE_TAG, register_version
-from capsight.tracking.runs import find_or_replay_run, log_evaluation
+from capsight.tracking.registry import (
+    CANDIDATE,
+    SIGNATURE_TAG,
+    create_model,
+    move_candidate,
+    register_version,
+)
+from capsight.tracking.runs import find_or_replay_run, log_scores, upload
 from capsight.tracking.store import open_experiment
 from capsight.tracking.sync import sync
 from capsight.utils.files import read_json, write_json
@@ -17,6 +30,7 @@ from capsight.workspace.dvc.stage import Stage
 from capsight.workspace.paths import WorkspacePaths
 from capsight.workspace.provenance import evaluation_data_tags
 from capsight.workspace.run_state import all_states, retire_recorded
+from capsight.workspace.runs.folder import header_of
 
 
 def run(stage: Stage) -> None:
@@ -32,52 +46,95 @@ def run(stage: Stage) -> None:
     }
     files = {task: paths.evaluation / task / SIGNATURE_FILE for task in config.evaluate}
     signatures = {SIGNATURE_TAG + t: file.read_text() for t, file in files.items() if file.exists()}
-    settings = as_text(config.model_dump(mode="json", include={"evaluate"}))
-    settings |= evaluation_data_tags(paths, config.evaluate) | signatures
-
+    data_tags = evaluation_data_tags(paths, config.evaluate)
+    settings = (
+        as_text(config.model_dump(mode="json", include={"evaluate"})) | data_tags | signatures
+    )
+    trained_on, scored_on = _datasets(stage, record, data_tags | signatures)
+    is_trial = bool((header := header_of(paths)) and header.is_trial)
     retire_recorded(paths)
-    _sync_waiting(paths, record.tags.get(EVENT_LOG_TAG))
+    _sync_waiting(paths, record.tags.get(EVENT_LOG_TAG), config.runtime.experiment)
     with open_experiment(paths.store, config.runtime.experiment) as (client, experiment_id):
-        run = find_or_replay_run(client, experiment_id, record)
-        log_evaluation(client, run, metrics, settings)
-        folders = {f"eval/{task}": paths.evaluation / task for task in config.evaluate}
-        for place, folder in (
-            folders | {"data": paths.data_report, "lineage": paths.lineage}
-        ).items():
-            if folder.exists():
-                client.log_artifacts(run.info.run_id, str(folder), place)
+        create_model(client, name, record.tags.get("git.first_commit"))
+        with registry_lock(client, name, record.run_id):
+            run = find_or_replay_run(client, experiment_id, record)
+            client.log_batch(run.info.run_id, tags=[RunTag(*item) for item in settings.items()])
+            # Runs that share a dataset would each try to insert it.
+            with registry_lock(client, name):
+                log_datasets(client, run, trained_on, scored_on)
+            folders = {f"eval/{task}": paths.evaluation / task for task in config.evaluate}
+            for place, folder in (
+                folders | {"data": paths.data_report, "lineage": paths.lineage}
+            ).items():
+                if folder.exists():
+                    upload(client, run.info.run_id, folder, place)
         for checkpoint in sorted(paths.checkpoints.glob("*"), key=lambda path: int(path.name)):
-            tags = record.tags | {"step": checkpoint.name, "checkpoint": "true"}
+            tags = record.tags | {"checkpoint": "true", "step": checkpoint.name}
             register_version(client, name, checkpoint, run, tags, {})
         tags = record.tags | {
             "step": record.tags.get("best_step", record.parameters["train.steps"])
         }
         tags |= {metric: f"{value:.6g}" for metric, value in metrics.items()} | signatures
-        version = register_version(client, name, paths.model, run, tags, shown)
+        version = register_version(
+            client,
+            name,
+            paths.model,
+            run,
+            tags,
+            shown,
+            lambda model_id: log_scores(client, run, model_id, scores, scored_on),
+        )
         client.set_tag(run.info.run_id, "registered_as", f"models:/{name}/{version}")
-        client.set_registered_model_alias(name, CANDIDATE, version)
-
+        if not is_trial:
+            move_candidate(client, name, version)
     receipt = {
-        "model": f"models:/{name}@{CANDIDATE}",
+        "model": f"models:/{name}/{version}" if is_trial else f"models:/{name}@{CANDIDATE}",
         "version": int(version),
         "run_id": run.info.run_id,
         "experiment_id": run.info.experiment_id,
         "store": str(paths.store),
     }
     write_json(paths.receipt, receipt)
-    report(f"{receipt['model']} is version {version}")
+    report(
+        f"Registered as {receipt['model']}"
+        if is_trial
+        else f"{receipt['model']} is version {version}"
+    )
 
 
-def _sync_waiting(paths: WorkspacePaths, needed: str | None) -> None:
-    """What any run in this workspace could not send at the time. Only one of them must arrive."""
-    for state in all_states(paths):
-        if state.event_log.exists() and (event_log := EventLog(state.event_log)).is_waiting():
-            try:
-                sync(event_log, paths.store)
-            except CapsightError as error:
-                if event_log.id == needed or isinstance(error, TransientError):
-                    raise
-                report(f"warning: {event_log.folder} was not sent to MLflow. {error}")
+def _datasets(
+    stage: Stage, record: TrainingRecord, tags: dict[str, str]
+) -> tuple[Dataset, dict[str, Dataset]]:
+    """What it was trained on, and by task what it was scored on."""
+    paths, source = stage.paths, record.parameters["data.path"]
+    counts = read_json(paths.prepare_metrics) if paths.prepare_metrics.exists() else None
+    # Outside DVC there are no hashes of its.
+    digest = (
+        record.tags.get("data.prepared.md5")
+        or Shards(paths.prepared, "train").content_digest()[:32]
+    )
+    scored_on = {}
+    for name, task in stage.config.evaluate.items():
+        place = source if Path(task.data) == WorkspacePaths.prepared else task.data
+        own = tags.get(f"data.eval.{name}.md5") or tags.get(SIGNATURE_TAG + name, "unknown")
+        scored_on[name] = dataset(place, own, task.scored_split)
+    return dataset(source, digest, profile=counts), scored_on
+
+
+def _sync_waiting(paths: WorkspacePaths, needed: str | None, experiment: str) -> None:
+    """What any ended run in this workspace could not send at the time. Only one must arrive."""
+    with FileLock(paths.lock_file("states")):
+        for state in all_states(paths):
+            if state.is_held or not state.event_log.exists():
                 continue
-        if state.is_retired:
-            shutil.rmtree(state.folder, ignore_errors=True)
+            if (event_log := EventLog(state.event_log)).is_waiting():
+                is_needed = event_log.id == needed
+                try:
+                    sync(event_log, paths.store, experiment=experiment * is_needed)
+                except CapsightError as error:
+                    if is_needed or isinstance(error, TransientError):
+                        raise
+                    report(f"warning: {event_log.folder} was not sent to MLflow. {error}")
+                    continue
+            if state.is_retired:
+                shutil.rmtree(state.folder, ignore_errors=True)

@@ -1,12 +1,11 @@
 """Asks a remote source whether it has changed."""
 
 from capsight.data.fingerprints import data_fingerprint
-from capsight.utils.files import write_json
+from capsight.utils.files import original_base, write_json
 from capsight.workspace.dvc.stage import Stage
 
 
 def run(stage: Stage) -> None:
     paths, config = stage.paths, stage.config
-    write_json(
-        paths.survey, {"sha256": data_fingerprint(config.data.path, config.data, paths.root)}
-    )
+    base = original_base(paths.root, paths.home, config.data.path, config.data.images)
+    write_json(paths.survey, {"sha256": data_fingerprint(config.data.path, config.data, base)})

@@ -51,7 +51,7 @@ class Running:
     def stage(self):
         """Neither the shell that DVC runs it with, nor a worker that it has forked."""
         named = self.family(" ".join(STAGE))
-        return next(process for process in named if process.cmdline()[-2:] == [*STAGE[1:]])
+        return next(own for own in named if own.name() not in ("sh", "dash", "bash"))
 
     def listens_beyond_loopback(self):
         found = listeners([psutil.Process(self.process.pid), *self.family()])

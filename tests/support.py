@@ -15,6 +15,7 @@ from threading import Thread
 
 from PIL import Image
 
+from capsight.config.documents import apply_overrides, dump_yaml, read_document
 from capsight.config.loading import config_from_presets
 from capsight.config.sections.data import DataConfig
 from capsight.config.sections.tasks import CaptionsTask
@@ -156,6 +157,24 @@ def run_stages(root, *stages):
     with chdir(root):
         for stage in stages:
             assert main(["stage", *stage.split()]) == 0, stage
+
+
+def edit_params(root, changes):
+    params = read_document(root / "params.yaml")
+    apply_overrides(params, changes)
+    (root / "params.yaml").write_text(dump_yaml(params))
+
+
+def params_of_a_run(folder, overrides):
+    """The file that its stages would read."""
+    from capsight.config.loading import load_config, resolve
+    from capsight.utils.files import read_text
+    from capsight.workspace.overrides import overridden
+
+    base, own = load_config(folder / "params.yaml"), folder / "run.yaml"
+    text = overridden(read_text(folder / "params.yaml"), base, resolve(base, overrides), overrides)
+    own.write_text(text, "utf-8")
+    return own
 
 
 def inspected(path, **settings):

@@ -12,6 +12,8 @@ import time
 import urllib.error
 import urllib.request
 
+import pytest
+
 from capsight.workspace.processes import stop_with_descendants, tool_environment
 
 DATABASE_PASSWORD, S3_SECRET, WEB_PASSWORD = "database-0f3a91", "storage-77c2e5b1", "web-5d81be44"
@@ -73,7 +75,9 @@ def running(*command, log, env=None, **options):
 
 def program(name, *places):
     found = shutil.which(name) or next((p for place in places for p in glob.glob(place)), None)
-    assert found, f"{name} is needed: see docs/development.md"
+    if not found:
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop(f"{name} is needed: see docs/development.md")
     return found
 
 

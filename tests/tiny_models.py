@@ -198,3 +198,7 @@ def trained(corpus, config, cache):
     train(job, config.runtime, own.hardware, [curves], callbacks)
     hook.remove()
     return bundle, curves, sum(seen)
+
+
+TINY_DETECTOR = {"shorter_side": 64, "longest_side": 96, "channels": 16, "regions": 16}
+QUICKLY = {"kind": "detection", "optimizer": "adamw", "lr": 0.003, "batch_size": 1, **TINY_DETECTOR}

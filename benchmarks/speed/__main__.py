@@ -110,6 +110,10 @@ def measure(
             }
         if not only or "idle_repro" in only:
             results["idle_repro"] = orchestration.idle_repro(scratch / "idle", rounds)
+        if not only or "start_up" in only:
+            results["start_up"] = orchestration.start_up(scratch / "start", rounds)
+        if not only or "parallel_sweep" in only:
+            results["parallel_sweep"] = orchestration.parallel_sweep(scratch)
 
 
 def summary(results: dict[str, Any]) -> str:
@@ -127,6 +131,14 @@ def summary(results: dict[str, Any]) -> str:
         lines.append(f"Tracking and checkpoints in {preset}, of training time: {parts}")
     if idle := results.get("idle_repro"):
         lines.append(f"An idle dvc repro takes {shown(idle['ratio'], '.2f')} times dvc status")
+    for name, own in results.get("start_up", {}).items():
+        lines.append(f"capsight run, {name}: {shown(own, '.1f')} s")
+    if sweep := results.get("parallel_sweep"):
+        serial, parallel = sweep["seconds"].values()
+        lines.append(
+            f"Eight trials: {serial:.0f} s, and {parallel:.0f} s with --jobs 2, a ratio of "
+            f"{sweep['ratio']:.2f}; {sweep['equal_models']} models are equal"
+        )
     if "training_lower_precision" not in results["races"]:
         lines.append("Not measured: lower precision, which needs hardware where it is native")
     return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""What DVC, tracking and checkpoints cost, in a real workspace."""
+"""What starting, DVC, tracking and checkpoints cost, and parallel trials gain."""
 
 import subprocess
 import time
@@ -7,6 +7,7 @@ from typing import Any
 
 import psutil
 
+from capsight.utils.files import folder_digest
 from capsight.workspace.processes import tool_environment
 from commands import run, set_flags
 from speed.racing import ratio, spread
@@ -75,3 +76,36 @@ def idle_repro(root: Path, rounds: int) -> dict[str, Any]:
             own["rounds"].append(time.perf_counter() - started)
     seconds = {name: own | spread(own["rounds"]) for name, own in times.items()}
     return {"seconds": seconds, "ratio": ratio(times["repro"], times["status"])}
+
+
+def _seconds(*command: str, cwd: Path, threads: int | None = None) -> float:
+    started = time.perf_counter()
+    run(*command, cwd=cwd, threads=threads)
+    return time.perf_counter() - started
+
+
+def start_up(root: Path, rounds: int) -> dict[str, Any]:
+    """`capsight run` on the default data, with no server running."""
+    run("capsight", "init", root, *set_flags({"train.steps": 1}))
+    run("capsight", "run", cwd=root)
+    times: dict[str, list[float]] = {"one step": [], "nothing to do": []}
+    for seed in range(1, rounds + 1):
+        for own in times.values():
+            own.append(_seconds("capsight", "run", "--set", f"train.seed={seed}", cwd=root))
+    return {name: spread(own) for name, own in times.items()}
+
+
+def parallel_sweep(folder: Path) -> dict[str, Any]:
+    """Eight one-thread trials of `scenes`, each way in a new workspace."""
+    seconds, models = {}, []
+    for jobs in (1, 2):
+        run("capsight", "init", root := folder / f"jobs-{jobs}")
+        (root / "seeds.yaml").write_text(f"seeds: {list(range(8))}")
+        seconds[jobs] = _seconds(
+            "capsight", "sweep", "seeds.yaml", f"--jobs={jobs}", cwd=root, threads=1
+        )
+        models.append(
+            {folder_digest(own) for own in root.glob(".capsight/work/*/*/artifacts/model")}
+        )
+    same = len(models[0] & models[1])
+    return {"seconds": seconds, "ratio": seconds[2] / seconds[1], "equal_models": same}

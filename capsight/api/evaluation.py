@@ -17,14 +17,13 @@ from capsight.evaluation.factory import build_task
 from capsight.inference.bundle import Bundle
 from capsight.models.hardware import choose_hardware
 from capsight.reporting.headlines import markdown_table
-from capsight.utils.files import write_atomically, write_json
+from capsight.utils.files import user_cache, write_atomically, write_json
 from capsight.utils.terminal import Report
 from capsight.workspace.paths import WorkspacePaths
 
 
 def cache_folder(paths: WorkspacePaths | None, given: str | os.PathLike[str] | None) -> Path:
-    users = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "capsight"
-    return Path(given or (paths.cache if paths else users))
+    return Path(given or (paths.cache if paths else user_cache()))
 
 
 def task_settings(

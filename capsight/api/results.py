@@ -38,6 +38,8 @@ class RunResult(Result):
     pretrain: dict[str, float]
     evaluate: Scores
     table: str = field(repr=False)
+    run: str = ""
+    """Its name in `capsight runs` and `dvc exp show`."""
 
     @property
     def name(self) -> str:
@@ -46,6 +48,21 @@ class RunResult(Result):
 
     def as_json(self) -> dict[str, Any]:
         return super().as_json() | {"model": f"models:/{self.name}@candidate"}
+
+
+@dataclass(frozen=True)
+class RunInfo(Result):
+    name: str
+    status: str
+    """`running`, `stopped` or `finished`."""
+    submitted: str
+    overrides: dict[str, Any]
+    model: str | None
+    error: str | None
+    disk_bytes: int
+    """Its outputs, caches and checkpoints. Runs may share some of them."""
+    is_applied: bool
+    """Its outputs are the workspace's."""
 
 
 class Evaluation(dict[str, Scores]):
@@ -62,7 +79,7 @@ class SweepResult(Result):
     metric: str
     best: str | None
     trials: list[dict[str, Any]]
-    """Each with its `name` and `setting`, and its `version` and `value` or else its `error`."""
+    """Each with its `name` and `setting`; and `version` and `value`, `pruned`, or `error`."""
     table: str = field(repr=False)
 
     @property
@@ -77,6 +94,8 @@ class Comparison(Result):
     """Those that differ."""
     warnings: list[str]
     table: str = field(repr=False)
+    data: dict[str, list[str]] = field(default_factory=dict)
+    """How their training data differs from the first's."""
 
 
 @dataclass(frozen=True)

@@ -131,16 +131,18 @@ class Session:
 
     @library_call()
     def compare(
-        self, *runs: str, sweep: str | None = None, out: PathLike | None = None
+        self, *runs: PathLike, sweep: str | None = None, out: PathLike | None = None
     ) -> Comparison:
-        """Addresses or run ids, or a sweep's trials; by default the newest six. `out` is a page."""
-        from capsight.release import comparison
-        from capsight.tracking.sweeps import trial_runs
+        """Addresses, run ids or bundle folders, or a sweep's trials; by default the newest six.
+
+        `out` is a page.
+        """
+        from capsight.api.comparing import compare
 
         with self._client(*runs) as client:
-            found = trial_runs(client, sweep) if sweep else []
-            found += comparison.find_runs(client, runs) if runs or not sweep else []
-            compared = comparison.Comparison(found)
+            compared = compare(
+                client, self._paths, [os.fspath(own) for own in runs], sweep, self._report
+            )
             if out:
                 from capsight.release.comparison_page import write_comparison
 

@@ -1,16 +1,21 @@
-"""Runs a sweep's trials, one after another. The caller says how: a flow makes each a subflow."""
+"""Runs a sweep's trials. The caller says how: a flow makes each a subflow."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from capsight.api.results import ModelAddress, SweepResult
 from capsight.config.loading import merged, resolve
 from capsight.config.sweep_file import Trial, load_sweep
-from capsight.errors import CapsightError
+from capsight.errors import CapsightError, Pruned
 from capsight.utils.terminal import Report
-from capsight.workspace.overrides import current_config
+from capsight.workspace.overrides import current_config, steady_outputs
 from capsight.workspace.paths import WorkspacePaths
+from capsight.workspace.pruning import Pruning
+from capsight.workspace.runs.execution import Execution, apply_outputs, executing
+from capsight.workspace.runs.folder import RunFolder
+from capsight.workspace.runs.submission import Snapshot, submit
 from capsight.workspace.search import Outcome, search
 from capsight.workspace.sweep_trials import (
     best_trial,
@@ -20,8 +25,18 @@ from capsight.workspace.sweep_trials import (
     trial_key,
 )
 
-RunTrial = Callable[[str, dict[str, Any], Mapping[str, str]], dict[str, Any]]
-"""Takes a trial's name, overrides and tags. Gives what `capsight run --json` does."""
+if TYPE_CHECKING:
+    from capsight.tracking.sweeps import SweepRun
+
+
+class Runner(NamedTuple):
+    jobs: int
+    run: Callable[[Execution, str], dict[str, Any]]
+    """Takes a trial and its name. Gives what `capsight run --json` does."""
+    at_once: Callable[[Callable[[Trial], Outcome], Sequence[Trial]], Iterable[Outcome]]
+    """A `map` over `jobs` threads."""
+    share: Callable[[], AbstractContextManager[int]]
+    """Held during a trial. Gives how many runs share the machine."""
 
 
 def sweep_path(file: str) -> str:
@@ -36,50 +51,105 @@ def plan_sweep(paths: WorkspacePaths, file: str) -> dict[str, dict[str, Any]]:
     return {trial.name: merged(base, *trial.layers) for trial in trials}
 
 
-def run_sweep(paths: WorkspacePaths, file: str, run_trial: RunTrial, report: Report) -> SweepResult:
+class _Trials:
+    def __init__(
+        self, snapshot: Snapshot, parent: "SweepRun", metric: str, runner: Runner, report: Report
+    ) -> None:
+        self._snapshot, self._parent, self._metric = snapshot, parent, metric
+        self._runner, self._report = runner, report
+        self._running, self._is_stopped = set[Execution](), False
+        self.computed: dict[str, RunFolder] = {}
+        """By trial, those that this call finished."""
+
+    def attempt(self, trials: Sequence[Trial], pruning: Pruning | None = None) -> list[Outcome]:
+        def attempt_one(trial: Trial) -> Outcome:
+            outcome = self._finish(trial, pruning)
+            value = (
+                self._parent.metric(outcome["run_id"], self._metric)
+                if "run_id" in outcome
+                else None
+            )
+            return {"name": trial.name, "setting": trial.setting, **outcome, "value": value}
+
+        each = self._runner.at_once if self._runner.jobs > 1 else map
+        return list(each(attempt_one, trials))
+
+    def stop(self) -> None:
+        """Only the main thread hears a signal."""
+        self._is_stopped = True
+        for execution in list(self._running):
+            execution.stop()
+
+    def _finish(self, trial: Trial, pruning: Pruning | None) -> Outcome:
+        if self._is_stopped:
+            return {"error": "The sweep was stopped."}
+        base, tags = self._snapshot.config, self._parent.tags(trial.setting, trial.name)
+        key = trial_key(self._snapshot.paths.root, own := resolve(base, *trial.layers))
+        if (done := self._parent.finished(key)) and (pruning or "pruned" not in done):
+            self._report(f"{trial.name} is finished already.")
+            return done | {"skipped": True}
+        try:
+            run = self._run(trial, tags, pruning)
+            outcome = {
+                "run_id": run["run_id"],
+                "registry": own.registry.name,
+                "version": run["version"],
+            }
+        except Pruned as error:
+            outcome = {"pruned": str(error)}
+        except CapsightError as error:
+            outcome = {"error": str(error)[:500]}
+        self._parent.record(key, outcome, tags)
+        return outcome
+
+    def _run(self, trial: Trial, tags: dict[str, str], pruning: Pruning | None) -> dict[str, Any]:
+        overrides = merged(self._snapshot.config, *trial.layers)
+        options = {"tags": tags, "is_trial": True, "pruning": pruning and pruning._asdict()}
+        submission = submit(self._snapshot, overrides, **options)
+        with self._runner.share() as jobs, executing(submission, self._report, jobs) as execution:
+            self._running.add(execution)
+            try:
+                if self._is_stopped:
+                    execution.stop()
+                result = self._runner.run(execution, trial.name)
+            finally:
+                self._running.remove(execution)
+        self.computed[trial.name] = submission.run
+        return result
+
+
+def run_sweep(paths: WorkspacePaths, file: str, runner: Runner, report: Report) -> SweepResult:
+    from capsight.tracking.registry import move_candidate
     from capsight.tracking.store import open_experiment
     from capsight.tracking.sweeps import SweepRun
 
-    sweep, config = load_sweep(file, paths.root), current_config(paths)
-    trials, metric, status = checked_trials(config, sweep), sweep.metric or "val/loss", "KILLED"
-    better = direction(sweep, resolve(config, *trials[0].layers))
+    sweep, snapshot = load_sweep(file, paths.root), Snapshot.of(paths)
+    config, metric, status = snapshot.config, sweep.metric or "val/loss", "KILLED"
+    listed = checked_trials(config, sweep)
+    better = direction(sweep, resolve(config, *listed[0].layers))
     with open_experiment(paths.store, config.runtime.experiment) as (client, experiment_id):
-        parent = SweepRun(client, experiment_id, sweep.name, sweep.model_dump(mode="json"))
-
-        def finish(trial: Trial) -> Outcome:
-            base, tags = current_config(paths), parent.tags(trial.setting, trial.name)
-            key = trial_key(paths.root, own := resolve(base, *trial.layers))
-            if done := parent.finished(key):
-                report(f"{trial.name} is finished already.")
-                return done | {"skipped": True}
-            try:
-                run = run_trial(trial.name, merged(base, *trial.layers), tags)
-                outcome = {
-                    "run_id": run["run_id"],
-                    "registry": own.registry.name,
-                    "version": run["version"],
-                }
-            except CapsightError as error:
-                outcome = {"error": str(error)[:500]}
-            parent.record(key, outcome, tags)
-            return outcome
-
-        def attempt(trial: Trial) -> Outcome:
-            outcome = finish(trial)
-            value = parent.metric(outcome["run_id"], metric) if "run_id" in outcome else None
-            return {"name": trial.name, "setting": trial.setting, **outcome, "value": value}
-
+        plan = sweep.model_dump(mode="json")
+        parent = SweepRun(client, experiment_id, sweep.name, config.registry.name, plan)
+        trials = _Trials(snapshot, parent, metric, runner, report)
         try:
-            outcomes = (
-                search(sweep, better, attempt) if sweep.search else list(map(attempt, trials))
-            )
+            if sweep.search:
+                outcomes = search(sweep, better, runner.jobs, trials.attempt, parent.curve)
+            else:
+                outcomes = trials.attempt(listed)
             status = "FAILED" if any("error" in outcome for outcome in outcomes) else "FINISHED"
         finally:
+            trials.stop()
             parent.end(status)
-        address = None
-        if sweep.metric and (best := best_trial(outcomes, better)):
-            client.set_registered_model_alias(best["registry"], "candidate", str(best["version"]))
-            address = ModelAddress.of(f"models:/{best['registry']}/{best['version']}", paths.home)
+        computed = [own for own in outcomes if own["name"] in trials.computed]
+        best = best_trial(outcomes, better) if sweep.metric else None
+        with steady_outputs(paths, report):
+            for chosen in [best] if best else computed[-1:]:
+                move_candidate(client, chosen["registry"], str(chosen["version"]))
+            for last in computed[-1:]:
+                apply_outputs(trials.computed[last["name"]], report)
+    address = None
+    if best:
+        address = ModelAddress.of(f"models:/{best['registry']}/{best['version']}", paths.home)
     table = summary(outcomes, metric, address)
     return SweepResult(
         sweep.name, parent.run_id, parent.experiment_id, metric, address, outcomes, table

@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from capsight.api.results import Promotion, RunResult, SweepResult
+from capsight.api.results import Promotion, RunInfo, RunResult, SweepResult
 from capsight.api.session import Overrides, PathLike, Session
 from capsight.errors import CapsightError
 from capsight.utils.process import library_call
 from capsight.utils.terminal import Report, report
 from capsight.workspace.paths import WorkspacePaths
+
+if TYPE_CHECKING:
+    from capsight.workspace.runs.execution import Execution
 
 
 class Workspace(Session):
@@ -71,18 +76,51 @@ class Workspace(Session):
     ) -> RunResult:
         """Run every stale stage. Overrides last for this run; tags go to a new MLflow run."""
         from capsight.api.pipeline import run_pipeline
+        from capsight.workspace.runs.execution import executing
+        from capsight.workspace.runs.submission import Snapshot, submit
 
-        return run_pipeline(self._paths, overrides or {}, tags or {}, self._report)
+        submission = submit(Snapshot.of(self._paths), overrides or {}, tags=dict(tags or {}))
+        with executing(submission, self._report) as execution:
+            return run_pipeline(execution, self._report)
 
     @library_call()
-    def sweep(self, file: PathLike) -> SweepResult:
-        """Run a sweep's unfinished trials. A trial that fails is listed in `failed`."""
-        from capsight.api.sweeps import run_sweep, sweep_path
+    def runs(self) -> list[RunInfo]:
+        """Those that are running, stopped and finished, the oldest first."""
+        from capsight.api.runs import list_runs
 
-        def run_trial(_: str, overrides: Overrides, tags: Mapping[str, str]) -> dict[str, Any]:
-            return self.run(overrides, tags=tags).as_json()
+        return list_runs(self._paths)
 
-        return run_sweep(self._paths, sweep_path(os.fspath(file)), run_trial, self._report)
+    @library_call()
+    def apply_run(self, name: str) -> None:
+        """A finished run's parameters, outputs and version become the current ones."""
+        from capsight.api.runs import apply_run
+
+        apply_run(self._paths, name, self._report)
+
+    @library_call()
+    def remove_run(self, name: str) -> int:
+        """With what no other run, commit or registered version needs. Gives the bytes freed."""
+        from capsight.api.runs import remove_run
+
+        return remove_run(self._paths, name, self._report)
+
+    @library_call()
+    def sweep(self, file: PathLike, *, jobs: int = 1) -> SweepResult:
+        """Run a sweep's unfinished trials, `jobs` at a time. Failures are listed in `failed`."""
+        from capsight.api.pipeline import run_pipeline
+        from capsight.api.sweeps import Runner, run_sweep, sweep_path
+
+        def run(execution: Execution, name: str) -> dict[str, Any]:
+            def log(line: str) -> None:
+                self._report(f"{name}: {line}" if jobs > 1 else line)
+
+            return run_pipeline(execution, log).as_json()
+
+        if jobs < 1:
+            raise CapsightError(f"jobs is {jobs}. Give 1 or more.")
+        with ThreadPoolExecutor(jobs) as threads:
+            runner = Runner(jobs, run, threads.map, lambda: nullcontext(jobs))
+            return run_sweep(self._paths, sweep_path(os.fspath(file)), runner, self._report)
 
     @library_call()
     def promote(
@@ -91,12 +129,13 @@ class Workspace(Session):
         """Make a version, by default the candidate, the champion unless it is `refused`."""
         from capsight.release.promotion import promote
         from capsight.workspace.contexts import workspace_context
-        from capsight.workspace.overrides import exclusive_run
+        from capsight.workspace.overrides import steady_outputs
         from capsight.workspace.pinned import open_start
 
         paths = self._paths
-        # Held, so that no other run's overrides or data are taken for the gates.
-        with exclusive_run(paths, {}, self._report) as config, self._client(model) as client:
+        config = self._config()
+        # Held, so that a run that ends meanwhile does not change the gates' data.
+        with steady_outputs(paths, self._report), self._client(model) as client:
             address = model or f"models:/{config.registry.name}@candidate"
             context = workspace_context(paths, config, self._report)
             gates, tasks, start = config.promotion, config.evaluate, partial(open_start, paths)

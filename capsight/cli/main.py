@@ -18,7 +18,7 @@ from capsight.utils.terminal import DEBUG, is_debugging
 # Imported only when called.
 _MODULES = {
     "data_commands": ("inspect", "download", "init"),
-    "workspace_commands": ("run", "sweep", "doctor", "up"),
+    "workspace_commands": ("run", "runs", "sweep", "doctor", "up"),
     "stage_command": ("stage",),
     "model_commands": ("caption", "embed", "search", "classify", "evaluate", "import", "export"),
     "release_commands": ("compare", "promote", "rollback", "lineage"),

@@ -1,11 +1,12 @@
 """The commands and their flags. Nothing heavy is imported, so that --help answers at once."""
 
-from argparse import SUPPRESS, ArgumentParser
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
 from typing import Any
 
 from capsight import __version__
 
 STAGES = (
+    "code",
     "generate",
     "survey",
     "prepare",
@@ -82,10 +83,21 @@ def _workspace_commands(commands: Commands) -> None:
     _add_set(run, "change a value of params.yaml for this run only")
     _add_json(run)
 
+    runs = _command(commands, "runs", "list this workspace's runs, or apply or remove one")
+    runs.add_argument("action", nargs="?", choices=("apply", "remove"))
+    runs.add_argument("name", nargs="?", metavar="NAME")
+    _add_json(runs)
+
     up = _command(commands, "up", "start Prefect, the deployments and the MLflow UI, until Ctrl-C")
     up.add_argument("--prefect-port", type=int, metavar="PORT", help="default: 4200 if it is free")
     up.add_argument("--mlflow-port", type=int, metavar="PORT", help="default: 5000 if it is free")
 
+    up.add_argument(
+        "--jobs",
+        type=_count,
+        metavar="N",
+        help="deployment runs at a time; default: one for each GPU, or 2",
+    )
     doctor = _command(commands, "doctor", "check this machine, and estimate a run before it starts")
     _add_set(doctor, "as for `capsight run`")
     _add_json(doctor)
@@ -179,11 +191,15 @@ def _release_commands(commands: Commands) -> None:
         "file", metavar="FILE", help="or objectives, widths, depths, backbones, data_efficiency"
     )
     sweep.add_argument("--dry-run", action="store_true", help="check and list the trials")
+    sweep.add_argument("--jobs", type=_count, default=1, metavar="N", help="trials at a time")
     _add_json(sweep)
 
     compare = _command(commands, "compare", "show what differs between runs, and write a report")
     compare.add_argument(
-        "runs", nargs="*", metavar="RUN", help="addresses or run ids; default: the newest six"
+        "runs",
+        nargs="*",
+        metavar="RUN",
+        help="addresses, run ids or bundle folders; default: the newest six",
     )
     compare.add_argument("--sweep", metavar="NAME", help="its finished trials")
     compare.add_argument("--out", default="comparison.html", metavar="FILE.html")
@@ -217,6 +233,12 @@ def _command(commands: Commands, name: str, summary: str) -> ArgumentParser:
     command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
     _add_debug(command)
     return command
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)
 
 
 def _add_debug(to: ArgumentParser) -> None:

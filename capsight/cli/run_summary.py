@@ -1,18 +1,23 @@
-"""What `capsight run` says at its end."""
+"""What `capsight run` says at its end, and `capsight runs` of each."""
 
+import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
 from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
 
+from capsight.api.results import RunInfo
 from capsight.config.metrics import Metric, starting_metrics
 from capsight.config.sections.tasks import Declared
 from capsight.errors import printable
 from capsight.reporting.headlines import beside_start, headlines
+from capsight.reporting.markdown import table
 from capsight.utils.files import read_json
+from capsight.utils.terminal import as_size
 from capsight.workspace.paths import WorkspacePaths
-from capsight.workspace.servers import running_servers
+from capsight.workspace.servers.local import running_servers
 
 _SHOWN = 3
 
@@ -43,6 +48,16 @@ def run_summary(paths: WorkspacePaths, declared: Declared, results: dict[str, An
             f'In Python  capsight.load("{results["model"]}")',
         ]
     )
+
+
+def runs_table(runs: Sequence[RunInfo]) -> str:
+    rows = [["run", "status", "submitted", "model", "disk", "overrides"]]
+    for run in runs:
+        overrides = " ".join(f"{key}={json.dumps(value)}" for key, value in run.overrides.items())
+        submitted = datetime.fromisoformat(run.submitted).astimezone().strftime("%Y-%m-%d %H:%M")
+        status, size = run.status + ", applied" * run.is_applied, as_size(run.disk_bytes)
+        rows.append([run.name, status, submitted, run.model or "", size, overrides[:80]])
+    return table(rows) if runs else "There are no runs yet."
 
 
 def _scores(task: str, declared: Sequence[Metric], metrics: Mapping[str, float]) -> list[str]:

@@ -7,33 +7,62 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from capsight.api.pipeline import run_pipeline
 from capsight.api.session import Session
 from capsight.cli.output import show
 from capsight.cli.prefect_server import choose_prefect
-from capsight.cli.run_summary import run_summary
+from capsight.cli.run_summary import run_summary, runs_table
 from capsight.config.documents import parse_assignments
 from capsight.config.sections.tasks import declared_by
 from capsight.errors import CapsightError
+from capsight.utils.process import import_quickly
 from capsight.utils.secrets import without_credentials
-from capsight.utils.terminal import report
-from capsight.workspace import checks
-from capsight.workspace.overrides import current_config
+from capsight.utils.terminal import as_size, report
 from capsight.workspace.paths import WorkspacePaths
 from capsight.workspace.processes import scripts_folder
-from capsight.workspace.servers import Addresses, Servers
+from capsight.workspace.runs.execution import executing
+from capsight.workspace.runs.submission import Snapshot, submit
+from capsight.workspace.servers.local import Addresses, Servers
 from capsight.workspace.sweep_trials import summary
 
 
 def run_run(arguments: Namespace) -> None:
     paths, overrides = WorkspacePaths.find(Path()), parse_assignments(arguments.set)
-    # The flow checks these too, but only once a server has started.
-    checks.check_run(paths, config := current_config(paths, overrides))
-    choose_prefect(paths)
-    from capsight.flows.pretrain import pretrain_flow
-    from capsight.flows.support import result_of
+    submission = submit(Snapshot.of(paths), overrides)
+    with executing(submission, report) as execution:
 
-    results = result_of(pretrain_flow(overrides, return_state=True))
-    show(arguments, results, run_summary(paths, declared_by(config.evaluate), results))
+        def has_work() -> bool:
+            if is_stale := not execution.ask(report, "is_idle"):
+                execution.send("warm_up")  # Beside Prefect's own start.
+            return is_stale
+
+        if choose_prefect(paths, has_work):
+            results = import_quickly("capsight.flows.pretrain").run_as_flow(execution)
+        else:
+            results = run_pipeline(execution, report).as_json()
+        summary = run_summary(paths, declared_by(submission.config.evaluate), results)
+    show(arguments, results, summary)
+
+
+def run_runs(arguments: Namespace) -> None:
+    from capsight.api.workspace import Workspace
+
+    workspace, name = Workspace(), arguments.name
+    if bool(name) != bool(arguments.action):
+        raise CapsightError(f"Say which run: `capsight runs {arguments.action} NAME`.")
+    if arguments.action == "apply":
+        workspace.apply_run(name)
+        show(arguments, {"name": name}, f"The workspace has the outputs of {name}.")
+    elif arguments.action == "remove":
+        freed = workspace.remove_run(name)
+        show(
+            arguments,
+            {"name": name, "freed_bytes": freed},
+            f"Removed {name}: {as_size(freed)} freed.",
+        )
+    else:
+        runs = workspace.runs()
+        show(arguments, [own.as_json() for own in runs], runs_table(runs))
 
 
 def run_sweep(arguments: Namespace) -> None:
@@ -54,7 +83,7 @@ def run_sweep(arguments: Namespace) -> None:
     from capsight.flows.sweep import TrialsFailedError, sweep_flow
 
     try:
-        show_trials(result_of(sweep_flow(file, return_state=True)))
+        show_trials(result_of(sweep_flow(file, jobs=arguments.jobs, return_state=True)))
     except TrialsFailedError as error:
         show_trials(error.results)
         raise
@@ -73,7 +102,7 @@ def run_up(arguments: Namespace) -> None:
     report("Starting Prefect and MLflow...")
     with (
         contextlib.suppress(KeyboardInterrupt),
-        servers.running(arguments.prefect_port, arguments.mlflow_port) as addresses,
+        servers.running(arguments.prefect_port, arguments.mlflow_port, arguments.jobs) as addresses,
     ):
         print(_instructions(addresses), flush=True)
         while True:
@@ -90,7 +119,7 @@ In a second terminal:
 
   export PATH={shlex.quote(scripts_folder())}:"$PATH"
   export PREFECT_API_URL={shlex.quote(without_credentials(addresses.prefect_api))} DO_NOT_TRACK=true
-  prefect deployment run pretrain-flow/local --watch
+  prefect deployment run pretrain-flow/{addresses.deployment} --watch
 
 To change values for one run, add: -p 'overrides={{"train.steps": 500}}'
 Ctrl-C stops everything."""

@@ -52,8 +52,12 @@ def _check_size(document: Any, source: str | Path) -> None:
     raise CapsightError(f"{source}: {TOO_DEEP}. Flatten it.")
 
 
-def read_document(path: Path, *, keep_comments: bool = False) -> dict[str, Any]:
-    document = parse_yaml(read_text(path), path, keep_comments=keep_comments)
+def read_document(
+    path: Path, *, keep_comments: bool = False, text: str | None = None
+) -> dict[str, Any]:
+    document = parse_yaml(
+        read_text(path) if text is None else text, path, keep_comments=keep_comments
+    )
     if not isinstance(document, dict):
         raise CapsightError(f"{path}: expected `key: value` lines at the top level.")
     return document

@@ -81,8 +81,11 @@ def file_overrides(path: Path) -> dict[str, Any]:
     return overrides
 
 
-def load_config(path: Path, overrides: Mapping[str, Any] | None = None) -> Config:
-    document = read_document(path, keep_comments=True)
+def load_config(
+    path: Path, overrides: Mapping[str, Any] | None = None, text: str | None = None
+) -> Config:
+    """`text` is the file's, if it has been read already."""
+    document = read_document(path, keep_comments=True, text=text)
     if is_original(document):
         raise CapsightError(
             f"{path}: this is an original VirTex config, whose keys DVC's stages do not know. "

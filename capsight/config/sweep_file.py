@@ -30,10 +30,19 @@ class Range(Section):
         return self
 
 
+class PrunerConfig(Section):
+    """Optuna's percentile pruner, which at 50 is its median pruner."""
+
+    percentile: float = Field(default=50.0, gt=0, le=100)
+    startup_trials: Count = 5
+    warmup_steps: int = Field(default=0, ge=0)
+
+
 class Search(Section):
     trials: Count
     space: dict[str, Range | tuple[Any, ...]] = Field(min_length=1)
     seed: Seed = 0
+    pruner: PrunerConfig | None = PrunerConfig()
 
 
 class Sweep(Section):

@@ -12,6 +12,7 @@ import numpy as np
 from filelock import FileLock
 from torch import Tensor
 
+from capsight.config.code import revised
 from capsight.config.fingerprint import fingerprint
 from capsight.config.sections.data import SourceConfig, is_url
 from capsight.config.sections.runtime import RuntimeConfig
@@ -28,8 +29,10 @@ from capsight.data.transforms.preprocessing import Preprocessing
 from capsight.errors import CapsightError, printable
 from capsight.inference.feature_cache import FeatureCache
 from capsight.models.hardware import Hardware
+from capsight.plugins import READERS
 from capsight.training.distributed.world import World, current_world
 from capsight.training.loading.frozen_features import pixel_batches
+from capsight.utils.files import original_base
 
 
 @dataclass(frozen=True)
@@ -45,12 +48,17 @@ class EvalContext:
     """So that one command looks over each source only once."""
     shared: Path | None = None
     """The cache for what is known by its content, if copies of a workspace have one in common."""
+    home: Path | None = None
+    """The workspace, if `base` is the folder of one of its runs."""
 
     @cached_property
     def features(self) -> FeatureCache:
         folder = self.shared or self.cache
         return FeatureCache(
-            folder and folder / "features", self.runtime.feature_cache_gb, self.report
+            folder and folder / "features",
+            self.runtime.feature_cache_gb,
+            self.report,
+            in_turns=self.world.world_size == 1,
         )
 
     def own_rows(self, part: "Part") -> Sequence[int]:
@@ -100,7 +108,7 @@ class TaskData:
     def __init__(self, task: TaskConfig, context: EvalContext) -> None:
         needs_captions = task.needs_captions
         self.folder = _prepared(task, not needs_captions, context)
-        self._task, split = task, task.split or ("val" if needs_captions else "test")
+        self._task, split = task, task.scored_split
         self.scored = Part.of(self.folder, [split], task.step_limit)
         self._others = ["train", "val"] if split == "test" else ["train"]
 
@@ -119,20 +127,23 @@ class TaskData:
 def _prepared(task: TaskConfig, labelled: bool, context: EvalContext) -> Path:
     """The data as it is, if it is prepared; else packed once, for all tasks and models."""
 
-    def absolute(place: str) -> str:
-        return (
-            place if is_url(place) else str((context.base / os.path.expanduser(place)).absolute())
-        )
+    config = task.reading or SourceConfig()
+    base = original_base(context.base, context.home, task.data, config.images)
 
-    path, config = absolute(task.data), task.reading or SourceConfig()
+    def absolute(place: str) -> str:
+        return place if is_url(place) else str((base / os.path.expanduser(place)).absolute())
+
+    path = absolute(task.data)
     if not is_url(path) and is_prepared(Path(path)):
         return Path(path)
     keep_test = task.split == "test" and not labelled
-    name = _digest(f"{path} {fingerprint(config)} {labelled} {keep_test}")
+    code = READERS.code_of(config.format) | revised("prepare")
+    name = _digest(f"{path} {fingerprint(config)} {labelled} {keep_test}{code or ''}")
     config = config.model_copy(update={"images": config.images and absolute(config.images)})
     if name in context.prepared:
         return context.prepared[name]
-    home = context.cache / "datasets" / name
+    cache = context.shared if context.shared and base == context.home else context.cache
+    home = cache / "datasets" / name
     home.mkdir(parents=True, exist_ok=True)
     with FileLock(home / "lock"):
         folder = home / _version(path, config, labelled)

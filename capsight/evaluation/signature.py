@@ -2,10 +2,12 @@
 
 import hashlib
 
+from capsight.config.code import revised
 from capsight.config.fingerprint import fingerprint
 from capsight.config.sections.tasks import CaptionsTask, TaskConfig
 from capsight.data.text.words import spaced
 from capsight.evaluation.context import EvalContext, TaskData
+from capsight.plugins import TASKS
 
 SIGNATURE_FILE = "signature.txt"
 _NOT_OF_THE_SCORE = ("data", "reading.images", "general_knowledge", "max_forgetting")
@@ -26,4 +28,6 @@ def signature(task: TaskConfig, context: EvalContext) -> str:
         spaced(own) != own for own in data.scored.shards.captions()
     ):
         digest.update(b"by character")  # Earlier releases scored such captions by whole phrases.
+    if code := TASKS.code_of(task.kind) | revised("evaluate"):
+        digest.update(ascii(code).encode())
     return digest.hexdigest()[:32]

@@ -10,7 +10,7 @@ from capsight.config.metrics import START, declared
 from capsight.config.schema import StartConfig
 from capsight.config.sections.model import ContrastiveConfig, ModelConfig
 from capsight.config.sections.tasks import TaskConfig
-from capsight.config.sections.towers import FULLY_TRAINED, PAIRED, TextTowerConfig
+from capsight.config.sections.towers import FULLY_TRAINED, PAIRED, TextTowerConfig, backbone_family
 from capsight.evaluation.context import EvalContext
 from capsight.evaluation.evaluator import Evaluator, Metrics
 from capsight.evaluation.factory import build_task
@@ -20,6 +20,7 @@ from capsight.models.architecture import Architecture
 from capsight.models.network import build_network
 from capsight.models.published.sources import BACKBONE, Source
 from capsight.models.published.towers import NO_TOWERS
+from capsight.plugins import BACKBONES
 from capsight.training.initial_weights import with_published_weights
 from capsight.utils.files import read_if_sound, write_json
 
@@ -35,6 +36,7 @@ def starting_scores(
         return {}
     start, shape = bundle.start_from, _as_published(bundle)
     known_by = start.sha256 if start else fingerprint(shape) + fingerprint(bundle.preprocessing)
+    known_by += "".join(BACKBONES.code_of(backbone_family(shape.model.backbone.name)).values())
     name = hashlib.sha256((known_by + signature(task, context)).encode()).hexdigest()[:32]
     path = (context.shared or context.cache) / "starting_scores" / f"{name}.json"
     if stored := read_if_sound(path, FORMAT_VERSION, "scores"):

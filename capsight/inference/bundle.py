@@ -156,6 +156,9 @@ class Bundle:
             return distinct_weights(self.network)
         return changing_weights(self.network)
 
+    def with_optimizer(self, state: dict[str, Tensor]) -> "Bundle":
+        return replace(self, optimizer_state=state)
+
     def save_progress(self, folder: Path, weights: Mapping[str, Tensor] | None = None) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._write(folder, weights or self.progress(), self._is_saved_in_part)

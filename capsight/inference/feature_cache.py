@@ -7,7 +7,7 @@ ranks and runs can fill one table together.
 import hashlib
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -19,8 +19,9 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from capsight.errors import CapsightError
-from capsight.models.weights import read_safetensors
+from capsight.models.weights import read_safetensors, weights_digest
 from capsight.utils.files import write_atomically
+from capsight.utils.locks import waiting_for
 from capsight.utils.terminal import Report, as_clock
 
 FORMAT_VERSION = 1
@@ -79,9 +80,12 @@ class Table:
 class FeatureCache:
     """With no folder, or once nothing more can be evicted, tables are held in memory."""
 
-    def __init__(self, folder: Path | None, gigabytes: float, report: Report) -> None:
+    def __init__(
+        self, folder: Path | None, gigabytes: float, report: Report, in_turns: bool = True
+    ) -> None:
+        """`in_turns`: runs wait for features that another is computing. Ranks must not."""
         self._folder, self._limit = folder if gigabytes else None, gigabytes * 1e9
-        self.report = report
+        self.report, self._in_turns = report, in_turns
         self._frozen = WeakKeyDictionary[nn.Module, str]()
 
     def has_room_for(self, size: int) -> bool:
@@ -90,17 +94,26 @@ class FeatureCache:
     def weights_digest(self, tower: nn.Module) -> str:
         if not self._folder or tower in self._frozen:
             return self._frozen.get(tower, "")
-        digest = hashlib.sha256()
-        for tensor in tower.state_dict().values():
-            digest.update(tensor.cpu().contiguous().numpy().data)
+        digest = weights_digest(tower)
         if not any(parameter.requires_grad for parameter in tower.parameters()):
-            self._frozen[tower] = digest.hexdigest()
-        return digest.hexdigest()
+            self._frozen[tower] = digest
+        return digest
 
     def filled(
         self, identities: Sequence[Any], keys: Sequence[int], compute: Compute, what: str
     ) -> list[Table]:
         """A table for each identity, with a row for every key that `compute` can make one for."""
+        lock = self._in_turns and self._folder and self._folder / f"{_digest(identities[0])}.lock"
+        with (
+            waiting_for(lock, self.report, f"another run's features of {what}")
+            if lock
+            else nullcontext()
+        ):
+            return self._filled(identities, keys, compute, what)
+
+    def _filled(
+        self, identities: Sequence[Any], keys: Sequence[int], compute: Compute, what: str
+    ) -> list[Table]:
         folder = self._folder
         tables = [Table(folder and folder / _digest((FORMAT_VERSION, own))) for own in identities]
         firsts = {key: place for place, key in reversed(list(enumerate(keys)))}

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from capsight.config.fingerprint import fingerprint
-from capsight.config.sections.towers import FULLY_TRAINED, PINS
+from capsight.config.sections.towers import FULLY_TRAINED, PINS, backbone_family
 from capsight.data.digests import content_digest
 from capsight.data.transforms.preprocessing import Preprocessing
 from capsight.inference.feature_cache import FeatureCache, Table
 from capsight.models.backbones.base import Features
 from capsight.models.network import Network
 from capsight.models.published.text_tower import TextTower
+from capsight.plugins import BACKBONES
 
 Batches = Callable[[list[int]], Iterator[tuple[Sequence[int], Tensor]]]
 """From some images' places, to batches: their places, and their normalised pixels on the device."""
@@ -61,6 +62,7 @@ def image_features(
 
     shape = network.architecture
     backbone = fingerprint(shape.model.backbone, "pretrained", *FULLY_TRAINED, *PINS)
+    backbone += "".join(BACKBONES.code_of(backbone_family(shape.model.backbone.name)).values())
     pooled = (backbone, shape.pooling, cache.weights_digest(network.backbone), fingerprint(view))
     identities = [pooled, (*pooled, network.map_shape)][: 1 + with_maps]
     return ImageFeatures(*cache.filled(identities, keys, compute, "images"))

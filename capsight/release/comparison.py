@@ -1,8 +1,8 @@
 """Runs side by side: what differed, what came of it, and whether the scores compare."""
 
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mlflow import MlflowClient
@@ -14,7 +14,8 @@ from capsight.plugins import TASKS
 from capsight.reporting.headlines import headlines
 from capsight.reporting.markdown import table
 from capsight.tracking.address import is_registry_address
-from capsight.tracking.registry import SIGNATURE_TAG, find_version
+from capsight.tracking.datasets import training_profile
+from capsight.tracking.registry import SIGNATURE_TAG, whole_version
 from capsight.tracking.runs import search_runs
 
 _NEWEST_SHOWN = 6
@@ -22,61 +23,80 @@ _NEWEST_SHOWN = 6
 
 @dataclass(frozen=True)
 class Entry:
+    """A run, or a model from elsewhere that has been scored just now."""
+
     name: str
-    run: Run
+    params: Mapping[str, str]
+    tags: Mapping[str, str]
+    metrics: Mapping[str, float]
+    run_id: str | None = None
+    counts: Mapping[str, Any] = field(default_factory=dict)
+    """Of the data that it was trained on."""
+
+    @classmethod
+    def of(cls, run: Run) -> "Entry":
+        data, version = run.data, run.data.tags.get("registered_as", "").rpartition("/")[2]
+        name = f"v{version} {run.info.run_name}" if version else str(run.info.run_name)
+        return cls(
+            name, data.params, data.tags, data.metrics, run.info.run_id, training_profile(run)
+        )
 
     @property
     def scores(self) -> dict[str, dict[str, float]]:
         by_task: dict[str, dict[str, float]] = {}
-        for key, value in sorted(self.run.data.metrics.items()):
+        for key, value in sorted(self.metrics.items()):
             if found := re.fullmatch(r"eval/([^/]+)/(.+)", key):
                 by_task.setdefault(found[1], {})[found[2]] = value
         return by_task
 
     def declared(self, task: str) -> Sequence[Metric]:
         """Nothing, for the task of a plug-in that is not installed here."""
-        kind = self.run.data.tags.get(f"evaluate.{task}.kind", "")
+        kind = self.tags.get(f"evaluate.{task}.kind", "")
         return TASKS.load(kind).metrics if kind in TASKS else ()
 
 
-def find_runs(client: MlflowClient, names: Sequence[str]) -> list[Run]:
-    """Registry addresses or run ids; with none, the newest finished runs."""
-    if not names:
-        wanted = "attributes.status = 'FINISHED' and params.`train.steps` != ''"
-        return search_runs(client, wanted, _NEWEST_SHOWN)[::-1]
-    runs = []
-    for name in names:
-        if is_registry_address(name):
-            version = find_version(client, name)
-            if "checkpoint" in version.tags or not version.run_id:
-                raise CapsightError(
-                    f"{name} has no scores of its own. Use `capsight evaluate` on it."
-                )
-            name = version.run_id
-        elif not re.fullmatch(r"[0-9a-f]{32}", name):
-            raise CapsightError(
-                f"{name} is neither a run id nor an address such as models:/capsight/3. "
-                "For bundle folders, use `capsight evaluate`."
-            )
-        runs.append(client.get_run(name))
-    return runs
+def newest_runs(client: MlflowClient, model: str | None) -> list[Run]:
+    """The finished ones; on a shared store, those of that registered model."""
+    wanted = "attributes.status = 'FINISHED' and params.`train.steps` != ''"
+    wanted += f" and tags.registered_as LIKE 'models:/{model}/%'" if model else ""
+    return search_runs(client, wanted, _NEWEST_SHOWN)[::-1]
+
+
+def named_run(client: MlflowClient, name: str) -> Run:
+    if is_registry_address(name):
+        version = whole_version(client, name)
+        if "checkpoint" in version.tags or not version.run_id:
+            raise CapsightError(f"{name} has no scores of its own. Use `capsight evaluate` on it.")
+        return client.get_run(version.run_id)
+    if not re.fullmatch(r"[0-9a-f]{32}", name):
+        raise CapsightError(
+            f"{name} is neither a run id, nor an address such as models:/capsight/3, nor a "
+            "bundle's folder. Check it."
+        )
+    return client.get_run(name)
 
 
 class Comparison:
-    def __init__(self, runs: Sequence[Run]) -> None:
-        if not runs:
+    def __init__(self, entries: Sequence[Entry]) -> None:
+        if not entries:
             raise CapsightError("There are no finished runs to compare. Run `capsight run` first.")
         self.entries: list[Entry] = []
-        for run in {run.info.run_id: run for run in runs}.values():
-            version = run.data.tags.get("registered_as", "").rpartition("/")[2]
-            name = f"v{version} {run.info.run_name}" if version else str(run.info.run_name)
-            is_taken = any(entry.name == name for entry in self.entries)
-            self.entries.append(Entry(f"{name} {run.info.run_id[:6]}" if is_taken else name, run))
+        for own in {entry.run_id or entry.name: entry for entry in entries}.values():
+            is_taken = any(entry.name == own.name for entry in self.entries)
+            self.entries.append(
+                replace(own, name=f"{own.name} {(own.run_id or '')[:6]}") if is_taken else own
+            )
+        self.data: dict[str, list[str]] = {}
+        """How their training data differs."""
 
     def differing_parameters(self) -> dict[str, list[str]]:
-        keys = sorted({key for entry in self.entries for key in entry.run.data.params})
-        rows = {key: [e.run.data.params.get(key, "") for e in self.entries] for key in keys}
-        return {k: v for k, v in rows.items() if len(set(v)) > 1 and not k.startswith("runtime.")}
+        """A model from elsewhere lacks most of them, which is no difference."""
+        found = {}
+        for key in sorted({key for entry in self.entries for key in entry.params}):
+            known = {e.params.get(key) for e in self.entries if e.run_id or key in e.params}
+            if len(known) > 1 and not key.startswith("runtime."):
+                found[key] = [entry.params.get(key, "") for entry in self.entries]
+        return found
 
     def headline_metrics(self) -> dict[str, list[str]]:
         rows: dict[str, list[str]] = {}
@@ -86,8 +106,8 @@ class Comparison:
                 for t, own in entry.scores.items()
                 for n, v in headlines(entry.declared(t), own).items()
             }
-            if "val/loss" in entry.run.data.metrics:
-                shown["validation loss"] = f"{entry.run.data.metrics['val/loss']:.3f}"
+            if "val/loss" in entry.metrics:
+                shown["validation loss"] = f"{entry.metrics['val/loss']:.3f}"
             for name, value in shown.items():
                 rows.setdefault(name, [""] * len(self.entries))[place] = value
         return rows
@@ -99,33 +119,32 @@ class Comparison:
             if not all(entry.declared(task) for entry in scored):
                 found.append(f"{task} is not shown: its kind is a plug-in that is not installed.")
             # Older runs have DVC's hash of the data only.
-            has_all = all(SIGNATURE_TAG + task in entry.run.data.tags for entry in scored)
+            has_all = all(SIGNATURE_TAG + task in entry.tags for entry in scored)
             tag = SIGNATURE_TAG + task if has_all else f"data.eval.{task}.md5"
-            if groups := _groups(scored, lambda run, tag=tag: run.data.tags.get(tag)):
+            if groups := _groups(scored, lambda own, tag=tag: own.tags.get(tag)):
                 found.append(f"{task} was scored on different data or settings: {groups}.")
         for what, value_of in {
-            "vocabularies": lambda run: run.data.tags.get("data.vocabulary.md5"),
-            "objectives": lambda run: run.data.params.get("model.objective"),
-            "prepared data": lambda run: run.data.tags.get("data.prepared.md5"),
+            "vocabularies": lambda own: own.tags.get("data.vocabulary.md5"),
+            "objectives": lambda own: own.params.get("model.objective"),
+            "prepared data": lambda own: own.tags.get("data.prepared.md5"),
         }.items():
-            if groups := _groups(self.entries, value_of):
+            if groups := _groups([own for own in self.entries if own.run_id], value_of):
                 found.append(f"Losses do not compare across different {what}: {groups}.")
         return found
 
     def as_text(self) -> str:
-        rows = self.differing_parameters() | self.headline_metrics()
+        data = {f"data: {name}": values for name, values in self.data.items()}
+        rows = self.differing_parameters() | data | self.headline_metrics()
         lines = [["", *(entry.name for entry in self.entries)], *([k, *v] for k, v in rows.items())]
         return "\n\n".join([table(lines), *(f"Warning: {printable(w)}" for w in self.warnings())])
 
     def as_json(self) -> dict[str, Any]:
-        runs = [
-            {"name": e.name, "run_id": e.run.info.run_id, "evaluate": e.scores}
-            for e in self.entries
-        ]
+        runs = [{"name": e.name, "run_id": e.run_id, "evaluate": e.scores} for e in self.entries]
         return {
             "runs": runs,
             "parameters": self.differing_parameters(),
             "warnings": self.warnings(),
+            "data": self.data,
         }
 
 
@@ -133,5 +152,5 @@ def _groups(entries: Sequence[Entry], value_of: Callable[..., str | None]) -> st
     """Empty if they are all alike."""
     groups: dict[str | None, list[str]] = {}
     for entry in entries:
-        groups.setdefault(value_of(entry.run), []).append(entry.name)
+        groups.setdefault(value_of(entry), []).append(entry.name)
     return " against ".join(map(", ".join, groups.values())) if len(groups) > 1 else ""

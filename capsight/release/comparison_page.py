@@ -27,6 +27,7 @@ def write_comparison(client: MlflowClient, comparison: Comparison, path: Path) -
         names=[entry.name for entry in comparison.entries],
         warnings=comparison.warnings(),
         parameters=comparison.differing_parameters(),
+        data=comparison.data,
         metrics=comparison.headline_metrics(),
         curves=_curves(client, comparison),
         intervals=_intervals(comparison),
@@ -52,15 +53,14 @@ def _embedded(figure: Figure) -> str:
 
 def _curves(client: MlflowClient, comparison: Comparison) -> str:
     entries = comparison.entries
-    names = [name for name in _CURVES if any(name in e.run.data.metrics for e in entries)]
+    names = [name for name in _CURVES if any(name in e.metrics for e in entries)]
     if not names:
         return ""
     figure, panels = _panels(names, 3.2)
     for axes, name in zip(panels, names, strict=True):
         for number, entry in enumerate(entries):
-            history = sorted(
-                (m.step, m.value) for m in client.get_metric_history(entry.run.info.run_id, name)
-            )
+            points = client.get_metric_history(entry.run_id, name) if entry.run_id else []
+            history = sorted((point.step, point.value) for point in points)
             marker = "o" if len(history) < 15 else ""
             axes.plot(
                 [s for s, _ in history],
@@ -109,7 +109,9 @@ def _samples(client: MlflowClient, comparison: Comparison) -> list[dict[str, Any
     samples: dict[str, dict[str, Any]] = {}
     for entry in comparison.entries:
         for task in entry.scores:
-            run_id, wanted = entry.run.info.run_id, f"eval/{task}/{SAMPLES_FILE}"
+            if not (run_id := entry.run_id):
+                break
+            wanted = f"eval/{task}/{SAMPLES_FILE}"
             if wanted not in [file.path for file in client.list_artifacts(run_id, f"eval/{task}")]:
                 continue
             with tempfile.TemporaryDirectory() as scratch:

@@ -14,10 +14,10 @@ from capsight.config.params_writer import render_params
 from capsight.config.schema import Config
 from capsight.config.validation import validate_as
 from capsight.errors import CapsightError
-from capsight.release.promotion import audit_trail
+from capsight.release.champions import audit_trail
 from capsight.tracking.model_uri import DIGEST_TAG
 from capsight.tracking.record import WEIGHTS_TAG
-from capsight.tracking.registry import address_of, find_version
+from capsight.tracking.registry import address_of, whole_version
 from capsight.utils.secrets import without_credentials
 from capsight.workspace.lineage_files import PACKAGES, PATCH
 from capsight.workspace.paths import WorkspacePaths
@@ -27,7 +27,7 @@ _FOLDER = (WorkspacePaths.state / "lineage").as_posix()
 
 def lineage(client: MlflowClient, address: str) -> tuple[dict[str, Any], dict[str, str]]:
     """The facts, and the files that the commands need."""
-    version = find_version(client, address)
+    version = whole_version(client, address)
     if DIGEST_TAG not in version.tags or not version.run_id:
         raise CapsightError(f"{address} was not registered by capsight. Check the name.")
     run = client.get_run(version.run_id)
@@ -47,7 +47,7 @@ def lineage(client: MlflowClient, address: str) -> tuple[dict[str, Any], dict[st
         "data": _under("data.", tags),
         "started_from": _under(WEIGHTS_TAG, tags),
         "packages": packages | _under("package.", tags),
-        "audit": audit_trail(version),
+        "audit": audit_trail(version, client.get_registered_model(version.name)),
     }
     store = without_credentials(client.tracking_uri)
     return facts | {

@@ -1,10 +1,8 @@
 """Moves the alias `champion`: forwards through the gates, or back."""
 
-import getpass
 import json
 import math
 from collections.abc import Iterator, Mapping
-from datetime import UTC, datetime
 from typing import Any
 
 from mlflow import MlflowClient
@@ -22,7 +20,9 @@ from capsight.evaluation.signature import signature
 from capsight.evaluation.starting_scores import OpenStart, starting_scores
 from capsight.inference.bundle import Bundle
 from capsight.inference.golden_outputs import agrees, golden_outputs
+from capsight.release.champions import audit, audit_entry, locked_champions
 from capsight.release.gates import Scores, Verdict, against_start, judge
+from capsight.tracking.faults import is_outage
 from capsight.tracking.registry import (
     CHAMPION,
     GOLDEN_OUTPUTS_TAG,
@@ -30,10 +30,8 @@ from capsight.tracking.registry import (
     address_of,
     fetched_bundle,
     find_version,
+    whole_version,
 )
-
-_HISTORY_TAG, _AUDIT = "earlier_champions", "audit."
-_LONGEST_TAG, _LONGEST_HISTORY = 5000, 400
 
 
 def promote(
@@ -49,7 +47,7 @@ def promote(
     """Force overrules the metrics, but never promotes an artifact that does not work."""
     if forced_because is not None and not forced_because.strip():
         raise CapsightError("A forced promotion needs a reason. Say why, for the audit trail.")
-    version = find_version(client, address)
+    version = whole_version(client, address)
     champion = _champion(client, version.name)
     outcome: dict[str, Any] = {
         "model": address_of(version),
@@ -58,6 +56,9 @@ def promote(
         "experiment_id": version.run_id and client.get_run(version.run_id).info.experiment_id,
     }
     if champion and str(champion.version) == str(version.version):
+        if not dry_run:
+            with locked_champions(client, version.name):
+                pass  # A promotion that was killed is recorded by that.
         return outcome | {"decision": "champion already", "gates": []}
 
     tasks = _gated_tasks(config, evaluate)
@@ -71,51 +72,57 @@ def promote(
     if dry_run:
         return outcome | {"decision": f"would be {decision}"}
 
-    if decision != "refused":
+    number, details = (
+        str(version.version),
+        {"reason": forced_because, "previous": outcome["previous"], "gates": verdicts},
+    )
+    if decision == "refused":
+        audit(client, version.name, number, audit_entry(decision, **details))
+        return outcome | {"decision": decision}
+    with locked_champions(client, version.name) as champions:
         # Evaluation can take hours, in which somebody else may have promoted.
-        now = _champion(client, version.name)
-        if (now and address_of(now)) != outcome["previous"]:
+        if champions.current == number:
+            return outcome | {"decision": "champion already"}
+        if champions.current != (champion and str(champion.version)):
+            audit(client, version.name, number, audit_entry("overtaken", **details))
             raise CapsightError(
                 "The champion changed while this model was judged. Promote it again."
             )
-        history = _history(client, version.name) + ([str(champion.version)] if champion else [])
-        _crown(client, version, history)
-        if champion:
-            _audit(client, champion, "replaced", by=address_of(version))
-    _audit(
-        client,
-        version,
-        decision,
-        reason=forced_because,
-        previous=outcome["previous"],
-        gates=verdicts,
-    )
+        champions.move(
+            number,
+            audit_entry(decision, **details),
+            audit_entry("replaced", by=address_of(version)),
+        )
     return outcome | {"decision": decision}
 
 
 def rollback(client: MlflowClient, name: str, reason: str | None = None) -> dict[str, Any]:
     """To the champion before this one. Called again, it goes further back."""
-    champion = find_version(client, f"models:/{name}@{CHAMPION}")
-    history = _history(client, name)
-    while history and history[-1] == str(champion.version):
-        history.pop()
-    if not history:
+    with locked_champions(client, name) as champions:
+        current, number = champions.current, champions.before()
+    previous = current and f"models:/{name}/{current}"
+    if number is None:
+        find_version(client, f"models:/{name}@{CHAMPION}")
         raise CapsightError(
-            f"{address_of(champion)} is the first champion, so none is to go back to."
+            f"{previous} is the first champion that is left, so none is to go back to."
         )
-    earlier = find_version(client, f"models:/{name}/{history.pop()}")
+    earlier = find_version(client, f"models:/{name}/{number}")
     if not (artifact := _open_checked(client, earlier)[1]).passed:
         raise CapsightError(
-            f"{address_of(earlier)} cannot be the champion again: {artifact.finding}"
+            f"{address_of(earlier)} cannot be the champion again: {artifact.finding} "
+            "Delete that version to go further back."
         )
-    _crown(client, earlier, history)
-    _audit(client, champion, "rolled back", reason=reason, to=address_of(earlier))
-    _audit(client, earlier, "restored", reason=reason, previous=address_of(champion))
-    return {"model": address_of(earlier), "previous": address_of(champion), "decision": "restored"}
-
-
-def audit_trail(version: ModelVersion) -> list[dict[str, Any]]:
-    return [json.loads(version.tags[key]) for key in sorted(version.tags) if key.startswith(_AUDIT)]
+    with locked_champions(client, name) as champions:
+        if (champions.current, champions.before()) != (current, number):
+            raise CapsightError(
+                "The champion changed meanwhile. Look at it, and roll back again if need be."
+            )
+        champions.move(
+            number,
+            audit_entry("restored", reason=reason, previous=previous),
+            audit_entry("rolled back", reason=reason, to=address_of(earlier)),
+        )
+    return {"model": address_of(earlier), "previous": previous, "decision": "restored"}
 
 
 def _champion(client: MlflowClient, name: str) -> ModelVersion | None:
@@ -123,43 +130,13 @@ def _champion(client: MlflowClient, name: str) -> ModelVersion | None:
     return client.get_model_version(name, str(number)) if number else None
 
 
-def _history(client: MlflowClient, name: str) -> list[str]:
-    return json.loads(client.get_registered_model(name).tags.get(_HISTORY_TAG, "[]"))
-
-
-def _crown(client: MlflowClient, version: ModelVersion, history: list[str]) -> None:
-    client.set_registered_model_alias(version.name, CHAMPION, version.version)
-    client.set_registered_model_tag(
-        version.name, _HISTORY_TAG, json.dumps(history[-_LONGEST_HISTORY:])
-    )
-
-
-def _audit(client: MlflowClient, version: ModelVersion, action: str, **details: Any) -> None:
-    when = datetime.now(UTC).strftime("%Y-%m-%dT%H-%M-%S.%fZ")
-    entry = {"time": when, "user": _user(), "action": action}
-    entry |= {
-        key: value[:500] if isinstance(value, str) else value
-        for key, value in details.items()
-        if value
-    }
-    if len(json.dumps(entry)) > _LONGEST_TAG:
-        failed = sum(not verdict.passed for verdict in details["gates"])
-        entry["gates"] = f"{failed} of {len(details['gates'])} failed"
-    client.set_model_version_tag(version.name, version.version, _AUDIT + when, json.dumps(entry))
-
-
-def _user() -> str:
-    try:
-        return getpass.getuser()
-    except (OSError, KeyError):
-        return "unknown"  # A container's user may have no name.
-
-
 def _open_checked(client: MlflowClient, version: ModelVersion) -> tuple[Bundle | None, Verdict]:
     try:
         with fetched_bundle(client, version) as folder:
             bundle = Bundle.load(folder)
     except (CapsightError, MlflowException, OSError) as error:
+        if is_outage(error):
+            raise
         return None, Verdict("artifact", False, f"it does not load. {error}")
     found, recorded = golden_outputs(bundle), version.tags.get(GOLDEN_OUTPUTS_TAG)
     if not all(map(math.isfinite, found)):

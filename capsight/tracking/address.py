@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from capsight.errors import CapsightError
+from capsight.tracking.relocation import relocate
 from capsight.utils.secrets import without_credentials
 
 
@@ -52,7 +53,10 @@ class StoreAddress:
         return without_credentials(self.uri)
 
     def check(self, thoroughly: bool = False) -> None:
-        """Of the embedded store, if there is one yet. Thoroughly, every page is read."""
+        """Of the embedded store, if there is one yet; it also follows a workspace that has moved.
+
+        Thoroughly, every page is read.
+        """
         if not (self.database and self.database.exists()):
             return
         try:
@@ -60,6 +64,8 @@ class StoreAddress:
                 query = "PRAGMA quick_check(1)" if thoroughly else "SELECT 'ok'"
                 tables = database.execute("SELECT name FROM sqlite_master").fetchall()
                 (finding,) = database.execute(query).fetchone() if tables else ("it is empty",)
+                if finding == "ok":
+                    relocate(database, self.database.parent)
         except sqlite3.OperationalError:
             return  # Busy, or not ours to read: whatever opens it will say so.
         except sqlite3.DatabaseError as error:

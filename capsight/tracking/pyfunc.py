@@ -15,9 +15,9 @@ from typing import Any
 import mlflow
 import numpy as np
 import pandas as pd
+from mlflow.entities import LoggedModel
 from mlflow.exceptions import MlflowException
 from mlflow.models import Model, ModelSignature
-from mlflow.models.model import ModelInfo
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 from mlflow.types.schema import Array, DataType, Map
 from PIL import Image
@@ -146,8 +146,8 @@ def _load_pyfunc(data_path: str) -> _Predictor:
     return _Predictor(data_path)
 
 
-def log_bundle(bundle: Path, digest: str, run_id: str, model_id: str) -> ModelInfo:
-    """Store the bundle as that logged model of the run, with the code that reads it."""
+def save_as_model(bundle: Path, digest: str, logged: LoggedModel, folder: Path) -> None:
+    """The files of that logged model: the bundle, and the code that reads it."""
     header = read_header(bundle)
     model = header.architecture.model
     own = [backbone_class(model.backbone.name).library, *header.plugins.values()]
@@ -157,12 +157,12 @@ def log_bundle(bundle: Path, digest: str, run_id: str, model_id: str) -> ModelIn
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
         # Given an example, MLflow would load and run the whole model again while registering it.
         warnings.filterwarnings("ignore", message=".*An input example was not provided")
-        # Not `log_model`, which logs to the caller's active run.
-        return Model.log(
-            None,
-            mlflow.pyfunc,
-            run_id=run_id,
-            model_id=model_id,
+        own_id = logged.model_id
+        mlflow.pyfunc.save_model(
+            str(folder),
+            mlflow_model=Model(
+                logged.artifact_location, logged.source_run_id, model_uuid=own_id, model_id=own_id
+            ),
             metadata={DIGEST_TAG: digest},
             loader_module=__name__,
             data_path=str(bundle),

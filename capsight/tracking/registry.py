@@ -3,13 +3,13 @@
 import json
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from mlflow import MlflowClient
 from mlflow.artifacts import download_artifacts
-from mlflow.entities import Run
+from mlflow.entities import LoggedModel, LoggedModelOutput, Run
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 from mlflow.models import Model
@@ -19,15 +19,30 @@ from capsight.inference.bundle import Bundle
 from capsight.inference.golden_outputs import golden_outputs
 from capsight.tracking.address import StoreAddress
 from capsight.tracking.card import HEADING, model_card
+from capsight.tracking.faults import uploading
+from capsight.tracking.locking import registry_lock
 from capsight.tracking.model_uri import DIGEST_TAG
-from capsight.tracking.pyfunc import log_bundle
-from capsight.tracking.store import as_default_store, open_store
+from capsight.tracking.pyfunc import save_as_model
+from capsight.tracking.store import as_default_store, open_store, unless_it_exists
 from capsight.utils.files import folder_digest
+from capsight.utils.terminal import warn
 
 CANDIDATE, CHAMPION = "candidate", "champion"
 GOLDEN_OUTPUTS_TAG, SIGNATURE_TAG = "recorded_outputs", "scored_on."
 _ADDRESS = re.compile(r"models:/(?P<name>[^/@]+)(?:@(?P<alias>[\w-]+)|/(?P<version>\d+))")
 _LONGEST_DESCRIPTION = 5000
+_PROJECT_TAG = "git.first_commit"
+
+
+def create_model(client: MlflowClient, name: str, project: str | None) -> None:
+    """Unless it is there. `project` is the first commit of the workspace's repository."""
+    with unless_it_exists():
+        client.create_registered_model(name, {_PROJECT_TAG: project} if project else None)
+    if project and client.get_registered_model(name).tags.get(_PROJECT_TAG, project) != project:
+        warn(
+            f"the model {name} was begun by another repository, and the two will share its "
+            "candidate and champion. For a model of this one's own, change registry.name."
+        )
 
 
 def register_version(
@@ -37,47 +52,102 @@ def register_version(
     run: Run,
     tags: Mapping[str, str],
     results: Mapping[str, str],
+    log_scores: Callable[[str | None], None] = lambda _: None,
 ) -> str:
-    """Give the bundle a version, unless these very bytes have one."""
-    digest, run_id = folder_digest(folder), run.info.run_id
-    try:
-        client.create_registered_model(name)
-    except MlflowException as error:
-        if error.error_code != "RESOURCE_ALREADY_EXISTS":
-            raise
-    if found := client.search_model_versions(f"name = '{name}' and tag.{DIGEST_TAG} = '{digest}'"):
-        version = client.get_model_version(name, found[0].version)
-        if "checkpoint" in tags and "checkpoint" not in version.tags:
-            return str(version.version)  # It has been a run's result, with scores of its own.
-    else:
-        # Made here, or MLflow would put it in the caller's active experiment.
-        own = client.create_logged_model(
-            run.info.experiment_id, "model", run_id, params=run.data.params
-        )
-        with as_default_store(client):
-            logged = log_bundle(folder, digest, run_id, own.model_id)
-            # A server, unlike a local store, insists on the model's id.
-            version = client.create_model_version(
-                name, logged.model_uri, run_id, {DIGEST_TAG: digest}, model_id=logged.model_id
+    """Give the bundle a version, unless these very bytes have one.
+
+    A version is made last, and with its tags, so that a kill leaves none or a usable one.
+    `log_scores` gets the logged model's id.
+    """
+    digest, bundle = folder_digest(folder), Bundle.load(folder)
+    with registry_lock(client, name, digest[:16]) as check:
+        found = client.search_model_versions(f"name = '{name}' and tag.{DIGEST_TAG} = '{digest}'")
+        if found:
+            version = client.get_model_version(
+                name, min(found, key=lambda v: int(v.version)).version
             )
-    bundle, number = Bundle.load(folder), str(version.version)
-    wanted = {
-        GOLDEN_OUTPUTS_TAG: version.tags.get(GOLDEN_OUTPUTS_TAG)
-        or json.dumps(golden_outputs(bundle)),
-        **tags,
-    }
-    # An earlier evaluation's scores must not pass for this one's.
-    for key in version.tags.keys() - wanted.keys():
-        if key.startswith(("eval/", SIGNATURE_TAG, "checkpoint")):
-            client.delete_model_version_tag(name, number, key)
-    for key, value in wanted.items():
-        if version.tags.get(key) != value:
-            client.set_model_version_tag(name, number, key, value)
-    # Only ours is replaced: people write descriptions too.
-    if not version.description or version.description.startswith(HEADING):
-        card = model_card(address_of(version), bundle, run, results, tags["step"])
-        client.update_model_version(name, number, card[:_LONGEST_DESCRIPTION])
-    return number
+            if "checkpoint" in tags and _has_scores(version):
+                return str(version.version)  # It has been a run's result.
+            is_logged = (source := version.source or "").startswith("models:/m-")
+            log_scores(source.removeprefix("models:/") if is_logged else None)
+            outputs = version.tags.get(GOLDEN_OUTPUTS_TAG) or json.dumps(golden_outputs(bundle))
+            _retag(client, version, {GOLDEN_OUTPUTS_TAG: outputs, **tags})
+        else:
+            logged = _logged_model(client, folder, digest, run, int(tags["step"]))
+            log_scores(logged.model_id)
+            own = {DIGEST_TAG: digest, GOLDEN_OUTPUTS_TAG: json.dumps(golden_outputs(bundle))}
+            # MLflow gives up numbering a version after three collisions.
+            with registry_lock(client, name), as_default_store(client):
+                check()
+                # A server, unlike a local store, insists on the model's id.
+                version = client.create_model_version(
+                    name,
+                    logged.model_uri,
+                    run.info.run_id,
+                    own | dict(tags),
+                    model_id=logged.model_id,
+                )
+        # Only ours is replaced: people write descriptions too.
+        if not version.description or version.description.startswith(HEADING):
+            card = model_card(address_of(version), bundle, run, results, tags["step"])
+            client.update_model_version(name, version.version, card[:_LONGEST_DESCRIPTION])
+    return str(version.version)
+
+
+def _logged_model(
+    client: MlflowClient, folder: Path, digest: str, run: Run, step: int
+) -> LoggedModel:
+    """One that an earlier attempt has begun is finished."""
+    experiment, run_id = run.info.experiment_id, run.info.run_id
+    begun = client.search_logged_models([experiment], f"tags.{DIGEST_TAG} = '{digest}'")
+    logged = next(
+        (own for own in begun if own.source_run_id == run_id), None
+    ) or client.create_logged_model(
+        experiment, "model", run_id, {DIGEST_TAG: digest}, run.data.params
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        save_as_model(folder, digest, logged, files := Path(scratch, "model"))
+        with uploading("The model"):
+            client.log_model_artifacts(logged.model_id, str(files))
+    outputs = client.get_run(run_id).outputs
+    if not (outputs and any(own.model_id == logged.model_id for own in outputs.model_outputs)):
+        client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, step)])
+    return client.finalize_logged_model(logged.model_id, "READY")
+
+
+def _retag(client: MlflowClient, version: ModelVersion, wanted: Mapping[str, str]) -> None:
+    """Scores count only with their signature, so that goes first, and comes back last."""
+    name, number, tags = version.name, version.version, dict(version.tags)
+    ours = [key for key in tags if key.startswith(("eval/", SIGNATURE_TAG, "checkpoint"))]
+    if any(tags[key] != wanted.get(key) for key in ours):
+        for key in sorted(ours, key=lambda key: not key.startswith(SIGNATURE_TAG)):
+            if key not in wanted or key.startswith(SIGNATURE_TAG):
+                client.delete_model_version_tag(name, number, key)
+                del tags[key]
+    for key in sorted(wanted, key=lambda key: key.startswith(SIGNATURE_TAG)):
+        if tags.get(key) != wanted[key]:
+            client.set_model_version_tag(name, number, key, wanted[key])
+
+
+def _has_scores(version: ModelVersion) -> bool:
+    return any(key.startswith("eval/") for key in version.tags)
+
+
+def whole_version(client: MlflowClient, address: str) -> ModelVersion:
+    """The first release, when it was killed, could leave one without its tags."""
+    version = find_version(client, address)
+    is_cut_short = not (version.description or _has_scores(version) or "checkpoint" in version.tags)
+    if DIGEST_TAG in version.tags and is_cut_short:
+        raise CapsightError(
+            f"The registration of {address_of(version)} was cut short. In the workspace that "
+            "trained it, and with the same settings, `dvc repro -f -s register` finishes it."
+        )
+    return version
+
+
+def move_candidate(client: MlflowClient, name: str, version: str) -> None:
+    with registry_lock(client, name):
+        client.set_registered_model_alias(name, CANDIDATE, version)
 
 
 def address_of(version: ModelVersion) -> str:

@@ -6,24 +6,31 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, Run
+from mlflow.entities import Dataset, Metric, Param, Run
 
+from capsight.tracking.faults import uploading
 from capsight.tracking.record import EVENT_LOG_TAG, TrainingRecord
+from capsight.tracking.store import every
 
 ORIGIN_TAG = "capsight.first_run_id"
+_REPLAY_TAG = "capsight.replay_of"
+_EXPERIMENTS_AT_A_TIME = 500
 
 
-def _log_points(
-    client: MlflowClient, run_id: str, points: Iterable[tuple[str, int, float]]
-) -> None:
-    now = int(time.time() * 1000)
-    client.log_batch(run_id, [Metric(name, value, now, step) for name, step, value in points])
+def _log_points(client: MlflowClient, run: Run, points: Iterable[tuple[str, int, float]]) -> None:
+    """At the run's own time, so that MLflow ignores those that are sent again."""
+    when = run.info.start_time
+    client.log_batch(run.info.run_id, [Metric(k, value, when, step) for k, step, value in points])
 
 
 def search_runs(client: MlflowClient, wanted: str, most: int = 1000) -> list[Run]:
     """In every experiment, the newest first."""
-    experiments = [experiment.experiment_id for experiment in client.search_experiments()]
-    return client.search_runs(experiments, wanted, max_results=most)
+    ids, found = [own.experiment_id for own in every(client.search_experiments)], list[Run]()
+    for start in range(0, len(ids), _EXPERIMENTS_AT_A_TIME):
+        found += client.search_runs(
+            ids[start : start + _EXPERIMENTS_AT_A_TIME], wanted, max_results=most
+        )
+    return sorted(found, key=lambda run: -run.info.start_time)[:most]
 
 
 def find_run(client: MlflowClient, tag: str, hexadecimal: str) -> Run | None:
@@ -40,24 +47,48 @@ def find_or_replay_run(client: MlflowClient, experiment_id: str, record: Trainin
     if found := own or find_run(client, ORIGIN_TAG, record.run_id):
         return found
     tags = {key: value for key, value in record.tags.items() if key != EVENT_LOG_TAG}
-    run_id = client.create_run(experiment_id, tags=tags).info.run_id
+    run = find_run(client, _REPLAY_TAG, record.run_id) or client.create_run(
+        experiment_id, tags=tags | {_REPLAY_TAG: record.run_id}
+    )
+    run_id = run.info.run_id
     client.log_batch(run_id, params=[Param(*item) for item in record.parameters.items()])
-    _log_points(client, run_id, record.points())
+    _log_points(client, run, record.points())
     client.set_terminated(run_id)
     # Last, so that an interrupted replay is not taken for a whole one.
     client.set_tag(run_id, ORIGIN_TAG, record.run_id)
     return client.get_run(run_id)
 
 
-def log_evaluation(
-    client: MlflowClient, run: Run, metrics: Mapping[str, float], settings: Mapping[str, str]
+def log_scores(
+    client: MlflowClient,
+    run: Run,
+    model_id: str | None,
+    scores: Mapping[str, Mapping[str, float]],
+    datasets: Mapping[str, Dataset],
 ) -> None:
-    """Settings are tags, because a model may be evaluated again and parameters cannot change."""
-    step = int(run.data.params["train.steps"])
-    changed = [(name, step, v) for name, v in metrics.items() if run.data.metrics.get(name) != v]
-    _log_points(client, run.info.run_id, changed)
-    for key, value in settings.items():
-        client.set_tag(run.info.run_id, key, value)
+    """By task. Each is linked to the logged model, and to the data that it was measured on."""
+    step, now, points = int(run.data.params["train.steps"]), int(time.time() * 1000), []
+    linked = (client.get_logged_model(model_id).metrics or ()) if model_id else ()
+    known = {
+        (own.key, own.dataset_digest): own.value
+        for own in sorted(linked, key=lambda m: m.timestamp)
+    }
+    for task, metrics in scores.items():
+        data = datasets[task]
+        for name, value in metrics.items():
+            key = f"eval/{task}/{name}"
+            if run.data.metrics.get(key) != value:
+                points.append(Metric(key, value, now, step, model_id, data.name, data.digest))
+            elif model_id and known.get((key, data.digest)) != value:
+                # At the time of the run's own point, which MLflow then does not repeat.
+                when = max(own.timestamp for own in client.get_metric_history(run.info.run_id, key))
+                points.append(Metric(key, value, when, step, model_id, data.name, data.digest))
+    client.log_batch(run.info.run_id, points)
+
+
+def upload(client: MlflowClient, run_id: str, folder: Path, place: str | None = None) -> None:
+    with uploading(f"The artifact {place or folder.name}"):
+        client.log_artifacts(run_id, str(folder), place)
 
 
 def log_evaluations(
@@ -70,11 +101,12 @@ def log_evaluations(
 
     The step is the model's place in the parameter `models`.
     """
-    run_id = client.create_run(experiment_id, run_name="evaluation").info.run_id
+    run = client.create_run(experiment_id, run_name="evaluation")
+    run_id = run.info.run_id
     client.log_param(run_id, "models", json.dumps(list(results)))
     for place, tasks in enumerate(results.values()):
         scores = [(f"eval/{t}/{k}", place, v) for t, own in tasks.items() for k, v in own.items()]
-        _log_points(client, run_id, scores)
-    client.log_artifacts(run_id, str(details))
+        _log_points(client, run, scores)
+    upload(client, run_id, details)
     client.set_terminated(run_id)
     return run_id

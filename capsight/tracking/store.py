@@ -1,35 +1,34 @@
-"""Clients of an MLflow store, and what is said when it fails. MLflow's global state is not used."""
+"""Clients of an MLflow store. MLflow's global state is not used."""
 
-import sqlite3
+import hashlib
+import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, TypeVar
 
 import mlflow
 import requests
 from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
-from sqlalchemy.exc import OperationalError, SQLAlchemyError
+from mlflow.store.entities import PagedList
+from sqlalchemy.exc import SQLAlchemyError
 
-from capsight.errors import CapsightError, TransientError, causes
+from capsight.errors import CapsightError
 from capsight.tracking.address import StoreAddress, sqlite_uri
-from capsight.utils.secrets import without_secrets
+from capsight.tracking.cloning import copy_from_origin
+from capsight.tracking.faults import explained
 
 _OPENS_ON_TRAINING_RUNS = {"mlflow.experimentKind": "custom_model_development"}
-_OUTAGES = (
-    requests.ConnectionError,
-    requests.Timeout,
-    requests.exceptions.RetryError,
-    requests.exceptions.ChunkedEncodingError,
-    OperationalError,
-)
+Found = TypeVar("Found")
 
 
 @contextmanager
 def open_store(store: StoreAddress) -> Iterator[MlflowClient]:
     """A client of a store that exists already."""
+    copy_from_origin(store)
     if store.database and not store.database.exists():
         raise CapsightError(
             f"In {store.home}, nothing is registered yet. Run `capsight run`, work in the "
@@ -37,25 +36,37 @@ def open_store(store: StoreAddress) -> Iterator[MlflowClient]:
         )
     store.check()
     try:
-        yield MlflowClient(store.uri, store.uri)
+        yield _client(store)
     except (MlflowException, SQLAlchemyError, requests.RequestException) as error:
-        raise _explained(store, error) from error
+        raise explained(store, error) from error
 
 
-def _explained(store: StoreAddress, error: Exception) -> CapsightError:
-    is_transient = any(isinstance(cause, _OUTAGES) for cause in causes(error))
-    is_transient |= getattr(error, "error_code", None) == "TEMPORARILY_UNAVAILABLE"
-    for cause in causes(error):
-        if isinstance(cause, sqlite3.Error):
-            # SQLite calls even a syntax error operational.
-            code = getattr(cause, "sqlite_errorcode", 0) & 0xFF
-            if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
-                return store.damaged(cause)
-            is_transient = code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
-    return (TransientError if is_transient else CapsightError)(
-        f"MLflow at {store}: {without_secrets(getattr(error, 'message', None) or str(error))}\n"
-        "Check the server and MLFLOW_TRACKING_URI; unset, the workspace's own store is used."
-    )
+def _client(store: StoreAddress) -> MlflowClient:
+    if store.is_server or store.database:
+        return MlflowClient(store.uri, store.uri)
+    # The first client of a database makes its tables, and two would stumble over each other.
+    name = hashlib.sha256(f"{store} {Path.home()}".encode()).hexdigest()[:16]
+    with FileLock(Path(tempfile.gettempdir(), f"capsight-store-{name}")):
+        return MlflowClient(store.uri, store.uri)
+
+
+def every(search: Callable[..., PagedList[Found]], *arguments: Any) -> Iterator[Found]:
+    """Through all of a search's pages."""
+    token = None
+    while True:
+        yield from (page := search(*arguments, page_token=token))
+        if not (token := page.token):
+            return
+
+
+@contextmanager
+def unless_it_exists() -> Iterator[None]:
+    """Another process may have made it first."""
+    try:
+        yield
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_ALREADY_EXISTS":
+            raise
 
 
 @contextmanager
@@ -63,15 +74,16 @@ def open_experiment(store: StoreAddress, name: str) -> Iterator[tuple[MlflowClie
     """A client and the experiment's id. Both the store and the experiment are made if need be."""
     create_embedded(store)
     with open_store(store) as client:
-        if (experiment := client.get_experiment_by_name(name)) is None:
+        if client.get_experiment_by_name(name) is None:
             files = None if store.is_server or not store.home else _files(store.home, name)
-            yield client, client.create_experiment(name, files, _OPENS_ON_TRAINING_RUNS)
-        elif experiment.lifecycle_stage != "active":
+            with unless_it_exists():
+                client.create_experiment(name, files, _OPENS_ON_TRAINING_RUNS)
+        experiment = client.get_experiment_by_name(name)
+        if experiment is None or experiment.lifecycle_stage != "active":
             raise CapsightError(
                 f"MLflow's experiment {name} is deleted. Restore it, or change runtime.experiment."
             )
-        else:
-            yield client, experiment.experiment_id
+        yield client, experiment.experiment_id
 
 
 def _files(home: Path, experiment: str = "") -> str:
@@ -80,6 +92,7 @@ def _files(home: Path, experiment: str = "") -> str:
 
 def create_embedded(store: StoreAddress) -> None:
     """Killed in the middle of its migrations, MLflow would leave a store that never opens."""
+    copy_from_origin(store)
     if (database := store.database) is None or database.exists():
         return
     from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore

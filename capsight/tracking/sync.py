@@ -16,19 +16,25 @@ from capsight.tracking.runs import ORIGIN_TAG, find_run
 from capsight.tracking.store import open_experiment, open_store
 
 
-def sync(event_log: EventLog, store: StoreAddress, is_known_store: bool = False) -> None:
-    """With `is_known_store`, the run that was last sent to is not looked for again."""
+def sync(
+    event_log: EventLog, store: StoreAddress, is_known_store: bool = False, experiment: str = ""
+) -> None:
+    """With `is_known_store`, the run that was last sent to is not looked for again.
+
+    A new run goes to `experiment`, or else to that of the latest attempt.
+    """
     with FileLock(event_log.folder / "lock"):
         if is_known_store:
             with open_store(store) as client:
                 _send(client, event_log, event_log.delivered()["run_id"])
             return
-        start = next(event for event in event_log.read()[0] if "experiment" in event)
-        with open_experiment(store, start["experiment"]) as (client, experiment):
+        attempts = [event for event in event_log.read()[0] if "experiment" in event]
+        start, experiment = attempts[0], experiment or attempts[-1]["experiment"]
+        with open_experiment(store, experiment) as (client, experiment_id):
             name = start["labels"].get("mlflow.runName")
             tags = DefaultRunContext().tags() | {"mlflow.source.name": "capsight"}
             run = find_run(client, EVENT_LOG_TAG, event_log.id) or client.create_run(
-                experiment, start["time"], tags | {EVENT_LOG_TAG: event_log.id}, name
+                experiment_id, start["time"], tags | {EVENT_LOG_TAG: event_log.id}, name
             )
             client.set_tag(run.info.run_id, ORIGIN_TAG, run.info.run_id)
             _send(client, event_log, run.info.run_id)

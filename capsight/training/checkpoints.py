@@ -6,16 +6,16 @@ fetched again are left out. `checkpoint.json` holds the digests of all those fil
 
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Protocol
 
 from torch import Tensor
 
 from capsight.config.sections.runtime import ResumeConfig
 from capsight.errors import ResourceError
-from capsight.inference.bundle import Bundle
 from capsight.models.weights import on_host
 from capsight.utils.files import (
     file_digest,
@@ -74,10 +74,20 @@ def _damage(checkpoint: Path) -> str:
     return ""
 
 
+class Saved(Protocol):
+    """What is trained: a bundle, or a task's own network."""
+
+    def progress(self) -> dict[str, Tensor]: ...
+
+    def with_optimizer(self, state: dict[str, Tensor]) -> "Saved": ...
+
+    def save_progress(self, folder: Path, weights: Mapping[str, Tensor]) -> None: ...
+
+
 class CheckpointWriter:
     """In the background, training waits only for a copy in memory; a thread writes that."""
 
-    def __init__(self, folder: Path, bundle: Bundle, config: ResumeConfig) -> None:
+    def __init__(self, folder: Path, bundle: Saved, config: ResumeConfig) -> None:
         self._folder, self._bundle, self._keep = folder, bundle, config.keep
         self.copies = config.in_background
         self._thread = ThreadPoolExecutor(1)
@@ -85,7 +95,7 @@ class CheckpointWriter:
 
     def save(self, reached: TrainerState, optimizer_state: dict[str, Tensor]) -> None:
         self.wait()
-        bundle = replace(self._bundle, optimizer_state=optimizer_state)
+        bundle = self._bundle.with_optimizer(optimizer_state)
         weights = on_host(bundle.progress(), self.copies)
         self._writing = self._thread.submit(self._write, reached, bundle, weights)
         if not self.copies:
@@ -100,7 +110,7 @@ class CheckpointWriter:
         if self._writing and self._writing.done():
             self.wait()
 
-    def _write(self, reached: TrainerState, bundle: Bundle, weights: dict[str, Tensor]) -> None:
+    def _write(self, reached: TrainerState, bundle: Saved, weights: dict[str, Tensor]) -> None:
         draft, final = self._folder / _DRAFT, self._folder / f"step-{reached.step:09}"
         try:
             shutil.rmtree(draft, ignore_errors=True)

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shutil
+import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -81,7 +82,7 @@ def read_if_sound(path: Path, newest_version: int, *keys: str) -> dict[str, Any]
 
 def write_atomically(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    draft = path.with_name(f".{path.name}.{os.getpid()}-{threading.get_ident()}.tmp")
     try:
         draft.write_bytes(content)
         draft.replace(path)
@@ -130,3 +131,17 @@ def folder_digest(folder: Path, ignored: Collection[str] = ()) -> str:
             digest.update(name.as_posix().encode())
             digest.update(bytes.fromhex(file_digest(path)))
     return digest.hexdigest()
+
+
+def original_base(base: Path, home: Path | None, *places: str | None) -> Path:
+    """`home`, if these places in `base` are only links to its own. Messages then name those."""
+    are_links = home and all(
+        (base / place).resolve() == (home / place).resolve()
+        for place in places
+        if place and "://" not in place
+    )
+    return home if home and are_links else base
+
+
+def user_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "capsight"

@@ -8,7 +8,7 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from capsight.errors import CapsightError, Paused, ResourceError, TransientError
+from capsight.errors import CapsightError, Paused, Pruned, ResourceError, TransientError
 from capsight.utils.files import write_json
 from capsight.utils.secrets import without_secrets
 
@@ -24,7 +24,15 @@ class RankLostError(TransientError):
     """What the other ranks see when one fails."""
 
 
-_TYPES = (KeyboardInterrupt, RankLostError, TransientError, ResourceError, Paused, CapsightError)
+_TYPES = (
+    KeyboardInterrupt,
+    RankLostError,
+    TransientError,
+    ResourceError,
+    Pruned,
+    Paused,
+    CapsightError,
+)
 
 
 @contextlib.contextmanager

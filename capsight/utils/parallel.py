@@ -16,6 +16,8 @@ from capsight.utils.process import claim_process
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+CORES = "CAPSIGHT_CORES"
+"""The variable that gives a run its share of them."""
 
 
 class WorkerDiedError(ResourceError):
@@ -23,6 +25,8 @@ class WorkerDiedError(ResourceError):
 
 
 def usable_cores() -> int:
+    if share := os.environ.get(CORES):
+        return int(share)
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

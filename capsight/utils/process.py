@@ -92,16 +92,23 @@ def without_logging() -> Iterator[None]:
         logging.disable(before)
 
 
-def import_quickly(name: str) -> ModuleType:
-    """Collecting garbage among the objects of torch and MLflow, which stay, costs seconds."""
+@contextmanager
+def without_collecting() -> Iterator[None]:
+    """Collecting garbage among the objects of large libraries, which stay, costs seconds."""
     if not _is_ours:
-        return import_module(name)
+        yield
+        return
     gc.disable()
     try:
-        return import_module(name)
+        yield
     finally:
         gc.freeze()
         gc.enable()
+
+
+def import_quickly(name: str) -> ModuleType:
+    with without_collecting():
+        return import_module(name)
 
 
 def tune_allocator(keep_freed_memory: bool = True) -> None:

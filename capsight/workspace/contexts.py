@@ -12,5 +12,11 @@ def workspace_context(
 ) -> EvalContext:
     hardware = hardware or choose_hardware(config.runtime.device)
     return EvalContext(
-        config.runtime, hardware, paths.cache, report, paths.root, shared=paths.shared_cache
+        config.runtime,
+        hardware,
+        paths.cache,
+        report,
+        paths.root,
+        shared=paths.shared_cache,
+        home=paths.home,
     )

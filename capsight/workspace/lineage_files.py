@@ -14,7 +14,7 @@ _LARGEST_PATCH = 5 * 2**20
 _NOT_IN_THE_PATCH = (":!params.yaml", ":!dvc.lock", ":!.dvc/config*", ":(exclude,glob)**/.env*")
 
 
-def lineage_files(root: Path, params: str) -> dict[str, str]:
+def lineage_files(params: str, patch: str) -> dict[str, str]:
     """By their names under the run's artifact folder `lineage`."""
     installed = {d.name: d.version for d in distributions() if d.name}
     files = {
@@ -22,12 +22,12 @@ def lineage_files(root: Path, params: str) -> dict[str, str]:
         # are the run's parameters anyway.
         "params.yaml": re.sub(r"(?<!\S)#.*|://\S+", lambda own: without_secrets(own[0]), params),
         PACKAGES: "".join(f"{n}=={installed[n]}\n" for n in sorted(installed, key=str.lower)),
-        PATCH: without_secrets(_patch(root)),
+        PATCH: patch,
     }
     return {name: text for name, text in files.items() if text}
 
 
-def _patch(root: Path) -> str:
+def uncommitted_patch(root: Path) -> str:
     command = ("git", "diff", "HEAD", "--no-color", "--no-ext-diff", "--binary", "--src-prefix=a/")
     try:
         patch = run_tool(
@@ -35,4 +35,4 @@ def _patch(root: Path) -> str:
         )
     except CapsightError:
         return ""
-    return patch if len(patch) <= _LARGEST_PATCH else "# Too large to keep.\n"
+    return without_secrets(patch) if len(patch) <= _LARGEST_PATCH else "# Too large to keep.\n"

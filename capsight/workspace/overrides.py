@@ -1,86 +1,54 @@
-"""Overrides that last for one run.
-
-DVC reads parameters from params.yaml alone, so they are written there and taken out afterwards.
-A journal lets the next run take them out if this one is killed.
-"""
+"""params.yaml with a run's overrides, which only ever go into the run's own copy."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from capsight.config.documents import apply_overrides, dump_yaml, read_document
+from capsight.config.documents import apply_overrides, dump_yaml, parse_yaml, read_document
 from capsight.config.loading import load_config, merged
 from capsight.config.schema import Config
 from capsight.utils.files import write_atomically
+from capsight.utils.locks import is_held, waiting_for
+from capsight.utils.terminal import Report
 from capsight.workspace.paths import WorkspacePaths
 
-_BEFORE, _DURING = (
-    WorkspacePaths.state / "params.before.yaml",
-    WorkspacePaths.state / "params.during.yaml",
-)
+# The first release wrote overrides into the user's file, and left this journal if it was killed.
+_BEFORE = WorkspacePaths.state / "params.before.yaml"
+_DURING = WorkspacePaths.state / "params.during.yaml"
+_LOCK = WorkspacePaths.state / "run.lock"
 
 
-@contextmanager
-def exclusive_run(
-    paths: WorkspacePaths, overrides: Mapping[str, Any], report: Callable[[str], None]
-) -> Iterator[Config]:
-    """Wait for the workspace, and hold it with the overrides in force."""
-    (paths.state).mkdir(exist_ok=True)
-    lock = FileLock(paths.state / "run.lock")
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        report("Waiting for another run in this workspace to end.")
-        lock.acquire()
-    try:
-        _restore(paths)
-        config = load_config(paths.params, overrides)
-        if overrides or not _suits_dvc(paths.params):
-            _apply(paths, overrides, config)
-        yield config
-    finally:
-        try:
-            _restore(paths)
-        finally:
-            lock.release()
+def steady_outputs(paths: WorkspacePaths, report: Report) -> AbstractContextManager[None]:
+    """Held while the workspace's outputs are replaced, or are read for long."""
+    return waiting_for(paths.home / _LOCK, report, "the workspace's outputs to be free")
 
 
-def current_config(paths: WorkspacePaths, overrides: Mapping[str, Any] | None = None) -> Config:
-    """params.yaml without the overrides of a run that holds the workspace now."""
-    before = paths.root / _BEFORE
-    return load_config(before if before.exists() else paths.params, overrides)
+def plain(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A caller's values may be paths or NumPy's numbers."""
+    return json.loads(json.dumps(dict(overrides), default=str))
 
 
-def _suits_dvc(path: Path) -> bool:
-    """DVC reads UTF-8 only, and knows no task's default `data`."""
-    raw, tasks = path.read_bytes(), read_document(path).get("evaluate", {})
-    is_utf8 = b"\0" not in raw and raw.decode(errors="ignore").encode() == raw
-    return is_utf8 and all("data" in task for task in tasks.values())
-
-
-def _apply(paths: WorkspacePaths, overrides: Mapping[str, Any], config: Config) -> None:
-    params = paths.params
-    document = read_document(params, keep_comments=True)
-    # Through JSON, since a caller's values may be paths or NumPy's numbers.
-    changes = json.dumps(merged(load_config(params), overrides), default=str)
-    apply_overrides(document, json.loads(changes))
-    # A task that the overrides add needs the defaults that dvc.yaml refers to.
+def overridden(text: str, base: Config, config: Config, overrides: Mapping[str, Any]) -> str:
+    """The text of params.yaml for DVC, which knows no task's default `data`."""
+    document = parse_yaml(text, WorkspacePaths.params, keep_comments=True)
+    if not overrides and all("data" in task for task in document.get("evaluate", {}).values()):
+        return text
+    apply_overrides(document, plain(merged(base, overrides)))
     for name, task in config.evaluate.items():
         if name in document.get("evaluate", {}):
             document["evaluate"][name].setdefault("data", task.data)
-    overridden = dump_yaml(document).encode()
-    write_atomically(paths.root / _DURING, overridden)
-    write_atomically(paths.root / _BEFORE, params.read_bytes())
-    write_atomically(params, overridden)
+    return dump_yaml(document)
 
 
-def _restore(paths: WorkspacePaths) -> None:
+def current_config(paths: WorkspacePaths, overrides: Mapping[str, Any] | None = None) -> Config:
+    finish_old_journal(paths)
+    return load_config(paths.params, overrides)
+
+
+def finish_old_journal(paths: WorkspacePaths) -> None:
     params, before, during = paths.params, paths.root / _BEFORE, paths.root / _DURING
-    if not before.exists():
+    if not before.exists() or is_held(paths.root / _LOCK):
         return
     if params.read_bytes() == during.read_bytes():
         write_atomically(params, before.read_bytes())

@@ -7,6 +7,9 @@ from pathlib import Path
 from capsight.errors import CapsightError
 from capsight.tracking.address import StoreAddress, sqlite_uri
 
+RUN_FOLDER = "CAPSIGHT_RUN_FOLDER"
+"""The variable that tells a stage which run it belongs to."""
+
 
 @dataclass(frozen=True)
 class _Place:
@@ -22,7 +25,9 @@ class _Place:
 class WorkspacePaths:
     root: Path
     original: Path | None = None
-    """The user's workspace, if this is the copy that `dvc exp run --temp` works in."""
+    """The user's workspace, if this is a run's folder, or that of `dvc exp run --temp`."""
+    run: Path | None = None
+    """Where the run's header is, if capsight started it."""
 
     params, pipeline, lock = _Place("params.yaml"), _Place("dvc.yaml"), _Place("dvc.lock")
     scenes = _Place("data/scenes")
@@ -40,10 +45,10 @@ class WorkspacePaths:
     pretrain_metrics = _Place("artifacts/pretrain.json")
     evaluation = _Place("artifacts/evaluation")
     receipt = _Place("artifacts/registered.json")
+    code = _Place("artifacts/code")
     # Outside the outputs, which DVC deletes before it runs a stage.
     state = _Place(".capsight")
-    preparing = _Place(".capsight/preparing")
-    interrupted = _Place(".capsight/interrupted")
+    work = _Place(".capsight/work")
     unrecorded = _Place(".capsight/unrecorded")
     cache = _Place(".capsight/cache")
 
@@ -64,6 +69,8 @@ class WorkspacePaths:
 
     @classmethod
     def of_this_stage(cls) -> "WorkspacePaths":
+        if run := os.environ.get(RUN_FOLDER):
+            return cls(cls.find(Path()).root, Path(run).parents[len(cls.work.parts)], Path(run))
         dvc_root = os.environ.get("DVC_ROOT")
         return cls(cls.find(Path()).root, cls.find(Path(dvc_root)).root if dvc_root else None)
 
@@ -76,12 +83,25 @@ class WorkspacePaths:
         return self.home / ".capsight/runs"
 
     @property
+    def preparing(self) -> Path:
+        return self.home / ".capsight/preparing"
+
+    @property
+    def interrupted(self) -> Path:
+        return self.home / ".capsight/interrupted"
+
+    @property
     def shared_cache(self) -> Path:
         return self.home / WorkspacePaths.cache
 
     @property
     def store(self) -> StoreAddress:
         return StoreAddress(self.home)
+
+    def lock_file(self, name: str) -> Path:
+        """One that all the workspace's runs share."""
+        (folder := self.home / WorkspacePaths.state / "locks").mkdir(parents=True, exist_ok=True)
+        return folder / name
 
     def task_metrics(self, task: str) -> Path:
         return self.evaluation / f"{task}.json"

@@ -94,11 +94,14 @@ class Command:
             if (output := result.read()) or not status:
                 return output
             error = recorded_error(outcome)
-        if isinstance(error, KilledError) or (status == -_SIGKILL and not error):
-            raise KilledError(_KILLED)
-        if isinstance(error, KeyboardInterrupt):
-            raise CapsightError("It was told to stop. Run the same command again to go on.")
-        raise error or CapsightError("\n".join(last_lines))
+        silent = KilledError() if status == -_SIGKILL else CapsightError("\n".join(last_lines))
+        raise as_parent_sees(error or silent)
+
+
+def as_parent_sees(error: BaseException) -> BaseException:
+    if isinstance(error, KeyboardInterrupt):
+        return CapsightError("It was told to stop. Run the same command again to go on.")
+    return KilledError(_KILLED) if isinstance(error, KilledError) else error
 
 
 def stop_with_descendants(*children: subprocess.Popen[bytes] | subprocess.Popen[str]) -> None:

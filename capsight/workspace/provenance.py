@@ -17,6 +17,7 @@ PACKAGES_THAT_MATTER = ("capsight", "torch", "torchvision", "pillow", "sentencep
 
 
 def provenance_tags(paths: WorkspacePaths, source: DataConfig) -> dict[str, str]:
+    """All but git's."""
     data: dict[str, tuple[str, str | Path]] = {
         "source": ("prepare", source.path),
         "survey": ("prepare", WorkspacePaths.survey),
@@ -27,7 +28,7 @@ def provenance_tags(paths: WorkspacePaths, source: DataConfig) -> dict[str, str]
     if source.images:
         data["images"] = ("prepare", source.images)
     packages = {f"package.{name}": version(name) for name in PACKAGES_THAT_MATTER}
-    return _git_tags(paths) | _hash_tags(paths, data) | packages
+    return _hash_tags(paths, data) | packages
 
 
 def evaluation_data_tags(paths: WorkspacePaths, tasks: Mapping[str, TaskConfig]) -> dict[str, str]:
@@ -35,7 +36,7 @@ def evaluation_data_tags(paths: WorkspacePaths, tasks: Mapping[str, TaskConfig])
     return _hash_tags(paths, data)
 
 
-def _git_tags(paths: WorkspacePaths) -> dict[str, str]:
+def git_tags(paths: WorkspacePaths) -> dict[str, str]:
     root = paths.root
     try:
         commit = run_tool("git", "rev-parse", "--verify", "HEAD", folder=root)
@@ -48,7 +49,12 @@ def _git_tags(paths: WorkspacePaths) -> dict[str, str]:
             "git.uncommitted": "everything in the workspace",
         }
     uncommitted = ", ".join(changed.splitlines()[:20]) or "nothing"
+    is_shallow = run_tool("git", "rev-parse", "--is-shallow-repository", folder=root) == "true"
+    first = (
+        "" if is_shallow else run_tool("git", "rev-list", "--max-parents=0", "HEAD", folder=root)
+    )
     return {
+        **({"git.first_commit": first.split()[-1]} if first else {}),
         "mlflow.source.git.commit": commit,
         "git.uncommitted": uncommitted,
         "git.repository": _repository(root, paths.home),

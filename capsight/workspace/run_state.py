@@ -7,7 +7,7 @@ import shutil
 import socket
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ from capsight.utils.files import (
     read_text,
     write_json,
 )
+from capsight.utils.locks import is_held
 from capsight.utils.terminal import report
 from capsight.workspace.dvc.stage import locked_stages
 from capsight.workspace.paths import WorkspacePaths
@@ -88,6 +89,10 @@ class RunState:
             return False
 
     @property
+    def is_held(self) -> bool:
+        return is_held(self.folder / "lock")
+
+    @property
     def is_retired(self) -> bool:
         return self.folder.name.startswith(_RETIRED)
 
@@ -123,8 +128,11 @@ class RunState:
 
 def all_states(paths: WorkspacePaths) -> list[RunState]:
     """The latest first."""
-    headers = sorted((paths.runs).glob(f"*/{_HEADER}"), key=lambda p: -p.stat().st_mtime)
-    return [RunState(header.parent) for header in headers]
+    times: dict[RunState, float] = {}
+    for header in paths.runs.glob(f"*/{_HEADER}"):
+        with suppress(FileNotFoundError):  # Another run may be retiring it.
+            times[RunState(header.parent)] = header.stat().st_mtime
+    return sorted(times, key=times.__getitem__, reverse=True)
 
 
 def retire_recorded(paths: WorkspacePaths) -> None:
@@ -134,10 +142,12 @@ def retire_recorded(paths: WorkspacePaths) -> None:
     """
     stage = locked_stages(paths).get("pretrain", {})
     recorded = {entry.get("md5") for entry in stage.get("outs", [])}
-    for state in all_states(paths):
-        if state.is_retired or not state.summary.exists():
-            continue
-        if hashlib.md5(state.summary.read_bytes(), usedforsecurity=False).hexdigest() in recorded:
-            folder = state.folder.rename(state.folder.with_name(_RETIRED + uuid.uuid4().hex))
-            for part in (state.checkpoints, state.best, state.versions, state.model):
-                shutil.rmtree(folder / part.name, ignore_errors=True)
+    with FileLock(paths.lock_file("states")):
+        for state in all_states(paths):
+            if state.is_retired or not state.summary.exists() or state.is_held:
+                continue
+            summary = hashlib.md5(state.summary.read_bytes(), usedforsecurity=False)
+            if summary.hexdigest() in recorded:
+                folder = state.folder.rename(state.folder.with_name(_RETIRED + uuid.uuid4().hex))
+                for part in (state.checkpoints, state.best, state.versions, state.model):
+                    shutil.rmtree(folder / part.name, ignore_errors=True)

@@ -5,7 +5,7 @@ from pathlib import Path
 from capsight.config.params_writer import render_params
 from capsight.config.schema import Config
 from capsight.errors import CapsightError
-from capsight.workspace.dvc.dependencies import watching
+from capsight.workspace.dvc.dependencies import watching, watching_code
 from capsight.workspace.paths import WorkspacePaths
 from capsight.workspace.processes import run_tool
 
@@ -40,7 +40,8 @@ def create_workspace(root: Path, config: Config) -> bool:
             text = text.replace("captions/samples.png", "test/confusion.png")
         elif "captions" not in config.evaluate and "retrieval" in config.evaluate:
             text = text.replace("captions/samples.png", "retrieval/samples.png")
-        (root / name).write_text(watching(text, config.data), encoding="utf-8", newline="")
+        text = watching_code(watching(text, config.data), config)
+        (root / name).write_text(text, encoding="utf-8", newline="")
     (root / WorkspacePaths.params).write_text(render_params(config), encoding="utf-8")
     with (root / ".gitignore").open("ab") as ignored:
         ignored.write(b"\n" * (ignored.tell() > 0) + template("gitignore"))

@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
+from capsight.config.code import code_by_stage
 from capsight.config.fingerprint import fingerprint
 from capsight.config.loading import resolve
 from capsight.config.metrics import TRAINING, Direction, Metric, declared
@@ -55,8 +56,9 @@ def direction(sweep: Sweep, config: Config) -> Direction:
 
 
 def trial_key(root: Path, config: Config) -> str:
-    """Changes with the trial's settings and with its data."""
+    """Changes with the trial's settings, its data and its code."""
     facts = [fingerprint(config, "runtime", "promotion")]
+    facts += [ascii(code) for code in code_by_stage(config).values() if code]
     places: list[tuple[str, SourceConfig]] = [(config.data.path, config.data)]
     places += [(t.data, t.reading or SourceConfig()) for t in config.evaluate.values()]
     # What a stage makes follows from the settings.
@@ -79,7 +81,11 @@ def by_setting(trials: list[dict[str, Any]]) -> dict[str, list[float]]:
 def best_trial(trials: list[dict[str, Any]], better: Direction) -> dict[str, Any] | None:
     """The first seed of the best setting: the best seed would be luck, which does not last."""
     sign, values = 1 if better == "higher" else -1, by_setting(trials)
-    scored = [trial for trial in trials if trial.get("value") in values[trial["setting"]]]
+    # A mean without its pruned seeds would be too good.
+    pruned = {trial["setting"] for trial in trials if "pruned" in trial}
+    scored = [
+        t for t in trials if t.get("value") in values[t["setting"]] and t["setting"] not in pruned
+    ]
     return max(scored, key=lambda trial: sign * fmean(values[trial["setting"]]), default=None)
 
 
@@ -88,6 +94,9 @@ def summary(trials: list[dict[str, Any]], metric: str, best: str | None) -> str:
     for setting, values in by_setting(trials).items():
         spread = f" ± {stdev(values):.2g}" if len(values) > 1 else ""
         own = [trial for trial in trials if trial["setting"] == setting]
-        states = ", ".join(f"v{t['version']}" if "version" in t else "failed" for t in own)
+        states = ", ".join(
+            f"v{t['version']}" if "version" in t else "pruned" if "pruned" in t else "failed"
+            for t in own
+        )
         rows.append([setting, f"{fmean(values):.4g}{spread}" if values else "", states])
     return table(rows) + (f"\n\nThe best is now the candidate: {best}." if best else "")

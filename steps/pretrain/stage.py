@@ -1,6 +1,5 @@
 """Finds the run's state, has its ranks train, and writes the bundle and its record."""
 
-import json
 import os
 import shutil
 import time
@@ -9,7 +8,7 @@ from functools import partial
 from capsight.config.schema import Config
 from capsight.data.shards import Shards
 from capsight.data.text.tokenizer import load_tokenizer
-from capsight.errors import CapsightError
+from capsight.errors import CapsightError, Pruned
 from capsight.evaluation.signature import signature
 from capsight.models.hardware import choose_hardware
 from capsight.plugins import OBJECTIVES
@@ -33,11 +32,12 @@ from capsight.utils.files import folder_digest, link_or_copy, write_atomically
 from capsight.utils.terminal import report
 from capsight.workspace import checks
 from capsight.workspace.contexts import workspace_context
-from capsight.workspace.dvc.stage import RUN_TAGS, Stage
-from capsight.workspace.lineage_files import lineage_files
+from capsight.workspace.dvc.stage import Stage
+from capsight.workspace.lineage_files import lineage_files, uncommitted_patch
 from capsight.workspace.paths import WorkspacePaths
-from capsight.workspace.provenance import provenance_tags
+from capsight.workspace.provenance import git_tags, provenance_tags
 from capsight.workspace.run_state import RunState, all_states, identity, retire_recorded
+from capsight.workspace.runs.folder import RunFolder, header_of
 
 
 def run(stage: Stage) -> None:
@@ -58,10 +58,20 @@ def _lead(stage: Stage, launched: World | None) -> None:
     """`launched` is this process's rank, if torchrun gave it one."""
     paths, config, started = stage.paths, stage.config, time.time()
     retire_recorded(paths)
-    known_by = identity(config, data_digests(paths, config))
-    state, files = RunState.of(paths, known_by), lineage_files(paths.root, stage.params_text)
+    known_by, header = identity(config, data_digests(paths, config)) | stage.code, header_of(paths)
+    state, patch = (
+        RunState.of(paths, known_by),
+        header.patch if header else uncommitted_patch(paths.root),
+    )
+    files = lineage_files(stage.params_text, patch)
+    if paths.run:
+        RunFolder(paths.run).note(state=state.folder.name)
     if not state.folder.exists():
-        stopped = (other for other in all_states(paths) if newest_first(other.checkpoints))
+        stopped = (
+            other
+            for other in all_states(paths)
+            if newest_first(other.checkpoints) and not other.is_held
+        )
         if other := next(stopped, None):
             differences = ", ".join(other.differences(known_by))
             report(f"A new run: the stopped one in {other.folder} differs in {differences}.")
@@ -97,15 +107,19 @@ def data_digests(paths: WorkspacePaths, config: Config) -> dict[str, str]:
 def _training_run(
     paths: WorkspacePaths, config: Config, state: RunState, started: float
 ) -> TrainingRun:
-    labels = json.loads(os.environ.get(RUN_TAGS) or "{}")
-    if name := os.environ.get("DVC_EXP_NAME"):
+    header = header_of(paths)
+    labels, tags = (header.tags, header.git) if header else ({}, git_tags(paths))
+    if name := paths.run.name if paths.run else os.environ.get("DVC_EXP_NAME"):
         labels.setdefault("mlflow.runName", name)
     minutes = config.runtime.time_limit_minutes
     limits = Limits(
         deadline=started + 60 * minutes if minutes else None,
         stop_file=state.folder / "ray" / STOP_FILE if config.runtime.ray.enabled else None,
     )
-    return TrainingRun(paths, config, state, provenance_tags(paths, config.data), labels, limits)
+    tags |= provenance_tags(paths, config.data)
+    return TrainingRun(
+        paths, config, state, tags, labels, limits, header.pruning if header else None
+    )
 
 
 def _train(training: TrainingRun, launched: World | None) -> None:
@@ -119,6 +133,9 @@ def _train(training: TrainingRun, launched: World | None) -> None:
             run_locally(work, runtime, ranks)
         else:
             work(report)
+    except Pruned:
+        shutil.rmtree(training.state.checkpoints, ignore_errors=True)
+        raise
     except KeyboardInterrupt:
         for checkpoint in newest_first(training.state.checkpoints)[:1]:
             # Checkpoints are pruned, and a new run may want to start from this one.

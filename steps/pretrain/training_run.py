@@ -1,8 +1,10 @@
 """One rank's part of the stage `pretrain`. Only the first writes, and only to the run's state."""
 
+import shutil
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
@@ -24,12 +26,13 @@ from capsight.training.checkpoints import CheckpointWriter, TrainerState, newest
 from capsight.training.distributed.world import SINGLE_PROCESS, all_gather, current_world
 from capsight.training.faults import DivergedError
 from capsight.training.loading.frozen_features import frozen_features
-from capsight.training.loggers import ProgressLogger
+from capsight.training.loggers import Logger, ProgressLogger
 from capsight.training.trainer import Callback, Job, train
 from capsight.utils.files import flush_to_disk, write_atomically, write_json
 from capsight.utils.terminal import Report
 from capsight.workspace.contexts import workspace_context
 from capsight.workspace.paths import WorkspacePaths
+from capsight.workspace.pruning import Pruner, Pruning
 from capsight.workspace.run_state import RunState
 
 
@@ -42,6 +45,8 @@ class TrainingRun:
     labels: dict[str, str]
     """Tags that name the run or place it in a sweep. They stay out of its record."""
     limits: Limits
+    pruning: dict[str, Any] | None = None
+    """How a search judges this trial, by `Pruning`'s fields."""
 
 
 def pretrain(run: TrainingRun, report: Report) -> None:
@@ -90,12 +95,16 @@ def pretrain(run: TrainingRun, report: Report) -> None:
     _begin(run, event_log, bundle, job, where, resumed, report)
     writer = CheckpointWriter(state.checkpoints, bundle, runtime.resume)
     manager = CheckpointManager(runtime.resume, world, writer, resumed, run.limits, event_log.flush)
+    watched = keep_best.metric if keep_best else ""
+    loggers: list[Logger] = [event_log, ProgressLogger(job.steps, report, watched)]
+    if run.pruning:
+        loggers.append(Pruner(Pruning(**run.pruning), event_log, job.steps))
     try:
         optimizer = train(
             job,
             runtime,
             hardware,
-            (event_log, ProgressLogger(job.steps, report, keep_best.metric if keep_best else "")),
+            loggers,
             periodic,
             manager,
         )
@@ -191,6 +200,8 @@ def _summary(event_log: EventLog, job: Job, last_step: int, seconds: float) -> d
 def _finish(
     state: RunState, event_log: EventLog, bundle: Bundle, summary: dict[str, float]
 ) -> None:
+    # Not over an earlier one's files, which may be linked into DVC's cache.
+    shutil.rmtree(state.model, ignore_errors=True)
     bundle.save(state.model)
     if chosen := {
         key: str(summary[key]) for key in ("best_step", "interpolation") if key in summary

@@ -13,8 +13,8 @@ from capsight.config.loading import (
 from capsight.config.params_writer import render_params
 from capsight.config.sweep_file import Sweep, listed_trials
 from capsight.errors import CapsightError
-from capsight.workspace.overrides import exclusive_run
 from capsight.workspace.paths import WorkspacePaths
+from support import params_of_a_run
 
 CHANGES = [
     {"train.steps": 9},
@@ -42,8 +42,7 @@ def by_every_route(folder, preset, first, second):
 
     def as_a_stage_reads_it(start, overrides):
         paths.params.write_text(render_params(start))
-        with exclusive_run(paths, overrides, print):
-            return load_config(paths.params)
+        return load_config(params_of_a_run(folder, overrides))
 
     def in_a_sweep(start, **sweep):
         (trial,) = listed_trials(Sweep(name="a", set=first, variants={"a": second}, **sweep))
@@ -81,9 +80,9 @@ def test_an_override_resets_only_what_it_rules_out(tmp_path, preset, change, rea
 
 
 def test_an_override_of_a_key_that_the_file_leaves_at_its_default(tmp_path):
-    (paths := WorkspacePaths(tmp_path)).params.write_text("train: {seed: 1}")
-    with exclusive_run(paths, {"train.epochs": 2}, print) as config:
-        assert load_config(paths.params) == config
+    (params := tmp_path / "params.yaml").write_text("train: {seed: 1}")
+    change = {"train.epochs": 2}
+    assert load_config(params_of_a_run(tmp_path, change)) == load_config(params, change)
 
 
 def test_a_probe_can_be_the_only_task_and_take_settings(tmp_path, corpus):

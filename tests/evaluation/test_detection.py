@@ -20,10 +20,9 @@ from capsight.models.backbones.catalog import build_backbone
 from capsight.models.detector import Detector
 from capsight.training.loading.region_batches import RegionBatches
 from support import evaluated, prepare_from
+from tiny_models import QUICKLY, TINY_DETECTOR
 from writers import voc, write_json
 
-TINY_DETECTOR = {"shorter_side": 64, "longest_side": 96, "channels": 16, "regions": 16}
-QUICKLY = {"kind": "detection", "optimizer": "adamw", "lr": 0.003, "batch_size": 1, **TINY_DETECTOR}
 SCORERS = {
     "coco boxes": lambda images: coco_scores(images, with_masks=False),
     "coco masks": lambda images: coco_scores(images, with_masks=True),

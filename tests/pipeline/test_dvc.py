@@ -117,6 +117,31 @@ def test_mlflow_holds_the_whole_record_in_one_run(root):
     assert run.data.tags["data.eval.shapes.md5"] == stages["evaluate@shapes"]["deps"][1]["md5"]
 
 
+def test_scores_are_linked_to_the_logged_model_and_to_their_datasets(root):
+    client, version = store(root), candidate(root)
+    run, hashes = client.get_run(version.run_id), {}
+    for name in ("prepared", "eval.shapes"):
+        hashes[name] = run.data.tags[f"data.{name}.md5"].removesuffix(".dir")
+    inputs = {
+        (own.dataset.name, own.dataset.digest, own.tags[0].value)
+        for own in run.inputs.dataset_inputs
+    }
+    assert inputs == {
+        ("data/scenes/captioned", hashes["prepared"], "training"),
+        ("data/scenes/captioned (val)", hashes["prepared"], "evaluation"),
+        ("data/scenes/labelled (test)", hashes["eval.shapes"], "evaluation"),
+    }
+    top1 = run.data.metrics["eval/shapes/top1"]
+
+    def scoring_it_on(name):
+        wanted = f"metrics.`eval/shapes/top1` = {top1}"
+        found = client.search_logged_models(["1"], wanted, [{"dataset_name": name}])
+        return [own.model_uri for own in found]
+
+    assert scoring_it_on("data/scenes/labelled (test)") == [version.source]
+    assert scoring_it_on("data/scenes/captioned (val)") == []
+
+
 def test_the_candidate_captions_and_embeds(root, monkeypatch):
     monkeypatch.chdir(root / "data")
     images = sorted((root / "data/scenes/captioned/val").iterdir())
@@ -202,7 +227,9 @@ def test_a_colleague_pulls_the_model_and_gets_its_record_without_training(root, 
     sh(*remote, cwd=root)
     sh("dvc", "push", cwd=root)
     theirs = tmp_path / "theirs"
-    sh("git", "clone", "-q", root, theirs, cwd=tmp_path)
+    # Through a server's repository, which has no store for the clone to begin with.
+    sh("git", "clone", "-q", "--bare", root, "server.git", cwd=tmp_path)
+    sh("git", "clone", "-q", "server.git", theirs, cwd=tmp_path)
     sh(*remote, cwd=theirs)
     sh("dvc", "pull", cwd=theirs)
     assert repro(theirs) == {"register"}

@@ -20,7 +20,7 @@ from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle
 from capsight.inference.golden_outputs import golden_outputs
 from capsight.training.distributed.launcher import run_locally
-from support import CHECKOUT, FIXTURES, TINY, run_stages, sh, tiny_config
+from support import CHECKOUT, FIXTURES, TINY, run_stages, set_flags, sh, tiny_config
 
 pytestmark = [pytest.mark.pipeline, pytest.mark.xdist_group("plugins")]
 
@@ -84,6 +84,29 @@ def test_one_of_each_kind_goes_from_files_to_a_champion(installed, corpus, tmp_p
     assert gates == {"artifact", "eval/captions/loss", "eval/near/median_rank"}
     (requirements,) = workspace.root.glob("mlruns/**/requirements.txt")
     assert "capsight-example==0.1.0" in requirements.read_text()
+
+
+def test_a_changed_plugin_makes_its_own_stages_stale_and_says_why(site, tmp_path, corpus):
+    own = shutil.copytree(site, tmp_path / "site")
+    path, root = {"PYTHONPATH": str(own)}, tmp_path / "workspace"
+    task = {"kind": "neighbour_rank", "data": "data/scenes/labelled"}
+    settings = TINY | {"evaluate": {"shapes": None, "captions": None, "near": task}}
+    sh("capsight", "init", root, *set_flags(settings), cwd=tmp_path, env=path)
+
+    def ran_after_adding(line, file, *command):
+        with (own / "capsight_example" / file).open("a") as source:
+            print(line, file=source)
+        said = sh(*command, cwd=root, env=path).output
+        return set(re.findall(r"Running stage '(.*)':", said)) - {"code", "register"}, said
+
+    assert "pretrain" in ran_after_adding("", "task.py", "capsight", "run")[0]
+    assert ran_after_adding("# A comment.", "task.py", "dvc", "repro")[0] == set()
+    assert ran_after_adding("UNUSED = 1", "backbone.py", "dvc", "repro")[0] == set()
+    why = "evaluate@near is stale: the code of the task neighbour_rank of capsight-example"
+    signature = (root / "artifacts/evaluation/near/signature.txt").read_text()
+    stages, said = ran_after_adding("LIMIT = 1", "task.py", "dvc", "repro")
+    assert (stages, why in said) == ({"evaluate@near"}, True)
+    assert (root / "artifacts/evaluation/near/signature.txt").read_text() != signature
 
 
 def test_a_plugins_format_is_recognised(installed, corpus, tmp_path, capsys):

@@ -3,31 +3,29 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
-import urllib.request
+import time
+from contextlib import suppress
+from functools import partial
 from types import SimpleNamespace
 
 import psutil
 import pytest
 
 import capsight
+from capsight.utils.files import folder_digest
 from capsight.workspace.processes import stop_with_descendants, tool_environment
-from running import are_gone, listeners
-from support import ODD_NAME, TINY, set_flags, sh
+from running import are_gone, listeners, running, until
+from support import CHECKOUT, ODD_NAME, TINY, commit_all, set_flags, sh
+from team_servers import call
 
 pytestmark = [pytest.mark.pipeline, pytest.mark.xdist_group("up")]
 STAGES = [
     *("generate@scenes", "prepare", "vocabulary", "tokenize", "pretrain"),
     *("evaluate@captions", "evaluate@shapes", "register"),
 ]
-
-
-def call(url, body=None):
-    data = None if body is None else json.dumps(body).encode()
-    request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
-    with urllib.request.urlopen(request, timeout=60) as response:
-        return json.load(response)
 
 
 @pytest.fixture(scope="module")
@@ -60,10 +58,13 @@ def up(tmp_path_factory):
 
 def run_deployment(up, home, overrides=None, flow="pretrain"):
     """The exit status, the flow run and its tasks."""
-    script = f"{up.commands.replace('pretrain-flow', f'{flow}-flow')} --watch-interval 2"
+    script = up.commands.replace("pretrain-flow", f"{flow}-flow")
     script += f" -p 'overrides={json.dumps(overrides)}'" if overrides else ""
     bare = {"PATH": os.defpath, "HOME": str(home)}
-    done = subprocess.run(["sh", "-c", script], cwd=home, env=bare, timeout=400)
+    done = subprocess.run(
+        ["sh", "-c", script], cwd=home, env=bare, timeout=400, stdout=subprocess.PIPE, text=True
+    )
+    up.watched = " ".join(done.stdout.split())
     run = call(f"{up.api}/flow_runs/filter", {"sort": "START_TIME_DESC"})[0]
     query = {"flow_runs": {"id": {"any_": [run["id"]]}}, "sort": "EXPECTED_START_TIME_ASC"}
     return done.returncode, run, call(f"{up.api}/task_runs/filter", query)
@@ -74,6 +75,7 @@ def test_the_deployment_runs_each_stage_as_a_task(up, tmp_path):
     status, run, tasks = run_deployment(up, tmp_path, {"train.steps": 4})
     assert (status, run["state_type"]) == (0, "COMPLETED"), run["state"]["message"]
     assert [task["name"] for task in tasks] == STAGES
+    assert re.search(r"models:/capsight/1 is the candidate.*CIDEr-D: \d.*top-1: \d", up.watched)
     query = {"logs": {"task_run_id": {"any_": [tasks[STAGES.index("pretrain")]["id"]]}}}
     assert any("step 4/4  loss" in log["message"] for log in call(f"{up.api}/logs/filter", query))
     assert (up.root / "params.yaml").read_bytes() == params
@@ -112,6 +114,121 @@ def test_the_environment_points_a_run_at_other_servers(up, monkeypatch, tmp_path
     assert capsight.load(results["model"]).caption_with_scores(image) == local.caption_with_scores(
         image
     )
+
+
+def test_a_mistyped_override_is_refused_in_the_terminal(up, tmp_path):
+    status, _, tasks = run_deployment(up, tmp_path, {"train.stpes": 5})
+    assert (status, tasks) == (1, [])
+    assert "unknown parameter train.stpes. Did you mean steps?" in up.watched
+
+
+def test_two_deployment_runs_survive_an_edit_of_params_and_a_kill(up):
+    ws, params = capsight.Workspace(up.root), up.root / "params.yaml"
+    deployment = call(f"{up.api}/deployments/name/pretrain-flow/local")["id"]
+    known, runs = {own.name for own in ws.runs()}, {}
+    for seed in (1, 2):
+        overrides = {"train": {"seed": seed, "steps": 200}, "runtime.resume.every_steps": 20}
+        body = {
+            "parameters": {
+                "overrides": overrides | {"evaluate.shapes": None, "runtime.validate_every": 100}
+            }
+        }
+        runs[seed] = call(f"{up.api}/deployments/{deployment}/create_flow_run", body)["id"]
+    until(lambda: [own.status for own in ws.runs() if own.name not in known] == ["running"] * 2)
+    edited = params.read_text().replace("  lr: 0.008", "  lr: 0.003") + "# my note\n"
+    params.write_text(edited)
+
+    def training():
+        family = psutil.Process(up.process.pid).children(recursive=True)
+        with suppress(psutil.Error):
+            return [
+                own
+                for own in family
+                if " ".join(own.cmdline()).startswith("capsight stage pretrain")
+            ]
+
+    until(lambda: any(up.root.glob(".capsight/runs/*/checkpoints/step-*")))
+    until(training)[0].kill()
+
+    def states():
+        time.sleep(0.5)
+        return {call(f"{up.api}/flow_runs/{own}")["state_type"] for own in runs.values()}
+
+    until(lambda: not states() & {"SCHEDULED", "PENDING", "RUNNING"}, 300)
+    assert (states(), params.read_text()) == ({"COMPLETED"}, edited)
+    query = {"flow_runs": {"id": {"any_": list(runs.values())}}}
+    assert max(own["run_count"] for own in call(f"{up.api}/task_runs/filter", query)) == 2
+    models = [ws.lineage(own.model) for own in ws.runs() if own.name not in known]
+    assert {
+        (own.parameters["train.seed"], own.parameters["optimizer.lr"], own.step) for own in models
+    } == {("1", "0.008", 200), ("2", "0.008", 200)}
+    assert len({own.bundle_sha256 for own in models}) == 2
+    assert (
+        folder_digest(up.root / "artifacts/model")
+        == ws.lineage("models:/capsight@candidate").bundle_sha256
+    )
+
+
+def test_a_second_workspace_gets_deployments_of_its_own_and_dies_whole(up, tmp_path):
+    sh("capsight", "init", "birds", *set_flags(TINY), cwd=tmp_path)
+    servers = {
+        "PREFECT_API_URL": up.api,
+        "MLFLOW_TRACKING_URI": up.mlflow.removesuffix("/api/2.0/mlflow"),
+    }
+    for root in (tmp_path / "birds", tmp_path / "moved"):
+        (tmp_path / "birds").rename(root)
+        with running("capsight", "up", cwd=root, env=servers) as second:
+            second.awaits("pretrain-flow/local-birds --watch")
+            family = second.family()
+            second.process.kill()
+        until(partial(are_gone, family), 60)
+    pools = {own["name"]: own["work_pool_name"] for own in call(f"{up.api}/deployments/filter", {})}
+    assert pools == {"local": "capsight", "local-birds": "capsight-birds"}
+
+
+def test_a_deployment_takes_its_workspace_from_git_and_its_data_from_the_remote(
+    up, tmp_path, corpus
+):
+    shutil.copytree(corpus.folder / "captioned", (root := tmp_path / "theirs") / "photos")
+    settings = {key: value for key, value in TINY.items() if not key.startswith("generate")}
+    settings |= {
+        "generate": {},
+        "data.path": "photos",
+        "evaluate.shapes": None,
+        "registry.name": "theirs",
+    }
+    capsight.Workspace.create(root, overrides=settings)
+    for command in (
+        ("add", "photos"),
+        ("remote", "add", "-d", "team", tmp_path / "remote"),
+        ("push", "photos"),
+    ):
+        sh("dvc", *command, cwd=root)
+    commit_all(root)
+    sh("git", "clone", "-q", "--bare", root, "server.git", cwd=tmp_path)
+    manual = (CHECKOUT / "docs/team.md").read_text()
+    entry = re.search(r"```yaml\n(  - name: from-git.*?)```", manual, re.DOTALL)[1]
+    entry = re.sub(r"https://\S+", (tmp_path / "server.git").as_uri(), entry)
+    (root / "prefect.yaml").write_text(f"deployments:\n{entry}")
+    servers = {
+        "PREFECT_API_URL": up.api,
+        "MLFLOW_TRACKING_URI": up.mlflow.removesuffix("/api/2.0/mlflow"),
+    }
+    sh("prefect", "work-pool", "create", "cluster", "--type", "process", cwd=root, env=servers)
+    sh("prefect", "--no-prompt", "deploy", "--name", "from-git", cwd=root, env=servers)
+    shutil.rmtree(root)
+    deployment = call(f"{up.api}/deployments/name/pretrain-flow/from-git")["id"]
+    run = call(f"{up.api}/deployments/{deployment}/create_flow_run", {})["id"]
+    worker = ("prefect", "worker", "start", "--pool", "cluster", "--run-once")
+    said = sh(
+        *worker, cwd=tmp_path, env=servers | {"XDG_CACHE_HOME": str(tmp_path / "cache")}
+    ).output
+    assert call(f"{up.api}/flow_runs/{run}")["state_type"] == "COMPLETED", said
+    version = call(f"{up.mlflow}/registered-models/alias?name=theirs&alias=candidate")[
+        "model_version"
+    ]
+    md5 = next(own["value"] for own in version["tags"] if own["key"] == "data.prepared.md5")
+    assert (tmp_path / "remote/files/md5" / md5[:2] / md5[2:]).is_file()
 
 
 def test_a_failed_stage_fails_the_flow_with_its_cause(up, tmp_path):

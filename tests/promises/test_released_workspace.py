@@ -19,8 +19,9 @@ from mlflow import MlflowClient
 
 import capsight
 from capsight.cli.main import main
+from capsight.tracking.address import sqlite_uri
 from json_keys import with_released_keys
-from support import CHECKOUT, TINY, install, serving_folder, set_flags, sh
+from support import CHECKOUT, ODD_NAME, TINY, install, serving_folder, set_flags, sh
 
 pytestmark = [pytest.mark.pipeline, pytest.mark.xdist_group("released")]
 
@@ -183,3 +184,27 @@ def test_every_other_command_gives_its_released_json_keys(old, call, tmp_path):
     with serving_folder(tmp_path) as url:
         flags = ("--mirror", url, "--checksums", tmp_path / "sums", "--out", tmp_path / "fetched")
         assert os.listdir(call("download", "cifar10", *flags)["path"]) == ["a.png"]
+
+
+def test_moved_copied_and_cloned_it_keeps_its_runs_versions_and_aliases(old, tmp_path):
+    aliases = old.store.get_registered_model("capsight").aliases
+    runs = [own["run_id"] for own in capsight.Workspace(old.root).compare().runs]
+    moved, copy, clone = (tmp_path / name for name in (ODD_NAME, "copy", "clone"))
+    old.root.rename(moved)
+    assert capsight.Workspace(moved).lineage(OLD).repository == str(moved)
+    shutil.copytree(moved, copy)
+    sh("git", "clone", "-q", moved, clone, cwd=tmp_path)
+    image = (moved / IMAGE).read_bytes()
+    for root in (clone, moved, copy):
+        workspace = capsight.Workspace(root)
+        assert workspace.load("models:/capsight@champion").caption(image) == old.outputs[:1]
+        assert [own["run_id"] for own in workspace.compare(out=tmp_path / "a.html").runs] == runs
+        assert (
+            MlflowClient(sqlite_uri(root / "mlflow.db")).get_registered_model("capsight").aliases
+            == aliases
+        )
+        if root != copy:
+            shutil.rmtree(root / "mlruns")  # The next must not lean on this one's files.
+    said = []
+    assert capsight.Workspace(copy, report=said.append).run().version == 1
+    assert [line for line in said if "Running stage" in line] == ["Running stage 'register':"]

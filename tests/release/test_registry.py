@@ -13,10 +13,10 @@ from mlflow.utils.file_utils import local_file_uri_to_path
 
 import capsight
 from capsight.cli.main import main
-from capsight.config.documents import apply_overrides, dump_yaml, read_document
-from capsight.release.promotion import audit_trail
+from capsight.config.documents import read_document
+from capsight.release.champions import audit_trail
 from capsight.utils.files import folder_digest
-from support import TINY, commit_all, set_flags, sh
+from support import CHECKOUT, TINY, commit_all, edit_params, set_flags, sh
 
 pytestmark = [pytest.mark.pipeline, pytest.mark.xdist_group("releasing")]
 MARKUP = "<script>$x|"
@@ -26,18 +26,19 @@ TRAIN_ALL = """
 import json, os, sys
 from pathlib import Path
 from capsight.cli.main import main
-from capsight.workspace.overrides import exclusive_run
-from capsight.workspace.paths import WorkspacePaths
+from support import edit_params
 import shutil
+saved = Path("params.yaml").read_bytes()
 
 for stage in ("generate", "prepare", "vocabulary", "tokenize"):
     assert main(["stage", stage]) == 0
 for name, overrides in json.loads(sys.argv[1]).items():
     os.environ["DVC_EXP_NAME"] = name
     shutil.rmtree("artifacts/training", ignore_errors=True)
-    with exclusive_run(WorkspacePaths(Path.cwd()), overrides, print):
-        for stage in (["pretrain"], ["evaluate", "captions"], ["register"]):
-            assert main(["stage", *stage]) == 0
+    edit_params(Path(), overrides)
+    for stage in (["pretrain"], ["evaluate", "captions"], ["register"]):
+        assert main(["stage", *stage]) == 0
+    Path("params.yaml").write_bytes(saved)
 """
 
 
@@ -60,7 +61,7 @@ def workspace(tmp_path_factory):
         TRAIN_ALL,
         json.dumps(runs),
         cwd=root,
-        env={"MY_TOKEN": "a-secret-value"},
+        env={"MY_TOKEN": "a-secret-value", "PYTHONPATH": str(CHECKOUT / "tests")},
     )
     return root
 
@@ -76,7 +77,8 @@ def store(workspace, monkeypatch):
     for name, content in saved.items():
         (workspace / name).write_bytes(content)
     client.delete_registered_model_alias("capsight", "champion")
-    client.delete_registered_model_tag("capsight", "earlier_champions")
+    for tag in ("champions", "earlier_champions"):
+        client.delete_registered_model_tag("capsight", tag)
     for version in client.search_model_versions():
         for key in version.tags.keys() - tags[version.version].keys():
             client.delete_model_version_tag("capsight", version.version, key)
@@ -101,12 +103,6 @@ def champion(store):
 
 def trail(store, number):
     return audit_trail(store.get_model_version("capsight", number))
-
-
-def change_params(workspace, changes):
-    params = read_document(workspace / "params.yaml")
-    apply_overrides(params, changes)
-    (workspace / "params.yaml").write_text(dump_yaml(params))
 
 
 def test_promote_refuse_force_and_roll_back(call, store):
@@ -136,22 +132,20 @@ def test_both_models_are_scored_again_when_the_task_has_changed(call, store, wor
     # A recorded score that would shut every other model out, were it still believed.
     store.set_model_version_tag("capsight", 3, "eval/captions/cider_d", "9.9")
     call("promote", "--dry-run", succeeds=False)
-    change_params(
-        workspace, {"evaluate.captions.decoding.beam_size": 2, "promotion.regression": 0.3}
-    )
+    edit_params(workspace, {"evaluate.captions.decoding.beam_size": 2, "promotion.regression": 0.3})
     assert call("promote")["model"] == TWIN
     assert [f"Evaluating {model}" in call.said for model in (TWIN, GOOD)] == [True, True]
 
 
 def test_a_floor_and_a_missing_or_nan_metric(call, store, workspace):
-    change_params(workspace, {"promotion.gates": {"eval/captions/loss": {"at_most": 4.5}}})
+    edit_params(workspace, {"promotion.gates": {"eval/captions/loss": {"at_most": 4.5}}})
     call("promote", POOR, succeeds=False)
     call("promote", GOOD, "--dry-run")
     store.set_model_version_tag("capsight", 3, "eval/captions/loss", "nan")
     assert "it is nan" in str(call("promote", GOOD, succeeds=False))
-    change_params(workspace, {"promotion.gates": {"eval/captions/bleu": {"at_least": 0}}})
+    edit_params(workspace, {"promotion.gates": {"eval/captions/bleu": {"at_least": 0}}})
     assert "it is missing" in str(call("promote", TWIN, succeeds=False))
-    change_params(workspace, {"promotion.gates": {"eval/captoins/loss": {"at_least": 0}}})
+    edit_params(workspace, {"promotion.gates": {"eval/captoins/loss": {"at_least": 0}}})
     call("promote", TWIN, succeeds=False)
     assert (champion(store), "Did you mean captions?" in call.said) == (None, True)
 
@@ -206,8 +200,23 @@ def test_compare(call, store, tmp_path):
     store.delete_tag(run_id, "data.vocabulary.md5")
     assert data == "captions was scored on different data or settings: v1 poor against v4 twin."
     assert "different vocabularies" in vocabulary
-    for wrong in ("artifacts/model", "models:/capsight/9", "0" * 32, "--sweep=absent"):
+    for wrong in ("artifacts/absent", "models:/capsight/9", "0" * 32, "--sweep=absent"):
         call("compare", wrong, succeeds=False)
+
+
+def test_compare_scores_a_model_from_elsewhere(call, tmp_path):
+    found = call("compare", POOR, "artifacts/model", TWIN, "--out", str(tmp_path / "page.html"))
+    _, imported, twin = found["runs"]
+    assert (imported["name"], imported["run_id"], found["warnings"]) == (
+        "artifacts/model",
+        None,
+        [],
+    )
+    assert imported["evaluate"]["captions"] == pytest.approx(twin["evaluate"]["captions"], rel=1e-4)
+    assert found["parameters"] == {
+        "optimizer.weight_decay": ["0.05", "", "0.0501"],
+        "train.steps": ["2", "", "40"],
+    }
 
 
 def test_following_the_lineage_in_a_fresh_clone_gives_the_same_weights(call, tmp_path):

@@ -44,16 +44,3 @@ def test_the_type_and_message_arrive(tmp_path, statement, kind, message):
     with pytest.raises(CapsightError, match=message) as caught:
         Command([*BETWEEN, sys.executable, "-c", PROGRAM.format(statement)], tmp_path).run(print)
     assert type(caught.value) is kind
-
-
-@pytest.mark.pipeline
-def test_a_busy_dvc_is_transient_and_a_missing_input_is_not(tmp_path):
-    from dvc.repo import Repo
-
-    (tmp_path / "dvc.yaml").write_text("stages: {one: {cmd: 'true', deps: [absent]}}")
-    command = Command([sys.executable, "-m", "capsight.workspace.dvc.repro", "one"], tmp_path)
-    with Repo.init(str(tmp_path), no_scm=True) as repo, repo.lock, pytest.raises(TransientError):
-        command.run(print)
-    with pytest.raises(CapsightError, match="absent") as caught:
-        command.run(print)
-    assert type(caught.value) is CapsightError

@@ -48,7 +48,9 @@ def truncate(path, share=0.5):
 @pytest.mark.parametrize("command", ["compare", "promote", "run", "stage register", "up"])
 def test_a_truncated_database_is_named(root, capsys, command, share, monkeypatch):
     # So that `up` has no Prefect server to start first.
-    monkeypatch.setattr("capsight.workspace.servers.configured_prefect_api", lambda: "http://")
+    monkeypatch.setattr(
+        "capsight.workspace.servers.local.configured_prefect_api", lambda: "http://"
+    )
     truncate(root / "mlflow.db", share)
     assert main(command.split()) == 1
     assert "mlflow.db: MLflow's database is damaged" in capsys.readouterr().err

@@ -7,13 +7,13 @@ import pytest
 
 import capsight
 from capsight.cli.main import main
-from capsight.config.documents import apply_overrides, dump_yaml, read_document
+from capsight.config.documents import read_document
 from capsight.data.prepare import chunks
 from capsight.data.shards import Shards
 from capsight.evaluation.evaluator import Evaluator
 from capsight.steps import prepare, tokenize
 from capsight.training.loggers import ProgressLogger
-from support import TINY, run_stages, sh, write_image
+from support import TINY, edit_params, run_stages, sh, write_image
 
 pytestmark = [pytest.mark.pipeline, pytest.mark.xdist_group("stage inputs")]
 
@@ -41,12 +41,6 @@ def stage(capsys):
     return run
 
 
-def edit(root, changes):
-    params = read_document(root / "params.yaml")
-    apply_overrides(params, changes)
-    (root / "params.yaml").write_text(dump_yaml(params))
-
-
 def meanwhile(patch, owner, name, act):
     plain = getattr(owner, name)
     patch.setattr(
@@ -57,10 +51,10 @@ def meanwhile(patch, owner, name, act):
 def test_a_parameter_edited_during_training_fails_the_stage_and_keeps_the_model(root, stage):
     with pytest.MonkeyPatch.context() as patch:
         changes = {"optimizer.lr": 0.5, "runtime.workers": 0, "registry.name": "other"}
-        meanwhile(patch, ProgressLogger, "log", lambda: edit(root, changes))
+        meanwhile(patch, ProgressLogger, "log", lambda: edit_params(root, changes))
         assert "error: optimizer.lr in params.yaml changed" in stage("pretrain", succeeds=False)
     assert not (root / "artifacts/model").exists()
-    edit(root, {"optimizer.lr": 0.008})
+    edit_params(root, {"optimizer.lr": 0.008})
     assert "has finished already" in stage("pretrain")
 
 
@@ -68,13 +62,16 @@ def test_an_evaluations_outputs_wait_for_its_parameters_to_come_back(root, stage
     corpus.bundle().save(root / "artifacts/model")
     with pytest.MonkeyPatch.context() as patch:
         meanwhile(
-            patch, Evaluator, "evaluate", lambda: edit(root, {"evaluate.shapes.l2_grid": [9]})
+            patch,
+            Evaluator,
+            "evaluate",
+            lambda: edit_params(root, {"evaluate.shapes.l2_grid": [9]}),
         )
         stage("evaluate", "captions")  # Another task's parameter is none of its business.
-        edit(root, {"evaluate.shapes.l2_grid": [0.5]})
+        edit_params(root, {"evaluate.shapes.l2_grid": [0.5]})
         assert "evaluate.shapes.l2_grid in" in stage("evaluate", "shapes", succeeds=False)
     assert not (root / "artifacts/evaluation/shapes.json").exists()
-    edit(root, {"evaluate.shapes.l2_grid": [0.5]})
+    edit_params(root, {"evaluate.shapes.l2_grid": [0.5]})
     assert "outputs are restored" in stage("evaluate", "shapes")
     assert read_document(root / "artifacts/evaluation/shapes.json")["l2"] == 0.5
     assert (root / "artifacts/evaluation/shapes/confusion.png").exists()
@@ -101,12 +98,12 @@ def test_an_image_changed_during_prepare_is_packed_again_and_no_other_shard(
 
 
 def test_params_left_invalid_fail_the_stage_too(root, stage, monkeypatch):
-    meanwhile(monkeypatch, tokenize, "tokenize", lambda: edit(root, {"trian": 1}))
+    meanwhile(monkeypatch, tokenize, "tokenize", lambda: edit_params(root, {"trian": 1}))
     assert "now invalid" in stage("tokenize", succeeds=False)
 
 
 def test_the_early_stages_do_not_wait_for_torch(root):
-    edit(root, {"train.token_term": 1})
+    edit_params(root, {"train.token_term": 1})
     program = """
 import sys
 from capsight.cli.main import main

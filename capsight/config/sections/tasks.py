@@ -60,6 +60,10 @@ class TaskConfig(Section):
         default=0.02, ge=0, description="of such a task's main metric, in its own units"
     )
 
+    @property
+    def scored_split(self) -> str:
+        return self.split or ("val" if self.needs_captions else "test")
+
 
 class CaptionsTask(TaskConfig):
     implementation = "capsight.evaluation.tasks.captions:Captions"

@@ -17,6 +17,7 @@ from capsight.evaluation.evaluator import Metrics, Step, Task
 from capsight.evaluation.metrics import boxes
 from capsight.evaluation.metrics.boxes import Detection, Scored
 from capsight.evaluation.tasks.recipes import History, recipe, train_for_task
+from capsight.evaluation.tasks.resuming import task_folder
 from capsight.inference.bundle import Bundle
 from capsight.models.detector import Detector
 from capsight.models.network import seeded
@@ -70,7 +71,8 @@ class Detecting(Task[Scored]):
             training.model_copy(update={"cudnn_benchmark": False}),
             optimizer.model_copy(update={"clip_norm": _CLIP_NORM}),
         )
-        return Trained(detector, bundle.preprocessing, train_for_task(job, context))
+        with task_folder(config, bundle, context) as own:
+            return Trained(detector, bundle.preprocessing, train_for_task(job, context, own))
 
     def steps(self, model: Trained) -> Iterator[Step[Scored]]:
         shards, rows = (

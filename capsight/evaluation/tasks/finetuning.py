@@ -1,7 +1,6 @@
 """A new classifier, trained with augmentation: on a frozen backbone, or with all of it."""
 
 import copy
-import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +17,7 @@ from capsight.evaluation.context import EvalContext, TaskData
 from capsight.evaluation.evaluator import Evaluator, Metrics, Step, Task, by_full_name
 from capsight.evaluation.tasks.classification import Classification
 from capsight.evaluation.tasks.recipes import History, recipe, train_for_task
+from capsight.evaluation.tasks.resuming import task_folder
 from capsight.inference.bundle import Bundle
 from capsight.models.network import build_network
 from capsight.models.published.towers import Towers
@@ -59,9 +59,9 @@ class Finetuning(Task[Any]):
         training, optimizer = recipe(config, len(images))
         job = Job.of(tuned, ExampleStream(images, None, view, training), training, optimizer)
         validation = config.model_copy(update={"split": "val"})
-        with tempfile.TemporaryDirectory() as scratch:
+        with task_folder(config, bundle, context) as own:
             best_checkpoint = BestCheckpoint(
-                Path(scratch), KeepBestConfig(metric="val/top1", better="higher")
+                own / "best", KeepBestConfig(metric="val/top1", better="higher")
             )
             tasks = {"val": Classification(validation, replace(context, world=SINGLE_PROCESS))}
             evaluator = Evaluator(tasks, SINGLE_PROCESS, best_checkpoint)
@@ -71,7 +71,7 @@ class Finetuning(Task[Any]):
                 -(-job.steps // count),
                 lambda step: by_full_name(evaluator.evaluate(tuned, step=step)),
             )
-            history = train_for_task(job, context, [check])
+            history = train_for_task(job, context, own, [check])
             return Tuned(best_checkpoint.load(tuned), (best_checkpoint.best or {})["step"], history)
 
     def _fresh(self, bundle: Bundle) -> Bundle:

@@ -2,12 +2,17 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 
 from capsight.config.schema import TrainConfig
 from capsight.config.sections.optimizer import LookaheadConfig, OptimizerConfig, ScheduleConfig
 from capsight.config.sections.tasks import Trained
 from capsight.errors import CapsightError
 from capsight.evaluation.context import EvalContext
+from capsight.evaluation.tasks.resuming import TaskProgress
+from capsight.training.checkpoint_manager import CheckpointManager
+from capsight.training.checkpoints import CheckpointWriter, TrainerState, newest_sound
 from capsight.training.faults import TRAINING_MEMORY, DivergedError, OutOfMemoryError
 from capsight.training.loggers import ProgressLogger
 from capsight.training.optim.schedules import total_steps
@@ -50,12 +55,22 @@ class History:
         self.rows[-1] |= {k: v for k, v in metrics.items() if "second" not in k}
 
 
-def train_for_task(job: Job, context: EvalContext, callbacks: Sequence[Callback] = ()) -> History:
-    """Its faults name the task's own settings, not those of pretraining."""
-    history = History()
+def train_for_task(
+    job: Job, context: EvalContext, folder: Path, callbacks: Sequence[Callback] = ()
+) -> History:
+    """It goes on from a checkpoint in `folder`. Its faults name the task's own settings."""
+    history, resume, resumed = History(), context.runtime.resume, None
+    progress, checkpoints = TaskProgress(job.network, history.rows), folder / "checkpoints"
+    if checkpoint := newest_sound(checkpoints, context.report):
+        resumed = TrainerState.load(checkpoint)
+        job = replace(job, optimizer_state=progress.restore(checkpoint))
+        context.report(f"Resuming this task from step {resumed.step}, in {folder}")
+    manager = CheckpointManager(
+        resume, job.world, CheckpointWriter(checkpoints, progress, resume), resumed
+    )
     loggers = (ProgressLogger(job.steps, context.report), history)
     try:
-        train(job, context.runtime, context.hardware, loggers, callbacks)
+        train(job, context.runtime, context.hardware, loggers, callbacks, manager)
     except DivergedError as error:
         raise CapsightError(f"{error.finding} Lower this task's lr.") from error
     except OutOfMemoryError as error:

@@ -23,14 +23,14 @@ from capsight.training.distributed.launcher import local_ranks
 from capsight.training.faults import TRAINING_MEMORY
 from capsight.utils.parallel import usable_cores
 from capsight.utils.secrets import without_credentials
-from capsight.utils.terminal import as_clock
+from capsight.utils.terminal import as_clock, as_size
 from capsight.workspace import checks
 from capsight.workspace.doctor.estimate import Estimate, estimate
 from capsight.workspace.doctor.weights import Weights, needed_weights
 from capsight.workspace.dvc.locks import RWLOCK, has_stale_lock
 from capsight.workspace.paths import WorkspacePaths
 from capsight.workspace.run_state import all_states
-from capsight.workspace.servers import is_listening
+from capsight.workspace.servers.local import is_listening
 
 _SHARED_MEMORY = Path("/dev/shm")
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
@@ -93,14 +93,14 @@ def _weights(own: Weights) -> Finding:
         return Finding("weights", "error", own.error)
     if own.is_at_hand:
         return Finding("weights", "ok", f"{own.name} is at hand")
-    size = f" {_size(own.download_bytes)}" if own.download_bytes else " it"
+    size = f" {as_size(own.download_bytes)}" if own.download_bytes else " it"
     return Finding("weights", "warning", f"{own.name} is not at hand: the run will download{size}")
 
 
 def _features(needs: Estimate, config: Config) -> Iterator[Finding]:
     detail = (
         f"one pass of about {as_clock(needs.feature_seconds)} "
-        f"fills {_size(needs.cache_bytes)} of cache"
+        f"fills {as_size(needs.cache_bytes)} of cache"
     )
     if needs.cache_bytes > config.runtime.feature_cache_gb * 1e9:
         remedy = "That is over runtime.feature_cache_gb, so each epoch would repeat it. Raise that."
@@ -125,7 +125,7 @@ def _time(needs: Estimate, config: Config) -> Finding:
 
 def _room(folder: Path, needs: Estimate | None) -> Iterator[Finding]:
     def against(name: str, free: int, needed: int | None, remedy: str) -> Finding:
-        detail = f"{_size(free)} free" + (f"; the run needs {_size(needed)}" if needed else "")
+        detail = f"{as_size(free)} free" + (f"; the run needs {as_size(needed)}" if needed else "")
         if needed and needed > free:
             return Finding(name, "error", f"{detail}. {remedy}")
         return Finding(name, "ok", detail)
@@ -192,9 +192,5 @@ def _leftovers(paths: WorkspacePaths) -> Iterator[Finding]:
     for state in all_states(paths):
         for checkpoint in newest_first(state.checkpoints)[:1]:
             size = sum(path.stat().st_size for path in state.folder.rglob("*") if path.is_file())
-            place = f"{state.folder.relative_to(paths.root)} ({_size(size)})"
+            place = f"{state.folder.relative_to(paths.root)} ({as_size(size)})"
             yield Finding("unfinished run", "ok", f"at step {step_of(checkpoint):,}, in {place}")
-
-
-def _size(count: int) -> str:
-    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"

@@ -1,31 +1,32 @@
 """How newly prepared data differs from what DVC recorded last, which makes later stages stale."""
 
 import hashlib
-import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from capsight.data.pixel_range import PixelRange
 from capsight.data.shards import MANIFEST, read_manifest
+from capsight.errors import CapsightError
+from capsight.utils.files import read_json
 from capsight.workspace.dvc.stage import locked_stages
 from capsight.workspace.paths import WorkspacePaths
 
 
 def changes_in_reading(paths: WorkspacePaths) -> list[str]:
     """None the first time, or where the earlier data is not in DVC's cache."""
-    if "prepare" not in locked_stages(paths):
+    outputs = locked_stages(paths).get("prepare", {}).get("outs", ())
+    hashes = [own["md5"] for own in outputs if Path(own["path"]) == WorkspacePaths.prepared]
+    if not hashes:
         return []
-    from dvc.exceptions import DvcException
-    from dvc.repo import Repo
+    from capsight.workspace.dvc.cache import opened_cache
 
     try:
         # DVC has deleted the earlier output by now, so it comes from the cache.
-        with Repo(str(paths.root)) as repo:
-            (output,) = repo.find_outs_by_path(str(paths.prepared))
-            files = {"/".join(key): own.value for key, _, own in output.get_obj() or ()}
-            with open(output.cache.oid_to_path(files[MANIFEST]), "rb") as manifest:
-                before = json.load(manifest)
-    except (DvcException, OSError, KeyError, ValueError):
+        with opened_cache(paths) as cache:
+            files = cache.members(hashes[0])
+            before = read_json(cache.path(files[MANIFEST]))
+    except (CapsightError, KeyError):
         return []
     now = read_manifest(paths.prepared)
     changes = [

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from capsight.config.code import code_of_stage
 from capsight.config.documents import flatten, read_document
 from capsight.config.loading import load_config
 from capsight.config.schema import Config
@@ -19,10 +20,8 @@ from capsight.data.fingerprints import data_fingerprint
 from capsight.errors import CapsightError
 from capsight.utils.files import read_text
 from capsight.utils.terminal import report
+from capsight.workspace.dvc.code_stamps import stamp_outputs
 from capsight.workspace.paths import WorkspacePaths
-
-RUN_TAGS = "CAPSIGHT_RUN_TAGS"
-"""JSON, from a flow to the stage that starts the MLflow run."""
 
 
 def locked_stages(paths: WorkspacePaths) -> dict[str, Any]:
@@ -39,6 +38,7 @@ class Stage:
         entry = read_document(paths.pipeline).get("stages", {}).get(name, {})
         self._entry = entry.get("do", entry)
         self._read = self._inputs(self.config)
+        self.code = code_of_stage(self.config, name, task)
 
     def listed(self, *sections: str) -> list[str]:
         """Its `deps`, `params` or `outs` in dvc.yaml, with the variables filled in."""
@@ -78,13 +78,14 @@ class Stage:
     def run(self, work: Callable[["Stage"], None], keeps_its_own_work: bool) -> None:
         """Outputs that may not be recorded are put aside, until the same inputs come again."""
         aside = self.paths.unrecorded / f"{self.name}@{self.task}"
-        kept = aside / hashlib.sha256(ascii(self._read).encode()).hexdigest()[:20]
+        kept = aside / hashlib.sha256(ascii(self._read | self.code).encode()).hexdigest()[:20]
         if kept.is_dir():
             report(f"{self.name} has finished with these inputs before. Its outputs are restored.")
             # Renamed first, so that a kill cannot leave half of them to be taken for all.
             _move((own, output) for output, own in self._outputs(kept.rename(aside / "taken")))
         else:
             work(self)
+            stamp_outputs(self.paths, self.name, self.task, self.code)
         shutil.rmtree(aside, ignore_errors=True)
         try:
             self.verify()

@@ -4,10 +4,11 @@ import contextlib
 import os
 import socket
 import subprocess
+import sys
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,10 +19,12 @@ from capsight.utils.files import read_json, write_json
 from capsight.utils.secrets import without_credentials
 from capsight.workspace.paths import WorkspacePaths
 from capsight.workspace.processes import run_tool, stop_with_descendants, tool_environment
+from capsight.workspace.runs.shares import usual_jobs
+from capsight.workspace.servers import deployments
 
 _HOST = "127.0.0.1"
 _USUAL_PREFECT_PORT, _USUAL_MLFLOW_PORT = 4200, 5000
-_WORK_POOL = "capsight"
+
 _SECONDS_TO_START = 180
 _ADDRESSES, _LOCK = WorkspacePaths.state / "servers.json", WorkspacePaths.state / "servers.lock"
 
@@ -30,6 +33,7 @@ _ADDRESSES, _LOCK = WorkspacePaths.state / "servers.json", WorkspacePaths.state 
 class Addresses:
     prefect_api: str
     mlflow_ui: str
+    deployment: str = "local"
 
     @property
     def prefect_ui(self) -> str:
@@ -76,7 +80,9 @@ class Servers:
         self._environment = {"CAPSIGHT_WORKSPACE": str(paths.root), **paths.prefect_environment()}
 
     @contextlib.contextmanager
-    def running(self, prefect_port: int | None, mlflow_port: int | None) -> Iterator[Addresses]:
+    def running(
+        self, prefect_port: int | None, mlflow_port: int | None, jobs: int | None = None
+    ) -> Iterator[Addresses]:
         """A server that the environment names is used, not started."""
         (self._paths.state).mkdir(exist_ok=True)
         with contextlib.ExitStack() as stack:
@@ -89,19 +95,26 @@ class Servers:
             (self._root / _ADDRESSES).unlink(missing_ok=True)
             stack.callback(self.stop)
             stack.callback((self._root / _ADDRESSES).unlink, missing_ok=True)
-            addresses = Addresses(self._prefect(prefect_port), self._mlflow(mlflow_port))
-            self._deploy(addresses.prefect_api)
+            api, ui = self._prefect(prefect_port), self._mlflow(mlflow_port)
+            addresses = Addresses(api, ui, self._deploy(api, jobs or usual_jobs()).of("local"))
             if "mlflow" in self._children:
                 self._await(f"{addresses.mlflow_ui}/health")
             write_json(self._root / _ADDRESSES, vars(addresses))
             yield addresses
 
-    def start_prefect_alone(self) -> str:
-        """Its API on any free port, for one run."""
+    @contextlib.contextmanager
+    def starting_prefect_alone(self) -> Iterator[tuple[str, Callable[[], None]]]:
+        """Its API on any free port, for one command. Gives its address, and a wait for it."""
+        port = _choose_port(0, 0, "")
         self._environment["PREFECT_SERVER_UI_ENABLED"] = "false"
-        address = self._prefect(port=0)
-        self._await(f"{address}/health")
-        return address
+        self._environment["PREFECT_API_BLOCKS_REGISTER_ON_START"] = "false"
+
+        address = f"http://{_HOST}:{port}/api"
+        # Two servers must not both migrate the database.
+        with FileLock(self._paths.lock_file("prefect")):
+            server = ("-m", f"{__package__}.private_prefect", _HOST, str(port))
+            self._start("prefect", sys.executable, "-P", *server)
+            yield address, lambda: self._await(f"{address}/health")
 
     def check(self) -> None:
         for name, child in self._children.items():
@@ -126,6 +139,7 @@ class Servers:
             from capsight.tracking.store import create_embedded
 
             create_embedded(store)
+            store.check()
         port = _choose_port(port, _USUAL_MLFLOW_PORT, "--mlflow-port")
         # Through the environment, where a database password does not show in `ps`.
         self._environment["MLFLOW_BACKEND_STORE_URI"] = store.uri
@@ -134,26 +148,28 @@ class Servers:
         self._start("mlflow", "mlflow", "server", *options, "--no-serve-artifacts")
         return f"http://{_HOST}:{port}"
 
-    def _deploy(self, api: str) -> None:
-        if "prefect" in self._children:
+    def _deploy(self, api: str, jobs: int) -> deployments.Names:
+        def run(*command: str) -> str:
+            return run_tool(*command, folder=self._root, environment=self._environment)
+
+        if is_own := "prefect" in self._children:
             self._await(f"{api}/health")
-        for command in (
-            ("work-pool", "create", _WORK_POOL, "--type", "process", "--overwrite"),
-            ("deploy", "--all"),
-        ):
-            run_tool(
-                "prefect", "--no-prompt", *command, folder=self._root, environment=self._environment
-            )
-        self._environment["PREFECT_WORKER_QUERY_SECONDS"] = "3"
-        self._start("worker", "prefect", "worker", "start", "--pool", _WORK_POOL)
+        self._environment[deployments.JOBS] = str(jobs)
+        claim = ("-P", "-m", deployments.__name__, "own" if is_own else "shared")
+        names = deployments.Names(run(sys.executable, *claim).splitlines()[-1])
+        file = deployments.write_deployments(self._paths, names)
+        run("prefect", "--no-prompt", "deploy", "--all", "--prefect-file", str(file))
+        self._environment |= {"PREFECT_WORKER_QUERY_SECONDS": "3", deployments.LIMIT: names.pool}
+        self._start("worker", "prefect", "worker", "start", "--pool", names.pool)
+        return names
 
     def _start(self, name: str, *command: str) -> None:
         with self._log(name).open("wb") as log:
             self._children[name] = subprocess.Popen(
-                command,
+                [sys.executable, "-P", "-m", f"{__package__}.guard", *command],
                 cwd=self._root,
                 env=tool_environment() | self._environment,
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 # Out of Ctrl-C's reach, so that the worker can be stopped before its server.
@@ -167,7 +183,7 @@ class Servers:
             self.check()
             with contextlib.suppress(OSError), direct.open(url, timeout=5):
                 return
-            time.sleep(0.3)
+            time.sleep(0.05)
         raise CapsightError(f"{url} did not answer. See the logs in {self._paths.state}.")
 
     def stop(self) -> None:

@@ -1,0 +1,66 @@
+"""Gathers what `compare` sets side by side: runs, and models from elsewhere."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from mlflow import MlflowClient
+
+from capsight.errors import CapsightError
+from capsight.release.comparison import Comparison, Entry, named_run, newest_runs
+from capsight.release.data_differences import data_differences
+from capsight.tracking.record import as_text
+from capsight.tracking.registry import SIGNATURE_TAG
+from capsight.tracking.sweeps import trial_runs
+from capsight.utils.terminal import Report
+from capsight.workspace.overrides import current_config
+from capsight.workspace.paths import WorkspacePaths
+
+
+def compare(
+    client: MlflowClient,
+    paths: WorkspacePaths | None,
+    names: Sequence[str],
+    sweep: str | None,
+    report: Report,
+) -> Comparison:
+    is_shared = paths and not paths.store.database
+    model = current_config(paths).registry.name if paths and is_shared else None
+    runs = (
+        trial_runs(client, sweep, model) if sweep else [] if names else newest_runs(client, model)
+    )
+    entries = list(map(Entry.of, runs))
+    for name in names:
+        is_folder = Path(name).expanduser().is_dir()
+        entries.append(
+            _scored(name, paths, report) if is_folder else Entry.of(named_run(client, name))
+        )
+    compared = Comparison(entries)
+    compared.data = data_differences(compared.entries, paths)
+    return compared
+
+
+def _scored(folder: str, paths: WorkspacePaths | None, report: Report) -> Entry:
+    """On the workspace's tasks."""
+    from capsight.api.evaluation import evaluate, task_settings
+    from capsight.evaluation.signature import signature
+    from capsight.tracking.model_uri import open_bundle
+
+    if paths is None:
+        raise CapsightError(
+            f"{folder} has no scores yet. Compare it in a workspace, whose tasks will score it."
+        )
+    bundle, (config, context) = (
+        open_bundle(folder, paths.store),
+        task_settings(paths, None, {}, None, report),
+    )
+    scores = evaluate({folder: bundle}, config.evaluate, (), context, None)[folder]
+    tags = {f"evaluate.{task}.kind": config.evaluate[task].kind for task in scores}
+    tags |= {SIGNATURE_TAG + task: signature(config.evaluate[task], context) for task in scores}
+    shape = bundle.network.architecture
+    params = as_text(
+        {"model.backbone.name": shape.model.backbone.name, "images.resolution": shape.image_size}
+    )
+    metrics = {
+        f"eval/{task}/{name}": value for task in scores for name, value in scores[task].items()
+    }
+    return Entry(folder, params, tags, metrics)

@@ -1,0 +1,149 @@
+"""Lists, applies and removes a workspace's runs."""
+
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from capsight.api.results import ModelAddress, RunInfo
+from capsight.errors import CapsightError
+from capsight.tracking.event_log import EventLog
+from capsight.utils.files import read_bytes, read_json, write_atomically
+from capsight.utils.terminal import Report
+from capsight.workspace.dvc.stage import locked_stages
+from capsight.workspace.overrides import steady_outputs
+from capsight.workspace.paths import WorkspacePaths
+from capsight.workspace.run_state import RunState, all_states
+from capsight.workspace.runs.disk import disk_bytes, remove_cached
+from capsight.workspace.runs.execution import apply_outputs
+from capsight.workspace.runs.experiments import remove_experiment
+from capsight.workspace.runs.folder import RunFolder, all_runs
+
+_REPLACED = WorkspacePaths.state / "params.replaced.yaml"
+
+
+def list_runs(paths: WorkspacePaths) -> list[RunInfo]:
+    applied = _outputs_of(paths)
+    found = [_info(run, applied) for run in all_runs(paths)]
+    for state in _lone_states(paths):
+        began = datetime.fromtimestamp(state.folder.stat().st_mtime, UTC)
+        status = "running" if state.is_held else "stopped"
+        when, size = began.isoformat(timespec="milliseconds"), disk_bytes(state.folder)
+        found.append(RunInfo(state.folder.name, status, when, {}, None, None, size, False))
+    return sorted(found, key=lambda own: own.submitted)
+
+
+def apply_run(paths: WorkspacePaths, name: str, report: Report) -> None:
+    from capsight.tracking.registry import find_version, move_candidate
+    from capsight.tracking.store import open_store
+
+    run = RunFolder.named(paths, name)
+    with _idle(run), steady_outputs(paths, report):
+        if not (model := _model(run)):
+            raise CapsightError(f"{name} has not finished. Run its command again to go on.")
+        apply_outputs(run, report)
+        if (own := read_bytes(run.paths.params)) != (before := read_bytes(paths.params)):
+            write_atomically(paths.root / _REPLACED, before)
+            write_atomically(paths.params, own)
+            report(f"params.yaml is now the run's. The one before is in {_REPLACED}.")
+        try:
+            with open_store(paths.store) as client:
+                version = find_version(client, model)
+                if version.run_id != read_json(run.paths.receipt)["run_id"]:
+                    raise CapsightError(f"{model} is another model here.")
+                move_candidate(client, version.name, version.version)
+        except CapsightError as error:
+            paths.receipt.unlink()
+            report(f"warning: it is not the candidate until `capsight run` registers it. {error}")
+
+
+def remove_run(paths: WorkspacePaths, name: str, report: Report) -> int:
+    for lone in _lone_states(paths):
+        if lone.folder.name == name:
+            if lone.is_held:
+                raise CapsightError(f"{name} is running. Stop it first.")
+            size = disk_bytes(lone.folder)
+            shutil.rmtree(lone.folder)
+            return size
+    run = RunFolder.named(paths, name)
+    with _idle(run), steady_outputs(paths, report):
+        needed = _needed_by_versions(paths)
+        others = [own for own in all_runs(paths) if own != run]
+        folders, state = [run.folder], _state(run)
+        if state and not state.is_held and state not in map(_state, others):
+            # A finished run's record may still be on its way to MLflow.
+            is_owed = run.header.is_finished and EventLog(state.event_log).is_waiting()
+            folders += [] if is_owed else [state.folder]
+        own, size = locked_stages(run.paths), disk_bytes(*folders, unshared=True)
+        remove_experiment(run)
+        for folder in folders:
+            shutil.rmtree(folder)
+        locks = [locked_stages(other) for other in (paths, *(o.paths for o in others))]
+        return size + remove_cached(paths, own, locks, needed, report)
+
+
+@contextmanager
+def _idle(run: RunFolder) -> Iterator[None]:
+    try:
+        with FileLock(run.lock, timeout=1):
+            yield
+    except Timeout as error:
+        raise CapsightError(f"{run.name} is running. Wait for it, or stop it first.") from error
+
+
+def _info(run: RunFolder, applied: dict[str, Any]) -> RunInfo:
+    header, state = run.header, _state(run)
+    status = "running" if run.is_running else "finished" if header.is_finished else "stopped"
+    return RunInfo(
+        run.name,
+        status,
+        header.submitted,
+        header.overrides,
+        _model(run),
+        header.error,
+        disk_bytes(run.folder, *([state.folder] if state else [])),
+        header.is_finished and _outputs_of(run.paths, header.outputs) == applied,
+    )
+
+
+def _outputs_of(paths: WorkspacePaths, only: dict[str, Any] | None = None) -> dict[str, Any]:
+    stages = locked_stages(paths).items()
+    return {k: v.get("outs") for k, v in stages if k != "register" and (not only or k in only)}
+
+
+def _model(run: RunFolder) -> str | None:
+    if not run.header.is_finished:
+        return None
+    receipt = read_json(run.paths.receipt)
+    name = re.split("[/@]", receipt["model"])[1]
+    return ModelAddress.of(f"models:/{name}/{receipt['version']}", run.home.root)
+
+
+def _state(run: RunFolder) -> RunState | None:
+    name = run.header.state
+    return RunState(run.home.runs / name) if name and (run.home.runs / name).is_dir() else None
+
+
+def _lone_states(paths: WorkspacePaths) -> list[RunState]:
+    """Unfinished trainings that `dvc repro` or an earlier release began."""
+    known = set(map(_state, all_runs(paths)))
+    return [
+        s
+        for s in all_states(paths)
+        if s not in known and not s.is_retired and not s.summary.exists()
+    ]
+
+
+def _needed_by_versions(paths: WorkspacePaths) -> set[str]:
+    """DVC's hashes of the data that they were made from. Their weights lie in MLflow."""
+    from capsight.tracking.store import every, open_store
+
+    if paths.store.database and not paths.store.database.exists():
+        return set()
+    with open_store(paths.store) as client:
+        tags = [tag for own in every(client.search_model_versions) for tag in own.tags.items()]
+    return {value for key, value in tags if key.startswith("data.") and key.endswith(".md5")}

@@ -1,0 +1,102 @@
+"""How the training data of runs differs: in its counts, and image by image from the first run's."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from capsight.data.shards import MANIFEST, Shards, read_manifest
+from capsight.release.comparison import Entry
+from capsight.workspace.paths import WorkspacePaths
+
+if TYPE_CHECKING:
+    from capsight.workspace.dvc.cache import Cache
+
+_HASH, _MOST_IMAGES, _NAMED = "data.prepared.md5", 2_000_000, 3
+_COUNTS = {
+    "train_images": "training images",
+    "val_images": "validation images",
+    "captions": "captions",
+    "skipped_images": "images left out",
+}
+
+
+class _Image(NamedTuple):
+    split: str
+    pixels: int
+    notes: int
+
+
+class _Data(NamedTuple):
+    counts: dict[str, Any]
+    images: dict[str, _Image] | None
+
+
+def data_differences(
+    entries: Sequence[Entry], paths: WorkspacePaths | None
+) -> dict[str, list[str]]:
+    """Images are compared where the workspace's DVC cache has both runs' prepared data."""
+    hashes = [entry.tags.get(_HASH, "") for entry in entries]
+    if len(distinct := [own for own in dict.fromkeys(hashes) if own]) < 2:
+        return {}
+    found = _read_all(distinct, paths) if paths else {}
+    counts = [
+        found[md5].counts if md5 in found else e.counts
+        for md5, e in zip(hashes, entries, strict=True)
+    ]
+    rows = {"hash": [md5[:8] for md5 in hashes]}
+    for key, name in _COUNTS.items():
+        if len({own[key] for own in counts if key in own}) > 1:
+            rows[name] = [f"{own[key]:,}" if key in own else "" for own in counts]
+    first = found[distinct[0]].images if distinct[0] in found else None
+    for place, md5 in enumerate(hashes):
+        if first and md5 in found and (own := found[md5].images):
+            for change, names in _changes(first, own).items():
+                shown = ", ".join(names[:_NAMED]) + ", ..." * (len(names) > _NAMED)
+                rows.setdefault(change, [""] * len(hashes))[place] = f"{len(names):,} ({shown})"
+    return rows
+
+
+def _changes(first: dict[str, _Image], own: dict[str, _Image]) -> dict[str, list[str]]:
+    both = [key for key in own if key in first]
+    found = {
+        "images added": [key for key in own if key not in first],
+        "images removed": [key for key in first if key not in own],
+        "images changed": [key for key in both if own[key].pixels != first[key].pixels],
+        "captions or labels changed": [key for key in both if own[key].notes != first[key].notes],
+        "in another split": [key for key in both if own[key].split != first[key].split],
+    }
+    return {change: names for change, names in found.items() if names}
+
+
+def _read_all(hashes: Sequence[str], paths: WorkspacePaths) -> dict[str, _Data]:
+    from capsight.workspace.dvc.cache import opened_cache
+
+    with opened_cache(paths) as cache:
+        return {md5: data for md5 in hashes if (data := _read(cache, md5))}
+
+
+def _read(cache: "Cache", md5: str) -> _Data | None:
+    files = {name: cache.path(own) for name, own in cache.members(md5).items()}
+    if MANIFEST not in files or not all(path.exists() for path in files.values()):
+        return None
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, path in files.items():
+            Path(scratch, Path(name).name).symlink_to(path)
+        manifest = read_manifest(Path(scratch))
+        splits = {split: Shards(Path(scratch), split) for split in manifest["splits"]}
+        counts = manifest.get("counts", {})
+        if sum(map(len, splits.values())) > _MOST_IMAGES:
+            return _Data(counts, None)
+        return _Data(counts, dict(item for split in splits.items() for item in _images(*split)))
+
+
+def _images(split: str, shards: Shards) -> Iterator[tuple[str, _Image]]:
+    if not len(shards):
+        return
+    columns = ("key", "digest" if shards.has("digest") else "image", "captions", "labels")
+    for shard in zip(*map(shards.column_by_shard, columns), strict=True):
+        for key, pixels, captions, labels in zip(*shard, strict=True):
+            # By name, since a new class renumbers the others.
+            classes = [shards.classes[own] for own in labels or ()]
+            yield key, _Image(split, hash(pixels), hash(ascii((captions, classes))))

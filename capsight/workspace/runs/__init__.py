@@ -1,0 +1,1 @@
+"""Runs: each is fixed when it is submitted, and works in a folder of its own."""

@@ -1,0 +1,94 @@
+"""Gives a workspace its own work pool and deployments on a Prefect server that others may use."""
+
+import os
+import re
+import sys
+import uuid
+from pathlib import Path
+from typing import NamedTuple
+
+from capsight.config.documents import dump_yaml, read_document
+from capsight.utils.files import read_if_sound, write_atomically, write_json
+from capsight.workspace.paths import WorkspacePaths
+
+FORMAT_VERSION = 1
+USUAL_POOL = "capsight"
+JOBS, LIMIT = "CAPSIGHT_JOBS", "CAPSIGHT_CONCURRENCY_LIMIT"
+"""The variables in which a worker tells its runs how many share it, and under which limit."""
+_IDENTITY = WorkspacePaths.state / "identity.json"
+
+
+class Names(NamedTuple):
+    pool: str
+
+    def of(self, deployment: str) -> str:
+        return deployment + self.pool.removeprefix(USUAL_POOL)
+
+
+def workspace_id(paths: WorkspacePaths) -> str:
+    """It stays with a workspace that moves. A copy gets its own."""
+    stored = read_if_sound(paths.root / _IDENTITY, FORMAT_VERSION, "id", "root")
+    if stored and stored["root"] != str(paths.root):
+        original = read_if_sound(Path(stored["root"]) / _IDENTITY, FORMAT_VERSION, "id")
+        stored = None if original and original["id"] == stored["id"] else stored
+    own = stored["id"] if stored else uuid.uuid4().hex
+    identity = {"format_version": FORMAT_VERSION, "id": own, "root": str(paths.root)}
+    write_json(paths.root / _IDENTITY, identity)
+    return own
+
+
+def write_deployments(paths: WorkspacePaths, names: Names) -> Path:
+    """prefect.yaml, with these names for what it puts in the usual pool."""
+    file = paths.root / "prefect.yaml"
+    if names.pool == USUAL_POOL:
+        return file
+    document = read_document(file)
+    for own in document.get("deployments") or ():
+        if (own.get("work_pool") or {}).get("name") == USUAL_POOL:
+            own["name"] = names.of(own["name"])
+            own["work_pool"] = own["work_pool"] | {"name": names.pool}
+    write_atomically(renamed := paths.state / file.name, dump_yaml(document).encode())
+    return renamed
+
+
+def _claim_pool(paths: WorkspacePaths, is_own_server: bool, jobs: int) -> str:
+    """The usual name goes to the first workspace that asks: the server allows one pool of it."""
+    from prefect.client.orchestration import get_client
+    from prefect.client.schemas.actions import WorkPoolCreate, WorkPoolUpdate
+    from prefect.exceptions import ObjectAlreadyExists
+    from prefect.workers.process import ProcessWorker
+
+    own = workspace_id(paths)
+    description = f"Serves the capsight workspace {own}."
+    folder = re.sub(r"[^A-Za-z0-9]+", "-", paths.root.name).strip("-")[:30] or "workspace"
+    template = ProcessWorker.get_default_base_job_template()
+    with get_client(sync_client=True) as client:
+        mine = (pool.name for pool in client.read_work_pools() if pool.description == description)
+        for name in (
+            *mine,
+            USUAL_POOL,
+            f"{USUAL_POOL}-{folder}",
+            f"{USUAL_POOL}-{folder}-{own[:8]}",
+        ):
+            pool = WorkPoolCreate(
+                name=name, type="process", description=description, base_job_template=template
+            )
+            try:
+                client.create_work_pool(pool)
+            except ObjectAlreadyExists:
+                theirs = client.read_work_pool(name).description
+                # The first release named no workspace, but left its worker's log in it.
+                was_ours = (
+                    not theirs and name == USUAL_POOL and (paths.state / "worker.log").exists()
+                )
+                if not (theirs == description or was_ours or is_own_server):
+                    continue
+                client.update_work_pool(name, WorkPoolUpdate(description=description))
+            break
+        client.upsert_global_concurrency_limit_by_name(name, jobs)
+    return name
+
+
+if __name__ == "__main__":
+    # A process, because Prefect reads its settings when it is imported.
+    print(_claim_pool(WorkspacePaths(Path.cwd()), sys.argv[1] == "own", int(os.environ[JOBS])))

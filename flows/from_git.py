@@ -1,0 +1,96 @@
+"""A workspace from a git URL, and its data from the DVC remote: the worker shares no folder."""
+
+import hashlib
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from capsight.errors import CapsightError
+from capsight.flows.support import run_task
+from capsight.utils.files import user_cache
+from capsight.utils.secrets import without_credentials, without_secrets
+from capsight.utils.terminal import Report
+from capsight.workspace.paths import WorkspacePaths
+from capsight.workspace.processes import run_tool
+from capsight.workspace.runs.folder import RunFolder
+
+_IS_A_CLONE = WorkspacePaths.state / "cloned"
+
+
+def clone_workspace(repository: str, revision: str = "HEAD", folder: str = ".") -> dict[str, str]:
+    """A pull step for prefect.yaml. `folder` is the workspace's, within the repository.
+
+    Unlike Prefect's own step, it keeps the clone: a run can resume, and data is fetched once.
+    """
+    if not os.environ.get("MLFLOW_TRACKING_URI"):
+        raise CapsightError(
+            "This worker has no MLFLOW_TRACKING_URI, so its models would stay in a clone. Set it."
+        )
+    name = hashlib.sha256(without_credentials(repository).encode()).hexdigest()[:16]
+    (home := user_cache() / "workspaces" / name).mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(home / "lock"):
+            root = _checked_out(home, repository, revision) / folder
+            if not (root / WorkspacePaths.pipeline).is_file():
+                raise CapsightError(f"{folder} holds no workspace. Give the step its `folder`.")
+            run_tool("dvc", "cache", "dir", "--local", str(home / "cache"), folder=root)
+            _pull(root)
+            (root / _IS_A_CLONE).mkdir(parents=True, exist_ok=True)
+    except CapsightError as error:
+        raise CapsightError(without_secrets(f"{repository} at {revision}: {error}")) from None
+    return {"directory": str(root)}
+
+
+def _checked_out(home: Path, repository: str, revision: str) -> Path:
+    """A folder for each commit, so that a push does not change a run that is under way."""
+
+    def git(*command: str, at: Path = home / "mirror") -> str:
+        return run_tool("git", *command, folder=at)
+
+    git("init", "--quiet", "--bare", "mirror", at=home)
+    git(
+        "fetch",
+        "--quiet",
+        "--prune",
+        "--",
+        repository,
+        "+refs/heads/*:refs/heads/*",
+        "+refs/tags/*:refs/tags/*",
+        "+HEAD:refs/default",
+    )
+    wanted = "refs/default" if revision == "HEAD" else revision
+    commit = git("rev-parse", "--verify", "--end-of-options", f"{wanted}^{{commit}}")
+    if not (clone := home / commit[:12]).exists():
+        shutil.rmtree(draft := home / "draft", ignore_errors=True)
+        git("clone", "--quiet", "--no-checkout", "mirror", draft.name, at=home)
+        git("checkout", "--quiet", "--detach", commit, at=draft)
+        git("remote", "set-url", "origin", without_credentials(repository), at=draft)
+        draft.rename(clone)
+    return clone
+
+
+def _pull(root: Path) -> None:
+    """The data must be there. Outputs that nobody has pushed are made again."""
+    if (root / _IS_A_CLONE).exists():
+        return
+    if data := run_tool("git", "ls-files", "-z", "*.dvc", folder=root).strip("\0"):
+        run_tool("dvc", "pull", "--", *data.split("\0"), folder=root)
+    with suppress(CapsightError):
+        run_tool("dvc", "fetch", "--run-cache", folder=root)
+
+
+def push_outputs(run: RunFolder, retries: int) -> None:
+    """So that the data that a version names is not on this worker alone.
+
+    The run still holds the workspace, so the outputs there are its own.
+    """
+    root = run.home.root
+    if (root / _IS_A_CLONE).exists() and run_tool("dvc", "remote", "list", folder=root):
+
+        def push(log: Report) -> None:
+            log(run_tool("dvc", "push", "--run-cache", folder=root))
+
+        run_task("push", push, retries)

@@ -1,0 +1,168 @@
+"""Runs in folders of their own, on data beside the workspace. The tests go on from one another."""
+
+import json
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+from dvc.repo import Repo
+from mlflow import MlflowClient
+
+import capsight
+from capsight.api.pipeline import run_pipeline
+from capsight.cli.main import main
+from capsight.config.documents import read_document
+from capsight.errors import CapsightError, TransientError
+from capsight.utils.files import folder_digest
+from capsight.workspace.paths import WorkspacePaths
+from capsight.workspace.runs.execution import executing
+from capsight.workspace.runs.submission import Snapshot, submit
+from support import ODD_NAME, TINY, edit_params, sh, write_image
+
+pytestmark = [pytest.mark.pipeline, pytest.mark.xdist_group("runs")]
+
+OWN_STAGE = """\
+  count:
+    cmd: sh scripts/count.sh
+    deps: [artifacts/model]
+    outs: [{reports/files.txt: {cache: false}}]
+plots:"""
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory, corpus):
+    folder, said = tmp_path_factory.mktemp("runs"), []
+    photos = shutil.copytree(corpus.folder / "captioned", folder / "photos")
+    settings = {key: value for key, value in TINY.items() if not key.startswith("generate")}
+    settings |= {"generate": {}, "data.path": "../photos", "evaluate.shapes": None}
+    ws = capsight.Workspace.create(folder / ODD_NAME, overrides=settings, report=said.append)
+    pipeline = ws.root / "dvc.yaml"
+    pipeline.write_text(pipeline.read_text().replace("plots:", OWN_STAGE))
+    (ws.root / "scripts").mkdir()
+    (ws.root / "scripts/count.sh").write_text(
+        "mkdir -p reports; ls artifacts/model > reports/files.txt"
+    )
+    paths, before = WorkspacePaths(ws.root), (ws.root / "params.yaml").stat()
+    with ThreadPoolExecutor(2) as threads:
+        results = list(threads.map(ws.run, [{"train.steps": 3}, {"train.steps": 4}]))
+    assert (ws.root / "params.yaml").stat().st_mtime_ns == before.st_mtime_ns
+    return SimpleNamespace(
+        ws=ws,
+        paths=paths,
+        photos=photos,
+        said=said,
+        results=results,
+        store=MlflowClient(results[0].store),
+    )
+
+
+def is_in_the_workspace(lab, result):
+    candidate = lab.store.get_model_version_by_alias("capsight", "candidate")
+    return (
+        int(candidate.version) == result.version
+        and folder_digest(lab.paths.model) == candidate.tags["bundle_sha256"]
+        and read_document(lab.paths.task_metrics("captions")) == result.evaluate["captions"]
+        and read_document(lab.paths.receipt)["version"] == result.version
+    )
+
+
+def test_two_runs_at_once_compute_what_they_share_once(lab):
+    computed = [line.split("'")[1] for line in lab.said if line.startswith("Running stage")]
+    assert {stage: computed.count(stage) for stage in computed} == {
+        **{"prepare": 1, "vocabulary": 1, "tokenize": 1},
+        **{"pretrain": 2, "evaluate@captions": 2, "register": 2, "count": 2},
+    }
+    steps = [lab.store.get_run(own.run_id).data.params["train.steps"] for own in lab.results]
+    assert (steps, {own.version for own in lab.results}) == (["3", "4"], {1, 2})
+    assert sum(is_in_the_workspace(lab, own) for own in lab.results) == 1
+    assert "weights.safetensors" in (lab.ws.root / "reports/files.txt").read_text()
+
+
+def test_dvc_lists_them_as_experiments(lab):
+    _, baseline = json.loads(sh("dvc", "exp", "show", "--json", cwd=lab.ws.root).stdout)
+    found = {own["name"]: own["revs"][0]["data"] for own in baseline["experiments"]}
+    for result, steps in zip(lab.results, (3, 4), strict=True):
+        assert found[result.run]["params"]["params.yaml"]["data"]["train"]["steps"] == steps
+        assert found[result.run]["metrics"]["artifacts/pretrain.json"]["data"] == result.pretrain
+
+
+def test_an_applied_run_is_the_workspaces_and_leaves_nothing_to_do(lab, monkeypatch, capsys):
+    other = next(own for own in lab.results if not is_in_the_workspace(lab, own))
+    mine = lab.paths.params.read_bytes()
+    with Repo(str(lab.ws.root)) as repo, repo.lock, pytest.raises(TransientError):
+        lab.ws.apply_run(other.run)
+    monkeypatch.chdir(lab.ws.root)
+    assert [main(["runs", "apply", name]) for name in (other.run[:-1], other.run)] == [1, 0]
+    assert "Did you mean run-" in capsys.readouterr().err
+    assert is_in_the_workspace(lab, other)
+    assert (lab.paths.state / "params.replaced.yaml").read_bytes() == mine
+    assert json.loads(sh("dvc", "status", "--json", cwd=lab.ws.root).stdout) == {}
+    listed = {own.name: (own.status, own.model, own.is_applied) for own in lab.ws.runs()}
+    assert listed == {own.run: ("finished", own.model, own is other) for own in lab.results}
+    weights = (lab.paths.model / "weights.safetensors").stat().st_size
+    assert all(weights < own.disk_bytes < 5 * weights for own in lab.ws.runs())
+
+    # Were the data read again, this change, which keeps its size and time, would be seen.
+    image = lab.photos / "train/000001.png"
+    content, facts = image.read_bytes(), image.stat()
+    for written in (content[:-1] + b"x", content):
+        image.write_bytes(written)
+        os.utime(image, ns=(facts.st_atime_ns, facts.st_mtime_ns))
+        if written != content:
+            shutil.rmtree(lab.paths.work / other.run / "up")
+            done = sh("capsight", "run", "--json", cwd=lab.ws.root)
+    assert ("Running stage" in done.stderr, json.loads(done.stdout)["run"]) == (False, other.run)
+
+
+def test_a_run_keeps_the_parameters_and_refuses_other_data_than_it_was_submitted_with(lab):
+    submission = submit(Snapshot.of(lab.paths), {"train.steps": 5})
+    edit_params(lab.ws.root, {"optimizer.lr": 0.002})
+    write_image(lab.photos / "train/000003.png", size=(48, 48))
+    with (
+        pytest.raises(CapsightError, match=r"\.\./photos has changed since"),
+        executing(submission, print) as own,
+    ):
+        run_pipeline(own, print)
+    assert read_document(submission.run.paths.params)["optimizer"]["lr"] == 0.008
+    stopped = lab.ws.runs()[-1]
+    assert (stopped.status, stopped.overrides, "has changed" in stopped.error) == (
+        "stopped",
+        {"train.steps": 5},
+        True,
+    )
+    with pytest.raises(CapsightError, match="has not finished"):
+        lab.ws.apply_run(stopped.name)
+    lab.ws.remove_run(stopped.name)
+    assert len(lab.ws.runs()) == 2
+
+
+def test_compare_says_which_images_differ(lab):
+    (table,) = lab.photos.glob("annotations/captions_train*")
+    coco = json.loads(table.read_text())
+    gone = coco["images"].pop(7)["id"]
+    coco["annotations"] = [own for own in coco["annotations"] if own["image_id"] != gone]
+    table.write_text(json.dumps(coco))
+    lab.results.append(lab.ws.run())
+    data = lab.ws.compare(lab.results[0].model, lab.results[-1].model).data
+    assert len(set(data.pop("hash"))) == 2
+    data.pop("captions")
+    assert data == {
+        "training images": ["48", "47"],
+        "images removed": ["", "1 (000007.png)"],
+        "images changed": ["", "1 (000003.png)"],
+    }
+
+
+def test_removing_runs_frees_their_weights_and_keeps_what_the_versions_need(lab):
+    *earlier, last = lab.results
+    weights = (lab.paths.model / "weights.safetensors").stat().st_size
+    assert all(lab.ws.remove_run(own.run) > weights for own in earlier)
+    assert [own.name for own in lab.ws.runs()] == [last.run]
+    assert sh("dvc", "exp", "list", "--name-only", cwd=lab.ws.root).stdout.split() == [last.run]
+    assert lab.ws.load(earlier[0].model).embed(lab.photos / "val").shape == (10, 64)
+    assert "images removed" in lab.ws.compare(earlier[0].model, last.model).data
+    lab.ws.remove_run(last.run)
+    assert json.loads(sh("dvc", "status", "--json", cwd=lab.ws.root).stdout) == {}
+    assert len(list(lab.photos.rglob("*.png"))) == 58

@@ -1,0 +1,148 @@
+"""A real MLflow server that others use too, behind a proxy that can refuse."""
+
+import re
+import shutil
+import sqlite3
+from contextlib import closing
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler
+from types import SimpleNamespace
+
+import pytest
+from mlflow import MlflowClient
+
+import capsight
+from capsight.errors import CapsightError, TransientError
+from capsight.steps import run_stage
+from capsight.tracking.sweeps import SweepRun, trial_runs
+from capsight.workspace.servers.local import is_listening
+from registries import trained
+from running import running, until
+from support import edit_params, run_stages, serving
+from team_servers import free_ports
+
+pytestmark = [pytest.mark.pipeline, pytest.mark.xdist_group("team server")]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder, (port,) = tmp_path_factory.mktemp("team"), free_ports(1)
+    team = SimpleNamespace(refuses=None, database=folder / "team.db")
+
+    class Proxy(BaseHTTPRequestHandler):
+        def answer(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            request, status = team.refuses or ("never", 0)
+            content, kind = b"<html>No.</html>", "text/html"
+            if not re.search(request, f"{self.command} {self.path}"):
+                with closing(HTTPConnection("127.0.0.1", port)) as inner:
+                    inner.request(
+                        self.command,
+                        self.path,
+                        body,
+                        {"Content-Type": self.headers["Content-Type"] or ""},
+                    )
+                    reply = inner.getresponse()
+                    status, content, kind = (
+                        reply.status,
+                        reply.read(),
+                        reply.headers["Content-Type"],
+                    )
+            self.send_response(status)
+            self.send_header("Content-Type", kind)
+            self.send_header("Content-Length", len(content))
+            self.end_headers()
+            self.wfile.write(content)
+
+        do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = answer
+
+        def log_message(self, *_):
+            pass
+
+    command = ("mlflow", "server", "--host", "127.0.0.1", "--port", str(port), "--workers", "1")
+    options = ("--backend-store-uri", f"sqlite:///{team.database}")
+    quiet = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    with running(*command, *options, cwd=folder, env=quiet), serving(Proxy) as team.url:
+        team.root = trained(folder / "workspace")
+        until(lambda: is_listening(f"http://127.0.0.1:{port}"))
+        yield team
+
+
+@pytest.fixture
+def team(server, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", server.url)
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    monkeypatch.chdir(server.root)
+    server.refuses, server.client = None, MlflowClient(server.url)
+    return server
+
+
+@pytest.mark.parametrize(
+    ("status", "remedy"), [(403, "Check your credentials"), (413, "limits a request's size")]
+)
+@pytest.mark.parametrize("upload", ["PUT .*/eval/", "PUT .*safetensors"])
+def test_a_refused_upload_is_explained_and_registers_nothing(team, upload, status, remedy):
+    team.refuses = (upload, status)
+    with pytest.raises(CapsightError, match=f"(?s)could not be uploaded.*{remedy}") as caught:
+        run_stage("register")
+    assert (type(caught.value), team.client.search_model_versions()) == (CapsightError, [])
+
+
+@pytest.mark.parametrize("status", [429, 502, 503, 504])
+@pytest.mark.parametrize(
+    "request_", ["experiments/get-by-name", "PUT .*safetensors", "model-versions/create"]
+)
+def test_an_overloaded_server_is_transient(team, request_, status):
+    team.refuses = (request_, status)
+    with pytest.raises(TransientError):
+        run_stage("register")
+
+
+def test_an_outage_during_a_promotion_is_no_refusal(team):
+    run_stage("register")
+    assert len(team.client.search_logged_models(["1"])) == 1
+    for request in ("GET .*safetensors", "GET .*MLmodel"):
+        team.refuses = (request, 502)
+        with pytest.raises(TransientError):
+            capsight.Workspace().promote()
+    assert capsight.Workspace().lineage("models:/capsight/1").audit == []
+
+
+def test_runs_and_sweeps_are_found_among_many_experiments(team):
+    first = SweepRun(team.client, "1", "rates", "capsight", {})
+    with closing(sqlite3.connect(team.database)) as database, database:
+        database.executemany(
+            "INSERT INTO experiments (name, lifecycle_stage, creation_time, artifact_location) "
+            "VALUES (?, 'active', 4000000000000, '')",
+            [(f"theirs {number}",) for number in range(1100)],
+        )
+    run_stage("register")
+    assert len(team.client.search_runs(["1"], "params.`train.steps` != ''")) == 1
+    assert SweepRun(team.client, "1", "rates", "capsight", {}).run_id == first.run_id
+    assert SweepRun(team.client, "1", "rates", "birds", {}).run_id != first.run_id
+    with pytest.raises(CapsightError, match="No sweep"):
+        trial_runs(team.client, "x' or '", None)
+
+
+def test_another_project_and_a_changed_experiment(team, tmp_path, capsys):
+    theirs = shutil.copytree(team.root, tmp_path / "theirs")
+    edit_params(theirs, {"train.seed": 9, "registry.name": "birds", "runtime.experiment": "old"})
+    team.refuses = (".", 503)  # So that the run's record waits for `register`.
+    run_stages(theirs, "pretrain", "evaluate captions")
+    team.refuses = None
+    team.client.delete_experiment(team.client.create_experiment("old"))
+    for experiment in ("new", "newer"):
+        edit_params(theirs, {"runtime.experiment": experiment})
+        run_stages(theirs, "register")
+    (run,) = capsight.Workspace(theirs).compare().runs
+    assert (
+        team.client.get_experiment(team.client.get_run(run["run_id"]).info.experiment_id).name
+        == "new"
+    )
+    assert [own["run_id"] for own in capsight.Workspace().compare().runs] == [
+        team.client.get_model_version_by_alias("capsight", "candidate").run_id
+    ]
+    assert "another repository" not in capsys.readouterr().err
+    team.client.set_registered_model_tag("birds", "git.first_commit", "0" * 40)
+    run_stages(theirs, "register")
+    assert "begun by another repository" in capsys.readouterr().err
