@@ -8,14 +8,14 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from capsight.errors import CapsightError
+from capsight.errors import CapsightError, TransientError
 from capsight.flows.support import run_task
 from capsight.utils.files import user_cache
 from capsight.utils.secrets import without_credentials, without_secrets
 from capsight.utils.terminal import Report
+from capsight.workspace.overrides import steady_outputs
 from capsight.workspace.paths import WorkspacePaths
 from capsight.workspace.processes import run_tool
-from capsight.workspace.runs.folder import RunFolder
 
 _IS_A_CLONE = WorkspacePaths.state / "cloned"
 
@@ -79,18 +79,25 @@ def _pull(root: Path) -> None:
     if data := run_tool("git", "ls-files", "-z", "*.dvc", folder=root).strip("\0"):
         run_tool("dvc", "pull", "--", *data.split("\0"), folder=root)
     with suppress(CapsightError):
-        run_tool("dvc", "fetch", "--run-cache", folder=root)
+        run_tool("dvc", "pull", "--run-cache", "--allow-missing", folder=root)
 
 
-def push_outputs(run: RunFolder, retries: int) -> None:
-    """So that the data that a version names is not on this worker alone.
+def push_outputs(paths: WorkspacePaths, retries: int) -> None:
+    """So that the data that a version names is not on this worker alone."""
 
-    The run still holds the workspace, so the outputs there are its own.
-    """
-    root = run.home.root
-    if (root / _IS_A_CLONE).exists() and run_tool("dvc", "remote", "list", folder=root):
+    if not (paths.root / _IS_A_CLONE).exists():
+        return
+    from dvc.exceptions import DvcException
+    from dvc.repo import Repo
 
-        def push(log: Report) -> None:
-            log(run_tool("dvc", "push", "--run-cache", folder=root))
+    def push(log: Report) -> None:
+        listing = ("for-each-ref", "--format=%(objectname)", "refs/exps/*/*/*")
+        runs = run_tool("git", *listing, folder=paths.root).split()
+        with steady_outputs(paths, log), Repo(str(paths.root)) as repo:
+            try:
+                log(f"{repo.push(revs=runs, run_cache=True)} files pushed")
+            except (DvcException, OSError) as error:
+                raise TransientError(without_secrets(f"`dvc push` failed: {error}")) from error
 
+    if run_tool("dvc", "remote", "list", folder=paths.root):
         run_task("push", push, retries)

@@ -44,7 +44,7 @@ def pretrain_flow(
     submission = submit(snapshot, overrides or {}, tags=run_tags or {})
     with machine_share() as jobs, executing(submission, log, jobs) as execution:
         result = _as_tasks(execution, retries)
-        push_outputs(execution.run, retries)
+    push_outputs(snapshot.paths, retries)
     scores = [
         f"{task}, {name}: {value}"
         for task, own in submission.config.evaluate.items()

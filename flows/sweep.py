@@ -14,6 +14,7 @@ from capsight.api.sweeps import Runner, run_sweep
 from capsight.config.sweep_file import Trial
 from capsight.errors import CapsightError
 from capsight.flows.deployed import announce, machine_share
+from capsight.flows.from_git import push_outputs
 from capsight.flows.pretrain import run_as_flow
 from capsight.flows.support import Retries, failing_plainly, log, publish_summary, run_route
 from capsight.workspace.paths import WorkspacePaths
@@ -50,6 +51,7 @@ def sweep_flow(
             lambda: machine_share(jobs),
         )
         result = run_sweep(paths, file, runner, log)
+    push_outputs(paths, retries)
     publish_summary(paths, "sweep", result.table, {"The sweep": run_route(result.as_json())})
     if result.failed:
         raise TrialsFailedError(result)

@@ -22,14 +22,17 @@ _COUNTS = {
 
 
 class _Image(NamedTuple):
-    split: str
     pixels: int
     notes: int
 
 
+_Images = dict[tuple[str, str], _Image]
+"""By split and name, since splits may use the same names."""
+
+
 class _Data(NamedTuple):
     counts: dict[str, Any]
-    images: dict[str, _Image] | None
+    images: _Images | None
 
 
 def data_differences(
@@ -57,16 +60,22 @@ def data_differences(
     return rows
 
 
-def _changes(first: dict[str, _Image], own: dict[str, _Image]) -> dict[str, list[str]]:
+def _changes(first: _Images, own: _Images) -> dict[str, list[str]]:
     both = [key for key in own if key in first]
+    added, removed = ([key for key in a if key not in b] for a, b in ((own, first), (first, own)))
+    moved = {(key[1], own[key]) for key in added} & {(key[1], first[key]) for key in removed}
     found = {
-        "images added": [key for key in own if key not in first],
-        "images removed": [key for key in first if key not in own],
+        "images added": [key for key in added if (key[1], own[key]) not in moved],
+        "images removed": [key for key in removed if (key[1], first[key]) not in moved],
         "images changed": [key for key in both if own[key].pixels != first[key].pixels],
         "captions or labels changed": [key for key in both if own[key].notes != first[key].notes],
-        "in another split": [key for key in both if own[key].split != first[key].split],
+        "in another split": [key for key in added if (key[1], own[key]) in moved],
     }
-    return {change: names for change, names in found.items() if names}
+    return {
+        change: [f"{name} in {split}" for split, name in keys]
+        for change, keys in found.items()
+        if keys
+    }
 
 
 def _read_all(hashes: Sequence[str], paths: WorkspacePaths) -> dict[str, _Data]:
@@ -91,7 +100,7 @@ def _read(cache: "Cache", md5: str) -> _Data | None:
         return _Data(counts, dict(item for split in splits.items() for item in _images(*split)))
 
 
-def _images(split: str, shards: Shards) -> Iterator[tuple[str, _Image]]:
+def _images(split: str, shards: Shards) -> Iterator[tuple[tuple[str, str], _Image]]:
     if not len(shards):
         return
     columns = ("key", "digest" if shards.has("digest") else "image", "captions", "labels")
@@ -99,4 +108,4 @@ def _images(split: str, shards: Shards) -> Iterator[tuple[str, _Image]]:
         for key, pixels, captions, labels in zip(*shard, strict=True):
             # By name, since a new class renumbers the others.
             classes = [shards.classes[own] for own in labels or ()]
-            yield key, _Image(split, hash(pixels), hash(ascii((captions, classes))))
+            yield (split, key), _Image(hash(pixels), hash(ascii((captions, classes))))

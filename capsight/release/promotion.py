@@ -12,7 +12,7 @@ from mlflow.exceptions import MlflowException
 from capsight.config.metrics import starting_metrics
 from capsight.config.sections.promotion import PromotionConfig
 from capsight.config.sections.tasks import TaskConfig, declared_by
-from capsight.errors import CapsightError, suggestion
+from capsight.errors import CapsightError, printable, suggestion
 from capsight.evaluation.context import EvalContext
 from capsight.evaluation.evaluator import Evaluator
 from capsight.evaluation.factory import build_task
@@ -98,6 +98,8 @@ def promote(
 
 def rollback(client: MlflowClient, name: str, reason: str | None = None) -> dict[str, Any]:
     """To the champion before this one. Called again, it goes further back."""
+    if not client.search_registered_models(f"name = {name!r}"):
+        raise CapsightError(f"There is no registered model {printable(name)}. Check the name.")
     with locked_champions(client, name) as champions:
         current, number = champions.current, champions.before()
     previous = current and f"models:/{name}/{current}"

@@ -150,8 +150,8 @@ def test_compare_says_which_images_differ(lab):
     data.pop("captions")
     assert data == {
         "training images": ["48", "47"],
-        "images removed": ["", "1 (000007.png)"],
-        "images changed": ["", "1 (000003.png)"],
+        "images removed": ["", "1 (000007.png in train)"],
+        "images changed": ["", "1 (000003.png in train)"],
     }
 
 

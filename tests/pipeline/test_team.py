@@ -184,6 +184,10 @@ def test_chromium_shows_the_pages(team, tmp_path):
             "champion",
         ),
         "prefect_run": (f"{team.prefect}/runs/flow-run/{team.sweep}", "1 of the trials failed"),
+        "mlflow_models": (
+            f"{team.mlflow}/#/experiments/1/models?workflowType=machine_learning",
+            "data/scenes/captioned (val)",
+        ),
         "comparison": ((team.root / "comparison.html").as_uri(), "Parameters that differ"),
     }
     folder = Path(os.environ.get("CAPSIGHT_SCREENSHOTS", tmp_path))

@@ -239,10 +239,10 @@ def test_a_failed_stage_fails_the_flow_with_its_cause(up, tmp_path):
 
 
 def test_capsight_run_uses_these_servers_and_fails_without_a_traceback(up):
-    before = call(f"{up.api}/flow_runs/count", {})
+    before = int(call(f"{up.api}/flow_runs/count", {}))
     done = sh("capsight", "run", "--set", "vocabulary.pieces=9999", cwd=up.root, succeeds=False)
     assert re.match(r"error: Stage \w+ failed: vocabulary\.pieces", done.stderr.splitlines()[-1])
-    assert call(f"{up.api}/flow_runs/count", {}) == before + 1
+    assert int(call(f"{up.api}/flow_runs/count", {})) == before + 1
     assert "already" in sh("capsight", "up", cwd=up.root, succeeds=False).stderr
 
 

@@ -1,3 +1,4 @@
+import sys
 import threading
 from contextlib import ExitStack
 
@@ -5,6 +6,7 @@ import pytest
 
 from capsight.config.sections.runtime import RuntimeConfig
 from capsight.workspace.runs.shares import core_share, own_gpus, usual_jobs
+from support import sh
 
 
 @pytest.fixture(autouse=True)
@@ -46,3 +48,17 @@ def test_each_run_has_gpus_of_its_own_or_waits():
         thread.join()
     assert [own["CUDA_VISIBLE_DEVICES"] for own in (first, second, *third)] == ["2", "5,7", "5"]
     assert usual_jobs() == 3
+
+
+def test_importing_the_forked_stages_does_not_touch_cuda(tmp_path):
+    program = """
+import torch
+touched = []
+for name in ("is_available", "device_count", "init", "current_device", "get_device_capability"):
+    setattr(torch.cuda, name, lambda *_, name=name: touched.append(name))
+from capsight.workspace.runs import forking
+forking.import_stages()
+assert forking.run_forked(["capsight", "stage", "register", "--help"], {}) == 0
+assert touched == [], touched
+"""
+    sh(sys.executable, "-c", program, cwd=tmp_path)

@@ -38,7 +38,7 @@ from capsight.workspace.paths import RUN_FOLDER
 from capsight.workspace.runs.execution import END_OF_REPLY
 from capsight.workspace.runs.experiments import save_experiment
 from capsight.workspace.runs.folder import RunFolder
-from capsight.workspace.runs.forking import FORKED, import_stages, run_forked
+from capsight.workspace.runs.forking import ASKS_NVML, can_fork, import_stages, run_forked
 from capsight.workspace.runs.links import Links, link_for_a_look
 from capsight.workspace.runs.placing import (
     copy_output,
@@ -193,7 +193,7 @@ class Driver:
         if words[2:3] in (["pretrain"], ["evaluate"]) and self._gpus is None:
             self._gpus = self._held.enter_context(own_gpus(self._config.runtime, report))
             os.environ.update(self._gpus)
-        if stage.frozen or not words or words[2] not in FORKED:
+        if stage.frozen or not words or not can_fork(words[2]):
             try:
                 with explained_dvc_error():
                     stage.reproduce(force=True)
@@ -263,6 +263,7 @@ def _serve(requests: Iterable[str], outcome: Path) -> None:
 def _main() -> None:
     claim_process()
     interrupt_once()
+    os.environ[ASKS_NVML] = "1"
     parent = os.getppid()
     as_soon_as(lambda: os.getppid() != parent, lambda: os._exit(1))
     # A stage's command must not read the requests.

@@ -6,14 +6,13 @@ import pkgutil
 import sys
 from collections.abc import Mapping, Sequence
 
-from setproctitle import setproctitle
+from setproctitle import getproctitle, setproctitle
 
 from capsight.utils.process import import_quickly
 
-# Other systems' libraries are not safe across a fork.
-FORKED = ("pretrain", "evaluate", "register") if sys.platform == "linux" else ()
-
-
+_FORKED = ("pretrain", "evaluate", "register")
+ASKS_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
+"""With it, a plug-in that asks for a GPU as it is imported does not spoil CUDA for a fork."""
 # Imported while the first of them runs.
 _USED_LATER = (
     "capsight.steps.evaluate",
@@ -24,9 +23,20 @@ _USED_LATER = (
 )
 
 
+getproctitle()  # It finds the title's place only while the environment is as it was.
+
+
+def can_fork(stage: str) -> bool:
+    """Other systems' libraries are not safe across a fork, and nor is CUDA."""
+    torch = sys.modules.get("torch")
+    return (
+        stage in _FORKED and sys.platform == "linux" and not (torch and torch.cuda.is_initialized())
+    )
+
+
 def import_stages() -> None:
     """Nothing here may start CUDA or OpenMP's threads, which a fork would lose."""
-    if FORKED:
+    if can_fork("pretrain"):
         import_quickly("capsight.steps.pretrain")
 
 
@@ -48,6 +58,7 @@ def run_forked(command: Sequence[str], environment: Mapping[str, str]) -> int:
 
 def _be(command: Sequence[str], environment: Mapping[str, str]) -> None:
     os.environ.update(environment)
+    os.environ.pop(ASKS_NVML, None)
     setproctitle(" ".join(command))
     sys.argv[:] = command
     sys.exit(pkgutil.resolve_name("capsight.cli.main:main")())
