@@ -8,6 +8,7 @@ from prefect import flow
 
 from capsight.api.results import Promotion
 from capsight.errors import CapsightError
+from capsight.flows import events
 from capsight.flows.support import (
     Retries,
     failing_plainly,
@@ -50,4 +51,6 @@ def promote_flow(
     if result.refused:
         failed = "; ".join(f"{g['gate']}: {g['finding']}" for g in result.gates if not g["passed"])
         raise CapsightError(f"{result.model} is not promoted. {failed}")
+    if not dry_run:
+        events.emit(events.MODEL_PROMOTED, model=result.model)
     return outcome

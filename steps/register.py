@@ -1,6 +1,7 @@
 """Adds the evaluation to the model's run, and registers the bundle as the candidate."""
 
 import shutil
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock
@@ -8,11 +9,17 @@ from mlflow.entities import Dataset, RunTag
 
 from capsight.data.shards import Shards
 from capsight.errors import CapsightError, TransientError
+from capsight.evaluation.reference import reference_features
 from capsight.evaluation.signature import SIGNATURE_FILE
+from capsight.inference.bundle import Bundle
+from capsight.models.hardware import choose_hardware
+from capsight.prediction.drift import Features
 from capsight.reporting.headlines import beside_start
 from capsight.tracking.datasets import dataset, log_datasets
 from capsight.tracking.event_log import EventLog
 from capsight.tracking.locking import registry_lock
+from capsight.tracking.model_uri import DIGEST_TAG
+from capsight.tracking.monitoring import keep_reference
 from capsight.tracking.record import EVENT_LOG_TAG, TrainingRecord, as_text
 from capsight.tracking.registry import (
     CANDIDATE,
@@ -26,6 +33,7 @@ from capsight.tracking.store import open_experiment
 from capsight.tracking.sync import sync
 from capsight.utils.files import read_json, write_json
 from capsight.utils.terminal import report
+from capsight.workspace.contexts import workspace_context
 from capsight.workspace.dvc.stage import Stage
 from capsight.workspace.paths import WorkspacePaths
 from capsight.workspace.provenance import evaluation_data_tags
@@ -75,6 +83,7 @@ def run(stage: Stage) -> None:
             "step": record.tags.get("best_step", record.parameters["train.steps"])
         }
         tags |= {metric: f"{value:.6g}" for metric, value in metrics.items()} | signatures
+
         version = register_version(
             client,
             name,
@@ -83,6 +92,10 @@ def run(stage: Stage) -> None:
             tags,
             shown,
             lambda model_id: log_scores(client, run, model_id, scores, scored_on),
+        )
+        own = client.get_model_version(name, version)
+        keep_reference(
+            client, own.run_id or run.info.run_id, own.tags[DIGEST_TAG], partial(_reference, stage)
         )
         client.set_tag(run.info.run_id, "registered_as", f"models:/{name}/{version}")
         if not is_trial:
@@ -100,6 +113,12 @@ def run(stage: Stage) -> None:
         if is_trial
         else f"{receipt['model']} is version {version}"
     )
+
+
+def _reference(stage: Stage) -> Features:
+    # A frozen backbone's are in the cache. No GPU is held for this stage.
+    context = workspace_context(stage.paths, stage.config, report, choose_hardware("cpu"))
+    return reference_features(Bundle.load(stage.paths.model), stage.paths.prepared, context)
 
 
 def _datasets(

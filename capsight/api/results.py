@@ -139,6 +139,45 @@ class Lineage(Result):
 
 
 @dataclass(frozen=True)
+class Predictions(Result):
+    """What one call of `predict` or `index` did."""
+
+    out: str
+    model: str
+    model_digest: str
+    images: int
+    """In the source."""
+    predicted: int
+    failed: int
+    unchanged: int
+    removed: int
+
+
+@dataclass(frozen=True)
+class Monitoring(Result):
+    drifted: bool
+    p_value: float
+    mmd: float
+    alpha: float
+    model: str
+    images: int
+    tested: int
+    reference_images: int
+    least_familiar: list[dict[str, Any]]
+    """Each with its `image` and `distance`."""
+    run_id: str | None
+    experiment_id: str | None
+
+
+@dataclass(frozen=True)
+class Export(Result):
+    files: list[str]
+    preprocessing: dict[str, Any]
+    int8: dict[str, Any] | None = None
+    """By tower: how near it stays to the exact one, and its speed and size against that."""
+
+
+@dataclass(frozen=True)
 class Diagnosis(Result):
     checks: list[dict[str, str]]
     """Each with its `name`, `status` and `detail`."""

@@ -12,7 +12,17 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from capsight.api.results import Comparison, Diagnosis, Evaluation, Lineage, ModelAddress, Rollback
+from capsight.api.results import (
+    Comparison,
+    Diagnosis,
+    Evaluation,
+    Export,
+    Lineage,
+    ModelAddress,
+    Monitoring,
+    Predictions,
+    Rollback,
+)
 from capsight.errors import CapsightError
 from capsight.tracking.address import StoreAddress
 from capsight.utils.process import library_call
@@ -26,6 +36,7 @@ if TYPE_CHECKING:
     from capsight.inference.bundle import Bundle
     from capsight.inference.model import Model
     from capsight.inference.search import Match
+    from capsight.tracking.model_uri import Identified
 
 PathLike = str | os.PathLike[str]
 
@@ -64,6 +75,11 @@ class Session:
 
         return current_config(self._paths or WorkspacePaths.find(Path()), overrides)
 
+    def _identified(self, model: PathLike) -> Identified:
+        from capsight.tracking.model_uri import open_identified
+
+        return open_identified(os.fspath(model), self._store(model))
+
     @library_call()
     def open_bundle(self, model: PathLike) -> Bundle:
         from capsight.tracking.model_uri import open_bundle
@@ -89,21 +105,147 @@ class Session:
         html: PathLike | None = None,
         device: str = "auto",
         cache: PathLike | None = None,
+        exact: bool = False,
     ) -> list[Match]:
-        """The folder's images that are nearest to a text or to an image. `html` shows them."""
+        """The images of a folder or an index that are nearest to a text or to an image.
+
+        `html` shows them. `exact` scans all of an index.
+        """
         from capsight.api.evaluation import cache_folder
-        from capsight.api.search import search
+        from capsight.api.search import search, search_index
         from capsight.config.sections.runtime import RuntimeConfig
         from capsight.inference.feature_cache import FeatureCache
+        from capsight.prediction.index import is_index
 
         if (text is None) == (image is None):
             raise CapsightError("Search by a text or by an image. Give one of the two.")
+        query, page = Path(image) if image else text or "", Path(html) if html else None
+        if is_index(Path(folder)):
+            return search_index(
+                self._identified(model), Path(folder), query, top, page, device, exact, self._report
+            )
         gigabytes = (self._config().runtime if self._paths else RuntimeConfig()).feature_cache_gb
         features = FeatureCache(
             cache_folder(self._paths, cache) / "features", gigabytes, self._report
         )
-        query, page = Path(image) if image else text or "", Path(html) if html else None
+
         return search(self.open_bundle(model), Path(folder), query, top, page, device, features)
+
+    @library_call()
+    def predict(
+        self,
+        model: PathLike,
+        source: PathLike,
+        out: PathLike,
+        *,
+        caption: bool = False,
+        label: bool = False,
+        labels: Sequence[str] = (),
+        templates: Sequence[str] = (),
+        replace: bool = False,
+        reading: Overrides | None = None,
+        device: str = "auto",
+        batch_size: int = 32,
+        ray: bool | str = False,
+        **decoding: int | float | str | None,
+    ) -> Predictions:
+        """Write a Parquet row for each of the source's images that `out` lacks or that has changed.
+
+        `label` is a classifier's own class, and `labels` are names to choose among.
+        """
+        from capsight.api import predicting
+        from capsight.inference.model import decoding_config
+        from capsight.prediction.predictor import Asked
+
+        if any(own is not None for own in decoding.values()) and not caption:
+            raise CapsightError("Those settings are for writing captions. Ask for captions too.")
+        names, forms = (
+            (own,) if isinstance(own, str) else tuple(own) for own in (labels, templates)
+        )
+        asked = Asked(
+            decoding_config(**decoding) if caption else None,
+            names if names or label else None,
+            forms or Asked.templates,
+        )
+        images, own = (
+            predicting.open_source_images(os.fspath(source), reading),
+            self._identified(model),
+        )
+        rows = predicting.predictor_for(own, asked, device, batch_size, ray)
+        return predicting.predict(
+            own, os.fspath(source), images, Path(out), asked, rows, replace, self._report
+        )
+
+    @library_call()
+    def index(
+        self,
+        model: PathLike,
+        source: PathLike,
+        out: PathLike,
+        *,
+        reading: Overrides | None = None,
+        device: str = "auto",
+        batch_size: int = 32,
+        ray: bool | str = False,
+    ) -> Predictions:
+        """Make an index of the source for `search`, or bring it up to date."""
+        from capsight.api import predicting
+        from capsight.prediction.predictor import Asked
+
+        images, own = (
+            predicting.open_source_images(os.fspath(source), reading),
+            self._identified(model),
+        )
+        rows = predicting.predictor_for(own, Asked(), device, batch_size, ray)
+        return predicting.keep_index(own, os.fspath(source), images, Path(out), rows, self._report)
+
+    @library_call()
+    def monitor(
+        self,
+        model: PathLike,
+        source: PathLike,
+        *,
+        alpha: float = 0.01,
+        reference: PathLike | None = None,
+        out: PathLike | None = None,
+        reading: Overrides | None = None,
+        device: str = "auto",
+    ) -> Monitoring:
+        """Test whether the source's images have drifted from the model's data. `out` is a page."""
+        from capsight.api import monitoring
+        from capsight.api.predicting import open_source_images
+        from capsight.config.sections.runtime import RuntimeConfig
+        from capsight.prediction.drift import SMALLEST_P_VALUE
+
+        if not SMALLEST_P_VALUE <= alpha < 1:
+            raise CapsightError(
+                f"alpha cannot be {alpha}. Give a share from {SMALLEST_P_VALUE} to below 1."
+            )
+        place, store = os.fspath(source), self._store(model)
+        images, own = open_source_images(place, reading), self._identified(model)
+        if reference:
+            theirs = open_source_images(os.fspath(reference), None)
+            known = monitoring.sample_of(
+                own, os.fspath(reference), theirs, device, self._report
+            ).features
+        else:
+            known = monitoring.reference_of(own, store)
+        new = monitoring.sample_of(own, place, images, device, self._report)
+        experiment = (self._config().runtime if self._paths else RuntimeConfig()).experiment
+        record = (
+            (store, experiment) if store.home or os.environ.get("MLFLOW_TRACKING_URI") else None
+        )
+        return monitoring.monitor(own, place, known, new, alpha, Path(out) if out else None, record)
+
+    @library_call()
+    def export(
+        self, model: PathLike, format: str, out: PathLike, *, int8: PathLike | None = None
+    ) -> Export:
+        """Write a model for another library. `int8` is a folder of images to quantise ONNX with."""
+        from capsight.api.exporting import export
+
+        images = Path(int8) if int8 else None
+        return export(self._identified(model), format, Path(out), images, self._store(model))
 
     @library_call()
     def evaluate(

@@ -21,6 +21,7 @@ _MODULES = {
     "workspace_commands": ("run", "runs", "sweep", "doctor", "up"),
     "stage_command": ("stage",),
     "model_commands": ("caption", "embed", "search", "classify", "evaluate", "import", "export"),
+    "prediction_commands": ("predict", "index", "monitor"),
     "release_commands": ("compare", "promote", "rollback", "lineage"),
 }
 

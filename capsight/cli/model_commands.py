@@ -14,8 +14,8 @@ from capsight.cli.output import show
 from capsight.config.documents import parse_assignments
 from capsight.config.sections.tasks import DEFAULT_TEMPLATE
 from capsight.data.images import image_paths
+from capsight.data.transforms.preprocessing import Preprocessing
 from capsight.errors import printable
-from capsight.inference.convert.exporters import export
 from capsight.inference.model import Model
 from capsight.utils.files import write_atomically
 from capsight.utils.terminal import warn
@@ -52,16 +52,20 @@ def run_embed(arguments: Namespace) -> None:
 def run_search(arguments: Namespace) -> None:
     options = {
         name: getattr(arguments, name)
-        for name in ("text", "image", "top", "html", "device", "cache")
+        for name in ("text", "image", "top", "html", "device", "cache", "exact")
     }
     matches = Session.here().search(arguments.model, arguments.folder, **options)
     lines = (f"{printable(image)}\t{score:.4f}" for image, score in matches)
     show(arguments, [match._asdict() for match in matches], "\n".join(lines))
 
 
+def parse_labels(text: str) -> list[str]:
+    rows = csv.reader(text.splitlines(), skipinitialspace=True)
+    return [label for row in rows for label in row if label.strip()]
+
+
 def run_classify(arguments: Namespace) -> None:
-    rows = csv.reader(arguments.labels.splitlines(), skipinitialspace=True)
-    labels = [label for row in rows for label in row if label.strip()]
+    labels = parse_labels(arguments.labels)
     paths, bundle = image_paths(arguments.images), Session.here().open_bundle(arguments.model)
     found = Model(bundle, arguments.device, warn).classify_with_scores(
         paths, labels, templates=arguments.template or DEFAULT_TEMPLATE
@@ -103,13 +107,20 @@ def run_import(arguments: Namespace) -> None:
 
 
 def run_export(arguments: Namespace) -> None:
-    bundle = Session.here().open_bundle(arguments.model)
-    files = [str(path) for path in export(bundle, arguments.format, Path(arguments.out))]
-    pixels, scaling = bundle.preprocessing, "scaled to 0..1"
+    made = Session.here().export(
+        arguments.model, arguments.format, arguments.out, int8=arguments.int8
+    )
+    pixels, scaling = Preprocessing(**made.preprocessing), "scaled to 0..1"
     if pixels.per_pixel:
         scaling += ", then standardised by the per_pixel values that --json gives"
     elif "normalize" in pixels.transforms:
         scaling += f", mean {pixels.mean}, deviation {pixels.std}"
     expects = f"{'BGR' if pixels.bgr else 'RGB'}, {pixels.size} pixels, {scaling}"
-    result = {"files": files, "preprocessing": pixels.model_dump()}
-    show(arguments, result, f"Wrote {', '.join(files)}.\nInput: {expects}.")
+    lines = [f"Wrote {', '.join(made.files)}.", f"Input: {expects}."]
+    for tower, own in (made.int8 or {}).items():
+        lines.append(
+            f"int8 {tower} tower: a cosine of {own['mean_cosine']:.4f} to the exact one (at least "
+            f"{own['least_cosine']:.4f}), {own['speedup']:.2f} times as fast here, "
+            f"{own['size']:.2f} of its size."
+        )
+    show(arguments, made.as_json(), "\n".join(lines))

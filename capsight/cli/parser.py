@@ -38,6 +38,7 @@ def build_parser() -> ArgumentParser:
     _workspace_commands(commands)
     _model_commands(commands)
     _release_commands(commands)
+    _prediction_commands(commands)
     return parser
 
 
@@ -126,13 +127,14 @@ def _model_commands(commands: Commands) -> None:
 
     search = _command(commands, "search", "find a folder's images by a text, or by an image")
     _add_model(search, images=False)
-    search.add_argument("folder", metavar="FOLDER")
+    search.add_argument("folder", metavar="FOLDER", help="of images, or an index")
     query = search.add_mutually_exclusive_group(required=True)
     query.add_argument("--text", metavar="TEXT")
     query.add_argument("--image", metavar="FILE")
     search.add_argument("--top", type=int, default=10, metavar="K", help="default: 10")
     search.add_argument("--html", metavar="FILE", help="also write a page with the pictures")
     search.add_argument("--cache", metavar="DIR", help="for the images' features")
+    search.add_argument("--exact", action="store_true", help="scan all of an index")
     _add_device(search)
     _add_json(search)
 
@@ -179,9 +181,12 @@ def _model_commands(commands: Commands) -> None:
     export = _command(commands, "export", "write a model for another library")
     _add_model(export, images=False)
     export.add_argument(
-        "--format", required=True, choices=("torchvision", "detectron2", "virtex", "onnx")
+        "--format", required=True, choices=("torchvision", "detectron2", "virtex", "onnx", "hf")
     )
     export.add_argument("--out", required=True, metavar="PATH")
+    export.add_argument(
+        "--int8", metavar="IMAGES", help="onnx: also quantise it, with these typical images"
+    )
     _add_json(export)
 
 
@@ -227,6 +232,49 @@ def _release_commands(commands: Commands) -> None:
     )
     lineage.add_argument("--out", metavar="DIR", help="write its params.yaml, patch and packages")
     _add_json(lineage)
+
+
+def _prediction_commands(commands: Commands) -> None:
+    predict = _on_a_source(commands, "predict", "write Parquet rows for new and changed images")
+    predict.add_argument("--caption", action="store_true", help="add each image's caption")
+    predict.add_argument("--beam-size", type=int, metavar="N", help="default: 5")
+    predict.add_argument("--prompt", metavar="TEXT", help="the captions' first words")
+    predict.add_argument("--label", action="store_true", help="add a classifier's own class")
+    predict.add_argument("--labels", metavar="A,B", help="add the likeliest of these")
+    predict.add_argument(
+        "--template", action="append", default=[], metavar="TEXT", help="as for classify"
+    )
+    predict.add_argument("--replace", action="store_true", help="discard another model's rows")
+    index = _on_a_source(commands, "index", "make an index for search, or bring it up to date")
+    for own in (predict, index):
+        own.add_argument("--out", required=True, metavar="DIR")
+        own.add_argument("--batch-size", type=_count, default=32, metavar="N", help="default: 32")
+        own.add_argument(
+            "--ray", action="store_true", help="on RAY_ADDRESS, or on a cluster of this machine"
+        )
+
+    monitor = _on_a_source(
+        commands, "monitor", "test whether images have drifted from a model's data"
+    )
+    monitor.add_argument(
+        "--alpha", type=float, default=0.01, help="the share of false alarms; default: 0.01"
+    )
+    monitor.add_argument(
+        "--reference", metavar="SOURCE", help="in place of the version's own sample"
+    )
+    monitor.add_argument("--out", default="drift.html", metavar="FILE.html")
+
+
+def _on_a_source(commands: Commands, name: str, summary: str) -> ArgumentParser:
+    command = _command(commands, name, summary)
+    _add_model(command, images=False)
+    command.add_argument("source", metavar="SOURCE", help=f"images or a dataset: {_DATASET}")
+    command.add_argument("--images", metavar="DIR", help="a table's images, if they lie elsewhere")
+    command.add_argument("--image-column", metavar="NAME", help="if it has no usual name")
+    _add_set(command, "a value of the section data, such as data.format=csv")
+    _add_device(command)
+    _add_json(command)
+    return command
 
 
 def _command(commands: Commands, name: str, summary: str) -> ArgumentParser:

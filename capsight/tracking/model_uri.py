@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from capsight.config.documents import flatten, read_document
 from capsight.errors import CapsightError
@@ -11,6 +12,36 @@ from capsight.tracking.address import StoreAddress, is_registry_address
 from capsight.utils.files import folder_digest
 
 DIGEST_TAG = "bundle_sha256"
+VERSION_FILE = "version.txt"
+"""Beside a version's MLmodel file: its address, which a served model has no other way to know."""
+
+
+class Identified(NamedTuple):
+    bundle: Bundle
+    name: str
+    """Its version's address, whatever alias it was given by; or its folder."""
+    digest: str
+    version: int | None = None
+    run_id: str | None = None
+    model_id: str | None = None
+    """Of its logged model."""
+
+
+def open_identified(model: str, store: StoreAddress) -> Identified:
+    if not is_registry_address(model):
+        with bundle_folder(model, store) as folder:
+            return Identified(
+                Bundle.load(folder), str(Path(model).absolute()), folder_digest(folder)
+            )
+    from capsight.tracking.registry import address_of, fetched_bundle, find_version, logged_model_id
+    from capsight.tracking.store import open_store
+
+    with (
+        open_store(store) as client,
+        fetched_bundle(client, own := find_version(client, model)) as folder,
+    ):
+        facts = (own.tags[DIGEST_TAG], int(own.version), own.run_id, logged_model_id(own))
+        return Identified(Bundle.load(folder), address_of(own), *facts)
 
 
 def open_bundle(model: str, store: StoreAddress) -> Bundle:

@@ -1,8 +1,11 @@
 """A bundle as an MLflow model: images and texts in; embeddings, captions and labels out."""
 
 import base64
+import os
+import re
 import shutil
 import tempfile
+import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -16,7 +19,6 @@ import mlflow
 import numpy as np
 import pandas as pd
 from mlflow.entities import LoggedModel
-from mlflow.exceptions import MlflowException
 from mlflow.models import Model, ModelSignature
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 from mlflow.types.schema import Array, DataType, Map
@@ -30,20 +32,29 @@ from capsight.inference.bundle import Bundle
 from capsight.inference.bundle_header import read_header
 from capsight.inference.joint_space import classifier, image_embeddings
 from capsight.inference.model import Model as LoadedModel
-from capsight.inference.model import encode_images, write_captions
+from capsight.inference.model import decoding_config, encode_images, write_captions
 from capsight.models.backbones.catalog import backbone_class
 from capsight.models.hardware import choose_hardware
 from capsight.models.objectives.base import Objective
 from capsight.models.published.towers import has_published_text
 from capsight.plugins import OBJECTIVES
-from capsight.tracking.model_uri import DIGEST_TAG, checked_bundle
+from capsight.tracking.model_uri import DIGEST_TAG, VERSION_FILE, checked_bundle
+from capsight.tracking.requests_guard import DATA_URI, guard_requests, refusal
+from capsight.utils.files import folder_digest
+from capsight.utils.limits import MAX_REQUEST_ROWS, MAX_SERVED_BEAM_SIZE
 from capsight.utils.terminal import warn
 
 _CAPTION = [ColSpec(DataType.string, "caption"), ColSpec(DataType.double, "log_prob")]
 _OUTPUT = ParamSpec("output", DataType.string, "all")
+_DECODING = [
+    ParamSpec("beam_size", DataType.long, DecodingConfig().beam_size),
+    ParamSpec("prompt", DataType.string, ""),
+]
+_IS_SERVED = "_MLFLOW_IS_IN_SERVING_ENVIRONMENT"
 _BATCH_SIZE = 32
 _LIBRARIES = (
     "chardet",
+    "filelock",
     "imagecodecs",
     "mlflow",
     "numpy",
@@ -59,47 +70,59 @@ _LIBRARIES = (
 
 
 class _Predictor:
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, identity: dict[str, Any]) -> None:
+        # The server's threads take turns: a tokenizer cannot be shared, and torch uses every core.
+        self.identity, self._turn = identity, threading.Lock()
         self._bundle, self._device = Bundle.load(Path(folder)), choose_hardware().device
         self._bundle.network.place(self._device).eval()
         self._model = LoadedModel(self._bundle, warn=warn)
 
+    def get_raw_model(self) -> "_Predictor":
+        return self
+
     def predict(self, model_input: pd.DataFrame, params: Any = None) -> pd.DataFrame:
-        params, embeds_text = params or {}, self._bundle.network.embeds_text
-        has_images, has_texts = (name in model_input for name in ("image", "text"))
-        if not (has_images or has_texts):
-            raise _refusal("Send a column image, a column text, or both.")
-        answer = pd.DataFrame()
-        if has_images:
-            answer = self._of_images(model_input["image"], params.get("output", "all"))
+        if len(model_input) > MAX_REQUEST_ROWS and _IS_SERVED in os.environ:
+            raise refusal(f"The request has over {MAX_REQUEST_ROWS:,} rows. Send fewer at a time.")
         try:
-            if embeds_text and has_texts:
-                answer["text_embedding"] = list(self._model.embed_text(list(model_input["text"])))
-            if {"embedding", "text_embedding"} <= set(answer):
-                answer["similarity"] = list(
-                    map(np.dot, answer["embedding"], answer["text_embedding"])
-                )
-            if embeds_text and len(params.get("labels", ())):
-                if "embedding" not in answer:
-                    raise _refusal("labels need a column image, and an output with embeddings.")
-                embeddings = np.array(list(answer["embedding"]), np.float32)
-                templates = list(params.get("templates", [DEFAULT_TEMPLATE]))
-                found = classifier(self._bundle, list(params["labels"]), templates, warn)(
-                    embeddings
-                )
-                answer["label"], answer["scores"] = (
-                    [own.label for own in found],
-                    [own.scores for own in found],
-                )
+            with self._turn:
+                answer = self._answer(model_input, params or {})
         except CapsightError as error:
-            raise _refusal(str(error)) from error
+            raise refusal(str(error)) from error
+        answer.attrs["model"] = self.identity
         return answer
 
-    def _of_images(self, images: Iterable[Any], output: str) -> pd.DataFrame:
-        bundle = self._bundle
+    def _answer(self, model_input: pd.DataFrame, params: dict[str, Any]) -> pd.DataFrame:
+        embeds_text = self._bundle.network.embeds_text
+        has_images, has_texts = (name in model_input for name in ("image", "text"))
+        if not (has_images or has_texts):
+            raise refusal("Send a column image, a column text, or both.")
+        answer = pd.DataFrame()
+        if has_images:
+            answer = self._of_images(model_input["image"], params)
+        if embeds_text and has_texts:
+            answer["text_embedding"] = list(self._model.embed_text(list(model_input["text"])))
+        if {"embedding", "text_embedding"} <= set(answer):
+            answer["similarity"] = list(map(np.dot, answer["embedding"], answer["text_embedding"]))
+        if embeds_text and len(params.get("labels", ())):
+            if "embedding" not in answer:
+                raise refusal("labels need a column image, and an output with embeddings.")
+            embeddings = np.array(list(answer["embedding"]), np.float32)
+            templates = list(params.get("templates", [DEFAULT_TEMPLATE]))
+            found = classifier(self._bundle, list(params["labels"]), templates, warn)(embeddings)
+            answer["label"], answer["scores"] = (
+                [own.label for own in found],
+                [own.scores for own in found],
+            )
+        return answer
+
+    def _of_images(self, images: Iterable[Any], params: dict[str, Any]) -> pd.DataFrame:
+        bundle, output = self._bundle, params.get("output", "all")
+        decoding = decoding_config(**{key: params.get(key) for key in ("beam_size", "prompt")})
+        if decoding.beam_size > MAX_SERVED_BEAM_SIZE:
+            raise refusal(f"beam_size is over the limit of {MAX_SERVED_BEAM_SIZE}. Lower it.")
         writes_captions = bundle.network.objective.writes_captions
         if output not in (known := ("all", "embedding", *["caption"] * writes_captions)):
-            raise _refusal(f"output cannot be {output!r}. Choose from: {', '.join(known)}.")
+            raise refusal(f"output cannot be {output!r}. Choose from: {', '.join(known)}.")
         wants_captions = writes_captions and output != "embedding"
         columns = ["caption", "log_prob"] * wants_captions + ["embedding"] * (output != "caption")
         rows: list[dict[str, Any]] = []
@@ -109,7 +132,7 @@ class _Predictor:
             embeddings = image_embeddings(bundle, batch.features.pooled).cpu().numpy()
             own: list[dict[str, Any]] = [{"embedding": values} for values in embeddings.copy()]
             if wants_captions:
-                decoded = write_captions(bundle, batch, DecodingConfig())
+                decoded = write_captions(bundle, batch, decoding)
                 for row, (tokens, log_prob) in zip(own, decoded, strict=True):
                     row |= {
                         "caption": bundle.require_tokenizer().decode(tokens),
@@ -123,27 +146,26 @@ def _decoded(images: Iterable[Any], pixel_range: PixelRange | None) -> Iterator[
     """From bytes only: a request must never name a file on the server."""
     for number, content in enumerate(images):
         if not isinstance(content, bytes | bytearray):
-            raise _refusal(f"image {number} is missing. Send each as its file's bytes, in base 64.")
+            raise refusal(f"image {number} is missing. Send each as its file's bytes, in base 64.")
         # MLflow decodes base 64 for some forms of request only. No image file is valid as it.
+        content = re.sub(b"^" + DATA_URI, b"", content)
         with suppress(ValueError):
             content = base64.b64decode(content.replace(b"\n", b""), validate=True)
         try:
             yield open_image(bytes(content), f"image {number}", pixel_range)
         except CapsightError as error:
-            raise _refusal(str(error)) from error
-
-
-def _refusal(message: str) -> MlflowException:
-    """MLflow's server answers this with status 400, and the message."""
-    return MlflowException.invalid_parameter_value(message)
+            raise refusal(str(error)) from error
 
 
 def _load_pyfunc(data_path: str) -> _Predictor:
     """MLflow's entry point. Registered versions name this module, so it must not move."""
-    folder = Path(data_path)
-    if (folder.parent.parent / "MLmodel").is_file():
-        checked_bundle(folder.parent.parent)
-    return _Predictor(data_path)
+    root = Path(data_path).parent.parent
+    if (root / "MLmodel").is_file():
+        checked_bundle(root)
+    address = (root / VERSION_FILE).read_text() if (root / VERSION_FILE).is_file() else None
+    identity = {"name": address, "version": address and int(address.rpartition("/")[2])}
+    guard_requests()
+    return _Predictor(data_path, identity | {"digest": folder_digest(Path(data_path))})
 
 
 def save_as_model(bundle: Path, digest: str, logged: LoggedModel, folder: Path) -> None:
@@ -176,7 +198,7 @@ def _signature(objective: type[Objective]) -> ModelSignature:
     vector, has_text = Array(DataType.float), objective.embeds_text
     inputs = [ColSpec(DataType.binary, "image", required=not has_text)]
     outputs = [*_CAPTION * objective.writes_captions, ColSpec(vector, "embedding", not has_text)]
-    parameters = [_OUTPUT]
+    parameters = [_OUTPUT, *_DECODING * objective.writes_captions]
     if has_text:
         inputs.append(ColSpec(DataType.string, "text", required=False))
         outputs += [

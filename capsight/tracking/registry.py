@@ -21,7 +21,7 @@ from capsight.tracking.address import StoreAddress
 from capsight.tracking.card import HEADING, model_card
 from capsight.tracking.faults import uploading
 from capsight.tracking.locking import registry_lock
-from capsight.tracking.model_uri import DIGEST_TAG
+from capsight.tracking.model_uri import DIGEST_TAG, VERSION_FILE
 from capsight.tracking.pyfunc import save_as_model
 from capsight.tracking.store import as_default_store, open_store, unless_it_exists
 from capsight.utils.files import folder_digest
@@ -68,12 +68,11 @@ def register_version(
             )
             if "checkpoint" in tags and _has_scores(version):
                 return str(version.version)  # It has been a run's result.
-            is_logged = (source := version.source or "").startswith("models:/m-")
-            log_scores(source.removeprefix("models:/") if is_logged else None)
+            log_scores(logged_model_id(version))
             outputs = version.tags.get(GOLDEN_OUTPUTS_TAG) or json.dumps(golden_outputs(bundle))
             _retag(client, version, {GOLDEN_OUTPUTS_TAG: outputs, **tags})
         else:
-            logged = _logged_model(client, folder, digest, run, int(tags["step"]))
+            logged = _logged_model(client, name, folder, digest, run, int(tags["step"]))
             log_scores(logged.model_id)
             own = {DIGEST_TAG: digest, GOLDEN_OUTPUTS_TAG: json.dumps(golden_outputs(bundle))}
             # MLflow gives up numbering a version after three collisions.
@@ -87,6 +86,10 @@ def register_version(
                     own | dict(tags),
                     model_id=logged.model_id,
                 )
+        if model_id := logged_model_id(version):
+            with tempfile.TemporaryDirectory() as scratch, uploading("The version's address"):
+                Path(scratch, VERSION_FILE).write_text(address_of(version))
+                client.log_model_artifacts(model_id, scratch)
         # Only ours is replaced: people write descriptions too.
         if not version.description or version.description.startswith(HEADING):
             card = model_card(address_of(version), bundle, run, results, tags["step"])
@@ -95,16 +98,14 @@ def register_version(
 
 
 def _logged_model(
-    client: MlflowClient, folder: Path, digest: str, run: Run, step: int
+    client: MlflowClient, name: str, folder: Path, digest: str, run: Run, step: int
 ) -> LoggedModel:
     """One that an earlier attempt has begun is finished."""
     experiment, run_id = run.info.experiment_id, run.info.run_id
     begun = client.search_logged_models([experiment], f"tags.{DIGEST_TAG} = '{digest}'")
     logged = next(
-        (own for own in begun if own.source_run_id == run_id), None
-    ) or client.create_logged_model(
-        experiment, "model", run_id, {DIGEST_TAG: digest}, run.data.params
-    )
+        (own for own in begun if (own.source_run_id, own.name) == (run_id, name)), None
+    ) or client.create_logged_model(experiment, name, run_id, {DIGEST_TAG: digest}, run.data.params)
     with tempfile.TemporaryDirectory() as scratch:
         save_as_model(folder, digest, logged, files := Path(scratch, "model"))
         with uploading("The model"):
@@ -127,6 +128,11 @@ def _retag(client: MlflowClient, version: ModelVersion, wanted: Mapping[str, str
     for key in sorted(wanted, key=lambda key: key.startswith(SIGNATURE_TAG)):
         if tags.get(key) != wanted[key]:
             client.set_model_version_tag(name, number, key, wanted[key])
+
+
+def logged_model_id(version: ModelVersion) -> str | None:
+    source = version.source or ""
+    return source.removeprefix("models:/") if source.startswith("models:/m-") else None
 
 
 def _has_scores(version: ModelVersion) -> bool:

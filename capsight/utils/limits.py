@@ -15,6 +15,9 @@ MAX_CELLS = 20_000_000
 MAX_CLASSES = 1_000_000
 MAX_FILES_IN_A_PATTERN = 1_000_000
 MAX_YAML_VALUES = 100_000
+MAX_REQUEST_BYTES, MAX_REQUEST_DEPTH, MAX_REQUEST_ROWS = 32 * 2**20, 16, 1024
+"""Of a served model."""
+MAX_SERVED_BEAM_SIZE = 20
 
 TOO_LARGE = f"it is over the limit of {MAX_RECORD_BYTES // 2**20} MiB for one record"
 TOO_DEEP = f"it is nested deeper than the limit of {MAX_NESTING} levels"

@@ -16,6 +16,9 @@ from capsight.workspace.processes import run_tool
 PACKAGES_THAT_MATTER = ("capsight", "torch", "torchvision", "pillow", "sentencepiece")
 
 
+CONTENT_TAG = "data.prepared.content"
+
+
 def provenance_tags(paths: WorkspacePaths, source: DataConfig) -> dict[str, str]:
     """All but git's."""
     data: dict[str, tuple[str, str | Path]] = {
@@ -29,6 +32,13 @@ def provenance_tags(paths: WorkspacePaths, source: DataConfig) -> dict[str, str]
         data["images"] = ("prepare", source.images)
     packages = {f"package.{name}": version(name) for name in PACKAGES_THAT_MATTER}
     return _hash_tags(paths, data) | packages
+
+
+def labelled_content(paths: WorkspacePaths) -> str:
+    """Unlike DVC's hash, it stays the same when images without captions or labels are added."""
+    from capsight.data.shards import Shards
+
+    return Shards(paths.prepared, ["train", "val"]).content_digest()
 
 
 def evaluation_data_tags(paths: WorkspacePaths, tasks: Mapping[str, TaskConfig]) -> dict[str, str]:

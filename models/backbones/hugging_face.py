@@ -100,9 +100,12 @@ class HuggingFaceBackbone(PoolingBackbone):
     def library_module(self) -> nn.Module:
         return self.model
 
+    def arguments_at(self, size: int) -> dict[str, bool]:
+        is_stretched = self._can_stretch and size != self.model.config.image_size
+        return {"interpolate_pos_encoding": True} if is_stretched else {}
+
     def map_and_pooled(self, images: Tensor) -> Features:
-        is_stretched = self._can_stretch and images.shape[-1] != self.model.config.image_size
-        output = self.model(images, **({"interpolate_pos_encoding": True} if is_stretched else {}))
+        output = self.model(images, **self.arguments_at(images.shape[-1]))
         hidden = output.last_hidden_state
         pooled = output.get("image_embeds", output.get("pooler_output"))
         if hidden.ndim == 4:

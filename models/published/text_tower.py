@@ -108,16 +108,31 @@ class TextTower(nn.Module):
         return list(map(len, self._tokenizer(list(texts), verbose=False)["input_ids"]))
 
     def forward(self, texts: Sequence[str]) -> Tensor:
+        return self.encode(**self.tokenized(texts))
+
+    @property
+    def tokenizing(self) -> dict[str, Any]:
+        """The arguments that its tokenizer takes."""
         # SigLIP pools its last position, and was trained on unmasked padding up to it.
         is_padded = self.model.config.model_type.startswith("siglip")
-        inputs = self._tokenizer(
-            list(texts),
-            padding="max_length" if is_padded else True,
-            truncation=True,
-            max_length=self.reading.max_length,
-            return_attention_mask=not is_padded,
-            return_tensors="pt",
-        ).to(self.model.device)
+        return {
+            "padding": "max_length" if is_padded else True,
+            "truncation": True,
+            "max_length": self.reading.max_length,
+            "return_attention_mask": not is_padded,
+        }
+
+    def tokenized(self, texts: Sequence[str]) -> dict[str, Tensor]:
+        return dict(
+            self._tokenizer(list(texts), **self.tokenizing, return_tensors="pt").to(
+                self.model.device
+            )
+        )
+
+    def save_tokenizer(self, folder: Path) -> None:
+        transformers_models.save(folder, self._tokenizer)
+
+    def encode(self, **inputs: Tensor) -> Tensor:
         output = self.model(**inputs)
         if self.reading.pooling == "own":
             return output.get("text_embeds", output.get("pooler_output")).float()

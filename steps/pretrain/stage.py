@@ -35,7 +35,7 @@ from capsight.workspace.contexts import workspace_context
 from capsight.workspace.dvc.stage import Stage
 from capsight.workspace.lineage_files import lineage_files, uncommitted_patch
 from capsight.workspace.paths import WorkspacePaths
-from capsight.workspace.provenance import git_tags, provenance_tags
+from capsight.workspace.provenance import CONTENT_TAG, git_tags, labelled_content, provenance_tags
 from capsight.workspace.run_state import RunState, all_states, identity, retire_recorded
 from capsight.workspace.runs.folder import RunFolder, header_of
 
@@ -116,7 +116,7 @@ def _training_run(
         deadline=started + 60 * minutes if minutes else None,
         stop_file=state.folder / "ray" / STOP_FILE if config.runtime.ray.enabled else None,
     )
-    tags |= provenance_tags(paths, config.data)
+    tags |= provenance_tags(paths, config.data) | {CONTENT_TAG: labelled_content(paths)}
     return TrainingRun(
         paths, config, state, tags, labels, limits, header.pruning if header else None
     )

@@ -97,3 +97,7 @@ class _Path(Section):
 
 class DataConfig(SourceConfig, _Path):
     labels: bool = Field(default=False, description="also read COCO's instances*.json")
+
+
+class ImagesOnly(SourceConfig):
+    """For reading a dataset's images, whether or not it has captions or labels."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from capsight.config.sections.data import SourceConfig
+from capsight.config.sections.data import ImagesOnly, SourceConfig
 from capsight.data.io.cells import as_captions, as_labels, as_text, image_name, names_an_image
 from capsight.data.samples import Label
 from capsight.data.split_names import split_of_folder
@@ -143,6 +143,8 @@ class ColumnChooser:
     def choose(self, is_at_hand: Callable[[str], bool], wanted: Wanted, label: str = "") -> Columns:
         """`label` is a column that the file itself declares to hold labels."""
         config, image = self._config, self.image(is_at_hand)
+        if isinstance(config, ImagesOnly):
+            return Columns(image, None)
         split = self._given("split") or next(
             iter(_best_named(self._names, [_SPLIT_NAMES, _VALIDATION_FLAGS]) or self._of_splits()),
             None,

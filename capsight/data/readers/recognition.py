@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import groupby, islice
 
+from capsight.config.sections.data import ImagesOnly
 from capsight.data.io.locations import Location, matching
 from capsight.data.readers.file_groups import series
 from capsight.data.readers.inventory import Claim, Evidence, Finding, Inventory
@@ -58,8 +59,11 @@ class Reading:
 
     def _described(self) -> Iterator[tuple[object, frozenset[str]]]:
         source, root, elsewhere = self.source, self.request.root, []
+        is_bare = isinstance(self.request.config, ImagesOnly)
         for own in islice(source.records(), _RECORDS_FOR_EACH * self.enough):
-            if isinstance(own, Sample) and (any(own.captions) or own.labels or own.objects):
+            if isinstance(own, Sample) and (
+                is_bare or any(own.captions) or own.labels or own.objects
+            ):
                 said = [*map(str.strip, own.captions), *(source.classes[n] for n in own.labels)]
                 if isinstance(own.image, bytes):
                     yield own.origin, frozenset(said)

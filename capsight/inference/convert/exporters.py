@@ -1,10 +1,8 @@
-"""Writes a bundle for torchvision or timm, Detectron2, the original VirTex, or ONNX."""
+"""Writes a bundle for torchvision or timm, Detectron2, or the original VirTex."""
 
 import io
 import pickle
 import re
-import warnings
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +17,6 @@ from capsight.inference.convert.original_names import to_original
 from capsight.models.backbones.base import State
 from capsight.plugins import OBJECTIVES
 from capsight.utils.files import write_atomically
-from capsight.utils.process import without_logging
 
 Files = dict[Path, bytes]
 _RESNET_PART = r"(conv\d|bn\d|downsample\.[01])\.\w+"
@@ -27,9 +24,8 @@ _RESNET_KEY = re.compile(rf"(layer[1-4]\.\d+\.)?{_RESNET_PART}")
 
 
 def export(bundle: Bundle, format_name: str, path: Path) -> list[Path]:
-    if path.is_dir():
-        raise CapsightError(f"{path} is a folder. Give --out the name of a file.")
-    writer = {"torchvision": _library, "detectron2": _detectron2, "virtex": _virtex, "onnx": _onnx}
+
+    writer = {"torchvision": _library, "detectron2": _detectron2, "virtex": _virtex}
     files = writer[format_name](bundle, path)
     for file, content in files.items():
         write_atomically(file, content)
@@ -111,29 +107,3 @@ def _virtex(bundle: Bundle, path: Path) -> Files:
         document["DATA"]["TOKENIZER_MODEL"] = str(tokenizer)
         files[tokenizer] = bundle.tokenizer.files()["tokenizer.model"]
     return files | {path.with_name(f"{path.name}.yaml"): dump_yaml(document).encode()}
-
-
-def _onnx(bundle: Bundle, path: Path) -> Files:
-    if not (find_spec("onnx") and find_spec("onnxscript")):
-        raise CapsightError("ONNX export needs two packages. Run `pip install onnx onnxscript`.")
-    size = bundle.preprocessing.size
-    try:
-        with warnings.catch_warnings(action="ignore"), without_logging():
-            program = torch.onnx.export(
-                bundle.network.backbone.eval(),
-                (torch.zeros(2, 3, size, size),),
-                input_names=["images"],
-                output_names=["feature_map"],
-                dynamic_shapes=({0: torch.export.Dim("batch")},),
-                dynamo=True,
-                verbose=False,
-            )
-    except torch.onnx.OnnxExporterError as error:
-        cause = str(error.__cause__ or error).strip().splitlines()[0]
-        raise CapsightError(
-            f"torch cannot export {_backbone_name(bundle)} to ONNX ({cause}). "
-            "Use --format torchvision."
-        ) from error
-    assert program is not None
-    program.model.metadata_props["preprocessing"] = bundle.preprocessing.model_dump_json()
-    return {path: program.model_proto.SerializeToString()}

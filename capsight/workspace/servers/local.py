@@ -158,6 +158,7 @@ class Servers:
         claim = ("-P", "-m", deployments.__name__, "own" if is_own else "shared")
         names = deployments.Names(run(sys.executable, *claim).splitlines()[-1])
         file = deployments.write_deployments(self._paths, names)
+        self._environment["CAPSIGHT_WORK_POOL"] = names.pool
         run("prefect", "--no-prompt", "deploy", "--all", "--prefect-file", str(file))
         self._environment |= {"PREFECT_WORKER_QUERY_SECONDS": "3", deployments.LIMIT: names.pool}
         self._start("worker", "prefect", "worker", "start", "--pool", names.pool)

@@ -91,6 +91,9 @@ def read(request: Request) -> Source:
     def records() -> Iterator[Record]:
         # Neighbours only: gathering the others would mean copying every image.
         own = (row if isinstance(row, Problem) else numbered(*row, numbers) for row in all_rows())
+        if not (columns.captions or columns.labels):
+            yield from own
+            return
         for _, run in groupby(
             own, lambda r: (r.image, r.split, r.labels, r.objects) if isinstance(r, Sample) else r
         ):

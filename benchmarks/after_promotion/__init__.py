@@ -1,0 +1,1 @@
+"""What a champion is used for: prediction, an index, drift, int8 and serving."""

@@ -1,0 +1,53 @@
+"""`capsight predict` on COCO's JPEGs, against the same network on tensors that are ready."""
+
+import os
+import statistics
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from capsight.api.session import Session
+from capsight.config.loading import config_from_presets
+from capsight.inference.bundle import Bundle
+from capsight.models.hardware import choose_hardware
+
+_BATCH_SIZE, _ROUNDS = 32, 3
+_BATCHES = {"resnet50": 12, "resnet18": 24}
+
+
+def measure(data: Path, scratch: Path) -> dict[str, Any]:
+    files, found = sorted((data / "coco").rglob("*.jpg")), {}
+    for name, batches in _BATCHES.items():
+        (images := scratch / f"{name}-images").mkdir()
+        for number in range(count := batches * _BATCH_SIZE):
+            os.symlink(files[number % len(files)], images / f"{number}.jpg")
+        config = config_from_presets(
+            [], {"model.objective": "classification", "model.backbone.name": name}
+        )
+        (bundle := Bundle.untrained(config, None, ["a", "b"])).save(model := scratch / name)
+        _bare(bundle, 2)
+        rates = []
+        for turn in range(_ROUNDS):
+            bare, started = _bare(bundle, batches), time.perf_counter()
+            # Loading the model, listing the files and writing Parquet are all counted.
+            Session.here().predict(model, images, scratch / f"{name}-{turn}")
+            rates.append((count / bare, count / (time.perf_counter() - started)))
+        found[name] = {
+            "bare images/s": statistics.median(bare for bare, _ in rates),
+            "predict images/s": statistics.median(ours for _, ours in rates),
+            "ratios": sorted(ours / bare for bare, ours in rates),
+        }
+    return found
+
+
+@torch.no_grad()
+def _bare(bundle: Bundle, batches: int) -> float:
+    view, device = bundle.preprocessing, choose_hardware().device
+    pixels = torch.randint(256, (_BATCH_SIZE, view.size, view.size, 3), dtype=torch.uint8)
+    network, images = bundle.network.place(device).eval(), view.normalize(pixels, device)
+    started = time.perf_counter()
+    for _ in range(batches):
+        network.features(images).pooled.cpu()
+    return time.perf_counter() - started

@@ -1,0 +1,66 @@
+"""Writes a model for another library."""
+
+import tempfile
+from pathlib import Path
+
+from capsight.api.results import Export
+from capsight.errors import CapsightError, suggestion
+from capsight.inference.convert import exporters, onnx_export, quantization
+from capsight.inference.convert.hub_export import export_for_the_hub
+from capsight.reporting.markdown import as_markdown
+from capsight.tracking.address import StoreAddress
+from capsight.tracking.model_uri import Identified
+
+_FORMATS = ("torchvision", "detectron2", "virtex", "onnx", "hf")
+
+
+def export(
+    model: Identified, format_name: str, out: Path, int8: Path | None, store: StoreAddress
+) -> Export:
+    bundle, measured = model.bundle, None
+    if format_name not in _FORMATS:
+        raise CapsightError(
+            f"There is no format {format_name}. {suggestion(format_name, _FORMATS)}"
+        )
+    if int8 and format_name != "onnx":
+        raise CapsightError("int8 is for ONNX. Give --format onnx.")
+    if format_name == "hf":
+        files = _for_the_hub(model, out, store)
+    elif out.is_dir():
+        raise CapsightError(f"{out} is a folder. Give --out the name of a file.")
+    elif format_name == "onnx":
+        images = quantization.sample_batches(bundle, int8) if int8 else None
+        towers = onnx_export.export_onnx(bundle, out)
+        small, measured = quantization.quantize(bundle, towers, images) if images else ([], None)
+        files = [*towers.values(), *small]
+    else:
+        files = exporters.export(bundle, format_name, out)
+    return Export(list(map(str, files)), bundle.preprocessing.model_dump(), measured)
+
+
+def _for_the_hub(model: Identified, out: Path, store: StoreAddress) -> list[Path]:
+    if out.is_file() or any(out.glob("*")):
+        raise CapsightError(f"{out} exists and is not an empty folder. Give another --out.")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
+        (draft := Path(scratch, "model")).mkdir()
+        export_for_the_hub(model.bundle, draft, _card(model, store))
+        draft.replace(out)
+    return sorted(own for own in out.rglob("*") if own.is_file())
+
+
+def _card(model: Identified, store: StoreAddress) -> str:
+    """The registry's, if it has one."""
+    bundle, shape = model.bundle, model.bundle.network.architecture.model
+    facts = {"backbone": shape.backbone.name, "objective": shape.objective}
+    facts |= {f"{part.replace('_', ' ')} started from": own for part, own in bundle.origins.items()}
+    text = "\n".join(f"- {name}: {as_markdown(own)}" for name, own in facts.items())
+    if model.version:
+        from capsight.tracking.registry import find_version
+        from capsight.tracking.store import open_store
+
+        with open_store(store) as client:
+            text = find_version(client, model.name).description or text
+    title = model.name.removeprefix("models:/") if model.version else Path(model.name).name
+    origin = f"Exported from the capsight bundle with the SHA-256 `{model.digest}`."
+    return f"# {as_markdown(title)}\n\n{text}\n\n{origin}"

@@ -1,0 +1,144 @@
+"""Compares a source's images with a model's reference sample, and records what came of it."""
+
+import hashlib
+import heapq
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from capsight.api.predicting import shown
+from capsight.api.results import Monitoring
+from capsight.data.images import open_image
+from capsight.data.samples import stable_fraction
+from capsight.errors import CapsightError
+from capsight.prediction import drift
+from capsight.prediction.predictor import Asked, Predictor, Task
+from capsight.prediction.sources import Images, Item
+from capsight.reporting.pages import write_page
+from capsight.tracking.address import StoreAddress
+from capsight.tracking.model_uri import Identified
+from capsight.utils.files import write_atomically
+from capsight.utils.terminal import Report
+
+_SHOWN = 24
+
+
+class Sample(NamedTuple):
+    items: list[Item]
+    features: drift.Features
+    total: int
+
+
+def sample_of(
+    model: Identified, source: str, images: Images, device: str, report: Report
+) -> Sample:
+    """Chosen by name alone, so that the same source gives the same answer."""
+    total = 0
+
+    def counted() -> Iterator[Item]:
+        nonlocal total
+        for total, item in enumerate(images.items, 1):  # noqa: B007
+            yield item
+
+    chosen = heapq.nsmallest(
+        drift.MOST_IMAGES, counted(), key=lambda own: stable_fraction(own.name)
+    )
+    report(f"Embedding {len(chosen):,} of the {total:,} images of {shown(source)}")
+    batches = Predictor(model.bundle, Asked(pooled=True), device, 32).rows(map(Task, chosen))
+    rows = (row for batch in batches for row in batch)
+    read = [
+        (item, row["embedding"])
+        for item, row in zip(chosen, rows, strict=True)
+        if "error" not in row
+    ]
+    if len(read) < len(chosen):
+        report(f"warning: {len(chosen) - len(read):,} of them could not be read.")
+    if len(read) < drift.FEWEST_IMAGES:
+        raise CapsightError(
+            f"{shown(source)} has {len(read)} readable images, "
+            f"and the test needs {drift.FEWEST_IMAGES}. Gather more."
+        )
+    return Sample([item for item, _ in read], np.stack([own for _, own in read]), total)
+
+
+def reference_of(model: Identified, store: StoreAddress) -> drift.Features:
+    if model.run_id:
+        from capsight.tracking.monitoring import stored_reference
+        from capsight.tracking.store import open_store
+
+        with open_store(store) as client:
+            if (found := stored_reference(client, model.run_id, model.digest)) is not None:
+                return found
+    raise CapsightError(
+        f"{model.name} has no reference sample: only a run's final model gets one, as it is "
+        "registered. Give --reference, with images like those that it was trained on."
+    )
+
+
+def monitor(
+    model: Identified,
+    source: str,
+    reference: drift.Features,
+    new: Sample,
+    alpha: float,
+    out: Path | None,
+    record: tuple[StoreAddress, str] | None,
+) -> Monitoring:
+    """`record` is the store and the experiment to log to."""
+    found = drift.two_sample_test(reference, new.features)
+    distances, usual = drift.unfamiliarity(reference, new.features)
+    strangest = [(new.items[at], float(distances[at])) for at in np.argsort(-distances)[:_SHOWN]]
+    facts: dict[str, Any] = {
+        "drifted": found.p_value <= alpha,
+        **found._asdict(),
+        "alpha": alpha,
+        "model": model.name,
+    }
+    facts |= {"images": new.total, "tested": len(new.items), "reference_images": len(reference)}
+    ids: dict[str, Any] = {"run_id": None, "experiment_id": None}
+    with tempfile.TemporaryDirectory() as scratch:
+        pictures = ((_opened(item, model), item.name, own) for item, own in strangest)
+        write_page(
+            page := Path(scratch, "drift.html"),
+            "drift",
+            **facts,
+            source=shown(source),
+            usual=usual,
+            pictures=pictures,
+        )
+        if out:
+            write_atomically(out, page.read_bytes())
+        if record:
+            ids = _log(model, source, new, facts, page.parent, *record)
+    listed = [{"image": item.name, "distance": own} for item, own in strangest]
+    return Monitoring(**facts, **ids, least_familiar=listed)
+
+
+def _opened(item: Item, model: Identified) -> Any:
+    assert item.image
+    content = item.image if isinstance(item.image, bytes) else item.image.read()
+    return open_image(content, item.name, model.bundle.preprocessing.pixel_range)
+
+
+def _log(
+    model: Identified,
+    source: str,
+    new: Sample,
+    facts: dict[str, Any],
+    pages: Path,
+    store: StoreAddress,
+    experiment: str,
+) -> dict[str, Any]:
+    from capsight.tracking.datasets import dataset
+    from capsight.tracking.monitoring import log_drift
+    from capsight.tracking.store import open_experiment
+
+    data = dataset(shown(source), hashlib.sha256(new.features.tobytes()).hexdigest()[:32])
+    parameters = {"model": model.name, "source": shown(source), "alpha": str(facts["alpha"])}
+    metrics = {key: float(facts[key]) for key in ("drifted", "p_value", "mmd", "images")}
+    with open_experiment(store, experiment) as (client, experiment_id):
+        run_id = log_drift(client, experiment_id, parameters, metrics, model.model_id, data, pages)
+    return {"run_id": run_id, "experiment_id": experiment_id}

@@ -1,0 +1,203 @@
+"""A bundle as a folder that transformers or timm loads, with no capsight installed."""
+
+import inspect
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import nn
+
+from capsight.config.sections.towers import PAIRED
+from capsight.data.transforms.preprocessing import Preprocessing
+from capsight.errors import CapsightError
+from capsight.inference.bundle import Bundle
+from capsight.models.published import transformers_models
+from capsight.models.weights import distinct_weights, write_safetensors
+from capsight.utils.files import write_json
+
+_CODE = Path(__file__).with_name("modeling_dual_encoder.py")
+_WITH_TIMM = """\
+import timm
+from PIL import Image
+
+model = timm.create_model("local-dir:" + FOLDER, pretrained=True).eval()
+transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+embedding = model(transform(Image.open(IMAGE).convert("RGB"))[None])"""
+_WITH_TRANSFORMERS = """\
+from PIL import Image
+from transformers import {kind}, AutoImageProcessor
+
+model = {kind}.from_pretrained(FOLDER{options})
+processor = AutoImageProcessor.from_pretrained(FOLDER)
+pixels = processor(Image.open(IMAGE).convert("RGB"), return_tensors="pt")
+embedding = model(**pixels{arguments}).{output}"""
+_WITH_BOTH_TOWERS = """\
+from PIL import Image
+from transformers import AutoImageProcessor, AutoModel, AutoTokenizer
+
+model = AutoModel.from_pretrained(FOLDER, trust_remote_code=True)
+processor = AutoImageProcessor.from_pretrained(FOLDER, subfolder="image_tower")
+tokenizer = AutoTokenizer.from_pretrained(FOLDER + "/text_tower")
+pixels = processor(Image.open(IMAGE).convert("RGB"), return_tensors="pt")
+embedding = model.get_image_features(**pixels)
+texts = ["a photo of a dog", "a red square"]
+tokens = tokenizer(texts, **model.config.tokenizer_arguments, return_tensors="pt")
+cosines = embedding @ model.get_text_features(**tokens).T"""
+
+
+def export_for_the_hub(bundle: Bundle, folder: Path, card: str) -> None:
+    """`card` is Markdown on where the model comes from."""
+    network, view = bundle.network.cpu().eval(), bundle.preprocessing
+    if view.bgr or view.per_pixel:
+        raise CapsightError(
+            "No image processor does this model's normalisation. Use --format onnx."
+        )
+    if network.embeds_text:
+        library, usage = "transformers", _both_towers(bundle, folder)
+    elif network.towers.image:
+        library, usage = "transformers", _usage(bundle, _image_tower(bundle, folder))
+    else:
+        _image_tower(bundle, folder)
+        library, usage = "timm", _WITH_TIMM
+    task = "zero-shot-image-classification" if network.embeds_text else "image-feature-extraction"
+    notes = (
+        []
+        if network.embeds_text or not network.has_head
+        else ["This is the backbone, without the head that it was trained with."]
+    )
+    notes += [f"Deep images must first be mapped to 8 bits: {view.pixel_range}."] * bool(
+        view.pixel_range
+    )
+    header = f"---\nlibrary_name: {library}\npipeline_tag: {task}\ntags: [capsight]\n---"
+    use = f"`FOLDER` is this folder, and `IMAGE` a file.\n\n```python\n{usage}\n```"
+    (folder / "README.md").write_text("\n\n".join([header, card, *notes, use]) + "\n", "utf-8")
+
+
+def _image_tower(bundle: Bundle, folder: Path) -> dict[str, Any]:
+    """Gives the class of transformers that loads it, and that class's options."""
+    backbone, view = bundle.network.backbone, bundle.preprocessing
+    if tower := bundle.network.towers.image:
+        import transformers
+
+        transformers_models.save(
+            folder, tower.model, transformers.BitImageProcessor(**_processing(view))
+        )
+        return _loading(tower.model)
+    import timm
+
+    name = bundle.network.architecture.model.backbone.name
+    model = backbone.library_module if backbone.library == "timm" else None
+    if backbone.library == "torchvision":
+        # timm has the ResNets and some others under the same names, and with the same weights.
+        with suppress(RuntimeError):
+            same = timm.create_model(name.removeprefix("torchvision/"), num_classes=0)
+            same.load_state_dict(backbone.library_state())
+            model = same
+    if model is None or not _gives_the_same(bundle, model):
+        raise CapsightError(
+            f"Neither transformers nor timm has {name} as this model uses it. Use --format onnx."
+        )
+    own = _processing(view)
+    seen = {"input_size": (3, view.size, view.size), "interpolation": view.interpolation}
+    seen |= {
+        "mean": own["image_mean"],
+        "std": own["image_std"],
+        "crop_mode": "squash" if "height" in own["size"] else "center",
+    }
+    # timm rounds down the side that it computes from this.
+    side = next(iter(own["size"].values()))
+    seen["crop_pct"] = view.size / (side + 0.001) if side > view.size else 1.0
+    timm.models.save_for_hf(model, folder, data_config=seen, safe_serialization=True)
+    return {"class": "AutoModel", "options": {}}
+
+
+@torch.no_grad()
+def _gives_the_same(bundle: Bundle, model: nn.Module) -> bool:
+    size = bundle.preprocessing.size
+    images = torch.randn(1, 3, size, size, generator=torch.Generator().manual_seed(0))
+    theirs, ours = model.eval()(images), bundle.network.backbone.extract_features(images).pooled
+    return theirs.shape == ours.shape and torch.allclose(theirs, ours, rtol=1e-3, atol=1e-4)
+
+
+def _loading(model: Any) -> dict[str, Any]:
+    can_pool = "add_pooling_layer" in inspect.signature(type(model).__init__).parameters
+    # Else a random pooler would be added to a model that has none.
+    options = (
+        {"add_pooling_layer": False} if can_pool and getattr(model, "pooler", None) is None else {}
+    )
+    return {"class": type(model).__name__, "options": options}
+
+
+def _processing(view: Preprocessing) -> dict[str, Any]:
+    is_cropped, side = "center_crop" in view.transforms, view.resize_to or view.size
+    size = {"shortest_edge": side}
+    if "global_resize" in view.transforms:
+        size = {"height": view.size, "width": view.size}
+    elif view.squash:
+        size = {"height": side, "width": side}
+    is_normalized = "normalize" in view.transforms
+    return {
+        "size": size,
+        "do_center_crop": is_cropped,
+        "crop_size": {"height": view.size, "width": view.size},
+        "resample": int(Image.Resampling[view.interpolation.upper()]),
+        "image_mean": list(view.mean) if is_normalized else [0.0] * 3,
+        "image_std": list(view.std) if is_normalized else [1.0] * 3,
+    }
+
+
+def _image_arguments(bundle: Bundle) -> dict[str, bool]:
+    tower = bundle.network.towers.image
+    return tower.arguments_at(bundle.preprocessing.size) if tower else {}
+
+
+@torch.no_grad()
+def _usage(bundle: Bundle, loading: dict[str, Any]) -> str:
+    tower, size, arguments = (
+        bundle.network.towers.image,
+        bundle.preprocessing.size,
+        _image_arguments(bundle),
+    )
+    assert tower
+    found = tower.model(torch.zeros(1, 3, size, size), **arguments)
+    output = "last_hidden_state" + (
+        ".mean(dim=(2, 3))" if found.last_hidden_state.ndim == 4 else "[:, 0]"
+    )
+    output = next(
+        (f"{own}.flatten(1)" for own in ("image_embeds", "pooler_output") if own in found), output
+    )
+    options, extra = (
+        "".join(f", {k}={v}" for k, v in own.items()) for own in (loading["options"], arguments)
+    )
+    return _WITH_TRANSFORMERS.format(
+        kind=loading["class"], options=options, arguments=extra, output=output
+    )
+
+
+def _both_towers(bundle: Bundle, folder: Path) -> str:
+    """No class of transformers has these projections, so the folder brings its own."""
+    network = bundle.network
+    if not (text := network.towers.text):
+        raise CapsightError("This model's text tower is capsight's own. Use --format onnx.")
+    towers = {
+        "image_tower": _image_tower(bundle, folder / "image_tower"),
+        "text_tower": _loading(text.model),
+    }
+    text.save(folder / "text_tower")
+    write_safetensors(distinct_weights(network.contrastive), folder / "projections.safetensors")
+    shutil.copyfile(_CODE, folder / _CODE.name)
+    classes = {"AutoConfig": "DualEncoderConfig", "AutoModel": "DualEncoder"}
+    config = {
+        "model_type": "capsight_dual_encoder",
+        "auto_map": {auto: f"{_CODE.stem}.{own}" for auto, own in classes.items()},
+        "towers": towers,
+        "image_arguments": _image_arguments(bundle),
+        "text_pooling": text.reading.pooling,
+        "tokenizer_arguments": text.tokenizing,
+        "is_residual": network.architecture.model.contrastive.text_tower.name == PAIRED,
+    }
+    write_json(folder / "config.json", config)
+    return _WITH_BOTH_TOWERS

@@ -1,0 +1,160 @@
+"""A bundle's towers as ONNX, with what it takes to feed them."""
+
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from capsight.config.tokens import END, START
+from capsight.errors import CapsightError
+from capsight.inference.bundle import Bundle
+from capsight.models.backbones.base import PoolingBackbone
+from capsight.models.network import Network
+from capsight.models.objectives.base import Annotation
+from capsight.models.objectives.contrastive import Contrastive
+from capsight.utils.files import write_atomically, write_json
+from capsight.utils.process import without_logging
+
+_EXAMPLES = ("a", "a photo of a dog")
+
+
+class _ImageTower(nn.Module):
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        feature_map, pooled = self.network.backbone.extract_features(images)
+        return self.network.contrastive.image(
+            pooled
+        ) if self.network.embeds_text else pooled, feature_map
+
+
+class _TextTower(nn.Module):
+    def __init__(self, network: Network, names: list[str]) -> None:
+        super().__init__()
+        self.network, self._names = network, names
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        if tower := self.network.towers.text:
+            features = tower.encode(**dict(zip(self._names, inputs, strict=True)))
+        else:
+            features = self.network.text_encoder(inputs[0], inputs[1] > 0)
+        return self.network.contrastive.text(features)
+
+
+def text_inputs(bundle: Bundle, texts: list[str]) -> dict[str, Tensor]:
+    if tower := bundle.network.towers.text:
+        return {key: own for key, own in tower.tokenized(texts).items() if key != "token_type_ids"}
+    objective, limit = bundle.network.objective, bundle.network.architecture.max_length
+    assert isinstance(objective, Contrastive)
+    encode = bundle.require_tokenizer().encode
+    _, _, tokens, is_real = objective.texts(
+        [Annotation(encode(own, limit), [], ()) for own in texts]
+    )
+    assert tokens is not None
+    assert is_real is not None
+    return {"input_ids": tokens, "attention_mask": is_real.long()}
+
+
+def beside(path: Path, ending: str) -> Path:
+    return path.with_name(f"{path.name.removesuffix('.onnx')}.{ending}")
+
+
+def export_onnx(bundle: Bundle, path: Path) -> dict[str, Path]:
+    """By what each file is. `path` gets the image tower."""
+    if not (find_spec("onnx") and find_spec("onnxscript")):
+        raise CapsightError("ONNX export needs two packages. Run `pip install onnx onnxscript`.")
+    network, view, batch = (
+        bundle.network.cpu().eval(),
+        bundle.preprocessing,
+        torch.export.Dim("batch"),
+    )
+    backbone, images = network.backbone, (torch.zeros(2, 3, view.size, view.size),)
+    # Where the embedding is only the map's mean, there is one output, as there always was.
+    is_plain = not (
+        network.embeds_text or (isinstance(backbone, PoolingBackbone) and backbone.pools_itself)
+    )
+    # No output is called `embedding`: torch gives that name to a value inside the graph.
+    tower, outputs = (
+        (backbone, ["feature_map"])
+        if is_plain
+        else (_ImageTower(network), ["image_embedding", "feature_map"])
+    )
+    program = _traced(bundle, tower, images, ["images"], outputs, ({0: batch},))
+    program.model.metadata_props["preprocessing"] = view.model_dump_json()
+    files = {"image": path, "preprocessing": beside(path, "preprocessing.json")}
+    described: dict[str, Any] = {"image": view.model_dump(mode="json")}
+    contents = {path: program.model_proto.SerializeToString()}
+    if network.embeds_text:
+        inputs = text_inputs(bundle, list(_EXAMPLES))
+        shapes = tuple({0: batch, 1: torch.export.Dim.AUTO} for _ in inputs)
+        text = _traced(
+            bundle,
+            _TextTower(network, [*inputs]),
+            (*inputs.values(),),
+            [*inputs],
+            ["text_embedding"],
+            (shapes,),
+        )
+        files |= {"text": beside(path, "text.onnx"), "tokenizer": beside(path, "tokenizer")}
+        contents[files["text"]] = text.model_proto.SerializeToString()
+        described |= {"text": _save_tokenizer(bundle, files["tokenizer"])}
+        described["logit_scale"] = network.contrastive.log_scale.exp().item()
+    for file, content in contents.items():
+        write_atomically(file, content)
+    write_json(files["preprocessing"], described)
+    return files
+
+
+def _save_tokenizer(bundle: Bundle, folder: Path) -> dict[str, Any]:
+    """Gives how to call it."""
+    if tower := bundle.network.towers.text:
+        tower.save_tokenizer(folder)
+        return {
+            "library": "transformers",
+            "arguments": tower.tokenizing | {"return_token_type_ids": False},
+        }
+    bundle.require_tokenizer().save(folder)
+    limit = bundle.network.architecture.max_length
+    return {
+        "library": "sentencepiece",
+        "lower_case": True,
+        "start": START,
+        "end": END,
+        "max_length": limit,
+    }
+
+
+def _traced(
+    bundle: Bundle,
+    tower: nn.Module,
+    example: tuple[Tensor, ...],
+    inputs: list[str],
+    outputs: list[str],
+    shapes: Any,
+) -> Any:
+    try:
+        with warnings.catch_warnings(action="ignore"), without_logging():
+            return torch.onnx.export(
+                tower.eval(),
+                example,
+                input_names=inputs,
+                output_names=outputs,
+                dynamic_shapes=shapes,
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        name = (
+            bundle.network.architecture.model.backbone.name
+            if inputs == ["images"]
+            else "the text tower"
+        )
+        raise CapsightError(
+            f"torch cannot export {name} to ONNX ({cause}). Use --format torchvision or hf."
+        ) from error

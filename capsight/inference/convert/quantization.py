@@ -1,0 +1,121 @@
+"""ONNX towers in int8, and what that costs and gains on the user's own images."""
+
+import tempfile
+import time
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from capsight.data.images import image_paths, open_image
+from capsight.data.transforms.preprocessing import stack_pixels
+from capsight.errors import CapsightError
+from capsight.inference.bundle import Bundle
+from capsight.inference.convert.onnx_export import beside, text_inputs
+from capsight.utils.process import without_logging
+
+Feed = dict[str, NDArray[Any]]
+_FEWEST_IMAGES, _MOST_IMAGES, _BATCH_SIZE = 16, 128, 8
+_CONVOLUTIONS_OF_A_CONVNET = 4
+_SUBJECTS = (
+    "a dog",
+    "two people",
+    "a red car",
+    "an aerial view of a river",
+    "a plate of food",
+    "a building",
+    "a child",
+    "some trees",
+)
+_SCENES = ("a photo of {}.", "{} in the snow", "{} next to a road at night", "a close-up of {}")
+
+
+def sample_batches(bundle: Bundle, folder: Path) -> list[Feed]:
+    """From all over the folder."""
+    if not find_spec("onnxruntime"):
+        raise CapsightError("int8 needs ONNX Runtime. Run `pip install onnxruntime`.")
+    if len(paths := image_paths([folder])) < _FEWEST_IMAGES:
+        raise CapsightError(
+            f"{folder} has {len(paths)} images, and int8 needs {_FEWEST_IMAGES}. Give more."
+        )
+    chosen, view = (
+        np.random.default_rng(0).permutation(len(paths))[:_MOST_IMAGES],
+        bundle.preprocessing,
+    )
+    pixels = stack_pixels(
+        [view.resize(open_image(paths[at], None, view.pixel_range)) for at in chosen]
+    )
+    images = view.normalize(pixels, torch.device("cpu")).contiguous()
+    return [{"images": own.numpy()} for own in images.split(_BATCH_SIZE)]
+
+
+def quantize(
+    bundle: Bundle, files: Mapping[str, Path], images: list[Feed]
+) -> tuple[list[Path], dict[str, Any]]:
+    """Half of the images calibrate it, and the others measure it."""
+    feeds = {"image": (images[::2], images[1::2])}
+    if "text" in files:
+        texts = (text_inputs(bundle, [scene.format(own) for own in _SUBJECTS]) for scene in _SCENES)
+        feeds["text"] = ([], [{key: own.numpy() for key, own in feed.items()} for feed in texts])
+    written, measured = [], {}
+    for tower, (calibration, unseen) in feeds.items():
+        written.append(small := beside(files[tower], "int8.onnx"))
+        _quantize(files[tower], small, calibration)
+        (exact, slow), (near, fast) = (_embeddings(own, unseen) for own in (files[tower], small))
+        cosines = (exact * near).sum(axis=1)
+        measured[tower] = {
+            "mean_cosine": float(cosines.mean()),
+            "least_cosine": float(cosines.min()),
+            "speedup": slow / fast,
+            "size": small.stat().st_size / files[tower].stat().st_size,
+        }
+    return written, measured
+
+
+def _quantize(source: Path, target: Path, calibration: list[Feed]) -> None:
+    """Convolutions are fast only with fixed ranges. A transformer's activations have outliers."""
+    import onnx
+    from onnxruntime import quantization
+
+    model = onnx.load(source)
+    del model.graph.value_info[:]  # The quantiser transposes weights, and then trips over these.
+    is_convnet = (
+        sum(node.op_type == "Conv" for node in model.graph.node) >= _CONVOLUTIONS_OF_A_CONVNET
+    )
+
+    class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
+        feeds = iter(calibration)
+
+        def get_next(self) -> Feed | None:
+            return next(self.feeds, None)
+
+    with without_logging(), tempfile.TemporaryDirectory() as scratch:
+        onnx.save(model, plain := Path(scratch, "plain.onnx"))
+        if is_convnet:
+            quantization.quantize_static(
+                plain,
+                target,
+                Reader(),
+                per_channel=True,
+                activation_type=quantization.QuantType.QUInt8,
+            )
+        else:
+            quantization.quantize_dynamic(plain, target, ["MatMul", "Gather"], per_channel=True)
+
+
+def _embeddings(file: Path, feeds: list[Feed]) -> tuple[NDArray[np.float32], float]:
+    """Unit vectors, and the seconds that they took."""
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
+    session.run(None, feeds[0])
+    started = time.perf_counter()
+    rows = np.concatenate([session.run(None, feed)[0] for feed in feeds])
+    seconds = time.perf_counter() - started
+    rows = rows.mean(axis=(2, 3)) if rows.ndim == 4 else rows
+    return rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-12), seconds

@@ -1,0 +1,1 @@
+"""A model at work on many images: predictions, an index, and drift."""

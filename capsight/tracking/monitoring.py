@@ -1,0 +1,58 @@
+"""A version's reference sample, and the record of each comparison with it."""
+
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from mlflow import MlflowClient
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param
+
+from capsight.prediction.drift import REFERENCE_FILE, Features, load_reference, save_reference
+from capsight.tracking.runs import upload
+
+
+def _folder(digest: str) -> str:
+    """By the bundle, since a run may have several."""
+    return f"reference/{digest[:16]}"
+
+
+def keep_reference(
+    client: MlflowClient, run_id: str, digest: str, compute: Callable[[], Features]
+) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        if not client.list_artifacts(run_id, _folder(digest)):
+            save_reference(Path(scratch, REFERENCE_FILE), compute())
+            upload(client, run_id, Path(scratch), _folder(digest))
+
+
+def stored_reference(client: MlflowClient, run_id: str, digest: str) -> Features | None:
+    if not client.list_artifacts(run_id, _folder(digest)):
+        return None
+    with tempfile.TemporaryDirectory() as scratch:
+        file = client.download_artifacts(run_id, f"{_folder(digest)}/{REFERENCE_FILE}", scratch)
+        return load_reference(Path(file))
+
+
+def log_drift(
+    client: MlflowClient,
+    experiment_id: str,
+    parameters: Mapping[str, str],
+    metrics: Mapping[str, float],
+    model_id: str | None,
+    data: Dataset,
+    pages: Path,
+) -> str:
+    run_id, now = (
+        client.create_run(experiment_id, run_name="monitoring").info.run_id,
+        int(time.time() * 1000),
+    )
+    client.log_inputs(run_id, [DatasetInput(data, [InputTag("mlflow.data.context", "monitoring")])])
+    points = [
+        Metric(f"drift/{k}", own, now, 0, model_id, data.name, data.digest)
+        for k, own in metrics.items()
+    ]
+    client.log_batch(run_id, points, [Param(*item) for item in parameters.items()])
+    upload(client, run_id, pages)
+    client.set_terminated(run_id)
+    return run_id

@@ -1,0 +1,65 @@
+"""The watch and retrain flows: from new data to a candidate, with nobody at hand."""
+
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from prefect import State, flow
+from prefect.states import Completed
+
+from capsight.api.retraining import champion_as_start, has_new_files, reason_not_to_retrain
+from capsight.flows import events
+from capsight.flows.deployed import announce
+from capsight.flows.pretrain import pretrain_flow
+from capsight.flows.support import Retries, failing_plainly, log, result_of, run_task
+from capsight.workspace.overrides import current_config
+from capsight.workspace.paths import WorkspacePaths
+from capsight.workspace.runs.submission import Snapshot
+
+
+@flow(name="watch-flow", persist_result=False)
+@failing_plainly
+def watch_flow() -> bool:
+    """Emits capsight.data.changed if data.path has changed since the retrain flow last saw it."""
+    paths = WorkspacePaths.find(Path())
+    if has_changed := has_new_files(paths, current_config(paths, None)):
+        events.emit(events.DATA_CHANGED)
+    log("The data has changed." if has_changed else "The data is as it was.")
+    return has_changed
+
+
+@flow(name="retrain-flow", persist_result=False)
+@failing_plainly
+def retrain_flow(
+    from_champion: bool = False, overrides: dict[str, Any] | None = None, retries: Retries = 3
+) -> dict[str, Any] | State[Any]:
+    """Runs the pretrain flow if the labelled data is new and no run is under way.
+
+    Args:
+        from_champion: Start from the champion's weights.
+        overrides: Values for this run only, by their key in params.yaml.
+        retries: For each stage, after a transient error, such as a server that is down.
+    """
+    paths, changes = WorkspacePaths.find(Path()), overrides or {}
+    try:
+        turn = FileLock(paths.lock_file("retrain")).acquire(timeout=0)
+    except Timeout:
+        return _skipped("another retraining is running")
+    with turn:
+        snapshot = Snapshot.of(paths)
+        asked = run_task(
+            "check", lambda report: reason_not_to_retrain(snapshot, changes, report), retries
+        )
+        if reason := result_of(asked):
+            return _skipped(reason)
+        if from_champion:
+            changes = champion_as_start(paths, snapshot.config, changes)
+        result = result_of(pretrain_flow(changes, retries, return_state=True))
+    events.emit(events.MODEL_RETRAINED, model=str(result["model"]))
+    announce("registered", f"{result['model']} is the candidate")
+    return result
+
+
+def _skipped(reason: str) -> State[Any]:
+    announce("skipped", reason)
+    return Completed(name="Skipped", message=f"Nothing was trained: {reason}.")

@@ -1,0 +1,143 @@
+"""ONNX towers and Hugging Face folders, used as their readers would, with none of capsight."""
+
+import json
+import re
+import sys
+
+import numpy as np
+import onnxruntime
+import pytest
+import sentencepiece
+import torch
+import transformers
+
+import capsight
+from capsight.api.session import Session
+from capsight.data.images import open_image
+from capsight.data.transforms.preprocessing import Preprocessing, stack_pixels
+from capsight.errors import CapsightError
+from support import sh, tiny_config
+from tiny_models import config_for, started
+
+TEXTS = ["a photo of a dog", "a red square", "The small blue ring is left of the cross."]
+
+
+def saved(bundle, folder):
+    """With projections that are not the identity that they start as."""
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        for weight in bundle.network.contrastive.parameters() if bundle.network.embeds_text else ():
+            weight.data += 0.2 * torch.randn_like(weight)
+    bundle.save(folder)
+    return folder
+
+
+def tokens(folder, how, texts):
+    if how["library"] == "transformers":
+        return dict(
+            transformers.AutoTokenizer.from_pretrained(folder)(
+                texts, **how["arguments"], return_tensors="np"
+            )
+        )
+    pieces = sentencepiece.SentencePieceProcessor(str(next(folder.glob("*.model"))))
+    rows = [
+        [how["start"], *pieces.encode(own.lower())[: how["max_length"] - 2], how["end"]]
+        for own in texts
+    ]
+    padding = [[0] * (max(map(len, rows)) - len(row)) for row in rows]
+    return {
+        "input_ids": np.array([row + pad for row, pad in zip(rows, padding, strict=True)]),
+        "attention_mask": np.array(
+            [[1] * len(row) + pad for row, pad in zip(rows, padding, strict=True)]
+        ),
+    }
+
+
+@pytest.mark.parametrize("towers", [("siglip",), ("clip",), ("dinov2", "bert"), ("resnet", "own")])
+def test_onnx_runtime_gives_the_same_scores(corpus, hub, tmp_path, towers):
+    model = saved(started(corpus, config_for(hub, *towers)), tmp_path / "model")
+    made = Session.here().export(
+        model, "onnx", tmp_path / "out.onnx", int8=corpus.folder / "captioned"
+    )
+    how = json.loads((tmp_path / "out.preprocessing.json").read_text())
+    view = Preprocessing(**how["image"])
+    for ending, tolerance in (("onnx", 1e-4), ("int8.onnx", 0.15)):
+        image, text = (
+            onnxruntime.InferenceSession(tmp_path / f"out.{own}{ending}") for own in ("", "text.")
+        )
+        for count in (1, 3):
+            paths, texts = corpus.val_images()[:count], TEXTS[-count:]
+            pixels = view.normalize(
+                stack_pixels([view.resize(open_image(own)) for own in paths]), torch.device("cpu")
+            )
+            (images,) = image.run(["image_embedding"], {"images": pixels.contiguous().numpy()})
+            (words,) = text.run(None, tokens(tmp_path / "out.tokenizer", how["text"], texts))
+            np.testing.assert_allclose(
+                images @ words.T, capsight.load(model).similarity(paths, texts), atol=tolerance
+            )
+    assert all(0.9 < own["least_cosine"] < 1 for own in made.int8.values())
+
+
+CARD_READER = """
+import json, sys
+sys.modules["capsight"] = None
+IMAGE, found = sys.argv[1], []
+for FOLDER, code in json.loads(sys.argv[2]):
+    cosines = None
+    exec(code)
+    found.append([embedding.tolist(), None if cosines is None else cosines.tolist()])
+print(json.dumps(found))
+"""
+
+
+def test_each_cards_code_gives_the_models_embeddings(corpus, hub, tmp_path):
+
+    bundles = {
+        "siglip": started(corpus, config_for(hub, "siglip")),
+        "clip": started(corpus, config_for(hub, "clip", overrides={"model.contrastive.hidden": 8})),
+        "bert": started(corpus, config_for(hub, "vit", "bert")),
+        "dinov2": started(
+            corpus,
+            config_for(
+                hub, "dinov2", preset="scenes", overrides={"model.backbone.pretrained": True}
+            ),
+        ),
+        "convnext": started(
+            corpus,
+            config_for(
+                hub, "convnext", preset="scenes", overrides={"model.backbone.pretrained": True}
+            ),
+        ),
+        "torchvision": corpus.bundle(tiny_config({"model.backbone.name": "resnet18"})),
+        "timm": corpus.bundle(tiny_config({"model.backbone.name": "timm/test_resnet"})),
+    }
+    cards, image = [], tmp_path / "wide.png"
+    open_image(corpus.val_images()[0]).resize((101, 67)).save(image)
+    for name, bundle in bundles.items():
+        Session.here().export(saved(bundle, tmp_path / name), "hf", out := tmp_path / "hub" / name)
+        cards.append(
+            (
+                str(out),
+                re.search("```python\n(.*)```", (out / "README.md").read_text(), re.DOTALL)[1],
+            )
+        )
+    offline = {"HF_HUB_OFFLINE": "1", "HF_MODULES_CACHE": str(tmp_path / "modules")}
+    said = sh(
+        sys.executable, "-c", CARD_READER, image, json.dumps(cards), cwd=tmp_path, env=offline
+    ).stdout
+    for name, (embedding, cosines) in zip(bundles, json.loads(said), strict=True):
+        ours = capsight.load(tmp_path / name)
+        np.testing.assert_allclose(embedding, ours.embed(image), atol=2e-3, err_msg=name)
+        if bundles[name].network.embeds_text:
+            np.testing.assert_allclose(
+                cosines, ours.similarity(image, TEXTS[:2]), atol=2e-3, err_msg=name
+            )
+
+
+def test_what_no_library_could_load_is_refused_and_leaves_nothing(corpus, tmp_path):
+    corpus.bundle().save(tmp_path / "model")
+    with pytest.raises(CapsightError, match=r"narrow_resnet8.*--format onnx"):
+        Session.here().export(tmp_path / "model", "hf", tmp_path / "out")
+    with pytest.raises(CapsightError, match="not an empty folder"):
+        Session.here().export(tmp_path / "model", "hf", tmp_path / "model")
+    assert [own.name for own in tmp_path.iterdir()] == ["model"]

@@ -1,0 +1,167 @@
+"""Round the whole loop, on real servers: drift, new captions, retraining, promotion and search."""
+
+import csv
+import json
+import re
+import shutil
+import sys
+import time
+from collections import Counter
+from http.server import BaseHTTPRequestHandler
+
+import pytest
+
+import capsight
+from capsight.errors import CapsightError
+from capsight.workspace.servers.local import running_servers
+from running import running, until
+from support import serving, sh
+from team_servers import call
+from tiny_models import settings
+
+pytestmark = [pytest.mark.pipeline, pytest.mark.xdist_group("loop")]
+CHAMPION = "models:/capsight@champion"
+BLOCK = """
+import sys
+from prefect.blocks.notifications import CustomWebhookNotificationBlock as Hook
+message = {"subject": "{{subject}}", "body": "{{body}}"}
+Hook(name="hook", url=sys.argv[1], json_data=message).save("team")
+"""
+
+
+def write_captions(path, rows):
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows([("image", "caption", "split"), *rows])
+
+
+def photographs(shared_data, folder):
+    source, rows = shared_data / "flickr8k", []
+    first = {}
+    for line in next(source.rglob("*token*.txt")).read_text().splitlines():
+        name, caption = line.split("\t")
+        first.setdefault(name.partition("#")[0], caption)
+    for number, image in enumerate(sorted((source / "images").iterdir())[:160]):
+        shutil.copy(image, folder)
+        rows.append((image.name, first[image.name], "val" if number % 4 == 0 else "train"))
+    return rows
+
+
+def aerial(shared_data, folder):
+    """Four kinds of land use, of which the dataset has 100 images each."""
+    images = json.loads((shared_data / "ucm/dataset.json").read_text())["images"]
+    rows = []
+    for start in (0, 300, 700, 1000):
+        for number, own in enumerate(images[start : start + 60]):
+            name = own["filename"].partition(".")[0] + ".jpg"
+            shutil.copy(shared_data / "ucm/images" / name, folder)
+            rows.append(
+                (name, images[start]["sentences"][0]["raw"], "val" if number % 4 == 0 else "train")
+            )
+    return rows
+
+
+def test_a_champion_meets_aerial_images_and_is_replaced_with_nobody_at_hand(
+    shared_data, hub, tmp_path
+):
+    (data := tmp_path / "data").mkdir()
+    write_captions(data / "captions.csv", known := photographs(shared_data, data))
+    own = settings(hub, "siglip", "own") | {
+        "train.steps": 150,
+        "train.batch_size": 32,
+        "optimizer.lr": 0.003,
+    }
+    own |= {
+        "model.contrastive.text_tower.frozen": False,
+        "train.interpolation": [],
+        "runtime.log_every": 50,
+    }
+    own |= {"train.checks": {"every_epochs": 10, "patience": None}, "promotion.regression": None}
+    ws = capsight.Workspace.create(
+        root := tmp_path / "workspace", data=data, presets="search", overrides=own
+    )
+    deployments = (root / "prefect.yaml").read_text()
+    deployments = re.sub(r"(&retraining|&notifying) false", r"\1 true", deployments)
+    deployments = deployments.replace("slack-webhook/capsight", "custom-webhook/team").replace(
+        "from_champion: false", "from_champion: true"
+    )
+    (root / "prefect.yaml").write_text(deployments.replace("data/incoming", "../data"))
+    messages = []
+
+    class Webhook(BaseHTTPRequestHandler):
+        def do_POST(self):
+            messages.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(200)
+            self.end_headers()
+
+    up = ("capsight", "up", "--prefect-port", "0", "--mlflow-port", "0")
+    with serving(Webhook) as hook, running(*up, cwd=root) as servers:
+        servers.awaits("Ctrl-C")
+        api = running_servers(root).prefect_api
+        sh(sys.executable, "-c", BLOCK, hook, cwd=root, env={"PREFECT_API_URL": api})
+        assert [
+            own["active"] for own in call(f"{api}/deployments/name/watch-flow/local")["schedules"]
+        ] == [True]
+
+        def start(flow, **parameters):
+            deployment = call(f"{api}/deployments/name/{flow}-flow/local")["id"]
+            call(f"{api}/deployments/{deployment}/create_flow_run", {"parameters": parameters})
+
+        def ended(flow):
+            time.sleep(0.5)
+            query = {"flows": {"name": {"any_": [f"{flow}-flow"]}}, "sort": "START_TIME_ASC"}
+            return [
+                own["state"] for own in call(f"{api}/flow_runs/filter", query) if own["end_time"]
+            ]
+
+        def awaits(flow, count):
+            def has_ended():
+                failed = [
+                    own
+                    for own in messages
+                    if "drift" not in own["subject"] and own["subject"] not in expected
+                ]
+                assert not failed, failed
+                return len(ended(flow)) >= count
+
+            until(has_ended, 400)
+            return ended(flow)[count - 1]
+
+        # The first champion comes the same way as later ones.
+        expected = []
+        start("watch")
+        assert awaits("index", 1)["name"] == "Completed"
+        first = ws.lineage(CHAMPION)
+
+        arrived = aerial(shared_data, data)
+        start("monitor")
+        assert "very labelled data" in awaits("retrain", 2)["message"]
+        assert (
+            "new images have drifted from the data of models:/capsight/1"
+            in until(lambda: messages)[0]["body"]
+        )
+
+        write_captions(data / "captions.csv", known + arrived)
+        params = (root / "params.yaml").read_text()
+        (root / "params.yaml").write_text(params.replace("regression: null", "regression: 0.0"))
+        start("watch")
+        until(lambda: any(own.status == "running" for own in ws.runs()))
+        start("retrain")
+        assert awaits("index", 2)["name"] == "Completed"
+        assert Counter(own["name"] for own in ended("retrain")) == {"Completed": 2, "Skipped": 2}
+
+        expected.append("capsight: promote-flow failed")
+        start("promote", model="models:/capsight/1")
+        until(lambda: len(messages) == 2)
+        assert "models:/capsight/1 is not promoted. " in messages[1]["body"]
+
+    second = ws.lineage(CHAMPION)
+    assert (second.model, first.bundle_sha256 in str(second.started_from)) == (
+        "models:/capsight/2",
+        True,
+    )
+    text = arrived[-1][1]
+    found = ws.search(CHAMPION, root / "index", text=text)
+    wanted = {str(data / name) for name, caption, _ in arrived if caption == text}
+    assert sum(own.image in wanted for own in found) >= 6
+    with pytest.raises(CapsightError, match="made by models:/capsight/2"):
+        ws.search("models:/capsight/1", root / "index", text=text)
