@@ -10,7 +10,7 @@ x-ours: &ours
   build: {context: .., dockerfile: deploy/Dockerfile}
 
 x-storage: &storage
-  AWS_ACCESS_KEY_ID: capsight
+  AWS_ACCESS_KEY_ID: team-storage
   AWS_SECRET_ACCESS_KEY: ${S3_SECRET:?set S3_SECRET}
   AWS_ENDPOINT_URL: http://127.0.0.1:8333
   AWS_DEFAULT_REGION: us-east-1
@@ -36,6 +36,7 @@ services:
   s3:
     <<: *service
     image: chrislusf/seaweedfs:4.18
+    entrypoint: [weed]
     command:
       [server, -s3, -dir=/data, -ip=127.0.0.1, -s3.port.iceberg=0, -volume.max=0,
        -master.volumeSizeLimitMB=1024, -master.telemetry=false]

@@ -39,7 +39,7 @@ def notify_flow(
     def send(_: Report) -> None:
         try:
             with receiver.raise_on_failure():
-                receiver.notify(text, title)
+                receiver.notify(text, title)  # type: ignore[unused-coroutine]
         except Exception as error:  # Each kind has its own, whose text may hold a secret URL.
             raise TransientError(
                 f"{block} did not take the message ({type(error).__name__}). Check its settings."

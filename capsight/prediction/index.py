@@ -147,7 +147,7 @@ class IndexStore:
             scores = np.hstack([scores, queries @ vectors.T])
             ids = np.hstack([ids, np.tile(batch["id"].to_numpy(), (len(queries), 1))])
             best = np.argpartition(-scores, min(_TOP, scores.shape[1] - 1), axis=1)[:, : _TOP + 1]
-            scores, ids = (np.take_along_axis(own, best, axis=1) for own in (scores, ids))
+            scores, ids = np.take_along_axis(scores, best, 1), np.take_along_axis(ids, best, 1)
         return [set(own) for own in ids.tolist()]
 
 

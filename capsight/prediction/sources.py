@@ -44,6 +44,7 @@ class Images(NamedTuple):
 def open_images(path: str, config: ImagesOnly) -> Images:
     place = as_folder(Location.of(path))
     is_folder = not (config.files or place.is_pattern) and place.is_dir()
+    files: Iterator[Location]
     if is_folder:
         files = (place / (prefix + name) for prefix, names in place.walk() for name in names)
     else:

@@ -17,10 +17,19 @@ from capsight.workspace.servers.local import running_servers
 from running import running, until
 from support import serving, sh
 from team_servers import call
-from tiny_models import settings
 
 pytestmark = [pytest.mark.pipeline, pytest.mark.xdist_group("loop")]
 CHAMPION = "models:/capsight@champion"
+SETTINGS = {
+    "model.backbone.name": "timm/resnet18.a1_in1k",
+    "model.contrastive.text_tower": {"name": "own", "frozen": False},
+    "model.head": {"width": 32, "heads": 2, "feedforward": 64},
+    "images.resolution": 96,
+    "vocabulary.pieces": 200,
+    "optimizer.lr": 0.003,
+    "train": {"batch_size": 32, "micro_batch_size": 32, "interpolation": []},
+    "promotion.regression": None,
+}
 BLOCK = """
 import sys
 from prefect.blocks.notifications import CustomWebhookNotificationBlock as Hook
@@ -60,24 +69,11 @@ def aerial(shared_data, folder):
     return rows
 
 
-def test_a_champion_meets_aerial_images_and_is_replaced_with_nobody_at_hand(
-    shared_data, hub, tmp_path
-):
+def test_a_champion_meets_aerial_images_and_is_replaced_with_nobody_at_hand(shared_data, tmp_path):
     (data := tmp_path / "data").mkdir()
     write_captions(data / "captions.csv", known := photographs(shared_data, data))
-    own = settings(hub, "siglip", "own") | {
-        "train.steps": 150,
-        "train.batch_size": 32,
-        "optimizer.lr": 0.003,
-    }
-    own |= {
-        "model.contrastive.text_tower.frozen": False,
-        "train.interpolation": [],
-        "runtime.log_every": 50,
-    }
-    own |= {"train.checks": {"every_epochs": 10, "patience": None}, "promotion.regression": None}
     ws = capsight.Workspace.create(
-        root := tmp_path / "workspace", data=data, presets="search", overrides=own
+        root := tmp_path / "workspace", data=data, presets="search", overrides=SETTINGS
     )
     deployments = (root / "prefect.yaml").read_text()
     deployments = re.sub(r"(&retraining|&notifying) false", r"\1 true", deployments)
@@ -134,6 +130,8 @@ def test_a_champion_meets_aerial_images_and_is_replaced_with_nobody_at_hand(
 
         arrived = aerial(shared_data, data)
         start("monitor")
+        awaits("monitor", 1)
+        assert "have drifted" in (root / "drift.html").read_text()
         assert "very labelled data" in awaits("retrain", 2)["message"]
         assert (
             "new images have drifted from the data of models:/capsight/1"

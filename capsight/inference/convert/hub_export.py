@@ -101,7 +101,10 @@ def _image_tower(bundle: Bundle, folder: Path) -> dict[str, Any]:
             f"Neither transformers nor timm has {name} as this model uses it. Use --format onnx."
         )
     own = _processing(view)
-    seen = {"input_size": (3, view.size, view.size), "interpolation": view.interpolation}
+    seen: dict[str, Any] = {
+        "input_size": (3, view.size, view.size),
+        "interpolation": view.interpolation,
+    }
     seen |= {
         "mean": own["image_mean"],
         "std": own["image_std"],

@@ -24,7 +24,9 @@ class DualEncoder(transformers.PreTrainedModel):  # type: ignore[misc]
 
     @classmethod
     def from_pretrained(cls, place: str | Path, *_: Any, **options: Any) -> "DualEncoder":
-        on_hub = {key: options.get(key) for key in ("revision", "token", "cache_dir")}
+        on_hub: dict[str, Any] = {
+            key: options.get(key) for key in ("revision", "token", "cache_dir")
+        }
         folder = Path(place if Path(place).is_dir() else snapshot_download(str(place), **on_hub))
         model = cls(config := DualEncoderConfig.from_pretrained(folder))
         for name, tower in config.towers.items():
