@@ -13,8 +13,8 @@ from capsight.config.loading import config_from_presets
 from capsight.inference.bundle import Bundle
 from capsight.models.hardware import choose_hardware
 
-_BATCH_SIZE, _ROUNDS = 32, 3
-_BATCHES = {"resnet50": 12, "resnet18": 24}
+_BATCH_SIZE, _ROUNDS = 32, 5
+_BATCHES = {"resnet50": 5, "resnet18": 10}
 
 
 def measure(data: Path, scratch: Path) -> dict[str, Any]:
@@ -30,13 +30,17 @@ def measure(data: Path, scratch: Path) -> dict[str, Any]:
         _bare(bundle, 2)
         rates = []
         for turn in range(_ROUNDS):
-            bare, started = _bare(bundle, batches), time.perf_counter()
-            # Loading the model, listing the files and writing Parquet are all counted.
-            Session.here().predict(model, images, scratch / f"{name}-{turn}")
-            rates.append((count / bare, count / (time.perf_counter() - started)))
+            bare, seconds = _bare(bundle, batches), []
+            # The second call finds nothing to do, and so gives the cost of loading the model.
+            for _ in range(2):
+                started = time.perf_counter()
+                Session.here().predict(model, images, scratch / f"{name}-{turn}")
+                seconds.append(time.perf_counter() - started)
+            rates.append((count / bare, count / (seconds[0] - seconds[1])))
         found[name] = {
             "bare images/s": statistics.median(bare for bare, _ in rates),
             "predict images/s": statistics.median(ours for _, ours in rates),
+            "seconds to start": seconds[1],
             "ratios": sorted(ours / bare for bare, ours in rates),
         }
     return found

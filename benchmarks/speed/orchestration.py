@@ -96,11 +96,11 @@ def start_up(root: Path, rounds: int) -> dict[str, Any]:
 
 
 def parallel_sweep(folder: Path) -> dict[str, Any]:
-    """Eight one-thread trials of `scenes`, each way in a new workspace."""
+    """Eight one-thread trials of `scenes` at a quarter of its steps, each way in a new workspace."""
     seconds, models = {}, []
     for jobs in (1, 2):
         run("capsight", "init", root := folder / f"jobs-{jobs}")
-        (root / "seeds.yaml").write_text(f"seeds: {list(range(8))}")
+        (root / "seeds.yaml").write_text(f"seeds: {list(range(8))}\nset: {{train.steps: 250}}")
         seconds[jobs] = _seconds(
             "capsight", "sweep", "seeds.yaml", f"--jobs={jobs}", cwd=root, threads=1
         )

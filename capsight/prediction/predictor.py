@@ -76,9 +76,12 @@ class Predictor:
             yield self._completed(batch)
 
     def _loaded(self, tasks: Iterable[Task]) -> Iterator[tuple[Row, NDArray[np.uint8] | None]]:
-        # Pillow releases the GIL. On a CPU, more threads would only take cores from the model.
-        cores = usable_cores()
-        decoders = min(cores, 32) if self._device.type == "cuda" else max(1, cores // 4)
+        # Pillow releases the GIL. Where the model fills every core, a decoder beside it stalls
+        # one of its threads, and the others wait for that one. So the two then take turns.
+        cores, threads = usable_cores(), torch.get_num_threads()
+        is_on_cpu = self._device.type == "cpu"
+        takes_turns = is_on_cpu and threads >= cores
+        decoders = min(32, threads if is_on_cpu else cores)
         pools = {
             False: ThreadPoolExecutor(decoders),
             True: ThreadPoolExecutor(max(decoders, _REQUESTS_AT_ONCE)),
@@ -86,13 +89,13 @@ class Predictor:
         pending: deque[Future[Any]] = deque()
         try:
             for task in tasks:
-                image = task.item.image
-                pending.append(
-                    pools[isinstance(image, Location) and bool(image.fs)].submit(self._load, task)
-                )
-                if len(pending) > 2 * self._batch_size + _REQUESTS_AT_ONCE:
-                    yield from filter(None, [pending.popleft().result()])
-            yield from filter(None, (future.result() for future in pending))
+                is_remote = isinstance(task.item.image, Location) and bool(task.item.image.fs)
+                pending.append(pools[is_remote].submit(self._load, task))
+                if len(pending) < 2 * self._batch_size + _REQUESTS_AT_ONCE:
+                    continue
+                count = len(pending) if takes_turns and not is_remote else 1
+                yield from filter(None, [pending.popleft().result() for _ in range(count)])
+            yield from filter(None, [future.result() for future in pending])
         finally:
             for pool in pools.values():
                 pool.shutdown(cancel_futures=True)

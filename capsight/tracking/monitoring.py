@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from mlflow import MlflowClient
-from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param
+from mlflow.entities import Dataset, DatasetInput, InputTag, LoggedModelInput, Metric, Param
 
 from capsight.prediction.drift import REFERENCE_FILE, Features, load_reference, save_reference
 from capsight.tracking.runs import upload
@@ -43,15 +43,11 @@ def log_drift(
     data: Dataset,
     pages: Path,
 ) -> str:
-    run_id, now = (
-        client.create_run(experiment_id, run_name="monitoring").info.run_id,
-        int(time.time() * 1000),
-    )
-    client.log_inputs(run_id, [DatasetInput(data, [InputTag("mlflow.data.context", "monitoring")])])
-    points = [
-        Metric(f"drift/{k}", own, now, 0, model_id, data.name, data.digest)
-        for k, own in metrics.items()
-    ]
+    run_id = client.create_run(experiment_id, run_name="monitoring").info.run_id
+    images = DatasetInput(data, [InputTag("mlflow.data.context", "monitoring")])
+    client.log_inputs(run_id, [images], [LoggedModelInput(model_id)] if model_id else None)
+    # Not the model's own metrics: each night's would add columns to the page of models.
+    points = [Metric(f"drift/{k}", own, int(time.time() * 1000), 0) for k, own in metrics.items()]
     client.log_batch(run_id, points, [Param(*item) for item in parameters.items()])
     upload(client, run_id, pages)
     client.set_terminated(run_id)

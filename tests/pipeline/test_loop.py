@@ -18,7 +18,7 @@ from running import running, until
 from support import serving, sh
 from team_servers import call
 
-pytestmark = [pytest.mark.pipeline, pytest.mark.xdist_group("loop")]
+pytestmark = pytest.mark.slow
 CHAMPION = "models:/capsight@champion"
 SETTINGS = {
     "model.backbone.name": "timm/resnet18.a1_in1k",

@@ -197,7 +197,7 @@ def test_chromium_shows_the_pages(team, tmp_path):
         for name, (url, text) in pages.items():
             page = browser.new_page(
                 viewport={
-                    "width": 1700 if "mlflow" in name else 1280,
+                    "width": {"mlflow_models": 2700}.get(name, 1700 if "mlflow" in name else 1280),
                     "height": 1400 if "compar" in name else 900,
                 }
             )
@@ -215,7 +215,12 @@ def test_chromium_shows_the_pages(team, tmp_path):
             finally:
                 page.screenshot(
                     path=folder / f"{name}.png",
-                    clip={"x": 0, "y": 0, "width": 1266, "height": 1400},
+                    clip={
+                        "x": 0,
+                        "y": 0,
+                        "width": 1990 if name == "mlflow_models" else 1266,
+                        "height": 1400,
+                    },
                 )
             assert not any(secret in page.content() for secret in SECRETS)
             page.close()

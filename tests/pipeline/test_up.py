@@ -12,6 +12,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import psutil
+import pyarrow.parquet as pq
 import pytest
 
 import capsight
@@ -98,6 +99,27 @@ def test_the_evaluate_and_promote_deployments(up, tmp_path):
         )
     champion = call(f"{up.mlflow}/registered-models/alias?name=capsight&alias=champion")
     assert champion["model_version"]["version"] == "1"
+
+
+def test_the_predict_deployment_and_no_automation_until_it_is_turned_on(up):
+    parameters = {"source": "data/scenes/captioned/val", "out": "predictions", "caption": True}
+    command = (
+        "prefect",
+        "deployment",
+        "run",
+        "predict-flow/local",
+        "--watch",
+        "--params",
+        json.dumps(parameters),
+    )
+    sh(*command, cwd=up.root, env={"PREFECT_API_URL": up.api})
+    rows = pq.read_table(up.root / "predictions").to_pylist()
+    assert [(row["model"], row["model_version"], "caption" in row) for row in rows] == [
+        ("models:/capsight/1", 1, True)
+    ] * 10
+    assert [own["enabled"] for own in call(f"{up.api}/automations/filter", {})] == [False] * 5
+    deployments = call(f"{up.api}/deployments/filter", {})
+    assert [own["active"] for each in deployments for own in each["schedules"]] == [False] * 2
 
 
 def test_the_environment_points_a_run_at_other_servers(up, monkeypatch, tmp_path):

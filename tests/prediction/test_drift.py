@@ -6,9 +6,11 @@ from itertools import combinations, product
 import numpy as np
 import pytest
 
+import capsight
 from capsight.cli.main import main
+from capsight.evaluation.reference import reference_features
 from capsight.prediction import drift
-from support import write_image
+from support import context, prepare_from, write_image
 
 
 def test_the_statistic_is_the_unbiased_mmd():
@@ -62,3 +64,14 @@ def test_the_command_tells_strange_images_from_familiar_ones(corpus, tmp_path, c
     assert "no reference sample" in monitor("new")
     assert "the test needs 10" in monitor("new/known.png", *reference)
     assert "alpha cannot be" in monitor("new", "--alpha", "5")
+
+
+def test_the_reference_is_what_the_same_files_give_when_they_are_monitored(
+    corpus, shared_data, tmp_path
+):
+    prepare_from(shared_data / "coco", tmp_path / "prepared")
+    (bundle := corpus.train()[0]).save(tmp_path / "model")
+    reference = reference_features(bundle, tmp_path / "prepared", context(tmp_path / "cache"))
+    files = capsight.load(tmp_path / "model").embed(shared_data / "coco")
+    assert len(reference) >= 50
+    assert np.abs(reference[:, None] - files).max(axis=2).min(axis=1).max() < 1e-4

@@ -27,10 +27,9 @@ class _ImageTower(nn.Module):
         self.network = network
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        feature_map, pooled = self.network.backbone.extract_features(images)
-        return self.network.contrastive.image(
-            pooled
-        ) if self.network.embeds_text else pooled, feature_map
+        network = self.network
+        feature_map, pooled = network.backbone.extract_features(images)
+        return feature_map, network.contrastive.image(pooled) if network.embeds_text else pooled
 
 
 class _TextTower(nn.Module):
@@ -82,7 +81,7 @@ def export_onnx(bundle: Bundle, path: Path) -> dict[str, Path]:
     tower, outputs = (
         (backbone, ["feature_map"])
         if is_plain
-        else (_ImageTower(network), ["image_embedding", "feature_map"])
+        else (_ImageTower(network), ["feature_map", "image_embedding"])
     )
     program = _traced(bundle, tower, images, ["images"], outputs, ({0: batch},))
     program.model.metadata_props["preprocessing"] = view.model_dump_json()

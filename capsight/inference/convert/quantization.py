@@ -115,7 +115,7 @@ def _embeddings(file: Path, feeds: list[Feed]) -> tuple[NDArray[np.float32], flo
     session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
     session.run(None, feeds[0])
     started = time.perf_counter()
-    rows = np.concatenate([session.run(None, feed)[0] for feed in feeds])
+    rows = np.concatenate([session.run(None, feed)[-1] for feed in feeds])
     seconds = time.perf_counter() - started
     rows = rows.mean(axis=(2, 3)) if rows.ndim == 4 else rows
     return rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-12), seconds
