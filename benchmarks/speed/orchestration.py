@@ -96,7 +96,7 @@ def start_up(root: Path, rounds: int) -> dict[str, Any]:
 
 
 def parallel_sweep(folder: Path) -> dict[str, Any]:
-    """Eight one-thread trials of `scenes` at a quarter of its steps, each way in a new workspace."""
+    """Eight short one-thread trials of `scenes`, each way in a new workspace."""
     seconds, models = {}, []
     for jobs in (1, 2):
         run("capsight", "init", root := folder / f"jobs-{jobs}")

@@ -19,11 +19,11 @@ def test_only_a_credentials_value_is_hidden(monkeypatch, name, is_hidden):
     assert without_secrets("in /data/coco") == ("in ***" if is_hidden else "in /data/coco")
 
 
-def test_the_lineage_keeps_every_value_that_a_rebuild_needs(monkeypatch, tmp_path):
+def test_the_lineage_keeps_every_value_that_a_rebuild_needs(monkeypatch):
     monkeypatch.setenv("TOKENIZER_DIR", "/data/coco")
     monkeypatch.setenv("POSTGRES_PASSWORD", "capsight")
     monkeypatch.setenv("SAS_TOKEN", "a-signature")
     params = "path: /data/coco  # a-signature\nname: capsight\nurl: https://host/a?a-signature\n"
-    files = lineage_files(tmp_path, params)
+    files = lineage_files(params, "")
     assert files["params.yaml"] == params.replace("a-signature", "***")
     assert "capsight==" in files["packages.txt"]
