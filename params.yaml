@@ -52,6 +52,7 @@ images:
   crop_padding: 4               # of padded_crop
   resize_to: null               # smallest_resize; null: resolution
   statistics: imagenet          # of normalize: imagenet, bgr_128 or per_pixel
+  decode_on_device: false       # decode and crop training JPEGs on the GPU
 
 model:
   objective: bicaptioning       # or captioning, contrastive, contrastive_captioning, masked_lm, classification, token_ or multilabel_classification
@@ -132,9 +133,10 @@ train:
   steps: 1000                   # optimiser updates
   epochs: null                  # in place of steps
   batch_size: 32                # images per update
-  micro_batch_size: 32          # images per forward pass; more use gradient accumulation
+  micro_batch_size: 32          # images per forward pass, or auto; a larger batch uses gradient accumulation
   seed: 0
-  precision: auto               # auto, fp32, bf16 or fp16
+  precision: auto               # auto, fp32, tf32, bf16 or fp16
+  deterministic: false          # resume bit for bit on a GPU; slower
   cudnn_deterministic: false
   cudnn_benchmark: true
   sync_batch_norm: false        # over the passes of all ranks
@@ -146,8 +148,14 @@ train:
   pooling:
     enabled: false              # batch captions of like length together
     batches: 1000               # sorted at a time
+  streaming:
+    enabled: false              # shuffle shards, then samples within a window
+    lanes: 1                    # parts of a batch with their own shards; one a host
+    window: 32                  # shards that a lane shuffles together
   recompute: false              # activation checkpointing: slower, in less memory
-  compile: false                # the backbone, with torch.compile
+  loss_chunk_size: null         # tokens whose logits are in memory at once; null: all
+  compile: false                # torch.compile: true for the backbone, all for the text head too
+  cuda_graphs: false            # replay what is compiled as CUDA graphs
   keep_optimizer: false         # store its state in the bundle
   checkpoint_every: null        # steps; each gets a version
   checks:
@@ -210,12 +218,19 @@ runtime:
     restarts: 3                 # after a worker is lost
   workers: null                 # null: from the cores
   resume:
-    every_seconds: 15.0         # between checkpoints, at most
+    every_seconds: auto         # between checkpoints; auto: so that they cost 1% of the time
     every_steps: null
     keep: 3                     # the newest so many
     in_background: true         # false: slower, with no copy in memory
+    url: null                   # also upload them here, or to `dvc`, for hosts that share no folder
+  streaming:
+    url: null                   # `dvc` for its remote, or the URL of a copy of artifacts/
+    cache_folder: null          # on each host; null: in .capsight/cache
+    cache_gb: 50.0              # disk for fetched shards, on each host
+    stall_seconds: 60.0         # a fetch that is silent this long is retried
   time_limit_minutes: null      # then training checkpoints and stops
   log_every: 50                 # steps
+  peak_tflops: null             # of one device, for MFU; null: known for common GPUs
   validate_every: 200           # steps
   eval_batch_size: 64
   test_batch_size: null         # null: eval_batch_size

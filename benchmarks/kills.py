@@ -39,7 +39,13 @@ SETTINGS = {
 }
 REPRO = ("dvc", "repro", "pretrain")
 VICTIMS = ("all processes", "the stage", "DVC")
-_BY_THE_CLOCK = ("system/", "train/images_per_second", "train/seconds_saving")
+_BY_THE_CLOCK = (
+    "system/",
+    "train/images_per_second",
+    "train/seconds_saving",
+    "train/data_wait",
+    "train/mfu",
+)
 
 
 def outcome(root: Path) -> dict[str, Any]:

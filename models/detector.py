@@ -54,12 +54,27 @@ class _Pyramid(nn.Module):
         return self.fpn(OrderedDict((str(stage), maps[stage]) for stage in self.stages))
 
 
+class _Anchors(AnchorGenerator):  # type: ignore[misc]
+    """In fp32. torchvision's take the feature maps' dtype, and bf16 holds only 8 bits."""
+
+    def set_cell_anchors(self, dtype: torch.dtype, device: torch.device) -> None:
+        super().set_cell_anchors(torch.float, device)
+
+
+def _in_fp32(module: nn.Module, inputs: Any, outputs: Any) -> Any:
+    """torchvision rounds the boxes to the dtype of the offsets that are applied to them."""
+    return tuple(
+        [level.float() for level in own] if isinstance(own, list) else own.float()
+        for own in outputs
+    )
+
+
 def _anchors(strides: list[int]) -> AnchorGenerator:
     """32 to 512 pixels on the usual five levels; fewer levels share that range."""
     strides = [*strides, 2 * strides[-1]]
     scales = [2**octave for octave in range(max(1, 1 + _LEVELS + 1 - len(strides)))]
     sizes = tuple(tuple(_STRIDES_PER_ANCHOR * stride * s for s in scales) for stride in strides)
-    return AnchorGenerator(sizes, ((0.5, 1.0, 2.0),) * len(sizes))
+    return _Anchors(sizes, ((0.5, 1.0, 2.0),) * len(sizes))
 
 
 class Detector(nn.Module):
@@ -94,6 +109,8 @@ class Detector(nn.Module):
             **parts,
             **limits,
         )
+        for predictor in (self.rcnn.rpn.head, self.rcnn.roi_heads.box_predictor):
+            predictor.register_forward_hook(_in_fp32)
         self.train()
 
     @property

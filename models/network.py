@@ -1,7 +1,7 @@
 """A backbone and its objective's heads, under the parameter names of the original VirTex."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
@@ -14,6 +14,7 @@ from capsight.models.adaptation import keep_frozen_statistics
 from capsight.models.architecture import Architecture
 from capsight.models.backbones.base import Backbone, Features, PoolingBackbone
 from capsight.models.backbones.catalog import build_backbone
+from capsight.models.cuda_settings import cuda_kernels
 from capsight.models.hardware import place
 from capsight.models.objectives.base import HeadInputs, Objective
 from capsight.models.published.towers import NO_TOWERS, Towers
@@ -89,7 +90,9 @@ class Network(nn.Module):
         """What the heads read. Cached features are given in place of their images."""
         if isinstance(images, Features):
             return images
-        feature_map, pooled = self.backbone.extract_features(images)
+        is_inference = images.is_cuda and not torch.is_grad_enabled()
+        with cuda_kernels() if is_inference else nullcontext():
+            feature_map, pooled = self.backbone.extract_features(images)
         return Features(self.on_grid(feature_map), pooled)
 
     def forward(self, images: Tensor | Features, targets: Any) -> dict[str, Tensor]:
@@ -97,6 +100,10 @@ class Network(nn.Module):
 
     def loss_sums(self, features: Features, targets: Any) -> dict[str, Tensor]:
         return self.objective.loss_sums(self, features, targets)
+
+    def run_head(self, losses: Callable[..., dict[str, Tensor]], *inputs: Any) -> dict[str, Tensor]:
+        """What `train.compile: all` compiles. The inputs must come in few shapes."""
+        return losses(self, *inputs)
 
     def place(self, device: torch.device) -> Self:
         return place(self, device)

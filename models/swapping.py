@@ -11,22 +11,26 @@ from torch import nn
 
 
 class _Either:
-    def __init__(self, module: nn.Module, forward: Callable[..., Any]) -> None:
-        self._module, self._plain, self._forward = module, module.forward, forward
+    def __init__(self, module: nn.Module, name: str, swapped: Callable[..., Any]) -> None:
+        self._module, self._name = module, name
+        self._plain, self._swapped = getattr(module, name), swapped
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        return (self._forward if torch.is_grad_enabled() else self._plain)(*arguments, **options)
+        return (self._swapped if torch.is_grad_enabled() else self._plain)(*arguments, **options)
 
     def __deepcopy__(self, copies: dict[int, Any]) -> Callable[..., Any]:
         """A copy, such as a check makes, must not go on running the original's weights."""
-        return MethodType(type(self._module).forward, copy.deepcopy(self._module, copies))
+        plain = getattr(type(self._module), self._name)
+        return MethodType(plain, copy.deepcopy(self._module, copies))
 
 
 @contextmanager
-def in_training(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    """The module runs this forward wherever gradients are recorded."""
-    module.forward = _Either(module, forward)
+def in_training(
+    module: nn.Module, swapped: Callable[..., Any], name: str = "forward"
+) -> Iterator[None]:
+    """The module runs this in place of that method wherever gradients are recorded."""
+    module.__dict__[name] = _Either(module, name, swapped)
     try:
         yield
     finally:
-        module.__dict__.pop("forward", None)
+        module.__dict__.pop(name, None)

@@ -17,6 +17,7 @@ from capsight.training.checkpoint_manager import Limits
 from capsight.training.checkpoints import newest_first, step_of
 from capsight.training.distributed.world import current_world
 from capsight.training.loading.batches import TrainingBatches
+from capsight.training.running_metrics import is_timing
 from capsight.workspace.paths import WorkspacePaths
 from capsight.workspace.run_state import RunState
 from support import tiny_config
@@ -93,7 +94,7 @@ class Run:
         """From the lines themselves, where a repeated point would show."""
         events, _ = EventLog(self.state.event_log).read()
         return sorted(
-            (name, event["step"], 0 if "second" in name else value)
+            (name, event["step"], 0 if is_timing(name) else value)
             for event in events
             for name, value in event.get("metrics", {}).items()
         )

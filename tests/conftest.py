@@ -25,12 +25,25 @@ for role in ("AUTHOR", "COMMITTER"):
 import support  # noqa: E402
 
 
+def pytest_addoption(parser):
+    parser.addoption("--simulate-gpu", action="store_true", help="see tests/simulated_gpu.py")
+
+
+def pytest_configure(config):
+    if config.getoption("simulate_gpu"):
+        import simulated_gpu
+
+        simulated_gpu.install()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+        if item.get_closest_marker("gpu").kwargs.get("real") and item.config.option.simulate_gpu:
+            pytest.skip("needs a real CUDA device")
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 import psutil
 from mlflow import MlflowClient
 
+from capsight.training.running_metrics import is_timing
 from capsight.workspace.processes import stop_with_descendants, tool_environment
 
 STAGE = ("capsight", "stage", "pretrain")
@@ -120,7 +121,7 @@ def only_run(root):
         [experiment.experiment_id for experiment in client.search_experiments()]
     )
     points = [
-        (name, point.step, 0 if "second" in name else point.value)
+        (name, point.step, 0 if is_timing(name) else point.value)
         for name in run.data.metrics
         if not name.startswith(("system/", "eval/"))
         for point in client.get_metric_history(run.info.run_id, name)

@@ -30,7 +30,7 @@ SMALL = {
     "model.head": {"width": 256, "heads": 4, "feedforward": 1024},
 }
 MEMORY_OPTIONS = {"train.recompute": True, "runtime.resume.in_background": False}
-_SECONDS_OF_BOOKKEEPING = 60
+_SECONDS_OF_BOOKKEEPING = 150  # Several checkpoints.
 
 
 def _config(*changes: Mapping[str, Any]) -> Config:

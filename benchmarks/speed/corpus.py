@@ -28,15 +28,19 @@ class Corpus:
     coco: Path
     folder: Path
 
-    def write(self) -> None:
+    def prepare(self, pieces: int = 10000) -> None:
+        """capsight's own forms, for which `coco` may be any captioned dataset."""
         for name, shrink_to in (("whole", None), ("shrunk", SHRUNK_TO)):
             config = DataConfig(path=str(self.coco), shrink_to=shrink_to)
             source = with_splits(open_source(config.path, config), config.validation_share)
             prepare(source, self.folder / name, config, lambda _: None)
         captions = Shards(self.folder / "whole", "train").captions()
-        tokenizer = train_tokenizer(captions, VocabularyConfig(pad=True))
+        tokenizer = train_tokenizer(captions, VocabularyConfig(pieces=pieces, pad=True))
         tokenizer.save(self.folder / "vocabulary")
         tokenize(self.folder / "whole", tokenizer, 30, self.folder / "tokens")
+
+    def write(self) -> None:
+        self.prepare()
         with (
             (self.folder / "pairs.tsv").open("w", newline="") as file,
             tarfile.open(self.folder / "pairs.tar", "w") as archive,

@@ -6,7 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from capsight.api.published_settings import ADAPTING_PRESETS, preset_advice, with_pinned_weights
-from capsight.api.source_settings import absolute, as_parameter, fitting_vocabulary, read_data
+from capsight.api.source_settings import (
+    absolute,
+    as_parameter,
+    fitting_image_size,
+    fitting_vocabulary,
+    read_data,
+)
 from capsight.config.documents import flatten
 from capsight.config.loading import config_from_presets, file_overrides, preset_overrides, resolve
 from capsight.config.schema import Config, Pinned
@@ -80,6 +86,13 @@ def create(
         _check_probe(config.evaluate["probe"], root, report)
     is_sized = not is_adapting or "images.resolution" in given | implied
     config = with_pinned_weights(config, root, is_sized, report)
+    is_open = not (config_file or config.data.shrink_to or "data.shrink_to" in given)
+    if source and is_open and (side := fitting_image_size(source, config)):
+        config = resolve(config, {"data.shrink_to": side}, source="--data")
+        report(
+            f"The images are much larger than the model's {config.images.resolution} pixels, so "
+            f"training reads copies of {side}. Set data.shrink_to to null to keep their full size."
+        )
     is_committed = create_workspace(root, config)
     report(f"Made a workspace in {root}.")
     if all(isinstance(task, CaptionsTask) for task in config.evaluate.values()):

@@ -1,18 +1,26 @@
 """What making a workspace learns from its data."""
 
+import math
 import os
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from capsight.config.schema import Config
 from capsight.config.sections.data import DataConfig, is_url
+from capsight.data.images import open_reduced
 from capsight.data.prepare.source_paths import hashable
 from capsight.data.prepare.splits import first_captions, with_splits
 from capsight.data.readers import open_source
-from capsight.data.samples import Source
+from capsight.data.samples import Sample, Source
 from capsight.data.text.sentence_piece import largest_tokenizer
+from capsight.errors import CapsightError
 from capsight.plugins import READERS
 from capsight.workspace.checks import check_apart
+
+_IMAGES_MEASURED, _SMALLEST_STORED, _WORTH_SHRINKING = 16, 128, 1.5
 
 
 def absolute(path: str) -> Path:
@@ -54,3 +62,23 @@ def fitting_vocabulary(source: Source, config: Config) -> int:
     pieces = len(largest_tokenizer(captions, config.vocabulary))
     # Characters that are still to come need room too.
     return pieces * 2 if pieces > config.vocabulary.pieces and not are_all else pieces
+
+
+def fitting_image_size(source: Source, config: Config) -> int | None:
+    """For `data.shrink_to`, if the images are much larger than the model sees them.
+
+    A frozen backbone decodes each image once, so it would gain nothing.
+    """
+    if config.model.backbone.frozen or source.kind == "objects":
+        return None
+    # 256 for 224, as ImageNet is usually stored.
+    wanted = max(
+        _SMALLEST_STORED, math.ceil(config.images.resolution * 8 / 7), config.images.resize_to or 0
+    )
+    sides = []
+    for record in islice(source.records(), _IMAGES_MEASURED):
+        if isinstance(record, Sample) and not getattr(record.image, "fs", None):
+            with suppress(CapsightError):  # `prepare` lists those that cannot be read.
+                content = record.image if isinstance(record.image, bytes) else record.image.read()
+                sides.append(min(open_reduced(content, 1)[1]))
+    return wanted if sides and median(sides) >= _WORTH_SHRINKING * wanted else None

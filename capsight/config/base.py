@@ -3,7 +3,7 @@
 import json
 import re
 from functools import cache
-from typing import Annotated, Any, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import (
     BaseModel,
@@ -25,6 +25,7 @@ Seed = Annotated[int, Field(ge=0, lt=2**32)]
 # Such names become file names, stage names and parts of shell commands.
 Name = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_-]*$")]
 Text = Annotated[str, Field(min_length=1)]
+Precision = Literal["auto", "fp32", "tf32", "bf16", "fp16"]
 
 
 class Section(BaseModel):

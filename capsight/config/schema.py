@@ -11,7 +11,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from capsight.config.base import Count, Name, Section, Seed, Share, Text
+from capsight.config.base import Count, Name, Precision, Section, Seed, Share, Text
 from capsight.config.sections.data import DataConfig
 from capsight.config.sections.images import ImagesConfig
 from capsight.config.sections.model import ModelConfig
@@ -23,7 +23,7 @@ from capsight.config.sections.towers import backbone_family
 from capsight.plugins import OBJECTIVES
 
 AccentRule = Literal["latin", "all", "none"]
-Precision = Literal["auto", "fp32", "bf16", "fp16"]
+_USUAL_MICRO_BATCH = 32
 
 
 class Pinned(Section):
@@ -70,15 +70,25 @@ class PoolingConfig(Section):
     batches: Count = Field(default=1000, description="sorted at a time")
 
 
+class StreamingOrderConfig(Section):
+    enabled: bool = Field(default=False, description="shuffle shards, then samples within a window")
+    lanes: Count = Field(
+        default=1, description="parts of a batch with their own shards; one a host"
+    )
+    window: Count = Field(default=32, description="shards that a lane shuffles together")
+
+
 class TrainConfig(Section):
     steps: Count | None = Field(default=500000, description="optimiser updates")
     epochs: Positive | None = Field(default=None, description="in place of steps")
     batch_size: int = Field(default=256, ge=2, description="images per update")
-    micro_batch_size: int = Field(
-        default=32, ge=2, description="images per forward pass; more use gradient accumulation"
+    micro_batch_size: Annotated[int, Field(ge=2)] | Literal["auto"] = Field(
+        default=_USUAL_MICRO_BATCH,
+        description="images per forward pass, or auto; a larger batch uses gradient accumulation",
     )
     seed: Seed = 0
-    precision: Precision = Field(default="auto", description="auto, fp32, bf16 or fp16")
+    precision: Precision = Field(default="auto", description="auto, fp32, tf32, bf16 or fp16")
+    deterministic: bool = Field(default=False, description="resume bit for bit on a GPU; slower")
     cudnn_deterministic: bool = False
     cudnn_benchmark: bool = True
     sync_batch_norm: bool = Field(default=False, description="over the passes of all ranks")
@@ -90,10 +100,17 @@ class TrainConfig(Section):
     parallel_share: Share = Field(default=0.0, description="of captions, predicted from masks")
     percentage: float = Field(default=100.0, gt=0, le=100, description="of the training images")
     pooling: PoolingConfig = PoolingConfig()
+    streaming: StreamingOrderConfig = StreamingOrderConfig()
     recompute: bool = Field(
         default=False, description="activation checkpointing: slower, in less memory"
     )
-    compile: bool = Field(default=False, description="the backbone, with torch.compile")
+    loss_chunk_size: Count | None = Field(
+        default=None, description="tokens whose logits are in memory at once; null: all"
+    )
+    compile: bool | Literal["all"] = Field(
+        default=False, description="torch.compile: true for the backbone, all for the text head too"
+    )
+    cuda_graphs: bool = Field(default=False, description="replay what is compiled as CUDA graphs")
     keep_optimizer: bool = Field(default=False, description="store its state in the bundle")
     checkpoint_every: Count | None = Field(default=None, description="steps; each gets a version")
     checks: ChecksConfig = ChecksConfig()
@@ -111,7 +128,18 @@ class TrainConfig(Section):
             raise ValueError("the optimiser's state is of the last weights. Unset checks.keep_best")
         if self.interpolation and not self.checks.keep_best:
             raise ValueError("interpolation is chosen by a metric. Name it in checks.keep_best")
+        if self.cuda_graphs and not self.compile:
+            raise ValueError("cuda_graphs replays compiled code. Set compile to all")
+        if self.streaming.enabled and (self.pooling.enabled or self.percentage < 100):
+            raise ValueError("pooling and percentage need a full shuffle. Unset them, or streaming")
+        if self.streaming.lanes > self.batch_size:
+            raise ValueError("each lane needs a place in the batch. Lower streaming.lanes")
         return self
+
+    @property
+    def images_per_pass(self) -> int:
+        """`auto` is the default size wherever no trial on a GPU has replaced it."""
+        return _USUAL_MICRO_BATCH if self.micro_batch_size == "auto" else self.micro_batch_size
 
 
 class RegisterConfig(Section):
@@ -158,6 +186,14 @@ class Config(Section):
                     "captioning objectives, and the first for contrastive ones too. "
                     "Set them to 1, 0 and 0"
                 )
+        if self.runtime.streaming.url and not train.streaming.enabled:
+            raise ValueError(
+                "runtime.streaming.url needs the streaming order. Turn on train.streaming.enabled"
+            )
+        if self.runtime.streaming.url and self.images.statistics == "per_pixel":
+            raise ValueError(
+                "per_pixel statistics read every image first. Unset runtime.streaming.url"
+            )
         if train.keep_optimizer and self.optimizer.average_decay:
             raise ValueError("the optimiser's state is of the last weights. Unset average_decay")
         if self.start_from and self.model.backbone.pretrained:

@@ -23,7 +23,19 @@ def validate_as(shape: type[Shape], document: Mapping[str, Any], source: str | P
         ) from error
     except ValidationError as error:
         problems = [_explain(problem, document, source) for problem in error.errors()]
-        raise CapsightError("\n".join(dict.fromkeys(problems))) from error
+        raise CapsightError("\n".join(_with_choices_joined(problems))) from error
+
+
+def _with_choices_joined(problems: Iterable[str]) -> list[str]:
+    """pydantic reports a value that may be a number or a word once for each."""
+    choices: dict[str, list[str]] = {}
+    for problem in dict.fromkeys(problems):
+        start, found, wanted = problem.rpartition(" It should be ")
+        choices.setdefault(start + found if found else problem, []).append(wanted if found else "")
+    return [
+        start + ", or ".join([*(own.removesuffix(".") for own in wanted[:-1]), wanted[-1]])
+        for start, wanted in choices.items()
+    ]
 
 
 def _explain(problem: ErrorDetails, document: Mapping[str, Any], source: str | Path) -> str:

@@ -5,7 +5,9 @@ Randomness is addressed, not consumed: order, augmentation and the caption drawn
 """
 
 import math
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Sequence
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -14,8 +16,10 @@ from numpy.typing import NDArray
 from capsight.config.schema import TrainConfig
 from capsight.config.sections.images import ImagesConfig
 from capsight.data.shards import Shards
+from capsight.data.streaming.order import StreamingOrder, Window
 from capsight.data.text.normalization import mirror_caption
 from capsight.data.transforms.augmentation import View, augment
+from capsight.data.transforms.device_decoding import EncodedView, leave_encoded
 
 _ORDER, _EXAMPLE, _SUBSET, _CAPTION, _OBJECTIVE, _POOL = range(6)
 
@@ -24,7 +28,7 @@ Rows = NDArray[np.int64]
 
 class Example(NamedTuple):
     row: int
-    view: View | None
+    view: View | EncodedView | None
     captions: list[list[int]]
     labels: list[int]
     seed: tuple[int, ...]
@@ -50,6 +54,19 @@ class ExampleStream:
         self.epoch_size = max(1, round(len(images) * train.percentage / 100))
         self._ordered_epoch, self._order = -1, np.empty(0, np.int64)
         self._pool = _Pool((-1, -1), self._order, self._order)
+        self._streaming = StreamingOrder(images.starts, train) if train.streaming.enabled else None
+        self._expected: tuple[int, set[Window]] | None = None
+
+    def expect(self, positions: Sequence[int]) -> None:
+        """Before those examples are asked for: their shards are fetched, and the next ones too."""
+        order = self._streaming
+        # By process, since a forked worker inherits none of its parent's fetches.
+        if order and self._expected != (expected := (os.getpid(), order.windows(positions))):
+            now, following = order.shards(expected[1]), map(order.following, expected[1])
+            soon = [shard for shard in order.shards(following) if shard not in now]
+            for shards in filter(None, (self.images, self._tokens)):
+                shards.expect(now, soon)
+            self._expected = expected
 
     def example(
         self,
@@ -62,12 +79,7 @@ class ExampleStream:
         row, caption = self._row_and_caption(epoch, offset)
         random = self._random(_EXAMPLE, epoch, row)
         config = self.config.at(resolution) if resolution else self.config
-        with self.images.naming_damage(row):
-            encoded, pixel_range = (
-                self.images.value(row, "image") if with_view else b"",
-                self.images.pixel_range,
-            )
-            view = augment(encoded, config, random, pixel_range) if with_view else None
+        view = self._view(row, config, random) if with_view else None
         is_mirrored, captions, drawn = view and view.mirrored, [], []
         if self._tokens:
             captions = (is_mirrored and self._tokens.value(row, "mirrored")) or self._tokens.value(
@@ -91,14 +103,26 @@ class ExampleStream:
             list(map(mirror_caption, texts)) if is_mirrored else texts,
         )
 
+    def _view(
+        self, row: int, config: ImagesConfig, random: np.random.Generator
+    ) -> View | EncodedView:
+        encoded, pixel_range = self.images.value(row, "image"), self.images.pixel_range
+        if config.decode_on_device and (view := leave_encoded(encoded, config, random)):
+            return view
+        with self.images.naming_damage(row):
+            return augment(encoded, config, random, pixel_range)
+
     def rows(self) -> list[int]:
         """Those that it visits."""
         return np.sort(self._shuffled(0)).tolist()
 
     def some_captions(self, images: int) -> list[list[int]]:
-        """Of at most that many images, spread evenly."""
+        """Of about that many images at most, spread evenly."""
         assert self._tokens
-        rows = range(0, len(self._tokens), math.ceil(len(self._tokens) / images))
+        every, starts = math.ceil(len(self._tokens) / images), self._tokens.starts
+        rows: Iterable[int] = range(0, len(self._tokens), every)
+        if self._streaming:  # Whole shards, so that few are fetched.
+            rows = chain.from_iterable(range(*own) for own in list(pairwise(starts))[::every])
         return [caption for row in rows for caption in self._tokens.value(row, "tokens")]
 
     def name(self, position: int) -> str:
@@ -106,6 +130,8 @@ class ExampleStream:
         return self.images.value(row, "key")
 
     def _row_and_caption(self, epoch: int, offset: int) -> tuple[int, int | None]:
+        if self._streaming:
+            return self._streaming.row(epoch * self.epoch_size + offset), None
         if epoch != self._ordered_epoch:
             self._order, self._ordered_epoch = self._shuffled(epoch), epoch
         # Batches run on across epochs. Only those that lie whole in this one are pooled.

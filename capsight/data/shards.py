@@ -43,7 +43,9 @@ def write_shard(path: Path, rows: list[dict[str, Any]], schema: pa.Schema) -> di
 
 def is_prepared(folder: Path) -> bool:
     """Users' own datasets may have a manifest.json too."""
-    return (folder / MANIFEST).is_file() and any(folder.glob("train-*.arrow"))
+    return (folder / MANIFEST).is_file() and any(
+        any(folder.glob(f"{split}-*.arrow")) for split in ("train", "val")
+    )
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -74,22 +76,28 @@ class Shards:
         stored = manifest.get("pixel_range")
         self.pixel_range = validate_as(PixelRange, stored, folder / MANIFEST) if stored else None
         self._folder, self._files = folder, [entry["file"] for entry in entries]
-        self._starts = [0, *accumulate(entry["rows"] for entry in entries)]
+        self.starts = [0, *accumulate(entry["rows"] for entry in entries)]
         self._open: dict[int, pa.RecordBatch] = {}
+        self._in_memory = in_memory
         if in_memory:
             _check_memory(sum((folder / file).stat().st_size for file in self._files), folder)
             self._open = {index: self._read(index, pa.OSFile) for index in range(len(entries))}
 
     def __len__(self) -> int:
-        return self._starts[-1]
+        return self.starts[-1]
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker maps the files itself, rather than receiving copies.
         return self.__dict__ | {"_open": {}}
 
     def value(self, row: int, column: str) -> Any:
-        shard = bisect_right(self._starts, row) - 1
-        return self._shard(shard).column(column)[row - self._starts[shard]].as_py()
+        shard = bisect_right(self.starts, row) - 1
+        return self._shard(shard).column(column)[row - self.starts[shard]].as_py()
+
+    def expect(self, now: Sequence[int], soon: Sequence[int]) -> None:
+        """Only these shards will be read for a while, so the others are unmapped."""
+        if not self._in_memory:
+            self._open = {index: self._open[index] for index in now if index in self._open}
 
     def content_digest(self) -> str:
         """Wherever the files lie. Of an image, the stored digest and the size are enough."""
@@ -132,8 +140,8 @@ class Shards:
 
     def image_key(self, row: int) -> int:
         """As `image_key` of its file, if it was not shrunk. The image is seldom read for it."""
-        shard = bisect_right(self._starts, row) - 1
-        stored = self._shard(shard).column("image")[row - self._starts[shard]].as_buffer()
+        shard = bisect_right(self.starts, row) - 1
+        stored = self._shard(shard).column("image")[row - self.starts[shard]].as_buffer()
         return image_key(stored, self.value(row, "digest") if self.has("digest") else None)
 
     @contextmanager
@@ -145,7 +153,7 @@ class Shards:
             if isinstance(error.__cause__, UnusableError):
                 name = f"{self._folder}, {self.value(row, 'key')}"
                 raise UnreadableImageError(name, error.cause) from error
-            raise self._damaged(bisect_right(self._starts, row) - 1) from error
+            raise self._damaged(bisect_right(self.starts, row) - 1) from error
 
     def check_tokens(self, vocabulary_size: int) -> None:
         """Of token shards: every caption runs from the start token, by known ids, to the end."""
@@ -171,7 +179,7 @@ class Shards:
         self, column: str, rows: NDArray[np.int64], inner: NDArray[np.int64] | None = None
     ) -> NDArray[np.int64]:
         """The length of each row's list, or of one of the lists inside it, without reading them."""
-        sizes, starts = np.empty(len(rows), np.int64), np.array(self._starts)
+        sizes, starts = np.empty(len(rows), np.int64), np.array(self.starts)
         shards = np.searchsorted(starts, rows, "right") - 1
         order = np.argsort(shards)
         for own in np.split(order, np.flatnonzero(np.diff(shards[order])) + 1):
@@ -190,15 +198,19 @@ class Shards:
             self._open[index] = self._read(index, pa.memory_map)
         return self._open[index]
 
+    def _path(self, index: int) -> Path:
+        return self._folder / self._files[index]
+
     def _read(self, index: int, open_file: Callable[[str], Any]) -> pa.RecordBatch:
+        path = self._path(index)
         try:
             # A map outlives its file descriptor, of which a process may have only 1024.
-            with open_file(str(self._folder / self._files[index])) as file:
+            with open_file(str(path)) as file:
                 batch = pa.ipc.open_file(file).get_batch(0)
             batch.validate(full=True)  # Offsets and text; no image is read.
         except (OSError, ValueError, pa.ArrowException) as error:
             raise self._damaged(index) from error
-        if len(batch) != self._starts[index + 1] - self._starts[index]:
+        if len(batch) != self.starts[index + 1] - self.starts[index]:
             raise self._damaged(index)
         return batch
 

@@ -10,6 +10,7 @@ import torch
 
 from capsight.evaluation.best_checkpoint import BestCheckpoint
 from capsight.inference.bundle import Bundle
+from capsight.models.cuda_settings import cuda_kernels
 from capsight.training.distributed.world import World, all_gather, current_world
 from capsight.training.faults import explained_faults
 
@@ -80,7 +81,7 @@ class Evaluator:
     def _run(self, task: Task[Any], bundle: Bundle, folder: Path | None) -> Metrics:
         bundle.network.eval()
         model, state, sums, terms = task.sub_model(bundle), list[Any](), Counter[str](), 0
-        with torch.no_grad():
+        with torch.no_grad(), cuda_kernels():
             for step in task.steps(model):
                 state = task.aggregate(state, step.output)
                 sums.update(step.loss_sums)

@@ -11,6 +11,13 @@ from capsight.training.distributed.world import World, all_reduce_sum
 from capsight.training.optim.optimizer import Optimizer
 from capsight.training.running_metrics import RunningMetrics
 
+_COST_SHARE, _FEWEST_SECONDS, _MOST_SECONDS = 0.01, 15.0, 1800.0
+
+
+def interval_for(cost: float) -> float:
+    """The seconds between checkpoints at which each one's cost is 1% of the time."""
+    return min(_MOST_SECONDS, max(_FEWEST_SECONDS, cost / _COST_SHARE))
+
 
 class Verdict(NamedTuple):
     save: bool = False
@@ -41,7 +48,7 @@ class CheckpointManager:
         self._config, self._world, self._writer = config, world, writer
         self._limits, self._before_saving = limits or Limits(), before_saving
         self._started = self._last_saved = self._last_step = time.monotonic()
-        self.seconds_saving = 0.0
+        self._seconds_copying = self.seconds_saving = 0.0
         """How long this attempt has waited for checkpoints so far."""
 
     @property
@@ -60,6 +67,7 @@ class CheckpointManager:
         reached = TrainerState(step, self.seconds, running.settle())
         started = time.monotonic()
         self.wait()
+        free = time.monotonic()
         state = optimizer.state(copy=self._config.in_background)
         if self._writer:
             if self._before_saving:
@@ -67,6 +75,7 @@ class CheckpointManager:
             self._writer.save(reached, state)
         self._last_saved = time.monotonic()
         self.seconds_saving += self._last_saved - started
+        self._seconds_copying = (self._last_saved - free) * self._config.in_background
 
     def stop_together(self) -> None:
         """A launcher kills all ranks once one has left, so none leaves before the write is done."""
@@ -84,6 +93,8 @@ class CheckpointManager:
         # Judged by when the next step would end, so that the interval is not overrun.
         step_seconds, self._last_step = now - max(self._last_step, self._last_saved), now
         seconds, steps = self._config.every_seconds, self._config.every_steps
+        if seconds == "auto":
+            seconds = interval_for(self._seconds_copying + self._writer.seconds_writing)
         is_due = bool(seconds and now + step_seconds - self._last_saved >= seconds)
         return Verdict(
             save=is_due or bool(steps and step % steps == 0),

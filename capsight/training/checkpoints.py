@@ -6,6 +6,7 @@ fetched again are left out. `checkpoint.json` holds the digests of all those fil
 
 import os
 import shutil
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass
@@ -26,7 +27,7 @@ from capsight.utils.files import (
 )
 
 FORMAT_VERSION = 1
-_HEADER, _PROGRESS, _DRAFT = "checkpoint.json", "progress.json", "draft"
+HEADER, _PROGRESS, _DRAFT = "checkpoint.json", "progress.json", "draft"
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def step_of(checkpoint: Path) -> int:
 def newest_sound(folder: Path, report: Callable[[str], None]) -> Path | None:
     """Damaged ones are set aside, so that they are not counted among those kept."""
     for checkpoint in newest_first(folder):
-        if not (damage := _damage(checkpoint)):
+        if not (damage := damage_in(checkpoint)):
             return checkpoint
         aside = checkpoint.with_name(f"damaged-{checkpoint.name}")
         shutil.rmtree(aside, ignore_errors=True)
@@ -64,10 +65,10 @@ def newest_sound(folder: Path, report: Callable[[str], None]) -> Path | None:
     return None
 
 
-def _damage(checkpoint: Path) -> str:
-    stored = (read_if_sound(checkpoint / _HEADER, FORMAT_VERSION) or {}).get("sha256")
+def damage_in(checkpoint: Path) -> str:
+    stored = (read_if_sound(checkpoint / HEADER, FORMAT_VERSION) or {}).get("sha256")
     if not stored or not isinstance(stored, dict):
-        return f"{_HEADER} is unreadable"
+        return f"{HEADER} is unreadable"
     for name, digest in stored.items():
         if not (checkpoint / name).is_file() or file_digest(checkpoint / name) != digest:
             return f"{name} is not as it was written"
@@ -87,8 +88,16 @@ class Saved(Protocol):
 class CheckpointWriter:
     """In the background, training waits only for a copy in memory; a thread writes that."""
 
-    def __init__(self, folder: Path, bundle: Saved, config: ResumeConfig) -> None:
-        self._folder, self._bundle, self._keep = folder, bundle, config.keep
+    def __init__(
+        self,
+        folder: Path,
+        bundle: Saved,
+        config: ResumeConfig,
+        upload: Callable[[Path], None] | None = None,
+    ) -> None:
+        self._folder, self._bundle, self._keep, self._upload = folder, bundle, config.keep, upload
+        self.seconds_writing = 0.0
+        """Of the latest checkpoint."""
         self.copies = config.in_background
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
@@ -112,12 +121,13 @@ class CheckpointWriter:
 
     def _write(self, reached: TrainerState, bundle: Saved, weights: dict[str, Tensor]) -> None:
         draft, final = self._folder / _DRAFT, self._folder / f"step-{reached.step:09}"
+        started = time.monotonic()
         try:
             shutil.rmtree(draft, ignore_errors=True)
             bundle.save_progress(draft, weights)
             write_json(draft / _PROGRESS, asdict(reached))
             digests = {path.name: file_digest(path) for path in sorted(draft.iterdir())}
-            write_json(draft / _HEADER, {"format_version": FORMAT_VERSION, "sha256": digests})
+            write_json(draft / HEADER, {"format_version": FORMAT_VERSION, "sha256": digests})
             flush_to_disk(*draft.iterdir(), draft)
             draft.rename(final)
             flush_to_disk(self._folder)
@@ -133,3 +143,6 @@ class CheckpointWriter:
         for old in newest_first(self._folder)[self._keep :]:
             # Under another name first, or a kill here would leave what looks like damage.
             shutil.rmtree(old.rename(draft))
+        if self._upload:
+            self._upload(final)
+        self.seconds_writing = time.monotonic() - started

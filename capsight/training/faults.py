@@ -14,7 +14,11 @@ _SAMPLES_SHOWN = 8
 _NO_MEMORY = re.compile(r"can't allocate memory|bad_alloc|out of memory|ALLOC_FAILED")
 _NO_SHARED_MEMORY = re.compile(r"shared memory|</torch_|Bus error")
 _DEAD_WORKER = re.compile(r"DataLoader worker \(pid|Pin memory thread exited")
-_LOST_RANK = re.compile(r"gloo|Connection (closed|reset) by", re.IGNORECASE)
+_LOST_RANK = re.compile(
+    r"connection (closed|reset)|broken pipe|time(d )?out|ncclRemoteError|was aborted", re.IGNORECASE
+)
+_OF_THE_GROUP = re.compile(r"gloo|nccl|Connection (closed|reset) by", re.IGNORECASE)
+_NOT_DETERMINISTIC = re.compile(r"(\S+) does not have a deterministic implementation")
 
 TRAINING_MEMORY = (
     "Lower train.micro_batch_size, which leaves the batch as it is, or set train.recompute to "
@@ -69,9 +73,24 @@ def explained_faults(memory_remedy: str) -> Iterator[None]:
             raise OutOfMemoryError(memory_remedy) from error
         if _DEAD_WORKER.search(said):
             raise WorkerLostError from error
-        if isinstance(error, torch.distributed.DistError) or _LOST_RANK.search(said):
-            raise RankLostError(
-                "The ranks lost touch: one died, was silent for runtime.rank_timeout_minutes, or "
-                f"cannot be reached. Run the same command again to go on. torch said: {said}"
+        if operator := _NOT_DETERMINISTIC.search(said):
+            raise CapsightError(
+                f"train.deterministic is set, but this model uses {operator[1]}, for which torch "
+                "has no deterministic kernel. Turn it off, or choose another backbone."
             ) from error
+        if isinstance(error, torch.distributed.DistError) or _OF_THE_GROUP.search(said):
+            raise _group_error(said) from error
         raise
+
+
+def _group_error(said: str) -> CapsightError:
+    """Only a lost rank is worth a retry: a wrong interface or driver would fail again."""
+    if _LOST_RANK.search(said):
+        return RankLostError(
+            "The ranks lost touch: one died, was silent for runtime.rank_timeout_minutes, or "
+            f"cannot be reached. Run the same command again to go on. torch said: {said}"
+        )
+    return CapsightError(
+        f"The ranks cannot communicate. torch said: {said}\nCheck that GLOO_SOCKET_IFNAME and "
+        "NCCL_SOCKET_IFNAME, if set, name a network interface. NCCL_DEBUG=INFO shows more."
+    )

@@ -15,6 +15,11 @@ StepMetrics = dict[str, float]
 NORM = "gradient_norm"
 
 
+def is_timing(name: str) -> bool:
+    """Such a metric depends on the machine, so two equal runs differ in it."""
+    return "second" in name or name.endswith(("data_wait_share", "mfu"))
+
+
 class RunningMetrics:
     def __init__(
         self,
@@ -29,10 +34,16 @@ class RunningMetrics:
         self._settled = list(earlier)
         self._on_device: dict[int, dict[str, Tensor]] = {}
         self._timed_steps, self._opened = 0, time.perf_counter()
+        self._waited = self._seconds_at_peak = 0.0
 
-    def add(self, step: int, metrics: dict[str, Tensor]) -> None:
+    def add(
+        self, step: int, metrics: dict[str, Tensor], waited: float, seconds_at_peak: float
+    ) -> None:
+        """With the wait for its batch, and the time that it would take at the device's peak."""
         self._on_device[step] = metrics
         self._timed_steps += 1
+        self._waited += waited
+        self._seconds_at_peak += seconds_at_peak
 
     def exclude(self, seconds: float) -> None:
         self._opened += seconds
@@ -59,5 +70,10 @@ class RunningMetrics:
         names = dict.fromkeys(name for metrics in steps for name in metrics)
         means = {name: fmean(own[name] for own in steps if name in own) for name in names}
         opened, self._opened = self._opened, time.perf_counter()
-        images, self._timed_steps = self._timed_steps * self._batch_size, 0
-        return means | {"images_per_second": images / (self._opened - opened)}
+        totals = {
+            "images_per_second": self._timed_steps * self._batch_size,
+            # One late rank holds up all.
+            "data_wait_share": max(all_gather(self._waited, self._world)),
+        } | ({"mfu": self._seconds_at_peak} if self._seconds_at_peak else {})
+        self._timed_steps, self._waited, self._seconds_at_peak = 0, 0.0, 0.0
+        return means | {name: own / (self._opened - opened) for name, own in totals.items()}

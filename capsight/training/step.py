@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from capsight.models.hardware import Hardware, to_device
 from capsight.models.objectives.base import CachedGradients, WholeBatchObjective
+from capsight.models.weights import on_host
 from capsight.training.distributed.world import SINGLE_PROCESS, World, all_gather, all_reduce_sum
 from capsight.training.execution import buffers_kept
 from capsight.training.optim.optimizer import Optimizer
@@ -74,8 +75,12 @@ def _cache_gradients(
         seed_dropout(number)
         with buffers_kept(network), hardware.autocast():
             rows = objective.embeddings(network, network.features(inputs), targets)
-        own.append({name: values.detach().cpu() for name, values in rows.items()})
-    parts = to_device([part for rank in all_gather(own, world) for part in rank], hardware.device)
+        own.append({name: values.detach() for name, values in rows.items()})
+    parts = own
+    if world.world_size > 1:
+        # Through the host, since the ranks' rows differ in number.
+        ranks = all_gather([on_host(part, copy=False) for part in own], world)
+        parts = to_device([part for rank in ranks for part in rank], hardware.device)
     mine = parts[world.rank * len(own) :][: len(own)]
     leaves = [
         {k: v.requires_grad_() for k, v in part.items() if v.is_floating_point()} for part in mine

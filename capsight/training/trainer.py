@@ -16,7 +16,7 @@ from capsight.config.sections.runtime import RuntimeConfig
 from capsight.data.sampler import ExampleStream
 from capsight.errors import CapsightError, Paused
 from capsight.inference.bundle import Bundle
-from capsight.models.hardware import Hardware, place, to_device
+from capsight.models.hardware import Hardware, place
 from capsight.training.checkpoint_manager import CheckpointManager, Verdict
 from capsight.training.distributed.ddp import broadcast, replicated
 from capsight.training.distributed.world import SINGLE_PROCESS, World
@@ -25,11 +25,13 @@ from capsight.training.faults import TRAINING_MEMORY, DivergedError, explained_f
 from capsight.training.loading.batches import InputSource, MicroBatch, TrainingBatches
 from capsight.training.loading.data_loader import choose_workers, prefetch
 from capsight.training.loading.frozen_features import Frozen
+from capsight.training.loading.transfers import Transfers
 from capsight.training.loggers import Logger
 from capsight.training.optim.optimizer import Optimizer
 from capsight.training.optim.schedules import in_steps, total_steps
 from capsight.training.running_metrics import RunningMetrics
-from capsight.training.step import training_step
+from capsight.training.step import MicroBatches, training_step
+from capsight.training.utilization import peak_tflops, training_flops
 from capsight.utils.interrupts import uninterrupted
 
 
@@ -116,6 +118,9 @@ class _Loop:
         self._loggers, self._callbacks, self._manager = loggers, callbacks, manager
         self._resumed = manager.resumed if manager else None
         self._last_step = job.steps
+        self._transfers = Transfers(job.source, hardware.device)
+        self._peak_tflops = runtime.peak_tflops or peak_tflops(hardware)
+        self._flops: dict[torch.Size, float] = {}
         self.optimizer = optimizer_for(job, runtime, hardware)
         if self._resumed and job.optimizer_state:
             # It maps the checkpoint's file, which NFS would then refuse to prune.
@@ -158,7 +163,7 @@ class _Loop:
         self, replica: nn.Module, batches: Iterator[Sequence[MicroBatch]], signals: list[int]
     ) -> Verdict:
         while True:
-            step, manager = self._step(replica, next(batches)), self._manager
+            step, manager = self._step(replica, batches), self._manager
             verdict = (
                 manager.verdict(step, bool(signals)) if manager else Verdict(False, bool(signals))
             )
@@ -171,17 +176,17 @@ class _Loop:
             if pauses:
                 return verdict
 
-    def _step(self, replica: nn.Module, batch: Sequence[MicroBatch]) -> int:
-        job, device, optimizer = self._job, self._hardware.device, self.optimizer
-        micro_batches = [
-            (job.source.on_device(own.inputs, device), to_device(own.targets, device))
-            for own in batch
-        ]
+    def _step(self, replica: nn.Module, batches: Iterator[Sequence[MicroBatch]]) -> int:
+        job, optimizer, started = self._job, self.optimizer, time.perf_counter()
+        batch = next(batches)
+        waited = time.perf_counter() - started
+        micro_batches = self._transfers(batch)
+        at_peak = self._seconds_at_peak(micro_batches)
         metrics = training_step(
             replica, optimizer, micro_batches, self._hardware, job.train.seed, job.world
         )
         step = optimizer.updates_done
-        self._running.add(step, metrics)
+        self._running.add(step, metrics, waited, at_peak)
         if step % self._runtime.log_every == 0 or step in self._also_reported:
             means = self._running.close() | {
                 "epoch": step * job.train.batch_size / job.source.epoch_size
@@ -191,6 +196,19 @@ class _Loop:
             rates = {f"lr/{part}": rate for part, rate in optimizer.rates.items()}
             self._log({f"train/{name}": value for name, value in means.items()} | rates)
         return step
+
+    def _seconds_at_peak(self, micro_batches: MicroBatches) -> float:
+        """Each shape of images is counted once, with the captions that it first came with."""
+        if not self._peak_tflops:
+            return 0.0
+        flops = 0.0
+        for inputs, targets in micro_batches:
+            if (shape := getattr(inputs, "shape", torch.Size())) not in self._flops:
+                self._flops[shape] = training_flops(
+                    self._job.network, inputs, targets, self._hardware
+                )
+            flops += self._flops[shape]
+        return flops / (1e12 * self._peak_tflops)
 
     def _due_callbacks(self) -> list[Callback]:
         step = self.optimizer.updates_done

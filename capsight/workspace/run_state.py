@@ -71,6 +71,11 @@ class RunState:
         return self.folder / "spool"
 
     @property
+    def micro_batch(self) -> Path:
+        """The size that a trial found. Later attempts keep it, since batch norm sees it."""
+        return self.folder / "micro_batch.json"
+
+    @property
     def model(self) -> Path:
         return self.folder / "model"
 

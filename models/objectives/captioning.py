@@ -1,6 +1,6 @@
 """Next-token prediction, forwards or in both directions (VirTex)."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
@@ -15,8 +15,8 @@ from capsight.config.tokens import MASK, SPECIAL_PIECES
 from capsight.models.backbones.base import Features
 from capsight.models.network import Network
 from capsight.models.objectives.base import Annotations, Ids, Objective, joined
-from capsight.models.text.heads import TextHead
-from capsight.models.text.packing import Grid, Packed, pack
+from capsight.models.text.heads import NO_LABEL, TextHead
+from capsight.models.text.packing import Grid, Packed, filled, pack
 from capsight.models.text.transformer import Decoder
 
 _PARALLEL = 1
@@ -37,6 +37,7 @@ class CaptionTargets(NamedTuple):
     layout: Packed
     terms: int
     bags: Bags | None = None
+    loss_chunk_size: int | None = None
 
 
 class Captioning(Objective):
@@ -73,27 +74,44 @@ class Captioning(Objective):
             targets = targets._replace(inputs=targets.inputs.masked_fill(hidden, MASK))
         if config.token_term:
             targets = targets._replace(bags=token_bags(annotations, rarity, config.token_term))
-        return targets
+        if config.compile == "all":
+            layout = targets.layout.bucketed(self.architecture.max_length, config.pooling.enabled)
+            rows = len(layout.captions.slots)
+            inputs, labels = (
+                filled(targets.inputs, rows, MASK),
+                filled(targets.labels, rows, NO_LABEL),
+            )
+            targets = targets._replace(inputs=inputs, labels=labels, layout=layout)
+        return targets._replace(loss_chunk_size=config.loss_chunk_size)
 
-    def logits(self, network: Network, feature_map: Tensor, targets: Any) -> dict[str, Tensor]:
-        """For each direction, a row per token."""
+    def _decoded(
+        self, network: Network, feature_map: Tensor, targets: Any
+    ) -> Iterator[tuple[str, Tensor]]:
         head, layout = network.textual, targets.layout
         image, embedded = (
             head.project(feature_map),
             head.embedding(targets.inputs, layout.positions),
         )
         ways = zip(self.directions, self.decoders(network), embedded, strict=True)
+        for name, decoder, rows in ways:
+            yield name, decoder(rows, layout, decoder.memorize(image))
+
+    def logits(self, network: Network, feature_map: Tensor, targets: Any) -> dict[str, Tensor]:
+        """For each direction, a row per token."""
+        decoded = self._decoded(network, feature_map, targets)
+        return {name: network.textual.output(hidden) for name, hidden in decoded}
+
+    def _token_losses(
+        self, network: Network, feature_map: Tensor, targets: Any
+    ) -> dict[str, Tensor]:
+        head, smoothing = network.textual, self.smoothing(network)
         return {
-            name: head.output(decoder(rows, layout, decoder.memorize(image)))
-            for name, decoder, rows in ways
+            name: head.loss_sum(hidden, targets.labels[way], smoothing, targets.loss_chunk_size)
+            for way, (name, hidden) in enumerate(self._decoded(network, feature_map, targets))
         }
 
     def loss_sums(self, network: Network, features: Features, targets: Any) -> dict[str, Tensor]:
-        parts, smoothing = self.logits(network, features.map, targets), self.smoothing(network)
-        sums = {
-            name: cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
-            for (name, logits), labels in zip(parts.items(), targets.labels, strict=True)
-        }
+        sums = network.run_head(self._token_losses, features.map, targets)
         if targets.bags:
             images, tokens, weights = targets.bags
             mean = Features.averaged(features.map).pooled

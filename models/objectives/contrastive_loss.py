@@ -25,7 +25,9 @@ def _blocks(rows: Mapping[str, Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
         images = rows["images"][start : start + _IMAGES_AT_A_TIME]
         # With a line before and after, which take the captions of the other blocks' images.
         has = torch.zeros(len(images) + 2, len(ids), dtype=torch.bool, device=ids.device)
-        has[(owners - start).clamp(-1, len(images)) + 1, first_equal] = True
+        lines = (owners - start).clamp(-1, len(images)) + 1
+        # Assigning by index would wait for a GPU.
+        has.view(-1).scatter_(0, lines * len(ids) + first_equal, True)
         yield images @ texts.T, has[1:-1, first_equal]
 
 

@@ -2,20 +2,21 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
 
+from capsight.config.schema import TrainConfig
 from capsight.config.sections.model import MaskingConfig
 from capsight.config.tokens import MASK, SPECIAL_PIECES
 from capsight.models.backbones.base import Features
 from capsight.models.hardware import to_device
 from capsight.models.network import Network
 from capsight.models.objectives.base import Annotations, Ids, Objective, joined
-from capsight.models.text.heads import TextHead
-from capsight.models.text.packing import Packed, pack
+from capsight.models.text.heads import NO_LABEL, TextHead
+from capsight.models.text.packing import Packed, filled, pack
 
 
 class MaskedTargets(NamedTuple):
@@ -25,6 +26,7 @@ class MaskedTargets(NamedTuple):
     labels: Tensor
     layout: Packed
     terms: int
+    loss_chunk_size: int | None = None
 
 
 class MaskedLanguageModel(Objective):
@@ -40,16 +42,43 @@ class MaskedLanguageModel(Objective):
         targets = masked_targets([note.tokens for note in notes], corruptions)
         return targets._replace(layout=targets.layout.sharing_images(list(map(len, annotations))))
 
-    def logits(self, network: Network, feature_map: Tensor, targets: MaskedTargets) -> Tensor:
+    def training_targets(
+        self, config: TrainConfig, some_captions: Callable[[], Sequence[Ids]]
+    ) -> Callable[[Annotations], MaskedTargets]:
+        return partial(self._for_training, config)
+
+    def _for_training(self, config: TrainConfig, annotations: Annotations) -> MaskedTargets:
+        targets = self.targets(annotations)._replace(loss_chunk_size=config.loss_chunk_size)
+        if config.compile != "all":
+            return targets
+        layout = targets.layout.bucketed(self.architecture.max_length, config.pooling.enabled)
+        rows, proportion = len(layout.captions.slots), self.architecture.model.masking.proportion
+        # Each caption's count is rounded up.
+        most_scored = math.ceil(proportion * rows) + len(layout.captions.is_real)
+        return targets._replace(
+            inputs=filled(targets.inputs, rows, MASK),
+            scored=filled(targets.scored, most_scored, 0),
+            labels=filled(targets.labels, most_scored, NO_LABEL),
+            layout=layout,
+        )
+
+    def _decoded(self, network: Network, feature_map: Tensor, targets: MaskedTargets) -> Tensor:
         head, layout = network.textual, targets.layout
         image, rows = head.project(feature_map), head.embedding(targets.inputs, layout.positions)
-        hidden = head.transformer(rows, layout, head.transformer.memorize(image))
-        return head.output(hidden[targets.scored])
+        return head.transformer(rows, layout, head.transformer.memorize(image))[targets.scored]
+
+    def logits(self, network: Network, feature_map: Tensor, targets: MaskedTargets) -> Tensor:
+        return network.textual.output(self._decoded(network, feature_map, targets))
+
+    def _token_losses(
+        self, network: Network, feature_map: Tensor, targets: Any
+    ) -> dict[str, Tensor]:
+        hidden, smoothing = self._decoded(network, feature_map, targets), self.smoothing(network)
+        total = network.textual.loss_sum(hidden, targets.labels, smoothing, targets.loss_chunk_size)
+        return {"masked_lm": total}
 
     def loss_sums(self, network: Network, features: Features, targets: Any) -> dict[str, Tensor]:
-        logits, smoothing = self.logits(network, features.map, targets), self.smoothing(network)
-        total = cross_entropy(logits, targets.labels, reduction="sum", label_smoothing=smoothing)
-        return {"masked_lm": total}
+        return network.run_head(self._token_losses, features.map, targets)
 
     def describe(
         self,

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from capsight.config.base import Section
 from capsight.errors import CapsightError
+from capsight.models.hardware import to_device
 from capsight.models.published import transformers_models
 from capsight.models.published.sources import TEXT_TOWER, Source
 from capsight.models.published.transformers_models import PAIRS, Repository
@@ -123,11 +124,8 @@ class TextTower(nn.Module):
         }
 
     def tokenized(self, texts: Sequence[str]) -> dict[str, Tensor]:
-        return dict(
-            self._tokenizer(list(texts), **self.tokenizing, return_tensors="pt").to(
-                self.model.device
-            )
-        )
+        on_host = self._tokenizer(list(texts), **self.tokenizing, return_tensors="pt")
+        return to_device(dict(on_host), self.model.device)
 
     def save_tokenizer(self, folder: Path) -> None:
         transformers_models.save(folder, self._tokenizer)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from capsight.config.tokens import END, MASK, START, UNKNOWN
+from capsight.models.cuda_settings import cuda_kernels
 from capsight.models.text.heads import TextHead
 from capsight.models.text.packing import KeyValueCache
 
@@ -52,6 +53,7 @@ def _decoded(sequences: Tensor, scores: Tensor) -> list[Decoded]:
 
 
 @torch.no_grad()
+@cuda_kernels()
 def beam_search(
     head: TextHead, feature_map: Tensor, beam_size: int, max_length: int, prompt: Sequence[int] = ()
 ) -> list[Decoded]:
@@ -88,6 +90,7 @@ def beam_search(
 
 
 @torch.no_grad()
+@cuda_kernels()
 def nucleus_sampling(
     head: TextHead,
     feature_map: Tensor,

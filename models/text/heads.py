@@ -1,10 +1,16 @@
 """The heads: a transformer over text and image, or a linear layer on pooled features."""
 
+import torch
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
 
 from capsight.config.sections.model import ClassifierConfig, HeadConfig
 from capsight.models.architecture import Architecture
 from capsight.models.text.transformer import Decoder, new_linear
+
+NO_LABEL = -100
+"""`cross_entropy` leaves such a row out."""
 
 
 class TokenEmbedding(nn.Module):
@@ -39,6 +45,22 @@ class TextHead(nn.Module):
     def project(self, feature_map: Tensor) -> Tensor:
         """(images, positions, width). From a channels-last map, the reshaping copies nothing."""
         return self.visual_projection(feature_map.permute(0, 2, 3, 1).flatten(1, 2))
+
+    def loss_sum(
+        self, hidden: Tensor, labels: Tensor, smoothing: float, chunk_size: int | None = None
+    ) -> Tensor:
+        """In chunks, logits are not kept: the backward pass computes each chunk's again."""
+
+        def of(rows: Tensor, own: Tensor) -> Tensor:
+            return cross_entropy(self.output(rows), own, reduction="sum", label_smoothing=smoothing)
+
+        if not chunk_size:
+            return of(hidden, labels)
+        chunks = zip(hidden.split(chunk_size), labels.split(chunk_size), strict=True)
+        sums = [
+            checkpoint(of, *own, use_reentrant=False, preserve_rng_state=False) for own in chunks
+        ]
+        return torch.stack(sums).sum()
 
     def bag_logits(self, pooled: Tensor) -> Tensor:
         """Through the projection and the embedding, so that the model needs no further weights."""

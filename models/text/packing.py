@@ -4,12 +4,15 @@ Every linear layer of the text head works on a flat list of real tokens. Only at
 know which caption a token is in, and a layout tells it.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+_TOKENS_ALIGNED, _COARSE_BUCKETS = 16, 5
 
 
 class Layout(Protocol):
@@ -44,6 +47,12 @@ class Grid(NamedTuple):
         is_real = torch.arange(int(lengths.max())) < lengths[:, None]
         return cls(is_real, is_real.flatten().nonzero().squeeze(1))
 
+    def enlarged(self, lines: int, longest: int, rows: int) -> "Grid":
+        """Filler rows take free slots, where no real token attends to them."""
+        shape = self.is_real.shape
+        is_real = pad(self.is_real, (0, longest - shape[1], 0, lines - shape[0]))
+        return Grid(is_real, torch.argsort(~is_real.flatten(), stable=True)[:rows].clone())
+
     def padded(self, rows: Tensor) -> Tensor:
         grid = rows.new_zeros(self.is_real.numel(), rows.shape[1])
         return grid.index_copy_(0, self.slots, rows).unflatten(0, self.is_real.shape)
@@ -70,6 +79,23 @@ class Packed(NamedTuple):
         lengths = self.captions.is_real.sum(dim=1).split(list(counts))
         return self._replace(images=Grid.of(torch.stack([own.sum() for own in lengths])))
 
+    def bucketed(self, max_length: int, coarse: bool) -> "Packed":
+        """In one of a few shapes, so that compiled code is reused. Filler rows come last.
+
+        A bucket is about three standard deviations of a random batch's token count. Batches that
+        are sorted by length range over all counts, and need `coarse` ones.
+        """
+        images = len(self.images.is_real)
+        lines = _round_up(len(self.captions.is_real), images)
+        per_image = _round_up(self.images.is_real.shape[1], max_length)
+        most = min(lines * max_length, images * per_image)
+        width = most / _COARSE_BUCKETS if coarse else 0.4 * max_length * math.sqrt(lines)
+        rows = min(most, _round_up(len(self.captions.slots), _round_up(width, _TOKENS_ALIGNED)))
+        return self._replace(
+            captions=self.captions.enlarged(lines, max_length, rows),
+            images=self.images.enlarged(images, per_image, rows),
+        )
+
     def by_image(self, rows: Tensor) -> Tensor:
         return self.images.padded(rows)
 
@@ -83,6 +109,14 @@ class Packed(NamedTuple):
         visible = None if self.causal else self.captions.is_real[:, None, None, :]
         mixed = scaled_dot_product_attention(query, key, value, visible, dropout, self.causal)
         return self.captions.flat(merge_heads(mixed))
+
+
+def _round_up(count: float, unit: int) -> int:
+    return math.ceil(count / unit) * unit
+
+
+def filled(ids: Tensor, length: int, filler: int) -> Tensor:
+    return pad(ids, (0, length - ids.shape[-1]), value=filler)
 
 
 def pack(lengths: list[int], causal: bool = True) -> Packed:

@@ -3,6 +3,7 @@
 import os
 import shutil
 import time
+from dataclasses import replace
 from functools import partial
 
 from capsight.config.schema import Config
@@ -23,7 +24,7 @@ from capsight.training.distributed.ray_train import run_on_ray
 from capsight.training.distributed.world import (
     SINGLE_PROCESS,
     World,
-    all_gather,
+    from_first_rank,
     is_launched,
     joined,
 )
@@ -38,11 +39,11 @@ from capsight.workspace.paths import WorkspacePaths
 from capsight.workspace.provenance import CONTENT_TAG, git_tags, labelled_content, provenance_tags
 from capsight.workspace.run_state import RunState, all_states, identity, retire_recorded
 from capsight.workspace.runs.folder import RunFolder, header_of
+from capsight.workspace.streaming import catalog_of, recorded_inputs, remote_checkpoints
 
 
 def run(stage: Stage) -> None:
     paths, config = stage.paths, stage.config
-    checks.check_training_and_evaluation(paths.root, config)
     with explained_faults(TRAINING_MEMORY):
         if not is_launched():
             _lead(stage, None)
@@ -50,13 +51,16 @@ def run(stage: Stage) -> None:
         with joined(config.runtime) as world:
             if world.rank == 0:
                 _lead(stage, world)
-            elif training := all_gather(None, world)[0]:
-                pretrain(training, report)
+            elif training := from_first_rank(None, world):
+                # This host's workspace may lie elsewhere than the first one's.
+                state = RunState(paths.runs / training.state.folder.name)
+                pretrain(replace(training, paths=paths, state=state), report)
 
 
 def _lead(stage: Stage, launched: World | None) -> None:
     """`launched` is this process's rank, if torchrun gave it one."""
     paths, config, started = stage.paths, stage.config, time.time()
+    checks.check_training_and_evaluation(paths.root, config)
     retire_recorded(paths)
     known_by, header = identity(config, data_digests(paths, config)) | stage.code, header_of(paths)
     state, patch = (
@@ -78,7 +82,7 @@ def _lead(stage: Stage, launched: World | None) -> None:
     with state.held(known_by):
         event_log, is_finished = EventLog(state.event_log), state.is_finished
         training = None if is_finished else _training_run(paths, config, state, started)
-        all_gather(training, launched or SINGLE_PROCESS)
+        from_first_rank(training, launched or SINGLE_PROCESS)
         if training:
             with tracked(event_log, paths.store):
                 _train(training, launched)
@@ -87,20 +91,32 @@ def _lead(stage: Stage, launched: World | None) -> None:
             event_log.end("FINISHED")
         stage.verify()
         _publish(paths, state, event_log, files)
+        if uploaded := remote_checkpoints(paths, config.runtime, state):
+            uploaded.clear()
 
 
 def data_digests(paths: WorkspacePaths, config: Config) -> dict[str, str]:
     images = Shards(paths.prepared, ["train", "val"])
     checks.check_objective(config, images.kind)
+    if config.train.streaming.enabled:
+        digests = recorded_inputs(paths)
+    else:
+        digests = _content_digests(
+            paths, images, OBJECTIVES.load(config.model.objective).uses_labels
+        )
+    context = workspace_context(paths, config, report, choose_hardware("cpu"))
+    for name, task in config.train.checks.tasks.items():
+        digests[f"check {name}"] = signature(task.model_copy(update={"split": "val"}), context)
+    return digests
+
+
+def _content_digests(paths: WorkspacePaths, images: Shards, uses_labels: bool) -> dict[str, str]:
     digests = {"prepared": images.content_digest()}
-    if not OBJECTIVES.load(config.model.objective).uses_labels:
+    if not uses_labels:
         tokens = Shards(paths.tokens, "train")
         tokens.check_tokens(len(load_tokenizer(paths.vocabulary)))
         digests["tokens"] = tokens.content_digest()
         digests["vocabulary"] = folder_digest(paths.vocabulary)
-    context = workspace_context(paths, config, report, choose_hardware("cpu"))
-    for name, task in config.train.checks.tasks.items():
-        digests[f"check {name}"] = signature(task.model_copy(update={"split": "val"}), context)
     return digests
 
 
@@ -116,10 +132,11 @@ def _training_run(
         deadline=started + 60 * minutes if minutes else None,
         stop_file=state.folder / "ray" / STOP_FILE if config.runtime.ray.enabled else None,
     )
-    tags |= provenance_tags(paths, config.data) | {CONTENT_TAG: labelled_content(paths)}
-    return TrainingRun(
-        paths, config, state, tags, labels, limits, header.pruning if header else None
-    )
+    tags |= provenance_tags(paths, config.data)
+    if not config.train.streaming.enabled:  # It would open every shard.
+        tags[CONTENT_TAG] = labelled_content(paths)
+    pruning, catalog = header.pruning if header else None, catalog_of(paths, config.runtime)
+    return TrainingRun(paths, config, state, tags, labels, limits, pruning, catalog)
 
 
 def _train(training: TrainingRun, launched: World | None) -> None:

@@ -3,22 +3,34 @@
 from itertools import islice
 from pathlib import Path
 
-from capsight.config.schema import Config
+from capsight.config.schema import Config, TrainConfig
+from capsight.data.sampler import ExampleStream
 from capsight.data.shards import Shards
 from capsight.data.text.tokenizer import load_tokenizer
 from capsight.inference.bundle import Bundle
 from capsight.inference.bundle_header import read_header
 from capsight.inference.joint_space import cut_texts
+from capsight.models.hardware import Hardware
 from capsight.models.published.towers import published_sources
+from capsight.training.distributed.world import (
+    World,
+    all_gather,
+    from_first_rank,
+    ranks_on_this_host,
+    wait_for_all,
+)
 from capsight.training.initial_weights import (
     differs_from_its_processor,
     starting_bundle,
     with_per_pixel_statistics,
 )
-from capsight.utils.files import link_or_copy
+from capsight.training.loading.frozen_features import Frozen
+from capsight.training.micro_batch_trial import largest_micro_batch
+from capsight.utils.files import link_or_copy, read_if_sound, write_json
 from capsight.utils.terminal import Report
 from capsight.workspace.paths import WorkspacePaths
 from capsight.workspace.pinned import open_start
+from capsight.workspace.run_state import FORMAT_VERSION, RunState
 
 _CAPTIONS_MEASURED = 100_000
 
@@ -43,9 +55,20 @@ def starting_weights(
 
 
 def warn_of_mistakes(
-    bundle: Bundle, config: Config, images: Shards, base: Path, report: Report
+    bundle: Bundle, config: Config, paths: WorkspacePaths, world: World, report: Report
 ) -> None:
-    if differs_from_its_processor(bundle, base):
+    images, hosts = Shards(paths.prepared, "train"), world.world_size // ranks_on_this_host()
+    if config.runtime.streaming.url and config.train.streaming.lanes % hosts:
+        report(
+            f"warning: {hosts} hosts cannot share out the lanes, so some fetch the same shards. "
+            f"For a new run, set train.streaming.lanes to a multiple of {hosts}."
+        )
+    if config.data.shrink_to and config.data.shrink_to < config.images.resolution:
+        report(
+            f"warning: data.shrink_to stores the images at {config.data.shrink_to} pixels, below "
+            f"images.resolution ({config.images.resolution}). Raise it, or set it to null."
+        )
+    if differs_from_its_processor(bundle, paths.root):
         report(
             f"warning: the image processor of {config.model.backbone.name} does more than resize, "
             "crop and normalise, so its features here will differ from its publisher's."
@@ -61,6 +84,30 @@ def warn_of_mistakes(
                 f"warning: evaluate.{name} is general knowledge, which `promote` will check. For "
                 "the interpolation to heed it too, copy it to train.checks.tasks."
             )
+
+
+def with_micro_batch(
+    bundle: Bundle,
+    stream: ExampleStream,
+    frozen: Frozen,
+    config: Config,
+    hardware: Hardware,
+    state: RunState,
+    world: World,
+    report: Report,
+) -> TrainConfig:
+    """A CPU gets no trial: there, running out of memory kills the process."""
+    if config.train.micro_batch_size != "auto" or hardware.device.type != "cuda":
+        return config.train
+    stored = read_if_sound(state.micro_batch, FORMAT_VERSION, "images")
+    if not (size := from_first_rank(stored and stored["images"], world)):
+        own = largest_micro_batch(bundle, stream, frozen, config, hardware, world.world_size)
+        wait_for_all(world)
+        size = min(all_gather(own, world))
+        if world.rank == 0:
+            write_json(state.micro_batch, {"format_version": FORMAT_VERSION, "images": size})
+    report(f"Micro-batches of {size} images, as found by trial and kept in {state.micro_batch}")
+    return config.train.model_copy(update={"micro_batch_size": size})
 
 
 def keep_whole(

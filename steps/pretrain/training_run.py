@@ -10,7 +10,7 @@ from torch import Tensor
 
 from capsight.config.schema import Config
 from capsight.data.sampler import ExampleStream
-from capsight.data.shards import Shards
+from capsight.data.streaming.shards import Catalog
 from capsight.errors import CapsightError
 from capsight.evaluation.best_checkpoint import BestCheckpoint
 from capsight.evaluation.factory import check_tasks, suited_task, training_callbacks
@@ -18,15 +18,22 @@ from capsight.evaluation.interpolation import inherited_weights, interpolate
 from capsight.inference.bundle import Bundle
 from capsight.inference.bundle_header import read_header
 from capsight.models.hardware import choose_hardware
-from capsight.steps.pretrain.start import starting_weights, warn_of_mistakes
+from capsight.steps.pretrain.start import starting_weights, warn_of_mistakes, with_micro_batch
 from capsight.tracking.event_log import EventLog
 from capsight.tracking.record import WEIGHTS_TAG, as_text
 from capsight.training.checkpoint_manager import CheckpointManager, Limits
 from capsight.training.checkpoints import CheckpointWriter, TrainerState, newest_sound
-from capsight.training.distributed.world import SINGLE_PROCESS, all_gather, current_world
+from capsight.training.distributed.world import (
+    SINGLE_PROCESS,
+    World,
+    current_world,
+    from_first_rank,
+    wait_for_all,
+)
 from capsight.training.faults import DivergedError
-from capsight.training.loading.frozen_features import frozen_features
+from capsight.training.loading.frozen_features import Frozen, frozen_features
 from capsight.training.loggers import Logger, ProgressLogger
+from capsight.training.remote_checkpoints import RemoteCheckpoints
 from capsight.training.trainer import Callback, Job, train
 from capsight.utils.files import flush_to_disk, write_atomically, write_json
 from capsight.utils.terminal import Report
@@ -34,6 +41,7 @@ from capsight.workspace.contexts import workspace_context
 from capsight.workspace.paths import WorkspacePaths
 from capsight.workspace.pruning import Pruner, Pruning
 from capsight.workspace.run_state import RunState
+from capsight.workspace.streaming import remote_checkpoints, training_shards
 
 
 @dataclass(frozen=True)
@@ -47,28 +55,27 @@ class TrainingRun:
     limits: Limits
     pruning: dict[str, Any] | None = None
     """How a search judges this trial, by `Pruning`'s fields."""
+    catalog: Catalog | None = None
+    """Of the data, if it is streamed from a URL."""
 
 
 def pretrain(run: TrainingRun, report: Report) -> None:
     paths, config, state, world = run.paths, run.config, run.state, current_world()
     is_first, runtime = world.rank == 0, config.runtime
-    if not state.folder.is_dir():
+    if not (state.folder.is_dir() or (run.catalog and runtime.resume.url)):
         raise CapsightError(
-            f"Rank {world.rank} cannot see {state.folder}. Mount the workspace on every host, "
-            "at the same path."
+            f"Rank {world.rank} cannot see {state.folder}. Mount the workspace on every host, or "
+            "set runtime.streaming.url and runtime.resume.url."
         )
     report = report if is_first else lambda _: None
     hardware = choose_hardware(runtime.device, config.train.precision)
     context = workspace_context(paths, config, report, hardware)
-    images = Shards(paths.prepared, "train", runtime.cache == "ram")
-    has_text = images.kind == "captions"
-    tokens = Shards(paths.tokens, "train", runtime.cache == "ram") if has_text else None
-
-    newest = newest_sound(state.checkpoints, report) if is_first else None
-    checkpoint = all_gather(newest, world)[0]
+    images, tokens = training_shards(paths, runtime, run.catalog)
+    uploaded = remote_checkpoints(paths, runtime, state)
+    checkpoint = _last_checkpoint(state, uploaded, world, report)
     bundle, inherited = _opened(run, checkpoint, report)
     if is_first:
-        warn_of_mistakes(bundle, config, images, paths.root, report)
+        warn_of_mistakes(bundle, config, paths, world, report)
     for name, task in config.evaluate.items() if is_first else ():
         # A fault in a task or its data should show now, not after the training.
         suited_task(f"evaluate.{name}", task, context, bundle)
@@ -77,8 +84,12 @@ def pretrain(run: TrainingRun, report: Report) -> None:
     stream = ExampleStream(images, tokens, config.images, config.train)
     checks = config.train.checks.in_steps(stream.epoch_size / config.train.batch_size)
     periodic = training_callbacks(bundle, paths.prepared, checks, context, best_checkpoint)
-    frozen = frozen_features(bundle, stream, context.features, runtime, hardware.device, world)
-    job = Job.of(bundle, stream, config.train, config.optimizer, world, frozen)
+    frozen = Frozen()
+    if not run.catalog:  # The cache is filled from all the shards, which no host has.
+        frozen = frozen_features(bundle, stream, context.features, runtime, hardware.device, world)
+    wait_for_all(world)  # They have packed or fetched data, which can take hours.
+    settings = with_micro_batch(bundle, stream, frozen, config, hardware, state, world, report)
+    job = Job.of(bundle, stream, settings, config.optimizer, world, frozen)
     if every := config.train.checkpoint_every:
         folder = state.versions if is_first else None
         periodic.append(Callback(every, partial(_keep_version, bundle, folder, job.steps)))
@@ -93,7 +104,8 @@ def pretrain(run: TrainingRun, report: Report) -> None:
     event_log = EventLog(state.event_log)
     where = f"{world.world_size} ranks of {hardware}" if world.world_size > 1 else str(hardware)
     _begin(run, event_log, bundle, job, where, resumed, report)
-    writer = CheckpointWriter(state.checkpoints, bundle, runtime.resume)
+    upload = uploaded.upload if uploaded else None
+    writer = CheckpointWriter(state.checkpoints, bundle, runtime.resume, upload)
     manager = CheckpointManager(runtime.resume, world, writer, resumed, run.limits, event_log.flush)
     watched = keep_best.metric if keep_best else ""
     loggers: list[Logger] = [event_log, ProgressLogger(job.steps, report, watched)]
@@ -129,6 +141,18 @@ def pretrain(run: TrainingRun, report: Report) -> None:
         )
         report(f"Kept the weights at {share:.0%} of the way.")
     _finish(state, event_log, replace(bundle, optimizer_state=kept), summary)
+
+
+def _last_checkpoint(
+    state: RunState, uploaded: RemoteCheckpoints | None, world: World, report: Report
+) -> Path | None:
+    """The first rank chooses it."""
+    newest = None
+    if world.rank == 0:
+        newest = uploaded.newest(report) if uploaded else newest_sound(state.checkpoints, report)
+    if not (name := from_first_rank(newest and newest.name, world)):
+        return None
+    return uploaded.fetched(name) if uploaded and world.rank else state.checkpoints / name
 
 
 def _opened(
@@ -168,7 +192,7 @@ def _begin(
     tags |= {WEIGHTS_TAG + part: source for part, source in bundle.origins.items()}
     pinned = config.model_copy(update={"model": bundle.network.architecture.model})
     settings = pinned.model_dump(mode="json", exclude={"evaluate", "registry", "promotion"})
-    settings["train"]["steps"] = job.steps
+    settings["train"] |= {"steps": job.steps, "micro_batch_size": job.train.images_per_pass}
     if resumed:
         report(f"Resuming from step {resumed.step}, in {run.state.folder}")
         before = earlier.tags.get("hardware", where)

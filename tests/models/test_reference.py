@@ -9,6 +9,7 @@ from capsight.cli.main import main
 from capsight.config.loading import config_from_presets, file_overrides
 from capsight.config.tokens import MASK
 from capsight.inference.bundle import Bundle
+from capsight.models.cuda_settings import cuda_kernels
 from capsight.models.hardware import choose_hardware, to_device
 from capsight.models.objectives.base import Annotation
 from capsight.models.objectives.masked_lm import masked_targets
@@ -27,8 +28,8 @@ def case_targets(inputs, objective):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", CASES)
-def test_equals_the_original(name, device, tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+@cuda_kernels()
+def test_equals_the_original(name, device, tmp_path):
     checkpoint, yaml = reference_cases.write_original(CASES[name], tmp_path)
     out, expected = tmp_path / "bundle", CASES[name]["expected"]
     assert main(["import", str(checkpoint), "--config", str(yaml), "--out", str(out)]) == 0

@@ -1,16 +1,19 @@
 """Real processes, joined by gloo."""
 
+import signal
 import sys
 import time
 from functools import partial
 
 import pytest
 import torch
+from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
 
 from attempts import Run, on_ranks
 from capsight.config.sections.runtime import RuntimeConfig
+from capsight.errors import CapsightError, TransientError
 from capsight.training.checkpoint_manager import Limits
-from capsight.training.distributed.launcher import run_locally
+from capsight.training.distributed.launcher import _root_cause, run_locally
 from support import CHECKOUT
 from tiny_models import contrastive
 
@@ -29,6 +32,11 @@ CASES = {
     "synchronized": {"train.sync_batch_norm": True, "train.batch_size": 11},
     "recomputed": {"train.sync_batch_norm": True, "train.recompute": True},
     "same passes": {"train.micro_batch_size": 5, "model.head.dropout": 0.3},
+}
+# Its first gradients overflow at the scaler's first scale.
+FP16 = {
+    "train": {"precision": "fp16", "micro_batch_size": 3, "token_term": 20.0},
+    "images.resolution": 16,
 }
 # That metric never changes, so the first check stays the best.
 IMPATIENT = {"every": 2, "patience": 2, "tasks.pairs.kind": "retrieval"}
@@ -54,6 +62,8 @@ def runs(corpus, hub, tmp_path_factory):
     for_one = [(named(f"1 {name}", own), None, None) for name, own in cases.items()]
     for_two = [(named(f"2 {name}", own), None, None) for name, own in cases.items()]
     for_two += [(named("2 sharded", CASES["same passes"]), SHARDED, None)]
+    for_two += [(named("2 fp16 whole", FP16), None, None)]
+    for_two += [(named("2 fp16 broken", FP16), SHARDED, own) for own in (ONE_STEP, ONE_STEP, None)]
     for_three = [(named("3 whole", {}), None, None)]
     for_three += [(named("3 broken", {}), SHARDED, limits) for limits in (ONE_STEP, ONE_STEP, None)]
     on_ranks([*for_one, (elastic, None, ONE_STEP)], print)
@@ -95,11 +105,35 @@ def test_ranks_that_make_the_same_passes_match_with_dropout_and_plain_batch_norm
 
 
 @pytest.mark.parametrize(
-    ("first", "second"), [("2 sharded", "2 same passes"), ("3 broken", "3 whole")]
+    ("first", "second"),
+    [("2 sharded", "2 same passes"), ("3 broken", "3 whole"), ("2 fp16 broken", "2 fp16 whole")],
 )
 def test_sharding_and_resuming_change_no_bit(runs, first, second):
     torch.testing.assert_close(runs[first].tensors(), runs[second].tensors(), rtol=0, atol=0)
     assert runs[first].points() == runs[second].points()
+
+
+def test_fp16_skips_the_steps_that_overflow_on_all_ranks_and_trains_on(runs):
+    state = runs["2 fp16 whole"].tensors()
+    skipped = 16 - state["scaler/scale"].log2()
+    assert 1 <= skipped <= 7 - state["scaler/_growth_tracker"] < 7
+    assert all(own.isfinite().all() for own in state.values())
+
+
+def test_a_wrong_network_interface_is_named_and_not_retried(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "nosuchif0")
+    with pytest.raises(CapsightError, match=r"(?s)cannot communicate.*nosuchif0") as caught:
+        run_locally(print, RuntimeConfig(device="cpu"), 2)
+    assert not isinstance(caught.value, TransientError)
+
+
+def test_a_rank_that_nccl_aborted_gets_no_advice_about_memory():
+    said = {}
+    for number in (signal.SIGABRT, signal.SIGKILL):
+        failure = ProcessFailure(local_rank=1, pid=0, exitcode=-number, error_file="")
+        said[number.name] = str(_root_cause([], {1: failure}))
+    assert ["memory" in own for own in said.values()] == [False, True]
+    assert "runtime.rank_timeout_minutes" in said["SIGABRT"]
 
 
 def test_a_run_goes_from_one_rank_to_three_to_two_with_the_same_batches(runs):

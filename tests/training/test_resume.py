@@ -14,8 +14,9 @@ from capsight.errors import CapsightError, Paused
 from capsight.inference.bundle import Bundle
 from capsight.models.weights import read_safetensors
 from capsight.steps.pretrain.start import keep_whole
-from capsight.training.checkpoint_manager import Limits
-from capsight.training.checkpoints import newest_first
+from capsight.training.checkpoint_manager import CheckpointManager, Limits
+from capsight.training.checkpoints import CheckpointWriter, newest_first
+from capsight.training.distributed.world import SINGLE_PROCESS
 from capsight.utils.interrupts import STOP_SIGNALS, interrupt_once
 from capsight.workspace.paths import WorkspacePaths
 from capsight.workspace.run_state import RunState, identity
@@ -124,7 +125,18 @@ def test_checkpoints_go_by_steps_or_by_time_and_only_the_last_few_stay(run, unbr
     assert sorted(path.name for path in run.state.checkpoints.iterdir()) == [
         *("step-000000006", "step-000000007")
     ]
-    assert tiny_config().runtime.resume.every_seconds == 15
+
+
+def test_the_automatic_interval_follows_what_a_checkpoint_costs(tmp_path, corpus, monkeypatch):
+    clock, config = [0.0], tiny_config().runtime.resume
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    writer = CheckpointWriter(tmp_path, corpus.bundle(), config)
+    for cost, interval in ((0.01, 15), (0.5, 50), (60, 1800)):
+        clock[0], writer.seconds_writing = 0.0, cost
+        manager = CheckpointManager(config, SINGLE_PROCESS, writer)
+        while not manager.verdict(1, False).save:
+            clock[0] += 1
+        assert clock[0] == interval - 1  # The next step would end on it.
 
 
 def flip_a_bit(path):

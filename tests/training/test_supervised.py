@@ -152,7 +152,7 @@ def test_recomputing_stores_less_and_changes_nothing(shards):
     [
         ("cpu", "aot_eager"),  # The same graph, without a minute in the C++ compiler.
         pytest.param("cpu", None, marks=pytest.mark.slow),
-        pytest.param("cuda", None, marks=pytest.mark.gpu),
+        pytest.param("cuda", None, marks=pytest.mark.gpu(real=True)),
     ],
 )
 def test_a_compiled_backbone_trains_alike(shards, device, backend):

@@ -1,11 +1,12 @@
 import pytest
 
+from capsight.api import creation
 from capsight.cli.main import main
 from capsight.config.loading import config_from_presets, load_config
 from capsight.config.params_writer import render_params
 from capsight.data.text.tokenizer import load_tokenizer
 from capsight.workspace.scaffold import template
-from support import CHECKOUT, run_stages, sh
+from support import CHECKOUT, run_stages, sh, write_image
 from writers import write_tree
 
 
@@ -133,3 +134,26 @@ def test_prepare_says_when_another_reading_makes_later_stages_stale(tmp_path):
         "later stages are stale: its samples are others"
         in sh("dvc", "repro", "prepare", cwd=root).output
     )
+
+
+@pytest.mark.parametrize(
+    ("size", "given", "stored"),
+    [
+        ((300, 200), {}, 128),
+        ((300, 190), {}, None),
+        ((600, 400), {"images.resolution": 224}, 256),
+        ((300, 200), {"data.shrink_to": None}, None),
+        ((300, 200), {"model.backbone.frozen": True}, None),
+    ],
+)
+def test_images_much_larger_than_the_models_are_stored_smaller(
+    tmp_path, monkeypatch, size, given, stored
+):
+    for number in range(6):
+        write_image(tmp_path / f"data/{'ab'[number % 2]}/{number}.jpg", (number * 40, 0, 0), size)
+    made = []
+    monkeypatch.setattr(creation, "create_workspace", lambda _, config: made.append(config))
+    creation.create(
+        str(tmp_path / "ws"), [], given, print, str(tmp_path / "data"), None, None, None
+    )
+    assert made[0].data.shrink_to == stored

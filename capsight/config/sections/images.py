@@ -11,6 +11,7 @@ Transform = Literal[
     "random_resized_crop", "padded_crop", "horizontal_flip", "color_jitter", EvalTransform
 ]
 _MAKE_A_SQUARE = {"random_resized_crop", "padded_crop", "center_crop", "global_resize"}
+_ON_DEVICE = {"horizontal_flip", "color_jitter", "normalize"}
 
 
 def check_transforms(key: str, names: tuple[str, ...]) -> None:
@@ -42,6 +43,10 @@ class ImagesConfig(Section):
         default="imagenet", description="of normalize: imagenet, bgr_128 or per_pixel"
     )
 
+    decode_on_device: bool = Field(
+        default=False, description="decode and crop training JPEGs on the GPU"
+    )
+
     @model_validator(mode="after")
     def _lists_give_equal_squares(self) -> Self:
         for key in ("train_transforms", "eval_transforms"):
@@ -50,6 +55,14 @@ class ImagesConfig(Section):
             raise ValueError("put normalize in both lists of transforms, or in neither")
         if self.statistics != "imagenet" and "normalize" not in self.eval_transforms:
             raise ValueError("statistics has no effect without normalize. Add that transform")
+        first, *rest = self.train_transforms
+        if self.decode_on_device and (
+            first != "random_resized_crop" or sorted(rest) != sorted(_ON_DEVICE & set(rest))
+        ):
+            raise ValueError(
+                "decode_on_device takes random_resized_crop, then only horizontal_flip, "
+                "color_jitter and normalize. Change train_transforms, or turn it off"
+            )
         if self.start_resolution and self.start_resolution >= self.resolution:
             raise ValueError("start_resolution must be below resolution. Lower or unset it")
         return self

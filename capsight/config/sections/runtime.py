@@ -5,14 +5,34 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from capsight.config.base import Count, Name, Section, Text
+from capsight.config.sections.data import Place
 from capsight.config.sections.optimizer import Positive
 
 
 class ResumeConfig(Section):
-    every_seconds: Positive | None = Field(default=15.0, description="between checkpoints, at most")
+    every_seconds: Positive | Literal["auto"] | None = Field(
+        default="auto", description="between checkpoints; auto: so that they cost 1% of the time"
+    )
     every_steps: Count | None = None
     keep: int = Field(default=3, ge=2, description="the newest so many")
     in_background: bool = Field(default=True, description="false: slower, with no copy in memory")
+    url: Place | None = Field(
+        default=None,
+        description="also upload them here, or to `dvc`, for hosts that share no folder",
+    )
+
+
+class StreamingConfig(Section):
+    url: Place | None = Field(
+        default=None, description="`dvc` for its remote, or the URL of a copy of artifacts/"
+    )
+    cache_folder: Text | None = Field(
+        default=None, description="on each host; null: in .capsight/cache"
+    )
+    cache_gb: Positive = Field(default=50.0, description="disk for fetched shards, on each host")
+    stall_seconds: Positive = Field(
+        default=60.0, description="a fetch that is silent this long is retried"
+    )
 
 
 class RayConfig(Section):
@@ -33,10 +53,14 @@ class RuntimeConfig(Section):
         default=None, description="null: from the cores"
     )
     resume: ResumeConfig = ResumeConfig()
+    streaming: StreamingConfig = StreamingConfig()
     time_limit_minutes: Positive | None = Field(
         default=None, description="then training checkpoints and stops"
     )
     log_every: Count = Field(default=50, description="steps")
+    peak_tflops: Positive | None = Field(
+        default=None, description="of one device, for MFU; null: known for common GPUs"
+    )
     validate_every: Count = Field(default=2000, description="steps")
     eval_batch_size: Count = 64
     test_batch_size: Count | None = Field(default=None, description="null: eval_batch_size")

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
 from pydantic_core import PydanticCustomError
 
-from capsight.config.base import Count, Name, Section, Seed, Text
+from capsight.config.base import Count, Name, Precision, Section, Seed, Text
 from capsight.config.metrics import ACCURACIES, LOSSES, Direction, Metric
 from capsight.config.sections.data import Place, SourceConfig
 from capsight.config.sections.images import Transform, check_transforms
@@ -194,6 +194,7 @@ class Trained(Section):
         default=(), description="shares of the run at which the rate is divided by 10; none: cosine"
     )
     seed: Seed = 0
+    precision: Precision = Field(default="auto", description="of its training; scoring is in fp32")
 
 
 class TunedTask(Trained, TransferTask):

@@ -36,7 +36,7 @@ class Pixels(NamedTuple):
     """What crosses from a worker."""
 
     values: Tensor
-    """uint8, (images, height, width, 3)."""
+    """From 0 to 255, (images, height, width, 3)."""
     jitters: Sequence[Jitter]
 
     @classmethod

@@ -11,18 +11,22 @@ from capsight.config.sections.tasks import Trained
 from capsight.errors import CapsightError
 from capsight.evaluation.context import EvalContext
 from capsight.evaluation.tasks.resuming import TaskProgress
+from capsight.models.hardware import choose_hardware
 from capsight.training.checkpoint_manager import CheckpointManager
 from capsight.training.checkpoints import CheckpointWriter, TrainerState, newest_sound
 from capsight.training.faults import TRAINING_MEMORY, DivergedError, OutOfMemoryError
 from capsight.training.loggers import ProgressLogger
 from capsight.training.optim.schedules import total_steps
+from capsight.training.running_metrics import is_timing
 from capsight.training.trainer import Callback, Job, train
 
 
 def recipe(task: Trained, images: int) -> tuple[TrainConfig, OptimizerConfig]:
     sizes = {"batch_size": task.batch_size, "micro_batch_size": task.micro_batch_size}
     # Unchecked, since a detector may take one image at a time.
-    training = TrainConfig(steps=None, epochs=task.epochs, seed=task.seed).model_copy(update=sizes)
+    training = TrainConfig(
+        steps=None, epochs=task.epochs, seed=task.seed, precision=task.precision
+    ).model_copy(update=sizes)
     steps = total_steps(training, images)
     schedule = ScheduleConfig(
         name="multistep" if task.drops else "cosine",
@@ -52,7 +56,7 @@ class History:
         if not self.rows or self.rows[-1]["step"] != step:
             self.rows.append({"step": step})
         # Without the clock, so that the same result is the same bytes.
-        self.rows[-1] |= {k: v for k, v in metrics.items() if "second" not in k}
+        self.rows[-1] |= {k: v for k, v in metrics.items() if not is_timing(k)}
 
 
 def train_for_task(
@@ -69,8 +73,11 @@ def train_for_task(
         resume, job.world, CheckpointWriter(checkpoints, progress, resume), resumed
     )
     loggers = (ProgressLogger(job.steps, context.report), history)
+    hardware = context.hardware
+    if job.train.precision != "auto":
+        hardware = choose_hardware(hardware.device.type, job.train.precision)
     try:
-        train(job, context.runtime, context.hardware, loggers, callbacks, manager)
+        train(job, context.runtime, hardware, loggers, callbacks, manager)
     except DivergedError as error:
         raise CapsightError(f"{error.finding} Lower this task's lr.") from error
     except OutOfMemoryError as error:

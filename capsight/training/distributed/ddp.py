@@ -28,7 +28,8 @@ def replicated(network: nn.Module, config: TrainConfig, world: World) -> Iterato
         for module in network.modules() if config.sync_batch_norm else ():
             if isinstance(module, _BatchNorm) and module.training:
                 stack.enter_context(in_training(module, partial(_synchronized_norm, module)))
-        is_exact = config.cudnn_deterministic or not next(network.parameters()).is_cuda
+        is_on_gpu = next(network.parameters()).is_cuda
+        is_exact = config.deterministic or config.cudnn_deterministic or not is_on_gpu
         has_unused = any(
             isinstance(m, Backbone) and m.has_unused_weights for m in network.modules()
         )
@@ -79,7 +80,7 @@ def _synchronized_norm(norm: _BatchNorm, inputs: Tensor) -> Tensor:
         assert norm.num_batches_tracked is not None
         with torch.no_grad():
             seen = norm.num_batches_tracked.add_(1)
-            momentum = 1 / float(seen) if norm.momentum is None else norm.momentum
+            momentum = 1 / seen if norm.momentum is None else norm.momentum
             norm.running_mean.lerp_(mean.float(), momentum)
             norm.running_var.lerp_((variance * count / (count - 1)).float(), momentum)
     shape = (-1, *[1] * (inputs.dim() - 2))

@@ -37,6 +37,13 @@ _ENVIRONMENT = ON_LOOPBACK | {
 }
 
 
+_LIKELY_CAUSES = {
+    "SIGKILL": f"If memory ran out: {TRAINING_MEMORY}",
+    "SIGABRT": "NCCL aborts a rank that has waited runtime.rank_timeout_minutes for another, so "
+    "look for the rank that hung. Its own message is above.",
+}
+
+
 def local_ranks(runtime: RuntimeConfig) -> int:
     on_gpus = choose_hardware(runtime.device).device.type == "cuda"
     if runtime.devices == "all":
@@ -114,7 +121,7 @@ def _root_cause(errors: list[BaseException], failures: dict[int, Any]) -> BaseEx
     killed = [
         TransientError(
             f"Rank {rank} was ended by {failure.signal_name()}. Run the same command again to go "
-            f"on. If memory ran out: {TRAINING_MEMORY}"
+            f"on. {_LIKELY_CAUSES.get(failure.signal_name(), '')}".rstrip()
         )
         for rank, failure in ended
         if failure.exitcode < 0

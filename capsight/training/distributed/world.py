@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as distributed
@@ -14,6 +14,8 @@ from capsight.errors import CapsightError
 from capsight.models.hardware import choose_hardware
 
 Value = TypeVar("Value")
+_NO_LIMIT = timedelta(days=30)
+_patient_group: Any = None
 
 
 class World(NamedTuple):
@@ -45,8 +47,23 @@ def all_gather(value: Value, world: World) -> list[Value]:
     return values
 
 
+def from_first_rank(value: Value, world: World) -> Value:
+    """For work of any length, such as packing data: only a rank that dies ends the wait."""
+    if world.world_size == 1:
+        return value
+    values = [value]
+    distributed.broadcast_object_list(values, 0, _patient_group)
+    return values[0]
+
+
+def wait_for_all(world: World) -> None:
+    """However long they take, as `from_first_rank`."""
+    if world.world_size > 1:
+        distributed.all_reduce(torch.zeros(1), group=_patient_group)
+
+
 def gather(value: Value, world: World) -> list[Value]:
-    """As `from_all_ranks`, but empty on the others."""
+    """As `all_gather`, but empty on the others."""
     if world.world_size == 1:
         return [value]
     values = [] if world.rank else [value] * world.world_size
@@ -75,6 +92,7 @@ def ranks_on_this_host() -> int:
 @contextmanager
 def joined(runtime: RuntimeConfig, init_method: str = "env://") -> Iterator[World]:
     """Be the rank that the environment names."""
+    global _patient_group
     on_gpus = choose_hardware(runtime.device).device.type == "cuda"
     if on_gpus:
         require_gpus(ranks_on_this_host())
@@ -86,7 +104,9 @@ def joined(runtime: RuntimeConfig, init_method: str = "env://") -> Iterator[Worl
         int(os.environ["WORLD_SIZE"]),
         int(os.environ["RANK"]),
     )
+    _patient_group = distributed.new_group(timeout=_NO_LIMIT, backend="gloo")
     yield current_world()
+    _patient_group = None
     # Not after a fault, when it might wait for a rank that is gone.
     distributed.destroy_process_group()
 

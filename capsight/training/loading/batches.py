@@ -11,6 +11,7 @@ import torch
 from capsight.config.schema import TrainConfig
 from capsight.data.sampler import Example, ExampleStream
 from capsight.data.transforms.augmentation import Pixels, View, finish
+from capsight.data.transforms.device_decoding import EncodedPixels
 from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle
 from capsight.models.hardware import to_device
@@ -49,7 +50,13 @@ def count_micro_batches(config: TrainConfig, ranks: int) -> int:
     # Batch norm needs two images, so no micro-batch gets one alone.
     if fewest < 2:
         raise CapsightError(f"train.batch_size must be {2 * ranks} or more, 2 for each rank.")
-    return min(math.ceil(most / config.micro_batch_size), fewest // 2)
+    count = min(math.ceil(most / config.images_per_pass), fewest // 2)
+    if config.cuda_graphs and count > 1:
+        raise CapsightError(
+            "train.cuda_graphs cannot do gradient accumulation: a replay overwrites the gradients "
+            f"before it. Raise train.micro_batch_size to {most}, or turn it off."
+        )
+    return count
 
 
 class TrainingBatches:
@@ -74,6 +81,7 @@ class TrainingBatches:
     def __call__(self, step: int) -> list[MicroBatch]:
         resolution = resolution_at(self._stream.config, step, self._steps)
         positions = step * self._size + np.array(self._share)
+        self._stream.expect(positions.tolist())
         example = partial(
             self._stream.example,
             resolution=resolution,
@@ -81,17 +89,19 @@ class TrainingBatches:
             with_texts=self._with_texts,
         )
         parts = np.array_split(positions, self._micro_batches)
-        return [self._micro_batch(list(map(example, part.tolist()))) for part in parts]
+        return [self._micro_batch(list(map(example, part.tolist())), resolution) for part in parts]
 
-    def _micro_batch(self, examples: list[Example]) -> MicroBatch:
+    def _micro_batch(self, examples: list[Example], resolution: int) -> MicroBatch:
         rows, images = [example.row for example in examples], self._stream.images
         inputs: Any
         if self._frozen.images:
             inputs = self._frozen.images.of(list(map(images.image_key, rows)))
         elif view := self._view:
             inputs = Pixels.of([View(view.resize(images.image(row)), False, ()) for row in rows])
+        elif self._stream.config.decode_on_device:
+            inputs = EncodedPixels.of([own.view for own in examples if own.view], resolution)
         else:
-            inputs = Pixels.of([example.view for example in examples if example.view])
+            inputs = Pixels.of([own.view for own in examples if isinstance(own.view, View)])
         return MicroBatch(inputs, self._targets(list(map(self._annotations, examples))), rows)
 
     def _annotations(self, example: Example) -> list[Annotation]:
@@ -103,6 +113,8 @@ class TrainingBatches:
         ] or [Annotation([], example.labels, example.seed)]
 
     def on_device(self, inputs: Any, device: torch.device) -> Any:
+        if isinstance(inputs, EncodedPixels):
+            inputs = inputs.decoded(device)
         if isinstance(inputs, Pixels):
             return finish(self._preprocessing, inputs, device)
         return to_device(inputs, device)

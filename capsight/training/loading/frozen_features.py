@@ -23,7 +23,7 @@ from capsight.inference.features import (
     text_features,
 )
 from capsight.models.network import Network
-from capsight.training.distributed.world import World, all_gather
+from capsight.training.distributed.world import World, wait_for_all
 from capsight.training.loading.data_loader import choose_workers, prefetch
 from capsight.utils.process import tune_allocator
 
@@ -136,5 +136,5 @@ def frozen_features(
 
     if world.world_size > 1:
         of(rows[world.rank :: world.world_size], sorted(texts)[world.rank :: world.world_size])
-        all_gather(None, world)  # Then each finds the others' shares on disk.
+        wait_for_all(world)  # Then each finds the others' shares on disk.
     return of(rows, list(texts))

@@ -25,7 +25,7 @@ class RegionBatches:
         self._mirrored: NDArray[np.bool_] = np.empty(0, bool)
 
     def __call__(self, step: int) -> list[MicroBatch]:
-        size, most = self._config.batch_size, self._config.micro_batch_size
+        size, most = self._config.batch_size, self._config.images_per_pass
         examples = [self._example(step * size + place) for place in range(size)]
         micro_batches = (
             zip(*examples[start : start + most], strict=True) for start in range(0, size, most)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from dvc.repo import Repo
 
@@ -40,3 +41,10 @@ class Cache:
 def opened_cache(paths: WorkspacePaths) -> Iterator[Cache]:
     with explained_dvc_error(), Repo(str(paths.root)) as repo:
         yield Cache(repo)
+
+
+def default_remote(paths: WorkspacePaths) -> tuple[str, Any, str]:
+    """Its name, its fsspec file system with DVC's credentials, and its path in that."""
+    with explained_dvc_error(), Repo(str(paths.root)) as repo:
+        remote = repo.cloud.get_remote()
+        return remote.name, remote.fs.fs, remote.path

@@ -1,0 +1,1 @@
+"""Streaming: memory, first batch, rate and accuracy."""

@@ -1,0 +1,145 @@
+"""Files under a URL, moved whole. A transfer that fails, stalls or is corrupt is tried again."""
+
+import errno
+import hashlib
+import pickle
+import posixpath
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from capsight.data.io.file_errors import MissingFileError, RefusedFileError
+from capsight.data.io.remote import explained, file_system
+from capsight.errors import CapsightError, TransientError, explained_os_error
+
+ATTEMPTS, FIRST_PAUSE = 5, 0.5
+PARTIAL = ".part"
+Result = TypeVar("Result")
+
+
+class Digest(NamedTuple):
+    algorithm: str
+    value: str
+
+    def matches(self, path: Path) -> bool:
+        with path.open("rb") as file:
+            found = hashlib.file_digest(
+                file, lambda: hashlib.new(self.algorithm, usedforsecurity=False)
+            )
+        return found.hexdigest() == self.value
+
+
+class _CorruptError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Store:
+    url: str
+    """For messages."""
+    pickled: bytes
+    """Its fsspec file system, which a forked worker must make anew."""
+    root: str
+    stall_seconds: float
+    remedy: str = "Check the URL."
+    """For a file that is missing or wrong."""
+
+    @classmethod
+    def at(cls, url: str, stall_seconds: float) -> "Store":
+        system, root = file_system(url)
+        return cls(url.partition("?")[0], pickle.dumps(system), root, stall_seconds)
+
+    def within(self, folder: str) -> "Store":
+        return replace(self, url=posixpath.join(self.url, folder), root=self._path(folder))
+
+    def fetch(self, name: str, to: Path, digest: Digest | None = None) -> None:
+        """`to` is whole and right, or absent."""
+
+        def once(system: Any) -> None:
+            # A name of its own, since an abandoned attempt may still be writing.
+            draft = to.with_name(f"{to.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+            try:
+                self._watched(lambda: system.get_file(self._path(name), str(draft)), draft)
+                if digest and not digest.matches(draft):
+                    raise _CorruptError
+                draft.replace(to)
+            finally:
+                draft.unlink(missing_ok=True)
+
+        self._retried(name, once)
+
+    def upload(self, file: Path, name: str) -> None:
+        def once(system: Any) -> None:
+            system.makedirs(posixpath.dirname(self._path(name)), exist_ok=True)
+            system.put_file(str(file), self._path(name))
+
+        self._retried(name, once)
+
+    def files(self) -> list[str]:
+        def once(system: Any) -> list[str]:
+            system.invalidate_cache()
+            return [posixpath.relpath(own, self.root) for own in system.find(self.root)]
+
+        return self._retried("", once)
+
+    def remove(self, folder: str) -> None:
+        def once(system: Any) -> None:
+            with suppress(FileNotFoundError):
+                system.rm(self._path(folder), recursive=True)
+
+        self._retried(folder, once)
+
+    def _path(self, name: str) -> str:
+        return posixpath.join(self.root, name).rstrip("/")
+
+    def _watched(self, transfer: Callable[[], object], draft: Path) -> None:
+        """Not every file system has a timeout, so a transfer that writes nothing is abandoned."""
+        outcome, size = Future[object](), 0
+
+        def run() -> None:
+            try:
+                outcome.set_result(transfer())
+            except Exception as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        while not wait([outcome], self.stall_seconds).done:
+            before, size = size, draft.stat().st_size if draft.exists() else 0
+            if size == before:
+                raise TimeoutError
+        outcome.result()
+
+    def _retried(self, name: str, action: Callable[[Any], Result]) -> Result:
+        place, tried = posixpath.join(self.url, name), f"in {ATTEMPTS} tries"
+        for attempt in range(ATTEMPTS):
+            time.sleep(attempt and FIRST_PAUSE * 2 ** (attempt - 1))
+            try:
+                return action(pickle.loads(self.pickled))
+            except _CorruptError:
+                failure = CapsightError(f"{place} did not match its digest {tried}. {self.remedy}")
+            except Exception as error:  # Each file system has exceptions of its own.
+                failure = self._failure(place, tried, error)
+        raise failure
+
+    def _failure(self, place: str, tried: str, error: Exception) -> CapsightError:
+        """Raises those that another try would not mend."""
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            with explained_os_error():
+                raise error
+        found = explained(place, error)
+        if isinstance(found, MissingFileError):
+            raise CapsightError(f"{place} does not exist. {self.remedy}") from error
+        if isinstance(found, RefusedFileError):
+            raise found from error
+        stalled = f"nothing came for {self.stall_seconds:g} s"
+        cause = stalled if isinstance(error, TimeoutError) else getattr(found, "cause", found)
+        return TransientError(
+            f"{place} could not be transferred {tried}: {cause}. Nothing is skipped: run the same "
+            "command again to go on."
+        )

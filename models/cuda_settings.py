@@ -1,0 +1,44 @@
+"""torch's process-wide choices of CUDA kernels, set for one block at a time."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from torch.backends import cuda, cudnn
+
+
+class Kernels(NamedTuple):
+    tf32_products: bool
+    tf32_convolutions: bool
+    cudnn_attention: bool
+    """It builds a plan for each new caption length, which takes longer than a step."""
+
+    @classmethod
+    def current(cls) -> "Kernels":
+        # The older flags, `allow_tf32`, cannot be read once a caller has set these.
+        precisions = (cuda.matmul.fp32_precision, cudnn.conv.fp32_precision)  # type: ignore[attr-defined]
+        return cls(precisions[0] == "tf32", precisions[1] == "tf32", cuda.cudnn_sdp_enabled())
+
+    def apply(self) -> None:
+        cuda.matmul.allow_tf32, cudnn.allow_tf32 = self.tf32_products, self.tf32_convolutions
+        cuda.enable_cudnn_sdp(self.cudnn_attention)
+
+
+_lock, _earlier = threading.Lock(), list[Kernels]()
+
+
+@contextmanager
+def cuda_kernels(tf32: bool = False, cudnn_attention: bool = False) -> Iterator[None]:
+    """By default, real fp32: torch's own default rounds convolutions' inputs to TF32's 10 bits.
+
+    The last block to end, in any thread, puts the caller's settings back.
+    """
+    with _lock:
+        _earlier.append(Kernels.current())
+        Kernels(tf32, tf32, cudnn_attention).apply()
+    try:
+        yield
+    finally:
+        with _lock:
+            _earlier.pop().apply()
