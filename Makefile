@@ -1,10 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 COCO ?= $(or $(CAPSIGHT_SHARED),../shared)/data/coco
-OUT ?= bench.json
+DEVICE ?= cuda
 BIN := $(VENV)/bin
 
-.PHONY: run test test-survival test-slow bench lint install
+.PHONY: run test test-survival test-slow gpu-check bench docs lint install
 
 run: install
 	$(BIN)/capsight run
@@ -16,12 +16,21 @@ test-survival: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 -m survival $(ARGS)
 
 test-slow: $(VENV)/.installed-dev
-	$(BIN)/python -m pip install --editable ".[team]" playwright
+	scripts/install $(BIN) ".[team]"
+	$(BIN)/python -m pip install playwright
 	$(BIN)/pytest -m slow $(ARGS)
 
+# It installs nothing, since a GPU machine may have no network.
+gpu-check:
+	scripts/gpu-check $(or $(wildcard $(BIN)/python),$(PYTHON)) "$(or $(OUT),gpu-check)" --device $(DEVICE) $(ARGS)
+
 bench: install
-	$(BIN)/python -m pip install --quiet --editable ".[bench]"
-	PYTHONPATH=benchmarks $(BIN)/python -P -m speed "$(COCO)" "$(OUT)" $(ARGS)
+	scripts/install $(BIN) ".[bench]"
+	PYTHONPATH=benchmarks $(BIN)/python -P -m speed "$(COCO)" "$(or $(OUT),bench.json)" $(ARGS)
+
+docs: $(VENV)/.installed-dev
+	$(BIN)/python -P scripts/write_reference.py
+	$(BIN)/mkdocs build --strict
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -33,10 +42,10 @@ install: $(VENV)/.installed
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --editable .
+$(VENV)/.installed: pyproject.toml requirements.lock | $(BIN)/python
+	scripts/install $(BIN) .
 	touch $@
 
-$(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --editable ".[dev]"
+$(VENV)/.installed-dev: pyproject.toml requirements.lock | $(BIN)/python
+	scripts/install $(BIN) ".[dev]"
 	touch $(VENV)/.installed $@

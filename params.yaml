@@ -1,239 +1,252 @@
-# Synthetic data, written to data/scenes. With your own data, leave it {}.
-generate:
-  scenes:
-    train_images: 4000
-    val_images: 300
-    probe_images: 600           # in each of the probe's two splits
-    resolution: 48              # pixels
-    seed: 0
+# This workspace's settings. Most runs change only these, here or with `capsight run --set`:
+#
+#   data.path                        your dataset
+#   train.steps, or train.epochs     how long to train
+#   train.batch_size                 images per update
+#   optimizer.lr, backbone_lr        learning rates
+#   model.backbone.name              the image encoder
+#   images.resolution                image size
+#   runtime.devices                  how many GPUs
+#
+# DVC tracks and overrides only the keys that are written here, so keep them all.
+# A {...} on one line holds rarely used settings at their defaults.
 
+# Where your dataset is, and how to read it.
 data:
   path: data/scenes/captioned   # a folder, a file or a URL
-  files: null                   # only these in it: part-{000..099}.tar
-  images: null                  # their folder, if it lies elsewhere
-  format: auto                  # `capsight inspect` says what auto finds
-  encoding: null                # null: detected
-  image_column: null            # null: by the usual names
-  caption_column: null
-  split_column: null
-  label_column: null
-  sheet: null                   # of a workbook, if several would do
-  classes: null                 # SequenceFiles: drop labels above it
-  validation_share: 0.1         # if the data gives no split
-  max_skipped_share: 0.05       # fail if more images are unusable
-  skip_unreachable: false       # count images on hosts that stay down as unusable
-  shrink_to: null               # store images with at most this shorter side
-  pixels:                       # for more than 8 bits, floats and extra bands
-    low: null                   # becomes black; null: from the data
-    high: null                  # becomes white; one number, or three
-    bands: null                 # for red, green and blue, from 1; null: the first
-    no_data: null               # a value that marks missing pixels
+  validation_share: 0.1         # share held out, if the data has no validation split
+  shrink_to: null               # store images with at most this shorter side; faster to load
+
+  # Only if `capsight inspect` reads it wrongly
+  format: auto                  # auto, or a format's name; see `capsight inspect`
+  files: null                   # read only these files in it, such as part-{000..099}.tar
+  images: null                  # the images' folder, if it is not beside the captions
+  encoding: null                # text encoding, such as cp1251; null: detect it
+  image_column: null            # a table's column of images; null: detect it
+  caption_column: null          # its column of captions
+  label_column: null            # its column of labels
+  split_column: null            # its column of train, val and test
+  sheet: null                   # the workbook's sheet to read
+
+  # Unusable images
+  max_skipped_share: 0.05       # fail if a larger share of the images is unusable
+  skip_unreachable: false       # skip images whose server stays down
+
+  # Special data
   labels: false                 # also read COCO's instances*.json
+  classes: null                 # SequenceFiles only: drop labels above this
+  pixels: {low: null, high: null, bands: null, no_data: null}
 
-# A model to fine-tune: see `capsight init --start-from`.
-start_from: null
+# How long to train, and in what batches.
+train:
+  steps: 1000                   # optimiser updates; null to count in epochs
+  epochs: null                  # passes over the data, instead of steps
+  batch_size: 32                # images per update, over all devices
+  seed: 0                       # random seed
 
-vocabulary:
-  pieces: 100                   # its size, four special pieces included
-  pad: false                    # fill up with unused pieces if the corpus is too small
-  strip_accents: latin          # latin, all or none
-  reuse: null                   # {path, sha256} of a ready tokenizer
+  # Memory and speed
+  micro_batch_size: 32          # images per forward pass, or auto; a larger batch uses gradient accumulation
+  precision: auto               # auto, fp32, tf32, bf16 or fp16
+  recompute: false              # activation checkpointing: less memory, slower
+  loss_chunk_size: null         # compute the loss this many tokens at a time; less memory
+  compile: false                # torch.compile: true for the backbone, all to add the head
+  cuda_graphs: false            # replay the compiled model as CUDA graphs
+  cudnn_benchmark: true         # let cuDNN time its kernels and pick the fastest
 
-tokenize:
-  max_length: 30                # tokens, start and end included
+  # Which weights are kept
+  checks:                       # evaluation during training, and early stopping
+    every: 2000                 # steps between checks
+    every_epochs: null          # the same in epochs
+    patience: null              # stop after so many checks without a new best
+    tasks: {}                   # tasks as in evaluate, scored on their validation split
+    keep_best: null             # {metric, better}: keep the best weights; null: the last
+  interpolation: []             # WiSE-FT: mixes of starting and trained weights to try
+  checkpoint_every: null        # also register a model version every so many steps
+  keep_optimizer: false         # store the optimiser state in the bundle
 
-images:
-  resolution: 48                # side of the square that the backbone sees
-  start_resolution: null        # in training, it rises from this
-  rise_share: 0.75              # of the steps, for that rise
-  train_transforms: [global_resize, horizontal_flip, normalize]
-  eval_transforms: [smallest_resize, center_crop, normalize]
-  min_crop_area: 0.2            # of random_resized_crop
-  crop_padding: 4               # of padded_crop
-  resize_to: null               # smallest_resize; null: resolution
-  statistics: imagenet          # of normalize: imagenet, bgr_128 or per_pixel
-  decode_on_device: false       # decode and crop training JPEGs on the GPU
+  # Captions and the order of the data
+  captions_per_image: 1         # captions per image in each step, or all
+  single_caption: false         # always use the same caption for an image
+  token_term: 0.0               # weight of an extra bag-of-tokens loss (SuperClass)
+  parallel_share: 0.0           # share of captions predicted from masks alone (CapPa)
+  percentage: 100.0             # train on this percentage of the images
+  pooling: {enabled: false, batches: 1000}
+  streaming: {enabled: false, lanes: 1, window: 32}
 
-model:
-  objective: bicaptioning       # or captioning, contrastive, contrastive_captioning, masked_lm, classification, token_ or multilabel_classification
-  label_smoothing: 0.0          # in training only
-  backbone:
-    name: narrow_resnet8        # a torchvision CNN, timm/NAME, OWNER/MODEL on Hugging Face, or capsight's own
-    depth: null                 # of cifar_resnet or imagenet_resnet
-    shortcut: null              # of the same: A, B or C
-    pretrained: false           # start from the publisher's weights
-    frozen: false               # batch norm too
-    trained_blocks: null        # train only the last so many
-    lora_rank: null             # train LoRA of this rank instead
-    revision: null              # of the weights on the hub
-    folder: null                # with the weights, in place of the hub
-    sha256: null                # of that folder
-  head:
-    layers: 1
-    width: 64
-    heads: 8                    # must divide the width
-    feedforward: 128
-    norm: post                  # post or pre
-    dropout: 0.0
-    init_std: 0.125             # a narrow head needs about 1 / sqrt(width)
-    grid: null                  # average the feature map down to this side; null: as it is
-  masking:
-    proportion: 0.15            # of tokens, for masked_lm
-    mask_probability: 0.85
-    replace_probability: 0.1
-  classifier:
-    hidden: 0                   # width of a dense layer before the output
-    dropout: 0.0                # before each of the two
-  contrastive:
-    loss: softmax               # softmax or sigmoid
-    weight: 1.0                 # of that loss, beside captioning's
-    width: 512                  # of the embeddings; a pair keeps its own
-    hidden: 0                   # width of an MLP beside each projection
-    dropout: 0.0                # in the projections
-    temperature: 0.07           # at first; a pair keeps its own
-    text_tower:
-      name: own                 # own, paired (the backbone's), or a Hugging Face sentence encoder
-      frozen: false             # batch norm too
-      trained_blocks: null      # train only the last so many
-      lora_rank: null           # train LoRA of this rank instead
-      revision: null            # of the weights on the hub
-      folder: null              # with the weights, in place of the hub
-      sha256: null              # of that folder
+  # GPUs
+  deterministic: false          # deterministic GPU kernels, to resume bit for bit
+  cudnn_deterministic: false    # the same for convolutions and attention only
+  sync_batch_norm: false        # synchronise batch norm across devices
 
+# Learning rates, weight decay and the schedule.
 optimizer:
   name: adamw                   # sgd, adamw or muon
-  backbone_lr: 0.004            # null: lr
-  transformer_lr: null          # in its place, for a backbone with no batch norm
-  lr: 0.008                     # for all else
-  momentum: 0.9                 # and AdamW's first beta
-  dampening: 0.0                # SGD only
-  nesterov: false               # SGD only
-  beta2: 0.95                   # AdamW only
-  muon_max_side: null           # larger matrices go to AdamW
-  weight_decay: 0.05
-  no_decay: .*textual.(embedding|transformer).*(norm.*|bias) # parameter names
-  double_rate: ''               # parameter names
-  clip_norm: 10.0               # null turns clipping off
-  average_decay: null           # of the weights' EMA, which is the result
-  lookahead:
-    enabled: true
-    alpha: 0.5
-    steps: 5
-  schedule:
+  lr: 0.008                     # learning rate of everything but the backbone
+  backbone_lr: 0.004            # learning rate of the backbone; null: lr
+  weight_decay: 0.05            # weight decay
+  schedule:                     # the learning-rate schedule
     name: cosine                # cosine, linear, multistep or none
-    warmup_steps: 50
-    warmup_epochs: null         # in place of warmup_steps
-    max_lr: null                # warm up from lr to this, not from 0
-    milestones: []              # steps at which multistep drops
-    drop_epochs: []             # the same, in epochs
-    drop_every_epochs: null
-    gamma: 0.1                  # multistep's factor
+    warmup_steps: 50            # steps of linear warm-up
+    warmup_epochs: null         # the same in epochs
+    max_lr: null                # warm up from lr to this, instead of from 0 to lr
+    milestones: []              # multistep: steps at which the rate drops
+    drop_epochs: []             # the same in epochs
+    drop_every_epochs: null     # or drop it at this interval
+    gamma: 0.1                  # factor of each drop
 
-train:
-  steps: 1000                   # optimiser updates
-  epochs: null                  # in place of steps
-  batch_size: 32                # images per update
-  micro_batch_size: 32          # images per forward pass, or auto; a larger batch uses gradient accumulation
-  seed: 0
-  precision: auto               # auto, fp32, tf32, bf16 or fp16
-  deterministic: false          # resume bit for bit on a GPU; slower
-  cudnn_deterministic: false
-  cudnn_benchmark: true
-  sync_batch_norm: false        # over the passes of all ranks
-  single_caption: false         # one fixed caption per image
-  captions_per_image: 1         # on one pass of the backbone, or all
-  token_term: 0.0               # weight of IDF token classification
-  parallel_share: 0.0           # of captions, predicted from masks
-  percentage: 100.0             # of the training images
-  pooling:
-    enabled: false              # batch captions of like length together
-    batches: 1000               # sorted at a time
-  streaming:
-    enabled: false              # shuffle shards, then samples within a window
-    lanes: 1                    # parts of a batch with their own shards; one a host
-    window: 32                  # shards that a lane shuffles together
-  recompute: false              # activation checkpointing: slower, in less memory
-  loss_chunk_size: null         # tokens whose logits are in memory at once; null: all
-  compile: false                # torch.compile: true for the backbone, all for the text head too
-  cuda_graphs: false            # replay what is compiled as CUDA graphs
-  keep_optimizer: false         # store its state in the bundle
-  checkpoint_every: null        # steps; each gets a version
-  checks:
-    every: 2000                 # steps
-    every_epochs: null          # in place of every
-    patience: null              # stop after so many checks with no new best
-    tasks: {}                   # as in evaluate; scored on val
-    keep_best: null             # {metric, better}; null keeps the last weights
-  interpolation: []             # WiSE-FT: shares of the way from the starting weights to try
+  # Less common
+  transformer_lr: null          # replaces backbone_lr for a backbone without batch norm
+  clip_norm: 10.0               # gradient clipping, by norm; null: none
+  average_decay: null           # decay of an EMA of the weights, which becomes the model
+  no_decay: .*textual.(embedding|transformer).*(norm.*|bias) # regex of parameter names without decay
+  double_rate: ''               # regex of parameter names with twice the rate
+  momentum: 0.9                 # SGD's momentum, and AdamW's beta1
+  beta2: 0.95                   # AdamW only
+  nesterov: false               # SGD only
+  dampening: 0.0                # SGD only
+  muon_max_side: null           # Muon only: larger matrices use AdamW
+  lookahead:                    # Lookahead (Zhang et al., 2019)
+    enabled: true               # use the Lookahead optimiser
+    alpha: 0.5                  # how far the slow weights move to the fast ones
+    steps: 5                    # steps between those moves
 
-# Each task is a stage of its own.
+# What is trained: the objective, the backbone and its head.
+model:
+  objective: bicaptioning       # bicaptioning, captioning, contrastive, masked_lm, classification, ...
+  backbone:                     # the image encoder
+    name: narrow_resnet8        # a torchvision CNN, timm/NAME, or OWNER/MODEL on Hugging Face
+    pretrained: false           # start from published weights
+    frozen: false               # train none of it, and freeze its batch norm
+    trained_blocks: null        # train only its last so many blocks
+    lora_rank: null             # train LoRA adapters of this rank instead
+    revision: null              # commit of the weights on the Hugging Face Hub
+    folder: null                # load the weights from this folder instead
+    sha256: null                # digest of that folder
+    depth: null                 # layers of cifar_resnet or imagenet_resnet
+    shortcut: null              # their shortcut type: A, B or C
+  head:                         # the text transformer
+    layers: 1                   # transformer layers
+    width: 64                   # hidden size
+    heads: 8                    # attention heads; must divide the width
+    feedforward: 128            # size of the feed-forward layer
+    norm: post                  # layer norm after (post) or before (pre) each block
+    dropout: 0.0                # dropout probability
+    init_std: 0.125             # of the initial weights; about 1 / sqrt(width)
+    grid: null                  # pool the feature map to this many cells a side; null: keep it
+  label_smoothing: 0.0          # applies in training only
+
+  # Other objectives
+  contrastive:                  # for the contrastive objectives
+    loss: softmax               # softmax (CLIP) or sigmoid (SigLIP)
+    weight: 1.0                 # weight of this loss beside the captioning loss
+    width: 512                  # embedding size; a published pair keeps its own
+    hidden: 0                   # width of an MLP beside each projection; 0: none
+    dropout: 0.0                # dropout in the projections
+    temperature: 0.07           # initial temperature; a published pair keeps its own
+    text_tower: {name: own, frozen: false, trained_blocks: null, lora_rank: null, revision: null, folder: null, sha256: null}
+  masking: {proportion: 0.15, mask_probability: 0.85, replace_probability: 0.1}
+  classifier: {hidden: 0, dropout: 0.0}
+
+# Image size, augmentation and preprocessing.
+images:
+  resolution: 48                # side of the square that the backbone sees, in pixels
+  train_transforms: [global_resize, horizontal_flip, normalize] # augmentation, in order
+  eval_transforms: [smallest_resize, center_crop, normalize] # preprocessing for evaluation and inference
+  min_crop_area: 0.2            # smallest share of the image in random_resized_crop
+
+  # Less common
+  resize_to: null               # shorter side after smallest_resize; null: resolution
+  crop_padding: 4               # pixels that padded_crop adds on each side
+  statistics: imagenet          # mean and std for normalize: imagenet, bgr_128 or per_pixel
+  start_resolution: null        # progressive resizing: start training at this size
+  rise_share: 0.75              # share of the steps over which the size rises
+  decode_on_device: false       # decode and crop training JPEGs on the GPU
+
+# The tasks that score the model. Each is a DVC stage of its own.
 evaluate:
   captions:
     kind: captions              # loss, CIDEr-D, BLEU, ROUGE-L
-    data: artifacts/prepared
-    reading: null               # keys as in the section data
-    split: null                 # null: val for captions, test for labels
-    step_limit: null            # steps of 64 images from each split
-    general_knowledge: false    # adapting must not make the model forget it
-    max_forgetting: 0.02        # of such a task's main metric, in its own units
-    decoding:
-      name: beam_search         # or nucleus_sampling
-      beam_size: 5
-      nucleus_size: 0.9
-      seed: 0                   # of the sampling
-      max_steps: null           # null: the caption limit
-      prompt: ''                # words that every caption begins with
+    data: artifacts/prepared    # the dataset; artifacts/prepared is the training data
+    reading: null               # how to read it, with the keys of the section data
+    split: null                 # val or test; null: val for captions, test for labels
+    step_limit: null            # use at most this many times 64 images of each split
+    general_knowledge: false    # promotion checks that adapting did not forget this task
+    max_forgetting: 0.02        # how far its main metric may then fall
+    decoding: {name: beam_search, beam_size: 5, nucleus_size: 0.9, seed: 0, max_steps: null, prompt: ''}
   shapes:
     kind: linear_probe
-    data: data/scenes/labelled
-    reading: null               # keys as in the section data
-    split: null                 # null: val for captions, test for labels
-    step_limit: null            # steps of 64 images from each split
-    general_knowledge: false    # adapting must not make the model forget it
-    max_forgetting: 0.02        # of such a task's main metric, in its own units
-    resolution: null            # null: the model's own
-    resize_to: null             # the shorter side, before the crop
-    l2_grid: [0.1, 0.01, 0.001, 0.0001, 1e-05, 1e-06] # chosen on a fifth of train
-    rates: []                   # if any: SGD, on this grid instead
-    epochs: 30                  # of SGD
-    untrained: true             # also probe the backbone untrained
+    data: data/scenes/labelled  # the dataset; artifacts/prepared is the training data
+    reading: null               # how to read it, with the keys of the section data
+    split: null                 # val or test; null: val for captions, test for labels
+    step_limit: null            # use at most this many times 64 images of each split
+    general_knowledge: false    # promotion checks that adapting did not forget this task
+    max_forgetting: 0.02        # how far its main metric may then fall
+    resolution: null            # image size; null: the model's own
+    resize_to: null             # shorter side before the centre crop
+    l2_grid: [0.1, 0.01, 0.001, 0.0001, 1e-05, 1e-06] # L2 penalties to try, on a fifth of train
+    rates: []                   # if any: use SGD, and try these learning rates
+    epochs: 30                  # epochs of SGD
+    untrained: true             # also score the untrained backbone
 
-registry:
-  name: capsight                # the registered model
-
-# The gates of `capsight promote`.
+# What `capsight promote` requires of a new champion.
 promotion:
-  regression: 0.02              # share by which each task's main metric may fall behind
-  gates: {}                     # eval/TASK/METRIC: {at_least, at_most, tolerance}
+  regression: 0.02              # share by which a main metric may trail the champion's
+  gates: {}                     # more limits, as eval/TASK/METRIC: {at_least: 0.5}
 
-# Changing these reruns nothing.
+# Where the model is registered.
+registry:
+  name: capsight                # name of the registered model in MLflow
+
+# Where and how a run is carried out. Changing these reruns nothing.
 runtime:
   device: auto                  # auto, cpu or cuda
-  devices: 1                    # ranks that share each batch, or all
-  shard_optimizer: false        # each rank holds a part of its state
-  rank_timeout_minutes: 30.0    # for a rank that hangs
-  ray:
-    enabled: false              # prepare and train on Ray
-    address: null               # null: RAY_ADDRESS, or this machine
-    restarts: 3                 # after a worker is lost
-  workers: null                 # null: from the cores
-  resume:
-    every_seconds: auto         # between checkpoints; auto: so that they cost 1% of the time
-    every_steps: null
-    keep: 3                     # the newest so many
-    in_background: true         # false: slower, with no copy in memory
-    url: null                   # also upload them here, or to `dvc`, for hosts that share no folder
-  streaming:
-    url: null                   # `dvc` for its remote, or the URL of a copy of artifacts/
-    cache_folder: null          # on each host; null: in .capsight/cache
-    cache_gb: 50.0              # disk for fetched shards, on each host
-    stall_seconds: 60.0         # a fetch that is silent this long is retried
-  time_limit_minutes: null      # then training checkpoints and stops
-  log_every: 50                 # steps
-  peak_tflops: null             # of one device, for MFU; null: known for common GPUs
-  validate_every: 200           # steps
-  eval_batch_size: 64
-  test_batch_size: null         # null: eval_batch_size
-  cache: mapped                 # the shards: mapped or ram
-  feature_cache_gb: 20.0        # disk for the features of frozen towers; 0: no cache
-  experiment: capsight          # in MLflow
+  devices: 1                    # GPUs or CPU processes that share each batch, or all
+  workers: null                 # data loader processes; null: by the number of cores
+  time_limit_minutes: null      # checkpoint and stop after this long
+
+  # Logging and evaluation
+  experiment: capsight          # name of the MLflow experiment
+  log_every: 50                 # steps between log entries
+  validate_every: 200           # steps between validations
+  eval_batch_size: 64           # images per batch in evaluation
+  test_batch_size: null         # the same for test splits; null: eval_batch_size
+  peak_tflops: null             # one device's peak, for MFU; null: known for common GPUs
+
+  # Disk and memory
+  cache: mapped                 # read shards from disk (mapped), or load them all (ram)
+  feature_cache_gb: 20.0        # disk for frozen towers' features; 0: no cache
+  resume:                       # checkpoints for resuming
+    every_seconds: auto         # seconds between checkpoints; auto: so that they cost 1%
+    every_steps: null           # also write one every so many steps
+    keep: 3                     # how many to keep
+    in_background: true         # write from a copy in memory while training goes on
+    url: null                   # also upload them to this URL, or to `dvc` (its remote)
+
+  # Clusters
+  shard_optimizer: false        # split the optimiser state across devices (ZeRO-1)
+  rank_timeout_minutes: 30.0    # how long to wait for a rank that hangs
+  ray: {enabled: false, address: null, restarts: 3}
+  streaming: {url: null, cache_folder: null, cache_gb: 50.0, stall_seconds: 60.0}
+
+# A model to fine-tune. `capsight init --start-from` fills it in.
+start_from: null
+
+# Synthetic data, written to data/scenes. With your own data, leave it {}.
+generate:
+  scenes:
+    train_images: 4000          # captioned training images
+    val_images: 300             # captioned validation images
+    probe_images: 600           # labelled images in each split of the probe
+    resolution: 48              # image size in pixels
+    seed: 0                     # random seed
+
+# The tokenizer that is learned from the training captions.
+vocabulary:
+  pieces: 100                   # vocabulary size, including four special tokens
+  pad: false                    # add unused tokens if the captions cannot fill it
+  strip_accents: latin          # remove accents from: latin letters, all or none
+  reuse: null                   # {path, sha256} of an existing SentencePiece model
+
+# How captions become token ids.
+tokenize:
+  max_length: 30                # tokens per caption, including start and end

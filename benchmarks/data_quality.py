@@ -5,8 +5,9 @@ python benchmarks/data_quality.py DATA     # with cifar10.tar.gz, ucm/ and ucm_c
 
 import argparse
 import json
+import multiprocessing
 import tempfile
-from functools import partial
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ from capsight.evaluation.factory import build_task
 from capsight.inference.bundle import Bundle
 from capsight.models.hardware import choose_hardware
 from capsight.training.trainer import Job, train
-from capsight.utils.parallel import in_processes, usable_cores
+from capsight.utils.parallel import usable_cores
 
 SEEDS = 5
 MODEL = {
@@ -68,10 +69,6 @@ def accuracy(trained_on: Path, scored_on: Path, settings: dict[str, Any], seed: 
     return Evaluator({"val": task}).evaluate(bundle)["val"]["top1"]
 
 
-def _call(work: partial[float]) -> float:
-    return work()
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
@@ -99,16 +96,12 @@ def main() -> None:
             "CIFAR, streaming": (cifar, cifar, streamed, SEEDS),
             "CIFAR, a window of 4": (cifar, cifar, streamed | {"train.streaming.window": 4}, 1),
         }
-        runs = [
-            (arm, partial(accuracy, *own, seed))
-            for arm, (*own, seeds) in arms.items()
-            for seed in range(seeds)
-        ]
-        found: dict[str, list[float]] = {arm: [] for arm in arms}
-        for (arm, _), top1 in zip(
-            runs, in_processes(_call, [own for _, own in runs], usable_cores()), strict=True
-        ):
-            found[arm].append(round(top1, 4))
+        with ProcessPoolExecutor(usable_cores(), multiprocessing.get_context("spawn")) as pool:
+            runs = {
+                arm: [pool.submit(accuracy, *own, seed) for seed in range(seeds)]
+                for arm, (*own, seeds) in arms.items()
+            }
+            found = {arm: [round(run.result(), 4) for run in own] for arm, own in runs.items()}
         print(json.dumps(found, indent=2))
 
 

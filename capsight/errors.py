@@ -11,7 +11,7 @@ _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 class CapsightError(Exception):
-    """Something the user can put right. The message names the place, cause and remedy."""
+    """An error that the user can fix. The message names the place, cause and remedy."""
 
     def within(self, place: str) -> "CapsightError":
         """The same kind of error, with that in front of its message."""
@@ -28,7 +28,7 @@ class ResourceError(CapsightError):
 
 
 class Paused(CapsightError):
-    """The run stopped as it was told to, and can go on."""
+    """The run reached its time limit. The same call resumes it."""
 
 
 class Pruned(Paused):

@@ -1,4 +1,4 @@
-"""What a plug-in is made of. These names are public; see docs/plugins.md."""
+"""What a plug-in is made of. These names are public; see docs/reference/plugins.md."""
 
 from capsight.config.base import Section
 from capsight.config.metrics import Metric

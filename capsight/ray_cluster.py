@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from capsight.config.sections.runtime import RayConfig
 from capsight.errors import CapsightError, TransientError, explained_os_error
+from capsight.utils.extras import install_command
 from capsight.utils.process import claim_process
 
 Item = TypeVar("Item")
@@ -33,9 +34,7 @@ def connected(config: RayConfig, local_cpus: int | None = None) -> Iterator[Any]
     try:
         import ray
     except ImportError as error:
-        raise CapsightError(
-            "runtime.ray.enabled needs Ray. Run `pip install 'ray[train]'`."
-        ) from error
+        raise CapsightError(f"Ray is not installed. Run {install_command('ray')}.") from error
     local: dict[str, Any] = {"num_cpus": local_cpus, "include_dashboard": False}
     handler = signal.getsignal(signal.SIGTERM)
     try:

@@ -1,4 +1,4 @@
-# A team's stack: see docs/team.md. Every server listens on the host's loopback.
+# A team's stack: see docs/reference/team.md. Every server listens on the host's loopback.
 name: capsight
 
 x-service: &service

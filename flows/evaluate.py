@@ -8,7 +8,6 @@ from typing import Any
 from prefect import flow
 from prefect.runtime import flow_run
 
-from capsight.config.documents import flatten
 from capsight.flows.support import (
     Retries,
     failing_plainly,
@@ -17,8 +16,9 @@ from capsight.flows.support import (
     result_of,
     run_route,
     run_task,
+    set_flags,
 )
-from capsight.workspace.overrides import current_config, plain, steady_outputs
+from capsight.workspace.overrides import current_config, steady_outputs
 from capsight.workspace.paths import WorkspacePaths
 from capsight.workspace.processes import Command
 
@@ -44,12 +44,10 @@ def evaluate_flow(
 
     paths = WorkspacePaths.find(Path())
     out = paths.state / "evaluations" / str(flow_run.id)
-    config, changes = current_config(paths, overrides), plain(flatten(overrides or {}))
+    config = current_config(paths, overrides)
     with steady_outputs(paths, log):
         flags = ["--json", f"--out={out}", *(f"--task={task}" for task in tasks or ())]
-        flags += [
-            f"--set={key}={json.dumps(value, ensure_ascii=False)}" for key, value in changes.items()
-        ]
+        flags += set_flags(overrides)
         models = models or [f"models:/{config.registry.name}@candidate"]
         command = Command(
             ["capsight", "evaluate", *flags, "--", *models], paths.root, has_result=True

@@ -7,7 +7,6 @@ from typing import Any
 
 from prefect import flow
 
-from capsight.config.documents import flatten
 from capsight.flows import events
 from capsight.flows.deployed import announce
 from capsight.flows.support import (
@@ -17,9 +16,10 @@ from capsight.flows.support import (
     result_of,
     run_route,
     run_task,
+    set_flags,
 )
 from capsight.reporting.markdown import as_markdown
-from capsight.workspace.overrides import current_config, plain
+from capsight.workspace.overrides import current_config
 from capsight.workspace.paths import WorkspacePaths
 from capsight.workspace.processes import Command
 
@@ -140,11 +140,7 @@ def _command(
 ) -> dict[str, Any]:
     paths = WorkspacePaths.find(Path())
     model = model or f"models:/{current_config(paths, None).registry.name}@champion"
-    settings = (
-        f"--set={key}={json.dumps(own, ensure_ascii=False)}"
-        for key, own in plain(flatten(reading or {})).items()
-    )
-    words = ["capsight", name, "--json", *flags, *settings, "--", model, source]
+    words = ["capsight", name, "--json", *flags, *set_flags(reading), "--", model, source]
     return json.loads(
         result_of(run_task(name, Command(words, paths.root, has_result=True).run, retries))
     )

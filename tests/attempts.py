@@ -2,15 +2,19 @@
 
 import contextlib
 import json
+import time
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from unittest.mock import patch
 
 from torch import nn
+from torch.distributed.distributed_c10d import _set_pg_timeout
 from torch.nn.functional import silu
 
 from capsight.errors import Paused
 from capsight.inference.bundle import Bundle
+from capsight.steps.pretrain import training_run
 from capsight.steps.pretrain.training_run import TrainingRun, pretrain
 from capsight.tracking.event_log import EventLog
 from capsight.training.checkpoint_manager import Limits
@@ -128,3 +132,21 @@ def on_ranks(attempts, report):
                 run.attempt(overrides, limits)
         finally:
             TrainingBatches.__call__ = plain
+
+
+def with_slow_packing(run, report):
+    """The first rank takes three times the ranks' timeout over its evaluation data."""
+    packed, plain = run.root / "packed", training_run.with_micro_batch
+
+    def pack(*_):
+        time.sleep(3)
+        packed.touch()
+
+    def begin(*arguments):
+        assert packed.exists()
+        _set_pg_timeout(timedelta(minutes=5))
+        return plain(*arguments)
+
+    _set_pg_timeout(timedelta(seconds=1))
+    with patch.multiple(training_run, suited_task=pack, with_micro_batch=begin):
+        run.attempt()

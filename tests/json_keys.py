@@ -1,4 +1,4 @@
-"""What each command's --json gave in the release, by docs/reference.md."""
+"""What each command's --json gave in the release, by docs/reference/stability.md."""
 
 _KEYS = {
     "inspect": "format images captions classes skipped splits duplicates_across_splits objection "

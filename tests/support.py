@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sysconfig
@@ -48,7 +49,7 @@ def set_flags(overrides):
     return [part for key, v in overrides.items() for part in ("--set", f"{key}={json.dumps(v)}")]
 
 
-def sh(*command, cwd, env=None, succeeds=True):
+def sh(*command, cwd, env=None, succeeds=True, timeout=600):
     """Run a command as a user would, and check how it ended."""
     done = subprocess.run(
         [str(part) for part in command],
@@ -57,12 +58,17 @@ def sh(*command, cwd, env=None, succeeds=True):
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
-        timeout=600,
+        timeout=timeout,
     )
     done.output = done.stdout + done.stderr
     assert (done.returncode == 0) == succeeds, done.output
     assert "Traceback" not in done.output, done.output
     return done
+
+
+def shell_blocks(page):
+    """A Markdown page's commands, as one script."""
+    return "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL))
 
 
 def copy_checkout(folder):

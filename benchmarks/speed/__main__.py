@@ -61,7 +61,7 @@ def races(corpus: Corpus) -> dict[str, dict[str, Side]]:
         "capsight, shrink_to 256": partial(sides.our_loading, corpus, default, "shrunk"),
         "capsight, a worker's part": partial(sides.our_loading, corpus, default, "whole", False),
     }
-    for kind in ("csv", "webdataset") if find_spec("open_clip_train") else ():
+    for kind in ("csv", "webdataset") if find_spec("webdataset") else ():  # The extra `bench`.
         loaders[f"open_clip {kind}"] = partial(sides.open_clip_loading, corpus, default, kind)
     found = {
         "step_default": steps(default, 1),

@@ -1,4 +1,4 @@
-"""The first ten minutes on a GPU: its tests, then the default model's speed. See docs/gpu.md.
+"""The first ten minutes on a GPU: its tests, then the default model's speed.
 
 Each part has a process of its own, so that a crash or a hang costs only that part.
 """

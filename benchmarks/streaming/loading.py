@@ -93,15 +93,18 @@ def load(
         stream = ExampleStream(
             *(opened(folder / kind) for kind in KINDS), config.images, config.train
         )
-        source = TrainingBatches(bundle, stream, config.train)
+        source, worked = TrainingBatches(bundle, stream, config.train), time.process_time()
         source(steps[0])
-        first = time.perf_counter()
+        first, worked = time.perf_counter(), time.process_time() - worked
         for step in steps[1:]:
             source(step)
         return {
             "first_batch_seconds": first - started,
             "images_per_second": BATCH * len(steps[1:]) / (time.perf_counter() - first),
-            "memory_mb": psutil.Process().memory_info().rss / 1e6,
+            "first_batch_core_seconds": worked,
+            # Mapped shards are the page cache's, and all workers share them.
+            "private_mb": ((memory := psutil.Process().memory_info()).rss - memory.shared) / 1e6,
+            "resident_mb": memory.rss / 1e6,
         }
 
 

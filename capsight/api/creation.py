@@ -40,8 +40,11 @@ def create(
     probe: str | None,
     config_file: str | None,
     start_from: str | None,
+    ci: str | None = None,
 ) -> Path:
     """From the lowest rank: presets, the config file, what the data implies, `given`."""
+    if ci not in (None, "github"):
+        raise CapsightError(f"There is no CI workflow for {ci}. Choose from: github.")
     root, given, source = absolute(folder), flatten(given), None
     is_chosen = bool(presets or config_file)
     presets = presets or ([] if is_chosen or data else ["scenes"])
@@ -93,14 +96,16 @@ def create(
             f"The images are much larger than the model's {config.images.resolution} pixels, so "
             f"training reads copies of {side}. Set data.shrink_to to null to keep their full size."
         )
-    is_committed = create_workspace(root, config)
+    is_committed = create_workspace(root, config, with_ci=bool(ci))
     report(f"Made a workspace in {root}.")
+    if ci:
+        report("Its workflow in .github/workflows begins with the secrets that it needs.")
     if all(isinstance(task, CaptionsTask) for task in config.evaluate.values()):
         report("It has no linear probe: that needs labelled images, given with --probe.")
     if source and source.kind == "captions" and not (is_chosen or start_from):
         report(f"It trains from scratch. {preset_advice(source)}")
     if not is_committed:
-        report("It lies in a git repository of yours, where nothing was committed.")
+        report("It is inside your own git repository, so nothing was committed.")
     return root
 
 

@@ -92,7 +92,7 @@ def _versions(paths: WorkspacePaths, config: Config) -> dict[str, tuple[str, dic
     from capsight.tracking.store import open_store
 
     found: dict[str, tuple[str, dict[str, str]]] = {}
-    if paths.store.database and not paths.store.database.exists():
+    if paths.store.is_still_to_be_made:
         return found
     with open_store(paths.store) as client:
         for alias in (CHAMPION, CANDIDATE):

@@ -44,7 +44,7 @@ def apply_run(paths: WorkspacePaths, name: str, report: Report) -> None:
     run = RunFolder.named(paths, name)
     with _idle(run), steady_outputs(paths, report):
         if not (model := _model(run)):
-            raise CapsightError(f"{name} has not finished. Run its command again to go on.")
+            raise CapsightError(f"{name} has not finished. Run its command again to resume.")
         apply_outputs(run, report)
         if (own := read_bytes(run.paths.params)) != (before := read_bytes(paths.params)):
             write_atomically(paths.root / _REPLACED, before)
@@ -142,7 +142,7 @@ def _needed_by_versions(paths: WorkspacePaths) -> set[str]:
     """DVC's hashes of the data that they were made from. Their weights lie in MLflow."""
     from capsight.tracking.store import every, open_store
 
-    if paths.store.database and not paths.store.database.exists():
+    if paths.store.is_still_to_be_made:
         return set()
     with open_store(paths.store) as client:
         tags = [tag for own in every(client.search_model_versions) for tag in own.tags.items()]

@@ -158,7 +158,9 @@ class Session:
         from capsight.prediction.predictor import Asked
 
         if any(own is not None for own in decoding.values()) and not caption:
-            raise CapsightError("Those settings are for writing captions. Ask for captions too.")
+            raise CapsightError(
+                "Decoding settings apply only to captions. Add --caption, or caption=True."
+            )
         names, forms = (
             (own,) if isinstance(own, str) else tuple(own) for own in (labels, templates)
         )
@@ -275,9 +277,9 @@ class Session:
     def compare(
         self, *runs: PathLike, sweep: str | None = None, out: PathLike | None = None
     ) -> Comparison:
-        """Addresses, run ids or bundle folders, or a sweep's trials; by default the newest six.
+        """Compare addresses, run ids, bundle folders or a sweep; by default the newest six runs.
 
-        `out` is a page.
+        `out` is an HTML report to write.
         """
         from capsight.api.comparing import compare
 
@@ -326,7 +328,7 @@ class Session:
             self._report("Timing a few steps...")
         else:
             config = config_from_presets([], overrides or {})
-            self._report("This is no workspace, so only the machine is checked.")
+            self._report("This is not a workspace, so only the machine is checked.")
         findings, needs = examine(self._paths, config)
         checks = [own._asdict() | {"detail": without_secrets(own.detail)} for own in findings]
         return Diagnosis(checks, needs and needs._asdict())

@@ -31,7 +31,7 @@ class Workspace(Session):
     _paths: WorkspacePaths
 
     def __init__(self, folder: PathLike = ".", *, report: Report = report) -> None:
-        """Open the workspace that is, or lies around, that folder."""
+        """Open the workspace that contains this folder."""
         start = Path(folder).expanduser()
         if not start.is_dir():
             raise CapsightError(f"{start} is not a folder. Make it with Workspace.create.")
@@ -42,6 +42,7 @@ class Workspace(Session):
 
     @property
     def root(self) -> Path:
+        """The workspace's folder."""
         return self._paths.root
 
     @classmethod
@@ -55,9 +56,10 @@ class Workspace(Session):
         config: PathLike | None = None,
         start_from: PathLike | None = None,
         overrides: Overrides | None = None,
+        ci: str | None = None,
         report: Report = report,
     ) -> Workspace:
-        """Make one, as `capsight init` does. With neither data nor a preset, it draws scenes."""
+        """Create a workspace, as `capsight init` does. Without data, it uses generated scenes."""
         with library_call():
             from capsight.api.creation import create
 
@@ -66,7 +68,7 @@ class Workspace(Session):
                 os.fspath(own) if own else None for own in (data, probe, config, start_from)
             )
             root = create(
-                os.fspath(folder), names, overrides or {}, report, source, labelled, file, start
+                os.fspath(folder), names, overrides or {}, report, source, labelled, file, start, ci
             )
         return cls(root, report=report)
 
@@ -85,21 +87,21 @@ class Workspace(Session):
 
     @library_call()
     def runs(self) -> list[RunInfo]:
-        """Those that are running, stopped and finished, the oldest first."""
+        """List the running, stopped and finished runs, oldest first."""
         from capsight.api.runs import list_runs
 
         return list_runs(self._paths)
 
     @library_call()
     def apply_run(self, name: str) -> None:
-        """A finished run's parameters, outputs and version become the current ones."""
+        """Make a finished run's parameters, outputs and version the current ones."""
         from capsight.api.runs import apply_run
 
         apply_run(self._paths, name, self._report)
 
     @library_call()
     def remove_run(self, name: str) -> int:
-        """With what no other run, commit or registered version needs. Gives the bytes freed."""
+        """Delete a run, but nothing that another run, commit or version needs; bytes freed."""
         from capsight.api.runs import remove_run
 
         return remove_run(self._paths, name, self._report)

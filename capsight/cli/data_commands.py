@@ -23,7 +23,9 @@ def _overrides(arguments: Namespace) -> dict[str, Any]:
 def run_init(arguments: Namespace) -> None:
     from capsight.api.workspace import Workspace
 
-    given = {key: getattr(arguments, key) for key in ("data", "probe", "config", "start_from")}
+    given = {
+        key: getattr(arguments, key) for key in ("data", "probe", "config", "start_from", "ci")
+    }
     made = Workspace.create(
         arguments.folder,
         presets=arguments.preset,

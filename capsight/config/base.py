@@ -69,7 +69,7 @@ def types_in(annotation: Any) -> set[Any]:
 
 
 PluginSettings = Annotated[
-    dict[str, Any], Field(description="of the plug-in", exclude_if=lambda own: not own)
+    dict[str, Any], Field(description="the plug-in's own settings", exclude_if=lambda own: not own)
 ]
 """Left out while empty, so that the built-in choices are stored as they always were."""
 

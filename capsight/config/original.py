@@ -109,7 +109,7 @@ def from_original_file(path: Path) -> dict[str, Any]:
 
 def _read_with_bases(path: Path, heirs: tuple[Path, ...]) -> dict[str, tuple[Any, Path]]:
     if path.resolve() in heirs:
-        raise CapsightError(f"{path}: its {_BASE} leads back to itself. Break the circle.")
+        raise CapsightError(f"{path}: its {_BASE} leads back to itself. Remove that cycle.")
     document = read_document(path)
     inherited = {}
     if (base := document.pop(_BASE, None)) is not None:

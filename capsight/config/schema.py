@@ -29,93 +29,134 @@ _USUAL_MICRO_BATCH = 32
 class Pinned(Section):
     """Something from outside the pipeline. DVC sees it change through its digest."""
 
-    path: Text
-    sha256: str = ""
+    path: Text = Field(description="its path")
+    sha256: str = Field(default="", description="its digest; the run refuses anything else")
 
 
 class StartConfig(Pinned):
-    backbone_only: bool = Field(default=False, description="else its head and tokenizer too")
-    optimizer: bool = Field(default=False, description="go on from its step, with its momentum")
+    backbone_only: bool = Field(
+        default=False, description="take only its backbone, not its head and tokenizer"
+    )
+    optimizer: bool = Field(default=False, description="continue from its step and optimiser state")
 
     @model_validator(mode="after")
     def _has_all_the_weights(self) -> Self:
         if self.optimizer and self.backbone_only:
-            raise ValueError("the optimiser's state covers the head too. Unset backbone_only")
+            raise ValueError("the optimiser state includes the head. Unset backbone_only")
         return self
 
 
 class ScenesConfig(Section):
-    train_images: Count = 4000
-    val_images: Count = 300
-    probe_images: int = Field(default=600, ge=30, description="in each of the probe's two splits")
-    resolution: int = Field(default=48, ge=24, description="pixels")
-    seed: Seed = 0
+    train_images: Count = Field(default=4000, description="captioned training images")
+    val_images: Count = Field(default=300, description="captioned validation images")
+    probe_images: int = Field(
+        default=600, ge=30, description="labelled images in each split of the probe"
+    )
+    resolution: int = Field(default=48, ge=24, description="image size in pixels")
+    seed: Seed = Field(default=0, description="random seed")
 
 
 class VocabularyConfig(Section):
-    pieces: int = Field(default=10000, ge=5, description="its size, four special pieces included")
-    pad: bool = Field(
-        default=False, description="fill up with unused pieces if the corpus is too small"
+    pieces: int = Field(
+        default=10000, ge=5, description="vocabulary size, including four special tokens"
     )
-    strip_accents: AccentRule = Field(default="latin", description="latin, all or none")
-    reuse: Pinned | None = Field(default=None, description="{path, sha256} of a ready tokenizer")
+    pad: bool = Field(default=False, description="add unused tokens if the captions cannot fill it")
+    strip_accents: AccentRule = Field(
+        default="latin", description="remove accents from: latin letters, all or none"
+    )
+    reuse: Pinned | None = Field(
+        default=None, description="{path, sha256} of an existing SentencePiece model"
+    )
 
 
 class TokenizeConfig(Section):
-    max_length: int = Field(default=30, ge=3, description="tokens, start and end included")
+    max_length: int = Field(
+        default=30, ge=3, description="tokens per caption, including start and end"
+    )
 
 
 class PoolingConfig(Section):
-    enabled: bool = Field(default=False, description="batch captions of like length together")
-    batches: Count = Field(default=1000, description="sorted at a time")
+    enabled: bool = Field(default=False, description="batch captions of similar length together")
+    batches: Count = Field(default=1000, description="batches that are sorted at a time")
 
 
 class StreamingOrderConfig(Section):
     enabled: bool = Field(default=False, description="shuffle shards, then samples within a window")
     lanes: Count = Field(
-        default=1, description="parts of a batch with their own shards; one a host"
+        default=1, description="parts of a batch with their own shards; one per host"
     )
-    window: Count = Field(default=32, description="shards that a lane shuffles together")
+    window: Count = Field(default=32, description="shards that each lane shuffles together")
 
 
 class TrainConfig(Section):
-    steps: Count | None = Field(default=500000, description="optimiser updates")
-    epochs: Positive | None = Field(default=None, description="in place of steps")
-    batch_size: int = Field(default=256, ge=2, description="images per update")
+    steps: Count | None = Field(
+        default=500000, description="optimiser updates; null to count in epochs"
+    )
+    epochs: Positive | None = Field(
+        default=None, description="passes over the data, instead of steps"
+    )
+    batch_size: int = Field(default=256, ge=2, description="images per update, over all devices")
     micro_batch_size: Annotated[int, Field(ge=2)] | Literal["auto"] = Field(
         default=_USUAL_MICRO_BATCH,
         description="images per forward pass, or auto; a larger batch uses gradient accumulation",
     )
-    seed: Seed = 0
+    seed: Seed = Field(default=0, description="random seed")
     precision: Precision = Field(default="auto", description="auto, fp32, tf32, bf16 or fp16")
-    deterministic: bool = Field(default=False, description="resume bit for bit on a GPU; slower")
-    cudnn_deterministic: bool = False
-    cudnn_benchmark: bool = True
-    sync_batch_norm: bool = Field(default=False, description="over the passes of all ranks")
-    single_caption: bool = Field(default=False, description="one fixed caption per image")
-    captions_per_image: Count | Literal["all"] = Field(
-        default=1, description="on one pass of the backbone, or all"
+    deterministic: bool = Field(
+        default=False, description="deterministic GPU kernels, to resume bit for bit"
     )
-    token_term: float = Field(default=0.0, ge=0, description="weight of IDF token classification")
-    parallel_share: Share = Field(default=0.0, description="of captions, predicted from masks")
-    percentage: float = Field(default=100.0, gt=0, le=100, description="of the training images")
-    pooling: PoolingConfig = PoolingConfig()
-    streaming: StreamingOrderConfig = StreamingOrderConfig()
+    cudnn_deterministic: bool = Field(
+        default=False, description="the same for convolutions and attention only"
+    )
+    cudnn_benchmark: bool = Field(
+        default=True, description="let cuDNN time its kernels and pick the fastest"
+    )
+    sync_batch_norm: bool = Field(
+        default=False, description="synchronise batch norm across devices"
+    )
+    single_caption: bool = Field(
+        default=False, description="always use the same caption for an image"
+    )
+    captions_per_image: Count | Literal["all"] = Field(
+        default=1, description="captions per image in each step, or all"
+    )
+    token_term: float = Field(
+        default=0.0, ge=0, description="weight of an extra bag-of-tokens loss (SuperClass)"
+    )
+    parallel_share: Share = Field(
+        default=0.0, description="share of captions predicted from masks alone (CapPa)"
+    )
+    percentage: float = Field(
+        default=100.0, gt=0, le=100, description="train on this percentage of the images"
+    )
+    pooling: PoolingConfig = Field(
+        default=PoolingConfig(), description="batching by caption length"
+    )
+    streaming: StreamingOrderConfig = Field(
+        default=StreamingOrderConfig(),
+        description="the order for data that is larger than one host",
+    )
     recompute: bool = Field(
-        default=False, description="activation checkpointing: slower, in less memory"
+        default=False, description="activation checkpointing: less memory, slower"
     )
     loss_chunk_size: Count | None = Field(
-        default=None, description="tokens whose logits are in memory at once; null: all"
+        default=None, description="compute the loss this many tokens at a time; less memory"
     )
     compile: bool | Literal["all"] = Field(
-        default=False, description="torch.compile: true for the backbone, all for the text head too"
+        default=False, description="torch.compile: true for the backbone, all to add the head"
     )
-    cuda_graphs: bool = Field(default=False, description="replay what is compiled as CUDA graphs")
-    keep_optimizer: bool = Field(default=False, description="store its state in the bundle")
-    checkpoint_every: Count | None = Field(default=None, description="steps; each gets a version")
-    checks: ChecksConfig = ChecksConfig()
+    cuda_graphs: bool = Field(default=False, description="replay the compiled model as CUDA graphs")
+    keep_optimizer: bool = Field(
+        default=False, description="store the optimiser state in the bundle"
+    )
+    checkpoint_every: Count | None = Field(
+        default=None, description="also register a model version every so many steps"
+    )
+    checks: ChecksConfig = Field(
+        default=ChecksConfig(), description="evaluation during training, and early stopping"
+    )
     interpolation: tuple[Annotated[float, Field(gt=0, lt=1)], ...] = Field(
-        default=(), description="WiSE-FT: shares of the way from the starting weights to try"
+        default=(), description="WiSE-FT: mixes of starting and trained weights to try"
     )
 
     @model_validator(mode="after")
@@ -125,7 +166,7 @@ class TrainConfig(Section):
         if self.single_caption and self.captions_per_image != 1:
             raise ValueError("single_caption allows one caption. Set captions_per_image to 1")
         if self.keep_optimizer and self.checks.keep_best:
-            raise ValueError("the optimiser's state is of the last weights. Unset checks.keep_best")
+            raise ValueError("keep_optimizer needs the last weights. Unset checks.keep_best")
         if self.interpolation and not self.checks.keep_best:
             raise ValueError("interpolation is chosen by a metric. Name it in checks.keep_best")
         if self.cuda_graphs and not self.compile:
@@ -143,7 +184,7 @@ class TrainConfig(Section):
 
 
 class RegisterConfig(Section):
-    name: Name = Field(default="capsight", description="the registered model")
+    name: Name = Field(default="capsight", description="name of the registered model in MLflow")
 
 
 class Config(Section):
@@ -151,27 +192,47 @@ class Config(Section):
         default={},
         description="Synthetic data, written to data/scenes. With your own data, leave it {}.",
     )
-    data: DataConfig = DataConfig()
-    start_from: StartConfig | None = Field(
-        default=None, description="A model to fine-tune: see `capsight init --start-from`."
+    data: DataConfig = Field(
+        default=DataConfig(), description="Where your dataset is, and how to read it."
     )
-    vocabulary: VocabularyConfig = VocabularyConfig()
-    tokenize: TokenizeConfig = TokenizeConfig()
-    images: ImagesConfig = ImagesConfig()
-    model: ModelConfig = ModelConfig()
-    optimizer: OptimizerConfig = OptimizerConfig()
-    train: TrainConfig = TrainConfig()
+    start_from: StartConfig | None = Field(
+        default=None,
+        description="A model to fine-tune. `capsight init --start-from` fills it in.",
+    )
+    vocabulary: VocabularyConfig = Field(
+        default=VocabularyConfig(),
+        description="The tokenizer that is learned from the training captions.",
+    )
+    tokenize: TokenizeConfig = Field(
+        default=TokenizeConfig(), description="How captions become token ids."
+    )
+    images: ImagesConfig = Field(
+        default=ImagesConfig(), description="Image size, augmentation and preprocessing."
+    )
+    model: ModelConfig = Field(
+        default=ModelConfig(),
+        description="What is trained: the objective, the backbone and its head.",
+    )
+    optimizer: OptimizerConfig = Field(
+        default=OptimizerConfig(), description="Learning rates, weight decay and the schedule."
+    )
+    train: TrainConfig = Field(
+        default=TrainConfig(), description="How long to train, and in what batches."
+    )
     evaluate: dict[Name, AnyTask] = Field(
         default={"captions": CaptionsTask()},
         min_length=1,
-        description="Each task is a stage of its own.",
+        description="The tasks that score the model. Each is a DVC stage of its own.",
     )
-    registry: RegisterConfig = RegisterConfig()
+    registry: RegisterConfig = Field(
+        default=RegisterConfig(), description="Where the model is registered."
+    )
     promotion: PromotionConfig = Field(
-        default=PromotionConfig(), description="The gates of `capsight promote`."
+        default=PromotionConfig(), description="What `capsight promote` requires of a new champion."
     )
     runtime: RuntimeConfig = Field(
-        default=RuntimeConfig(), description="Changing these reruns nothing."
+        default=RuntimeConfig(),
+        description="Where and how a run is carried out. Changing these reruns nothing.",
     )
 
     @model_validator(mode="after")
@@ -195,7 +256,7 @@ class Config(Section):
                 "per_pixel statistics read every image first. Unset runtime.streaming.url"
             )
         if train.keep_optimizer and self.optimizer.average_decay:
-            raise ValueError("the optimiser's state is of the last weights. Unset average_decay")
+            raise ValueError("keep_optimizer needs the last weights. Unset average_decay")
         if self.start_from and self.model.backbone.pretrained:
             raise ValueError("start_from and model.backbone.pretrained both give weights. Drop one")
         return self

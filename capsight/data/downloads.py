@@ -165,7 +165,7 @@ def _verify(file: Path, checksum: str) -> None:
         file.unlink()
         raise CapsightError(
             f"{file.name} has the checksum {found}, not {checksum}, and was deleted. Run this "
-            "again; if a mirror has packed it anew, give --checksums."
+            "again; if a mirror has repacked it, give --checksums."
         )
 
 

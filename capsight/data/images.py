@@ -23,6 +23,7 @@ from capsight.data.deep_images import (
 )
 from capsight.data.pixel_range import MISSING_GREY, PixelRange
 from capsight.errors import CapsightError
+from capsight.utils.extras import install_command
 from capsight.utils.limits import MAX_PIXELS
 
 ImageInput = str | os.PathLike[str] | bytes | Image.Image
@@ -198,7 +199,7 @@ def _by_pillow(
     brand = file.read(8)
     file.seek(0)
     if brand[:4] == b"ftyp" and brand[4:] in _HEIC_BRANDS and not _reads_heic():
-        raise UnusableError("HEIC needs a package: run `pip install 'capsight[heic]'`")
+        raise UnusableError(f"HEIC needs a package: run {install_command('heic')}")
     with Image.open(file) as image:
         check_size(*image.size)
         if image.format == "EPS":

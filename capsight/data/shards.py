@@ -217,7 +217,7 @@ class Shards:
     def _damaged(self, index: int) -> CapsightError:
         return CapsightError(
             f"{self._folder / self._files[index]}: this shard is missing or damaged. Run "
-            "`dvc checkout --force`; if that does not mend it, `dvc repro --force`."
+            "`dvc checkout --force`; if that does not repair it, `dvc repro --force`."
         )
 
 

@@ -58,5 +58,7 @@ class BestCheckpoint:
     def load(self, trained: Bundle) -> Bundle:
         """`trained` has the frozen weights, which were not stored; it may be changed."""
         if self.best is None:
-            raise CapsightError(f"{self.metric} was never a number, so no weights were the best.")
+            raise CapsightError(
+                f"{self.metric} was NaN at every check, so there are no best weights."
+            )
         return trained.restored(self._folder / self.best["bundle"])

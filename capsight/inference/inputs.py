@@ -35,7 +35,7 @@ def each_image(given: Images, pixel_range: PixelRange | None = None) -> Iterator
         yield from (image for item in given for image in each_image(item, pixel_range))
     else:
         raise CapsightError(
-            f"A {type(given).__name__} is no image. Give paths, folders, encoded bytes, "
+            f"A {type(given).__name__} is not an image. Give paths, folders, encoded bytes, "
             "PIL images, arrays or tensors."
         )
 
@@ -51,7 +51,7 @@ def _from_array(
         axis = min(axes, key=pixels.shape.__getitem__)  # Any number of bands.
     if axis is None or 0 in pixels.shape[-3:]:
         raise CapsightError(
-            f"An array of shape {pixels.shape} is no image. Give (height, width, channels) or "
+            f"An array of shape {pixels.shape} is not an image. Give (height, width, channels) or "
             "(channels, height, width) with 1, 3 or 4 channels, or a batch of those."
         )
     pixels = np.moveaxis(pixels, axis, -1)

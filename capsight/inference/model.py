@@ -55,7 +55,7 @@ class Model:
 
     @property
     def backbone(self) -> nn.Module:
-        """From a normalised (N, 3, H, W) batch to its feature map."""
+        """The torch module from a normalised (N, 3, H, W) batch to its feature map."""
         return self._bundle.network.backbone
 
     def embed(self, images: Images, *, batch_size: int = 32) -> NDArray[np.float32]:
@@ -68,12 +68,16 @@ class Model:
     def caption(
         self, images: Images, *, batch_size: int = 32, **decoding: int | float | str | None
     ) -> list[str]:
-        """Takes `beam_size`, or `nucleus_size` and `seed`; also `prompt` and `max_steps`."""
+        """A caption per image.
+
+        Takes `beam_size` (5), or `nucleus_size` and `seed` to sample; `prompt`; `max_steps`.
+        """
         return [c.text for c in self.caption_with_scores(images, batch_size=batch_size, **decoding)]
 
     def caption_with_scores(
         self, images: Images, *, batch_size: int = 32, **decoding: int | float | str | None
     ) -> list[Caption]:
+        """As `caption`, with each caption's log-probability."""
         config = decoding_config(**decoding)
         return [
             Caption(self._bundle.require_tokenizer().decode(tokens), log_prob)
@@ -116,6 +120,7 @@ class Model:
         templates: str | Sequence[str] = DEFAULT_TEMPLATE,
         batch_size: int = 32,
     ) -> list[Classified]:
+        """As `classify`, with every label's probability."""
         classify = joint_space.classifier(self._bundle, labels, templates, self._warn)
         return classify(self.embed(images, batch_size=batch_size))
 

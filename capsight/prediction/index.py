@@ -166,7 +166,7 @@ class Index:
         header = _header(folder)
         if "table" not in header:
             raise CapsightError(
-                f"The index {folder} is unfinished. Run `capsight index` again to go on."
+                f"The index {folder} is unfinished. Run `capsight index` again to resume."
             )
         if header["model_digest"] != digest:
             raise CapsightError(

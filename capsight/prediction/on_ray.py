@@ -74,7 +74,7 @@ def rows_on_ray(
             except ray.exceptions.RayError as error:
                 cause = str(error).strip().splitlines()[-1]
                 raise TransientError(
-                    f"Ray failed ({cause}). Run the same command again to go on."
+                    f"Ray failed ({cause}). Run the same command again to resume."
                 ) from error
 
 

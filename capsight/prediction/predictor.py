@@ -1,4 +1,4 @@
-"""From images to rows. Threads read and decode the next batches while the model works."""
+"""From images to rows. Threads decode the next batches, beside the model if a core is free."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator

@@ -26,7 +26,7 @@ class Item(NamedTuple):
     """Its path below the source's folder, its URL, or its name in a shard."""
     image: Location | bytes | None
     error: str | None = None
-    """Why there is no image."""
+    """Why there is not an image."""
 
     def stamp(self) -> str:
         """Changes when the image does."""

@@ -105,9 +105,7 @@ def rollback(client: MlflowClient, name: str, reason: str | None = None) -> dict
     previous = current and f"models:/{name}/{current}"
     if number is None:
         find_version(client, f"models:/{name}@{CHAMPION}")
-        raise CapsightError(
-            f"{previous} is the first champion that is left, so none is to go back to."
-        )
+        raise CapsightError(f"{previous} has no earlier champion to roll back to.")
     earlier = find_version(client, f"models:/{name}/{number}")
     if not (artifact := _open_checked(client, earlier)[1]).passed:
         raise CapsightError(

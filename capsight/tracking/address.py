@@ -35,6 +35,11 @@ class StoreAddress:
         return embedded if embedded and (not named or named == sqlite_uri(embedded)) else None
 
     @property
+    def is_still_to_be_made(self) -> bool:
+        """It is the embedded store, and nothing has been recorded yet."""
+        return bool(self.database and not self.database.exists())
+
+    @property
     def uri(self) -> str:
         if self.database:
             return sqlite_uri(self.database)

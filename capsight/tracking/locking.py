@@ -68,7 +68,7 @@ def registry_lock(
     def check() -> None:
         if own not in client.get_registered_model(name).tags:
             raise TransientError(
-                f"The lock on the model {name} ran out while this process was stalled. Try again."
+                f"The lock on the model {name} expired while this process was stalled. Try again."
             )
 
     def keep_alive() -> None:

@@ -40,7 +40,7 @@ def create_model(client: MlflowClient, name: str, project: str | None) -> None:
         client.create_registered_model(name, {_PROJECT_TAG: project} if project else None)
     if project and client.get_registered_model(name).tags.get(_PROJECT_TAG, project) != project:
         warn(
-            f"the model {name} was begun by another repository, and the two will share its "
+            f"the model {name} was first registered by another repository. Both will share its "
             "candidate and champion. For a model of this one's own, change registry.name."
         )
 
@@ -145,7 +145,7 @@ def whole_version(client: MlflowClient, address: str) -> ModelVersion:
     is_cut_short = not (version.description or _has_scores(version) or "checkpoint" in version.tags)
     if DIGEST_TAG in version.tags and is_cut_short:
         raise CapsightError(
-            f"The registration of {address_of(version)} was cut short. In the workspace that "
+            f"The registration of {address_of(version)} was interrupted. In the workspace that "
             "trained it, and with the same settings, `dvc repro -f -s register` finishes it."
         )
     return version

@@ -46,8 +46,8 @@ def tracked(event_log: EventLog, store: StoreAddress) -> Iterator[None]:
         daemon.communicate(b".")
         if event_log.is_waiting():
             report(
-                f"warning: MLflow lacks some of this run. It is in {event_log.folder}, and the "
-                "next attempt or the stage `register` delivers it."
+                f"warning: some of this run has not reached MLflow. It is in {event_log.folder}, "
+                "and the next attempt or the stage `register` delivers it."
             )
 
 
@@ -107,7 +107,7 @@ def _keep_in_sync(event_log: EventLog, store: StoreAddress) -> None:
             if event_log.is_waiting():
                 sync(event_log, store, is_known_store=bool(is_up))
                 if is_up is False:
-                    report("MLflow answers again, and has all of this run so far.")
+                    report("MLflow is reachable again, and has all of this run so far.")
                 is_up = True
         except Exception as error:  # Each database and HTTP client has exceptions of its own.
             if is_up is not False:

@@ -87,8 +87,9 @@ def _group_error(said: str) -> CapsightError:
     """Only a lost rank is worth a retry: a wrong interface or driver would fail again."""
     if _LOST_RANK.search(said):
         return RankLostError(
-            "The ranks lost touch: one died, was silent for runtime.rank_timeout_minutes, or "
-            f"cannot be reached. Run the same command again to go on. torch said: {said}"
+            "The ranks lost their connection: one died, was silent for "
+            "runtime.rank_timeout_minutes, or cannot be reached. Run the same command again to "
+            f"resume. torch said: {said}"
         )
     return CapsightError(
         f"The ranks cannot communicate. torch said: {said}\nCheck that GLOO_SOCKET_IFNAME and "

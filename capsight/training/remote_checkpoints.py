@@ -45,7 +45,7 @@ class RemoteCheckpoints:
             except TransientError:
                 raise
             except CapsightError as error:
-                report(f"warning: an uploaded checkpoint is passed over. {error}")
+                report(f"warning: an uploaded checkpoint is skipped. {error}")
         if here:
             self.upload(here)
         return here

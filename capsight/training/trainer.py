@@ -155,7 +155,7 @@ class _Loop:
             if verdict.out_of_time and optimizer.updates_done < job.steps:
                 raise Paused(
                     f"runtime.time_limit_minutes is used up, and step {optimizer.updates_done} is "
-                    "saved. Run the same command again to go on."
+                    "saved. Run the same command again to resume."
                 )
             self._run_callbacks()
 

@@ -55,5 +55,5 @@ def _detect(pieces: Iterable[bytes], name: object) -> str:
     if not encoding.lower().startswith("utf") and encoding not in _reported:
         _reported.add(encoding)
         guess = f"{printable(str(name))} is not Unicode, and is read as {encoding}"
-        report(f"warning: {guess}. Do its letters come out wrong? {_REMEDY}")
+        report(f"warning: {guess}. Do its letters look wrong? {_REMEDY}")
     return encoding

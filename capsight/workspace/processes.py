@@ -100,7 +100,7 @@ class Command:
 
 def as_parent_sees(error: BaseException) -> BaseException:
     if isinstance(error, KeyboardInterrupt):
-        return CapsightError("It was told to stop. Run the same command again to go on.")
+        return CapsightError("The run was stopped. Run the same command again to resume.")
     return KilledError(_KILLED) if isinstance(error, KilledError) else error
 
 

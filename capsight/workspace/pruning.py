@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from capsight.config.metrics import Direction
 from capsight.errors import CapsightError, Pruned
 from capsight.tracking.event_log import EventLog
+from capsight.utils.extras import install_command
 
 Curve = list[tuple[int, float]]
 
@@ -42,7 +43,7 @@ def import_optuna() -> Any:
     try:
         import optuna
     except ImportError as error:
-        raise CapsightError("A search needs Optuna. Run `pip install optuna`.") from error
+        raise CapsightError(f"A search needs Optuna. Run {install_command('optuna')}.") from error
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     return optuna
 

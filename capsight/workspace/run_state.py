@@ -115,7 +115,7 @@ class RunState:
             lock.acquire(timeout=_SECONDS_FOR_THE_LOCK)
         except Timeout as error:
             raise TransientError(
-                f"{self.folder}: {read_text(holder)} is training this very run. "
+                f"{self.folder}: {read_text(holder)} is already training this run. "
                 "Wait for it, or stop it."
             ) from error
         try:

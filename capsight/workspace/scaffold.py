@@ -1,5 +1,7 @@
 """Makes a workspace: git, DVC and the three YAML files."""
 
+import json
+from itertools import count
 from pathlib import Path
 
 from capsight.config.params_writer import render_params
@@ -18,7 +20,7 @@ def template(name: str) -> bytes:
     return (Path(__file__).parent / "templates" / f"{name}.template").read_bytes()
 
 
-def create_workspace(root: Path, config: Config) -> bool:
+def create_workspace(root: Path, config: Config, with_ci: bool = False) -> bool:
     """Gives whether the files were committed, which is only done in a repository made here."""
     for name in (*_COPIED, WorkspacePaths.params):
         if (root / name).exists():
@@ -46,13 +48,27 @@ def create_workspace(root: Path, config: Config) -> bool:
     with (root / ".gitignore").open("ab") as ignored:
         ignored.write(b"\n" * (ignored.tell() > 0) + template("gitignore"))
 
+    workflows = [str(_write_workflow(root))] if with_ci else []
     if needs_git:
         # `dvc exp run` and the record in MLflow both need a commit.
         ours = (*_COPIED, str(WorkspacePaths.params), ".gitignore", ".dvc", ".dvcignore")
-        run_tool("git", "add", *ours, folder=root)
+        run_tool("git", "add", *ours, *workflows, folder=root)
         identity = () if _git_agrees(root, "var", "GIT_AUTHOR_IDENT") else _STAND_IN_IDENTITY
         run_tool("git", *identity, "commit", "-qm", "Start a capsight workspace", folder=root)
     return needs_git
+
+
+def _write_workflow(root: Path) -> Path:
+    """At the repository's top, where GitHub looks, and beside any workflows that are there."""
+    top = Path(run_tool("git", "rev-parse", "--show-toplevel", folder=root))
+    folder = root.resolve().relative_to(top.resolve()).as_posix()
+    names = (f"capsight{f'-{number}' * (number > 1)}.yml" for number in count(1))
+    path = next(own for name in names if not (own := top / ".github/workflows" / name).exists())
+    # GitHub would evaluate ${{ in a folder's name, unless it is itself a quoted expression.
+    quoted = json.dumps(folder.replace("${{", "${{ '${{' }}"), ensure_ascii=False)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(template("github.yml").replace(b"WORKSPACE", quoted.encode()))
+    return path
 
 
 def _git_agrees(root: Path, *question: str) -> bool:

@@ -52,7 +52,7 @@ class HuggingFaceBackbone(PoolingBackbone):
             if model.main_input_name != "pixel_values" or hasattr(model.config, "mask_ratio"):
                 raise CapsightError(
                     f"{source.key}.name: {source.tower.name} is a {model.config.model_type} model, "
-                    "which is no image encoder. Give one such as facebook/dinov2-small."
+                    "which is not an image encoder. Give one such as facebook/dinov2-small."
                 )
             backbone = cls(model)
             backbone.published_view, backbone.published_statistics = cls.described(source)

@@ -158,7 +158,7 @@ def _train(training: TrainingRun, launched: World | None) -> None:
             # Checkpoints are pruned, and a new run may want to start from this one.
             step = step_of(checkpoint)
             folder = training.paths.interrupted / f"{time.strftime('%Y%m%d-%H%M%S')}-step-{step}"
-            report(f"Stopped after step {step}. The same command goes on from there.")
+            report(f"Stopped after step {step}. The same command resumes from there.")
             keep_whole(training.paths, training.config, checkpoint, folder, report)
             report(f"Its weights and optimiser state are also in {folder}.")
         raise

@@ -82,7 +82,7 @@ def warn_of_mistakes(
         if task.general_knowledge and name not in config.train.checks.tasks:
             report(
                 f"warning: evaluate.{name} is general knowledge, which `promote` will check. For "
-                "the interpolation to heed it too, copy it to train.checks.tasks."
+                "the interpolation to check it too, copy it to train.checks.tasks."
             )
 
 

@@ -64,8 +64,8 @@ def test_images_come_as_arrays_tensors_and_folders(saved, corpus):
         (torch.full((3, 8, 8), -1.5), "Give them unnormalised"),
         (np.full((8, 8, 3), 200.0), "not within 0 to 1"),
         (np.full((8, 8, 3), np.nan), "not within 0 to 1"),
-        (np.zeros((8, 8, 8)), "shape .* is no image"),
-        ([7], "int is no image"),
+        (np.zeros((8, 8, 8)), "shape .* is not an image"),
+        ([7], "int is not an image"),
     ],
 )
 def test_what_is_no_image_is_explained(saved, given, message):

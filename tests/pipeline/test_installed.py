@@ -1,12 +1,13 @@
 """The installed package, away from the checkout."""
 
 import json
+import re
 import sys
 import zipfile
 
 import pytest
 
-from support import copy_checkout, install, sh
+from support import CHECKOUT, copy_checkout, install, sh, shell_blocks
 
 pytestmark = [pytest.mark.pipeline, pytest.mark.xdist_group("installed")]
 
@@ -49,3 +50,18 @@ def test_the_default_run_visibly_learns_beside_a_users_own_models(wheel, tmp_pat
     assert results["evaluate"]["captions"]["exact_match"] > 0.8
     probe = results["evaluate"]["shapes"]
     assert probe["top1"] > probe["top1_untrained"] + 0.4
+
+    # The README's commands after `make run`, which leaves just such a workspace.
+    (root / ".venv/bin").mkdir(parents=True)
+    (root / ".venv/bin/activate").write_text(f'PATH="{capsight.parent}:$PATH"')
+    script = shell_blocks(CHECKOUT / "README.md").split("runs the tests\n")[1]
+    said = sh("bash", "-ec", script, cwd=root).stdout
+    assert re.search(r"(?s)000000.png\s+a .*exact_match.*models:/capsight/1: promoted", said)
+
+
+@pytest.mark.slow
+def test_make_run_works_in_a_fresh_clone(tmp_path):
+    first = shell_blocks(CHECKOUT / "README.md").splitlines()[0]
+    assert (
+        "Registered" in sh("bash", "-ec", first, cwd=copy_checkout(tmp_path), timeout=1800).output
+    )

@@ -228,7 +228,7 @@ def test_a_deployment_takes_its_workspace_from_git_and_its_data_from_the_remote(
         sh("dvc", *command, cwd=root)
     commit_all(root)
     sh("git", "clone", "-q", "--bare", root, "server.git", cwd=tmp_path)
-    manual = (CHECKOUT / "docs/team.md").read_text()
+    manual = (CHECKOUT / "docs/reference/team.md").read_text()
     entry = re.search(r"```yaml\n(  - name: from-git.*?)```", manual, re.DOTALL)[1]
     entry = re.sub(r"https://\S+", (tmp_path / "server.git").as_uri(), entry)
     (root / "prefect.yaml").write_text(f"deployments:\n{entry}")

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
 
-from attempts import Run, on_ranks
+from attempts import Run, on_ranks, with_slow_packing
 from capsight.config.sections.runtime import RuntimeConfig
 from capsight.errors import CapsightError, TransientError
 from capsight.training.checkpoint_manager import Limits
@@ -118,6 +118,13 @@ def test_fp16_skips_the_steps_that_overflow_on_all_ranks_and_trains_on(runs):
     skipped = 16 - state["scaler/scale"].log2()
     assert 1 <= skipped <= 7 - state["scaler/_growth_tracker"] < 7
     assert all(own.isfinite().all() for own in state.values())
+
+
+def test_the_other_ranks_outwait_the_timeout_while_the_first_packs(corpus, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(CHECKOUT / "tests"), prepend=":")
+    run = Run.on(corpus, tmp_path, "run", {"train.steps": 1})
+    run_locally(partial(with_slow_packing, run), RuntimeConfig(device="cpu"), 2)
+    assert run.state.summary.exists()
 
 
 def test_a_wrong_network_interface_is_named_and_not_retried(monkeypatch):

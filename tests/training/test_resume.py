@@ -206,7 +206,7 @@ def test_a_run_is_known_by_what_decides_its_result(tmp_path):
 
 def test_two_processes_cannot_train_one_run(tmp_path, monkeypatch):
     monkeypatch.setattr("capsight.workspace.run_state._SECONDS_FOR_THE_LOCK", 0)
-    state, message = RunState(tmp_path), f"process {os.getpid()} on .* is training this very run"
+    state, message = RunState(tmp_path), f"process {os.getpid()} on .* is already training this run"
     with state.held({}), pytest.raises(CapsightError, match=message), state.held({}):
         pass
 

@@ -28,10 +28,14 @@ PerChannel = float | tuple[float, float, float]
 
 
 class PixelsConfig(Section):
-    low: PerChannel | None = Field(default=None, description="becomes black; null: from the data")
-    high: PerChannel | None = Field(default=None, description="becomes white; one number, or three")
+    low: PerChannel | None = Field(
+        default=None, description="the value that becomes black; null: from the data"
+    )
+    high: PerChannel | None = Field(
+        default=None, description="the value that becomes white; one number, or three"
+    )
     bands: tuple[Count] | tuple[Count, Count, Count] | None = Field(
-        default=None, description="for red, green and blue, from 1; null: the first"
+        default=None, description="bands for red, green and blue, from 1; null: the first"
     )
     no_data: float | None = Field(default=None, description="a value that marks missing pixels")
 
@@ -49,28 +53,41 @@ def per_channel(value: PerChannel) -> tuple[float, float, float]:
 
 
 class SourceConfig(Section):
-    files: Text | None = Field(default=None, description="only these in it: part-{000..099}.tar")
-    images: Place | None = Field(default=None, description="their folder, if it lies elsewhere")
-    format: str = Field(default="auto", description="`capsight inspect` says what auto finds")
-    encoding: Text | None = Field(default=None, description="null: detected")
-    image_column: Text | None = Field(default=None, description="null: by the usual names")
-    caption_column: Text | None = None
-    split_column: Text | None = None
-    label_column: Text | None = None
-    sheet: Text | None = Field(default=None, description="of a workbook, if several would do")
-    classes: Count | None = Field(default=None, description="SequenceFiles: drop labels above it")
+    files: Text | None = Field(
+        default=None, description="read only these files in it, such as part-{000..099}.tar"
+    )
+    images: Place | None = Field(
+        default=None, description="the images' folder, if it is not beside the captions"
+    )
+    format: str = Field(
+        default="auto", description="auto, or a format's name; see `capsight inspect`"
+    )
+    encoding: Text | None = Field(
+        default=None, description="text encoding, such as cp1251; null: detect it"
+    )
+    image_column: Text | None = Field(
+        default=None, description="a table's column of images; null: detect it"
+    )
+    caption_column: Text | None = Field(default=None, description="its column of captions")
+    split_column: Text | None = Field(default=None, description="its column of train, val and test")
+    label_column: Text | None = Field(default=None, description="its column of labels")
+    sheet: Text | None = Field(default=None, description="the workbook's sheet to read")
+    classes: Count | None = Field(
+        default=None, description="SequenceFiles only: drop labels above this"
+    )
     validation_share: float = Field(
-        default=0.1, gt=0, lt=1, description="if the data gives no split"
+        default=0.1, gt=0, lt=1, description="share held out, if the data has no validation split"
     )
-    max_skipped_share: Share = Field(default=0.05, description="fail if more images are unusable")
-    skip_unreachable: bool = Field(
-        default=False, description="count images on hosts that stay down as unusable"
+    max_skipped_share: Share = Field(
+        default=0.05, description="fail if a larger share of the images is unusable"
     )
+    skip_unreachable: bool = Field(default=False, description="skip images whose server stays down")
     shrink_to: Annotated[int, Field(ge=16)] | None = Field(
-        default=None, description="store images with at most this shorter side"
+        default=None, description="store images with at most this shorter side; faster to load"
     )
     pixels: PixelsConfig = Field(
-        default=PixelsConfig(), description="for more than 8 bits, floats and extra bands"
+        default=PixelsConfig(),
+        description="for images with more than 8 bits, floats or extra bands",
     )
     settings: PluginSettings = Field(default={})
 

@@ -23,24 +23,36 @@ def check_transforms(key: str, names: tuple[str, ...]) -> None:
 
 class ImagesConfig(Section):
     resolution: int = Field(
-        default=224, ge=16, description="side of the square that the backbone sees"
+        default=224, ge=16, description="side of the square that the backbone sees, in pixels"
     )
     start_resolution: int | None = Field(
-        default=None, ge=16, description="in training, it rises from this"
+        default=None, ge=16, description="progressive resizing: start training at this size"
     )
-    rise_share: float = Field(default=0.75, gt=0, le=1, description="of the steps, for that rise")
-    train_transforms: tuple[Transform, ...] = (
-        "random_resized_crop",
-        "horizontal_flip",
-        "color_jitter",
-        "normalize",
+    rise_share: float = Field(
+        default=0.75, gt=0, le=1, description="share of the steps over which the size rises"
     )
-    eval_transforms: tuple[EvalTransform, ...] = ("smallest_resize", "center_crop", "normalize")
-    min_crop_area: float = Field(default=0.2, gt=0, le=1, description="of random_resized_crop")
-    crop_padding: Count = Field(default=4, description="of padded_crop")
-    resize_to: Count | None = Field(default=None, description="smallest_resize; null: resolution")
+    train_transforms: tuple[Transform, ...] = Field(
+        default=(
+            "random_resized_crop",
+            "horizontal_flip",
+            "color_jitter",
+            "normalize",
+        ),
+        description="augmentation, in order",
+    )
+    eval_transforms: tuple[EvalTransform, ...] = Field(
+        default=("smallest_resize", "center_crop", "normalize"),
+        description="preprocessing for evaluation and inference",
+    )
+    min_crop_area: float = Field(
+        default=0.2, gt=0, le=1, description="smallest share of the image in random_resized_crop"
+    )
+    crop_padding: Count = Field(default=4, description="pixels that padded_crop adds on each side")
+    resize_to: Count | None = Field(
+        default=None, description="shorter side after smallest_resize; null: resolution"
+    )
     statistics: Literal["imagenet", "bgr_128", "per_pixel"] = Field(
-        default="imagenet", description="of normalize: imagenet, bgr_128 or per_pixel"
+        default="imagenet", description="mean and std for normalize: imagenet, bgr_128 or per_pixel"
     )
 
     decode_on_device: bool = Field(

@@ -10,23 +10,25 @@ from capsight.plugins import OBJECTIVES
 
 
 class ClassifierConfig(Section):
-    hidden: int = Field(default=0, ge=0, description="width of a dense layer before the output")
-    dropout: float = Field(default=0.0, ge=0, lt=1, description="before each of the two")
+    hidden: int = Field(default=0, ge=0, description="width of a hidden layer; 0: none")
+    dropout: float = Field(default=0.0, ge=0, lt=1, description="dropout before each layer")
 
 
 class HeadConfig(Section):
-    layers: Count = 1
-    width: Count = 2048
-    heads: Count = Field(default=32, description="must divide the width")
-    feedforward: Count = 8192
-    norm: Literal["post", "pre"] = Field(default="post", description="post or pre")
-    dropout: float = Field(default=0.1, ge=0, lt=1)
+    layers: Count = Field(default=1, description="transformer layers")
+    width: Count = Field(default=2048, description="hidden size")
+    heads: Count = Field(default=32, description="attention heads; must divide the width")
+    feedforward: Count = Field(default=8192, description="size of the feed-forward layer")
+    norm: Literal["post", "pre"] = Field(
+        default="post", description="layer norm after (post) or before (pre) each block"
+    )
+    dropout: float = Field(default=0.1, ge=0, lt=1, description="dropout probability")
     init_std: float = Field(
-        default=0.02, gt=0, description="a narrow head needs about 1 / sqrt(width)"
+        default=0.02, gt=0, description="of the initial weights; about 1 / sqrt(width)"
     )
 
     grid: Count | None = Field(
-        default=None, description="average the feature map down to this side; null: as it is"
+        default=None, description="pool the feature map to this many cells a side; null: keep it"
     )
 
     @model_validator(mode="after")
@@ -37,9 +39,11 @@ class HeadConfig(Section):
 
 
 class MaskingConfig(Section):
-    proportion: float = Field(default=0.15, gt=0, le=1, description="of tokens, for masked_lm")
-    mask_probability: Share = 0.85
-    replace_probability: Share = 0.1
+    proportion: float = Field(default=0.15, gt=0, le=1, description="share of tokens to predict")
+    mask_probability: Share = Field(default=0.85, description="share of those that are masked")
+    replace_probability: Share = Field(
+        default=0.1, description="share of those that become a random token"
+    )
 
     @model_validator(mode="after")
     def _probabilities_fit(self) -> Self:
@@ -49,27 +53,40 @@ class MaskingConfig(Section):
 
 
 class ContrastiveConfig(Section):
-    loss: Literal["softmax", "sigmoid"] = Field(default="softmax", description="softmax or sigmoid")
-    weight: float = Field(default=1.0, gt=0, description="of that loss, beside captioning's")
-    width: Count = Field(default=512, description="of the embeddings; a pair keeps its own")
-    hidden: int = Field(default=0, ge=0, description="width of an MLP beside each projection")
-    dropout: float = Field(default=0.0, ge=0, lt=1, description="in the projections")
-    temperature: float = Field(default=0.07, gt=0, description="at first; a pair keeps its own")
-    text_tower: TextTowerConfig = TextTowerConfig()
+    loss: Literal["softmax", "sigmoid"] = Field(
+        default="softmax", description="softmax (CLIP) or sigmoid (SigLIP)"
+    )
+    weight: float = Field(
+        default=1.0, gt=0, description="weight of this loss beside the captioning loss"
+    )
+    width: Count = Field(default=512, description="embedding size; a published pair keeps its own")
+    hidden: int = Field(
+        default=0, ge=0, description="width of an MLP beside each projection; 0: none"
+    )
+    dropout: float = Field(default=0.0, ge=0, lt=1, description="dropout in the projections")
+    temperature: float = Field(
+        default=0.07, gt=0, description="initial temperature; a published pair keeps its own"
+    )
+    text_tower: TextTowerConfig = Field(default=TextTowerConfig(), description="the text encoder")
 
 
 class ModelConfig(Section):
     objective: str = Field(
         default="bicaptioning",
-        description="or captioning, contrastive, contrastive_captioning, masked_lm, "
-        "classification, token_ or multilabel_classification",
+        description="bicaptioning, captioning, contrastive, masked_lm, classification, ...",
     )
-    label_smoothing: float = Field(default=0.0, ge=0, lt=1, description="in training only")
-    backbone: BackboneConfig = BackboneConfig()
-    head: HeadConfig = HeadConfig()
-    masking: MaskingConfig = MaskingConfig()
-    classifier: ClassifierConfig = ClassifierConfig()
-    contrastive: ContrastiveConfig = ContrastiveConfig()
+    label_smoothing: float = Field(default=0.0, ge=0, lt=1, description="applies in training only")
+    backbone: BackboneConfig = Field(default=BackboneConfig(), description="the image encoder")
+    head: HeadConfig = Field(default=HeadConfig(), description="the text transformer")
+    masking: MaskingConfig = Field(
+        default=MaskingConfig(), description="for the objective masked_lm"
+    )
+    classifier: ClassifierConfig = Field(
+        default=ClassifierConfig(), description="for the classification objectives"
+    )
+    contrastive: ContrastiveConfig = Field(
+        default=ContrastiveConfig(), description="for the contrastive objectives"
+    )
     settings: PluginSettings = Field(default={})
 
     @model_validator(mode="before")

@@ -11,22 +11,30 @@ Positive = Annotated[float, Field(gt=0)]
 
 
 class LookaheadConfig(Section):
-    enabled: bool = True
-    alpha: float = Field(default=0.5, gt=0, le=1)
-    steps: Count = 5
+    enabled: bool = Field(default=True, description="use the Lookahead optimiser")
+    alpha: float = Field(
+        default=0.5, gt=0, le=1, description="how far the slow weights move to the fast ones"
+    )
+    steps: Count = Field(default=5, description="steps between those moves")
 
 
 class ScheduleConfig(Section):
     name: Literal["cosine", "linear", "multistep", "none"] = Field(
         default="cosine", description="cosine, linear, multistep or none"
     )
-    warmup_steps: int = Field(default=10000, ge=0)
-    warmup_epochs: Positive | None = Field(default=None, description="in place of warmup_steps")
-    max_lr: Positive | None = Field(default=None, description="warm up from lr to this, not from 0")
-    milestones: tuple[Count, ...] = Field(default=(), description="steps at which multistep drops")
-    drop_epochs: tuple[Positive, ...] = Field(default=(), description="the same, in epochs")
-    drop_every_epochs: Positive | None = None
-    gamma: float = Field(default=0.1, gt=0, description="multistep's factor")
+    warmup_steps: int = Field(default=10000, ge=0, description="steps of linear warm-up")
+    warmup_epochs: Positive | None = Field(default=None, description="the same in epochs")
+    max_lr: Positive | None = Field(
+        default=None, description="warm up from lr to this, instead of from 0 to lr"
+    )
+    milestones: tuple[Count, ...] = Field(
+        default=(), description="multistep: steps at which the rate drops"
+    )
+    drop_epochs: tuple[Positive, ...] = Field(default=(), description="the same in epochs")
+    drop_every_epochs: Positive | None = Field(
+        default=None, description="or drop it at this interval"
+    )
+    gamma: float = Field(default=0.1, gt=0, description="factor of each drop")
 
     @model_validator(mode="after")
     def _each_has_an_effect(self) -> Self:
@@ -41,27 +49,45 @@ class ScheduleConfig(Section):
 
 class OptimizerConfig(Section):
     name: Literal["sgd", "adamw", "muon"] = Field(default="sgd", description="sgd, adamw or muon")
-    backbone_lr: Annotated[float, Field(ge=0)] | None = Field(default=0.2, description="null: lr")
-    transformer_lr: Positive | None = Field(
-        default=None, description="in its place, for a backbone with no batch norm"
+    backbone_lr: Annotated[float, Field(ge=0)] | None = Field(
+        default=0.2, description="learning rate of the backbone; null: lr"
     )
-    lr: float = Field(default=0.001, ge=0, description="for all else")
-    momentum: float = Field(default=0.9, ge=0, lt=1, description="and AdamW's first beta")
+    transformer_lr: Positive | None = Field(
+        default=None, description="replaces backbone_lr for a backbone without batch norm"
+    )
+    lr: float = Field(
+        default=0.001, ge=0, description="learning rate of everything but the backbone"
+    )
+    momentum: float = Field(
+        default=0.9, ge=0, lt=1, description="SGD's momentum, and AdamW's beta1"
+    )
     dampening: float = Field(default=0.0, ge=0, lt=1, description="SGD only")
     nesterov: bool = Field(default=False, description="SGD only")
     beta2: float = Field(default=0.999, ge=0, lt=1, description="AdamW only")
-    muon_max_side: Count | None = Field(default=None, description="larger matrices go to AdamW")
-    weight_decay: float = Field(default=1e-4, ge=0)
+    muon_max_side: Count | None = Field(
+        default=None, description="Muon only: larger matrices use AdamW"
+    )
+    weight_decay: float = Field(default=1e-4, ge=0, description="weight decay")
     no_decay: str = Field(
-        default=r".*textual.(embedding|transformer).*(norm.*|bias)", description="parameter names"
+        default=r".*textual.(embedding|transformer).*(norm.*|bias)",
+        description="regex of parameter names without decay",
     )
-    double_rate: str = Field(default="", description="parameter names")
-    clip_norm: float | None = Field(default=10.0, gt=0, description="null turns clipping off")
+    double_rate: str = Field(default="", description="regex of parameter names with twice the rate")
+    clip_norm: float | None = Field(
+        default=10.0, gt=0, description="gradient clipping, by norm; null: none"
+    )
     average_decay: float | None = Field(
-        default=None, gt=0, lt=1, description="of the weights' EMA, which is the result"
+        default=None,
+        gt=0,
+        lt=1,
+        description="decay of an EMA of the weights, which becomes the model",
     )
-    lookahead: LookaheadConfig = LookaheadConfig()
-    schedule: ScheduleConfig = ScheduleConfig()
+    lookahead: LookaheadConfig = Field(
+        default=LookaheadConfig(), description="Lookahead (Zhang et al., 2019)"
+    )
+    schedule: ScheduleConfig = Field(
+        default=ScheduleConfig(), description="the learning-rate schedule"
+    )
 
     @field_validator("no_decay", "double_rate")
     @classmethod

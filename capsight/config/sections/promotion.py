@@ -9,26 +9,30 @@ from capsight.config.metrics import Direction
 
 
 class Gate(Section):
-    at_least: float | None = None
-    at_most: float | None = None
-    tolerance: Annotated[float, Field(ge=0)] | None = None
-    """How much worse than the champion it may be, in the metric's own units."""
-    better: Direction | None = Field(default=None, exclude_if=lambda own: own is None)
-    """For a metric whose task does not say."""
+    at_least: float | None = Field(default=None, description="the lowest value that passes")
+    at_most: float | None = Field(default=None, description="the highest value that passes")
+    tolerance: Annotated[float, Field(ge=0)] | None = Field(
+        default=None, description="how much worse than the champion it may be, in its own units"
+    )
+    better: Direction | None = Field(
+        default=None,
+        exclude_if=lambda own: own is None,
+        description="higher or lower, if its task does not say",
+    )
 
     @model_validator(mode="after")
     def _asks_something(self) -> Self:
         if (self.at_least, self.at_most, self.tolerance) == (None, None, None):
-            raise ValueError("this gate asks nothing. Give at_least, at_most or tolerance")
+            raise ValueError("this gate has no condition. Give at_least, at_most or tolerance")
         return self
 
 
 class PromotionConfig(Section):
     regression: Annotated[float, Field(ge=0)] | None = Field(
-        default=0.02, description="share by which each task's main metric may fall behind"
+        default=0.02, description="share by which a main metric may trail the champion's"
     )
     gates: dict[str, Gate] = Field(
-        default={}, description="eval/TASK/METRIC: {at_least, at_most, tolerance}"
+        default={}, description="more limits, as eval/TASK/METRIC: {at_least: 0.5}"
     )
 
     @field_validator("gates")

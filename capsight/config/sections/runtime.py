@@ -11,63 +11,76 @@ from capsight.config.sections.optimizer import Positive
 
 class ResumeConfig(Section):
     every_seconds: Positive | Literal["auto"] | None = Field(
-        default="auto", description="between checkpoints; auto: so that they cost 1% of the time"
+        default="auto", description="seconds between checkpoints; auto: so that they cost 1%"
     )
-    every_steps: Count | None = None
-    keep: int = Field(default=3, ge=2, description="the newest so many")
-    in_background: bool = Field(default=True, description="false: slower, with no copy in memory")
+    every_steps: Count | None = Field(
+        default=None, description="also write one every so many steps"
+    )
+    keep: int = Field(default=3, ge=2, description="how many to keep")
+    in_background: bool = Field(
+        default=True, description="write from a copy in memory while training goes on"
+    )
     url: Place | None = Field(
-        default=None,
-        description="also upload them here, or to `dvc`, for hosts that share no folder",
+        default=None, description="also upload them to this URL, or to `dvc` (its remote)"
     )
 
 
 class StreamingConfig(Section):
     url: Place | None = Field(
-        default=None, description="`dvc` for its remote, or the URL of a copy of artifacts/"
+        default=None, description="fetch shards from `dvc` (its remote), or a copy of artifacts/"
     )
     cache_folder: Text | None = Field(
-        default=None, description="on each host; null: in .capsight/cache"
+        default=None, description="where each host keeps them; null: .capsight/cache"
     )
-    cache_gb: Positive = Field(default=50.0, description="disk for fetched shards, on each host")
+    cache_gb: Positive = Field(default=50.0, description="size of that cache")
     stall_seconds: Positive = Field(
-        default=60.0, description="a fetch that is silent this long is retried"
+        default=60.0, description="retry a fetch that is silent for this long"
     )
 
 
 class RayConfig(Section):
     enabled: bool = Field(default=False, description="prepare and train on Ray")
-    address: Text | None = Field(default=None, description="null: RAY_ADDRESS, or this machine")
-    restarts: int = Field(default=3, ge=0, description="after a worker is lost")
+    address: Text | None = Field(
+        default=None, description="the cluster; null: RAY_ADDRESS, or this machine"
+    )
+    restarts: int = Field(default=3, ge=0, description="restarts after a worker is lost")
 
 
 class RuntimeConfig(Section):
     device: Literal["auto", "cpu", "cuda"] = Field(default="auto", description="auto, cpu or cuda")
     devices: Count | Literal["all"] = Field(
-        default=1, description="ranks that share each batch, or all"
+        default=1, description="GPUs or CPU processes that share each batch, or all"
     )
-    shard_optimizer: bool = Field(default=False, description="each rank holds a part of its state")
-    rank_timeout_minutes: Positive = Field(default=30.0, description="for a rank that hangs")
-    ray: RayConfig = RayConfig()
+    shard_optimizer: bool = Field(
+        default=False, description="split the optimiser state across devices (ZeRO-1)"
+    )
+    rank_timeout_minutes: Positive = Field(
+        default=30.0, description="how long to wait for a rank that hangs"
+    )
+    ray: RayConfig = Field(default=RayConfig(), description="running on a Ray cluster")
     workers: Annotated[int, Field(ge=0)] | None = Field(
-        default=None, description="null: from the cores"
+        default=None, description="data loader processes; null: by the number of cores"
     )
-    resume: ResumeConfig = ResumeConfig()
-    streaming: StreamingConfig = StreamingConfig()
+    resume: ResumeConfig = Field(default=ResumeConfig(), description="checkpoints for resuming")
+    streaming: StreamingConfig = Field(
+        default=StreamingConfig(), description="fetching shards from a URL"
+    )
     time_limit_minutes: Positive | None = Field(
-        default=None, description="then training checkpoints and stops"
+        default=None, description="checkpoint and stop after this long"
     )
-    log_every: Count = Field(default=50, description="steps")
+    log_every: Count = Field(default=50, description="steps between log entries")
     peak_tflops: Positive | None = Field(
-        default=None, description="of one device, for MFU; null: known for common GPUs"
+        default=None, description="one device's peak, for MFU; null: known for common GPUs"
     )
-    validate_every: Count = Field(default=2000, description="steps")
-    eval_batch_size: Count = 64
-    test_batch_size: Count | None = Field(default=None, description="null: eval_batch_size")
+    validate_every: Count = Field(default=2000, description="steps between validations")
+    eval_batch_size: Count = Field(default=64, description="images per batch in evaluation")
+    test_batch_size: Count | None = Field(
+        default=None, description="the same for test splits; null: eval_batch_size"
+    )
     cache: Literal["mapped", "ram"] = Field(
-        default="mapped", description="the shards: mapped or ram"
+        default="mapped", description="read shards from disk (mapped), or load them all (ram)"
     )
     feature_cache_gb: float = Field(
-        default=20.0, ge=0, description="disk for the features of frozen towers; 0: no cache"
+        default=20.0, ge=0, description="disk for frozen towers' features; 0: no cache"
     )
-    experiment: Name = Field(default="capsight", description="in MLflow")
+    experiment: Name = Field(default="capsight", description="name of the MLflow experiment")

@@ -23,12 +23,14 @@ Resolution = Annotated[int, Field(ge=16)]
 
 class DecodingConfig(Section):
     name: Literal["beam_search", "nucleus_sampling"] = Field(
-        default="beam_search", description="or nucleus_sampling"
+        default="beam_search", description="beam_search or nucleus_sampling"
     )
-    beam_size: Count = 5
-    nucleus_size: float = Field(default=0.9, gt=0, le=1)
-    seed: Seed = Field(default=0, description="of the sampling")
-    max_steps: Count | None = Field(default=None, description="null: the caption limit")
+    beam_size: Count = Field(default=5, description="beams")
+    nucleus_size: float = Field(default=0.9, gt=0, le=1, description="top-p of the sampling")
+    seed: Seed = Field(default=0, description="random seed of the sampling")
+    max_steps: Count | None = Field(
+        default=None, description="most tokens to write; null: tokenize.max_length"
+    )
     prompt: str = Field(default="", description="words that every caption begins with")
 
 
@@ -45,19 +47,21 @@ class TaskConfig(Section):
     """Its score depends on the training split too."""
 
     kind: str
-    data: Place
-    reading: SourceConfig | None = Field(default=None, description="keys as in the section data")
+    data: Place = Field(description="the dataset; artifacts/prepared is the training data")
+    reading: SourceConfig | None = Field(
+        default=None, description="how to read it, with the keys of the section data"
+    )
     split: Literal["val", "test"] | None = Field(
-        default=None, description="null: val for captions, test for labels"
+        default=None, description="val or test; null: val for captions, test for labels"
     )
     step_limit: Count | None = Field(
-        default=None, description=f"steps of {IMAGES_PER_STEP} images from each split"
+        default=None, description="use at most this many times 64 images of each split"
     )
     general_knowledge: bool = Field(
-        default=False, description="adapting must not make the model forget it"
+        default=False, description="promotion checks that adapting did not forget this task"
     )
     max_forgetting: float = Field(
-        default=0.02, ge=0, description="of such a task's main metric, in its own units"
+        default=0.02, ge=0, description="how far its main metric may then fall"
     )
 
     @property
@@ -78,8 +82,13 @@ class CaptionsTask(TaskConfig):
     kind: Literal["captions"] = Field(
         default="captions", description="loss, CIDEr-D, BLEU, ROUGE-L"
     )
-    data: Place = "artifacts/prepared"
-    decoding: DecodingConfig = DecodingConfig()
+    data: Place = Field(
+        default="artifacts/prepared",
+        description="the dataset; artifacts/prepared is the training data",
+    )
+    decoding: DecodingConfig = Field(
+        default=DecodingConfig(), description="how captions are written"
+    )
 
 
 class RetrievalTask(TaskConfig):
@@ -93,9 +102,12 @@ class RetrievalTask(TaskConfig):
     needs_captions = True
 
     kind: Literal["retrieval"] = "retrieval"
-    data: Place = "artifacts/prepared"
+    data: Place = Field(
+        default="artifacts/prepared",
+        description="the dataset; artifacts/prepared is the training data",
+    )
     step_limit: Count | None = Field(
-        default=2, description="null: all; a captioner's cost grows with its square"
+        default=2, description="use at most this many times 64 images; null: all"
     )
 
 
@@ -105,9 +117,11 @@ class ZeroShotTask(TaskConfig):
 
     kind: Literal["zero_shot"] = "zero_shot"
     templates: tuple[Text, ...] = Field(
-        default=(DEFAULT_TEMPLATE,), min_length=1, description="{} stands for the class"
+        default=(DEFAULT_TEMPLATE,), min_length=1, description="prompts, with {} for the class name"
     )
-    class_names: dict[str, Text] = Field(default={}, description="in words, by their own names")
+    class_names: dict[str, Text] = Field(
+        default={}, description="words for a class, as in {gt: golden retriever}"
+    )
 
     @field_validator("templates")
     @classmethod
@@ -122,16 +136,23 @@ class ClassificationTask(TaskConfig):
     implementation = "capsight.evaluation.tasks.classification:Classification"
     metrics = (*ACCURACIES, *LOSSES)
 
-    kind: Literal["classification"] = Field(default="classification", description="by its own head")
-    data: Place = "artifacts/prepared"
+    kind: Literal["classification"] = Field(
+        default="classification", description="accuracy of the model's own classifier"
+    )
+    data: Place = Field(
+        default="artifacts/prepared",
+        description="the dataset; artifacts/prepared is the training data",
+    )
 
 
 class TransferTask(TaskConfig):
     metrics: ClassVar[tuple[Metric, ...]] = (*ACCURACIES, *LOSSES)
     is_fitted = True
 
-    resolution: Resolution | None = Field(default=None, description="null: the model's own")
-    resize_to: Count | None = Field(default=None, description="the shorter side, before the crop")
+    resolution: Resolution | None = Field(
+        default=None, description="image size; null: the model's own"
+    )
+    resize_to: Count | None = Field(default=None, description="shorter side before the centre crop")
 
 
 class ProbeTask(TransferTask):
@@ -141,19 +162,23 @@ class ProbeTask(TransferTask):
     l2_grid: tuple[Positive, ...] = Field(
         default=(0.1, 0.01, 1e-3, 1e-4, 1e-5, 1e-6),
         min_length=1,
-        description="chosen on a fifth of train",
+        description="L2 penalties to try, on a fifth of train",
     )
-    rates: tuple[Positive, ...] = Field(default=(), description="if any: SGD, on this grid instead")
-    epochs: Count = Field(default=30, description="of SGD")
-    untrained: bool = Field(default=True, description="also probe the backbone untrained")
+    rates: tuple[Positive, ...] = Field(
+        default=(), description="if any: use SGD, and try these learning rates"
+    )
+    epochs: Count = Field(default=30, description="epochs of SGD")
+    untrained: bool = Field(default=True, description="also score the untrained backbone")
 
 
 class KnnTask(TransferTask):
     implementation = "capsight.evaluation.tasks.frozen:NearestNeighbours"
 
     kind: Literal["knn"] = "knn"
-    neighbours: tuple[Count, ...] = Field(default=(1, 5, 10, 20, 100), min_length=1)
-    temperature: Positive = 0.07
+    neighbours: tuple[Count, ...] = Field(
+        default=(1, 5, 10, 20, 100), min_length=1, description="values of k to try"
+    )
+    temperature: Positive = Field(default=0.07, description="of the neighbours' vote weights")
 
 
 class LowShotTask(TransferTask):
@@ -164,10 +189,12 @@ class LowShotTask(TransferTask):
     )
 
     kind: Literal["low_shot"] = "low_shot"
-    shots: tuple[Count, ...] = Field(default=(1, 2, 4, 8, 16), min_length=1)
-    draws: Count = 5
-    l2: Positive = 0.1
-    seed: Seed = 0
+    shots: tuple[Count, ...] = Field(
+        default=(1, 2, 4, 8, 16), min_length=1, description="labelled images per class"
+    )
+    draws: Count = Field(default=5, description="random draws of those images")
+    l2: Positive = Field(default=0.1, description="L2 penalty")
+    seed: Seed = Field(default=0, description="random seed")
 
 
 class SvmTask(TransferTask):
@@ -175,34 +202,46 @@ class SvmTask(TransferTask):
     metrics = (Metric("map", "higher", "mAP", is_share=True),)
 
     kind: Literal["svm"] = Field(default="svm", description="the VOC07 protocol")
-    resolution: Resolution | None = 224
-    resize_to: Count | None = Field(default=None, description="null: 8/7 of the resolution")
-    costs: tuple[Positive, ...] = Field(default=(0.01, 0.1, 1.0, 10.0), min_length=1)
+    resolution: Resolution | None = Field(default=224, description="image size")
+    resize_to: Count | None = Field(
+        default=None, description="shorter side before the crop; null: 8/7 of the size"
+    )
+    costs: tuple[Positive, ...] = Field(
+        default=(0.01, 0.1, 1.0, 10.0), min_length=1, description="SVM costs to try"
+    )
 
 
 class Trained(Section):
     """What a task that trains is trained with."""
 
-    optimizer: Literal["sgd", "adamw"] = "sgd"
+    optimizer: Literal["sgd", "adamw"] = Field(default="sgd", description="sgd or adamw")
     lr: Positive
-    weight_decay: float = Field(default=1e-4, ge=0)
-    epochs: Positive = 100.0
-    batch_size: int = Field(default=256, ge=2)
-    micro_batch_size: int = Field(default=32, ge=2)
-    warmup_steps: int = Field(default=0, ge=0)
+    weight_decay: float = Field(default=1e-4, ge=0, description="weight decay")
+    epochs: Positive = Field(default=100.0, description="passes over the data")
+    batch_size: int = Field(default=256, ge=2, description="images per update")
+    micro_batch_size: int = Field(default=32, ge=2, description="images per forward pass")
+    warmup_steps: int = Field(default=0, ge=0, description="steps of linear warm-up")
     drops: tuple[Annotated[float, Field(gt=0, lt=1)], ...] = Field(
-        default=(), description="shares of the run at which the rate is divided by 10; none: cosine"
+        default=(), description="divide the rate by 10 at these shares of the run; none: cosine"
     )
-    seed: Seed = 0
-    precision: Precision = Field(default="auto", description="of its training; scoring is in fp32")
+    seed: Seed = Field(default=0, description="random seed")
+    precision: Precision = Field(
+        default="auto", description="precision of its training; scoring is in fp32"
+    )
 
 
 class TunedTask(Trained, TransferTask):
     implementation = "capsight.evaluation.tasks.finetuning:Finetuning"
 
-    train_transforms: tuple[Transform, ...] = ("random_resized_crop", "horizontal_flip")
-    min_crop_area: float = Field(default=0.08, gt=0, le=1)
-    checks: Count = Field(default=10, description="on the validation split; the best is tested")
+    train_transforms: tuple[Transform, ...] = Field(
+        default=("random_resized_crop", "horizontal_flip"), description="augmentation, in order"
+    )
+    min_crop_area: float = Field(
+        default=0.08, gt=0, le=1, description="smallest share of the image in a crop"
+    )
+    checks: Count = Field(
+        default=10, description="validations during training; the best weights are tested"
+    )
 
     @model_validator(mode="after")
     def _gives_squares(self) -> Self:
@@ -212,14 +251,16 @@ class TunedTask(Trained, TransferTask):
 
 class AugmentedLinearTask(TunedTask):
     kind: Literal["augmented_linear"] = "augmented_linear"
-    lr: Positive = 0.3
-    weight_decay: float = Field(default=0.0, ge=0)
+    lr: Positive = Field(default=0.3, description="learning rate")
+    weight_decay: float = Field(default=0.0, ge=0, description="weight decay")
 
 
 class FinetuneTask(TunedTask):
     kind: Literal["finetune"] = "finetune"
-    lr: Positive = 0.025
-    drops: tuple[Annotated[float, Field(gt=0, lt=1)], ...] = (0.7, 0.9)
+    lr: Positive = Field(default=0.025, description="learning rate")
+    drops: tuple[Annotated[float, Field(gt=0, lt=1)], ...] = Field(
+        default=(0.7, 0.9), description="divide the rate by 10 at these shares of the run"
+    )
 
 
 class DetectionTask(Trained, TaskConfig):
@@ -236,17 +277,23 @@ class DetectionTask(Trained, TaskConfig):
     detector: Literal["auto", "faster_rcnn", "mask_rcnn"] = Field(
         default="auto", description="auto: mask_rcnn if the data has masks"
     )
-    lr: Positive = 0.02
-    epochs: Positive = 12.0
-    batch_size: int = Field(default=16, ge=1)
-    micro_batch_size: int = Field(default=2, ge=1)
-    warmup_steps: int = Field(default=500, ge=0)
-    drops: tuple[Annotated[float, Field(gt=0, lt=1)], ...] = (0.67, 0.89)
-    shorter_side: Resolution = 800
-    longest_side: Resolution = 1333
-    channels: Annotated[int, Field(ge=8)] = Field(default=256, description="of the FPN and heads")
-    regions: Annotated[int, Field(ge=4)] = Field(default=512, description="trained on, per image")
-    freeze_norm: bool = Field(default=True, description="keep batch norm's statistics")
+    lr: Positive = Field(default=0.02, description="learning rate")
+    epochs: Positive = Field(default=12.0, description="passes over the data")
+    batch_size: int = Field(default=16, ge=1, description="images per update")
+    micro_batch_size: int = Field(default=2, ge=1, description="images per forward pass")
+    warmup_steps: int = Field(default=500, ge=0, description="steps of linear warm-up")
+    drops: tuple[Annotated[float, Field(gt=0, lt=1)], ...] = Field(
+        default=(0.67, 0.89), description="divide the rate by 10 at these shares of the run"
+    )
+    shorter_side: Resolution = Field(default=800, description="resize images to this shorter side")
+    longest_side: Resolution = Field(default=1333, description="but to no longer side than this")
+    channels: Annotated[int, Field(ge=8)] = Field(
+        default=256, description="width of the FPN and the heads"
+    )
+    regions: Annotated[int, Field(ge=4)] = Field(
+        default=512, description="region proposals trained on, per image"
+    )
+    freeze_norm: bool = Field(default=True, description="freeze batch norm's statistics")
 
 
 def _as_its_kind(given: Any) -> TaskConfig:
@@ -271,18 +318,20 @@ def declared_by(tasks: Mapping[str, TaskConfig]) -> Declared:
 
 class KeepBestConfig(Section):
     metric: Text = Field(description="such as val/loss, or check/TASK/top1")
-    better: Direction
+    better: Direction = Field(description="higher or lower")
 
 
 class ChecksConfig(Section):
-    every: Count = Field(default=2000, description="steps")
-    every_epochs: Positive | None = Field(default=None, description="in place of every")
+    every: Count = Field(default=2000, description="steps between checks")
+    every_epochs: Positive | None = Field(default=None, description="the same in epochs")
     patience: Count | None = Field(
-        default=None, description="stop after so many checks with no new best"
+        default=None, description="stop after so many checks without a new best"
     )
-    tasks: dict[Name, AnyTask] = Field(default={}, description="as in evaluate; scored on val")
+    tasks: dict[Name, AnyTask] = Field(
+        default={}, description="tasks as in evaluate, scored on their validation split"
+    )
     keep_best: KeepBestConfig | None = Field(
-        default=None, description="{metric, better}; null keeps the last weights"
+        default=None, description="{metric, better}: keep the best weights; null: the last"
     )
 
     @model_validator(mode="after")

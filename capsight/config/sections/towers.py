@@ -28,12 +28,20 @@ class _Named(Section):
 
 
 class TowerConfig(_Named):
-    frozen: bool = Field(default=False, description="batch norm too")
-    trained_blocks: Count | None = Field(default=None, description="train only the last so many")
-    lora_rank: Count | None = Field(default=None, description="train LoRA of this rank instead")
-    revision: Text | None = Field(default=None, description="of the weights on the hub")
-    folder: Text | None = Field(default=None, description="with the weights, in place of the hub")
-    sha256: Text | None = Field(default=None, description="of that folder")
+    frozen: bool = Field(default=False, description="train none of it, and freeze its batch norm")
+    trained_blocks: Count | None = Field(
+        default=None, description="train only its last so many blocks"
+    )
+    lora_rank: Count | None = Field(
+        default=None, description="train LoRA adapters of this rank instead"
+    )
+    revision: Text | None = Field(
+        default=None, description="commit of the weights on the Hugging Face Hub"
+    )
+    folder: Text | None = Field(
+        default=None, description="load the weights from this folder instead"
+    )
+    sha256: Text | None = Field(default=None, description="digest of that folder")
 
     @model_validator(mode="after")
     def _each_has_an_effect(self) -> Self:
@@ -58,17 +66,19 @@ class TowerConfig(_Named):
 class _BackboneChoice(_Named):
     """Apart, since stored hashes have these keys before the tower's."""
 
-    depth: Count | None = Field(default=None, description="of cifar_resnet or imagenet_resnet")
-    shortcut: Literal["A", "B", "C"] | None = Field(
-        default=None, description="of the same: A, B or C"
+    depth: Count | None = Field(
+        default=None, description="layers of cifar_resnet or imagenet_resnet"
     )
-    pretrained: bool = Field(default=False, description="start from the publisher's weights")
+    shortcut: Literal["A", "B", "C"] | None = Field(
+        default=None, description="their shortcut type: A, B or C"
+    )
+    pretrained: bool = Field(default=False, description="start from published weights")
 
 
 class BackboneConfig(TowerConfig, _BackboneChoice):
     name: str = Field(
         default="resnet50",
-        description="a torchvision CNN, timm/NAME, OWNER/MODEL on Hugging Face, or capsight's own",
+        description="a torchvision CNN, timm/NAME, or OWNER/MODEL on Hugging Face",
     )
     settings: PluginSettings = Field(default={})
 
@@ -94,7 +104,7 @@ class BackboneConfig(TowerConfig, _BackboneChoice):
 
 class TextTowerConfig(TowerConfig):
     name: Text = Field(
-        default=OWN, description="own, paired (the backbone's), or a Hugging Face sentence encoder"
+        default=OWN, description="own (trained here), paired (the backbone's), or OWNER/MODEL"
     )
 
     @model_validator(mode="after")

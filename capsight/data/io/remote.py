@@ -23,6 +23,7 @@ from capsight.data.io.file_errors import (
     UnreadableFileError,
 )
 from capsight.errors import CapsightError, causes
+from capsight.utils.extras import install_command
 
 ATTEMPTS, FIRST_PAUSE, LONGEST_PAUSE = 6, 0.25, 120
 # No total: a large file takes as long as it takes, while its bytes keep coming.
@@ -52,9 +53,11 @@ def file_system(url: str) -> tuple[Any, str]:
     try:
         return fsspec.url_to_fs(url, **({web[1]: {"get_client": _session}} if web else {}))
     except (ImportError, ValueError, OSError) as error:
+        remedy = "Check it, and install the fsspec package for its protocol, such as gcsfs."
+        if isinstance(error, ImportError) and url.startswith("s3://"):
+            remedy = f"Run {install_command('team')}."
         raise _own_cause(error) or CapsightError(
-            f"{url}: this URL cannot be opened ({error}). Check it, and install the fsspec "
-            "package for its protocol, such as s3fs or gcsfs."
+            f"{url}: this URL cannot be opened ({error}). {remedy}"
         ) from error
 
 

@@ -141,5 +141,5 @@ class Store:
         cause = stalled if isinstance(error, TimeoutError) else getattr(found, "cause", found)
         return TransientError(
             f"{place} could not be transferred {tried}: {cause}. Nothing is skipped: run the same "
-            "command again to go on."
+            "command again to resume."
         )

@@ -53,7 +53,7 @@ def export_for_the_hub(bundle: Bundle, folder: Path, card: str) -> None:
     network, view = bundle.network.cpu().eval(), bundle.preprocessing
     if view.bgr or view.per_pixel:
         raise CapsightError(
-            "No image processor does this model's normalisation. Use --format onnx."
+            "No image processor supports this model's normalisation. Use --format onnx."
         )
     if network.embeds_text:
         library, usage = "transformers", _both_towers(bundle, folder)

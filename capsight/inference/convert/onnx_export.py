@@ -15,6 +15,7 @@ from capsight.models.backbones.base import PoolingBackbone
 from capsight.models.network import Network
 from capsight.models.objectives.base import Annotation
 from capsight.models.objectives.contrastive import Contrastive
+from capsight.utils.extras import install_command
 from capsight.utils.files import write_atomically, write_json
 from capsight.utils.process import without_logging
 
@@ -66,7 +67,7 @@ def beside(path: Path, ending: str) -> Path:
 def export_onnx(bundle: Bundle, path: Path) -> dict[str, Path]:
     """By what each file is. `path` gets the image tower."""
     if not (find_spec("onnx") and find_spec("onnxscript")):
-        raise CapsightError("ONNX export needs two packages. Run `pip install onnx onnxscript`.")
+        raise CapsightError(f"ONNX is not installed. Run {install_command('onnx')}.")
     network, view, batch = (
         bundle.network.cpu().eval(),
         bundle.preprocessing,

@@ -16,6 +16,7 @@ from capsight.data.transforms.preprocessing import stack_pixels
 from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle
 from capsight.inference.convert.onnx_export import beside, text_inputs
+from capsight.utils.extras import install_command
 from capsight.utils.process import without_logging
 
 Feed = dict[str, NDArray[Any]]
@@ -37,7 +38,7 @@ _SCENES = ("a photo of {}.", "{} in the snow", "{} next to a road at night", "a 
 def sample_batches(bundle: Bundle, folder: Path) -> list[Feed]:
     """From all over the folder."""
     if not find_spec("onnxruntime"):
-        raise CapsightError("int8 needs ONNX Runtime. Run `pip install onnxruntime`.")
+        raise CapsightError(f"int8 needs ONNX Runtime. Run {install_command('onnx')}.")
     if len(paths := image_paths([folder])) < _FEWEST_IMAGES:
         raise CapsightError(
             f"{folder} has {len(paths)} images, and int8 needs {_FEWEST_IMAGES}. Give more."

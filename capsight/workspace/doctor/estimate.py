@@ -44,6 +44,8 @@ def estimate(
     paths: WorkspacePaths, config: Config, hardware: Hardware, ranks: int, download_bytes: int
 ) -> Estimate:
     train, on_gpus = config.train, hardware.device.type == "cuda"
+    if train.micro_batch_size == "auto":  # Estimated at the default size, with accumulation.
+        train = train.model_copy(update={"cuda_graphs": False})
     micro_batches, share = count_micro_batches(train, ranks), math.ceil(train.batch_size / ranks)
     # The share of the cores that others use now, and may have given back by the run.
     busy = 0 if on_gpus else min(_MOST_BUSY, psutil.cpu_percent(_SECONDS_OF_WATCHING) / 100)

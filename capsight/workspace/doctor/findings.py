@@ -21,6 +21,7 @@ from capsight.tracking.address import StoreAddress
 from capsight.training.checkpoints import newest_first, step_of
 from capsight.training.distributed.launcher import local_ranks
 from capsight.training.faults import TRAINING_MEMORY
+from capsight.utils.extras import install_command
 from capsight.utils.parallel import usable_cores
 from capsight.utils.secrets import without_credentials
 from capsight.utils.terminal import as_clock, as_size
@@ -171,7 +172,7 @@ def _ray(config: RayConfig) -> Iterator[Finding]:
         return
     address = named_cluster(config)
     if find_spec("ray") is None:
-        yield Finding("Ray", "error", "it is not installed. Run `pip install 'ray[train]'`.")
+        yield Finding("Ray", "error", f"it is not installed. Run {install_command('ray')}.")
     elif address in (None, "auto", "local"):
         yield Finding("Ray", "ok", "installed")
     else:

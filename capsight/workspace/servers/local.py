@@ -135,7 +135,7 @@ class Servers:
         if (store := self._paths.store).is_server:
             return str(store)
         store.check()
-        if store.database and not store.database.exists():
+        if store.is_still_to_be_made:
             from capsight.tracking.store import create_embedded
 
             create_embedded(store)

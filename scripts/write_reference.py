@@ -1,0 +1,193 @@
+"""Writes the reference of commands, parameters and the Python API from the code: `make docs`."""
+
+import argparse
+import dataclasses
+import inspect
+import json
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+import capsight
+from capsight.api import results
+from capsight.cli.parser import build_parser
+from capsight.config.base import types_in
+from capsight.config.params_layout import laid_out
+from capsight.config.schema import Config, ScenesConfig
+from capsight.config.sections.data import SourceConfig
+from capsight.config.sections.promotion import Gate
+from capsight.config.sections.tasks import TaskConfig
+from capsight.inference.model import Model
+from capsight.plugins import TASKS
+
+FOLDER = Path(__file__).resolve().parent.parent / "docs/reference"
+NOTICE = "<!-- Written by scripts/write_reference.py. Change the code, and run `make docs`. -->"
+# Sections that lie under names of the user's choice.
+NAMED: dict[str, tuple[str, type[BaseModel]]] = {
+    "generate": ("scenes", ScenesConfig),
+    "promotion.gates": ("METRIC", Gate),
+}
+
+
+def table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
+    lines = [list(header), *([cell.replace("*", r"\*") for cell in row] for row in rows)]
+    lines.insert(1, ["---"] * len(lines[0]))
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def commands() -> Iterator[str]:
+    yield "# Commands"
+    yield (
+        "An error prints `error: ...` and exits with status 1; wrong usage exits with 2. "
+        "`--debug`, or `CAPSIGHT_DEBUG=1` for `dvc repro` and workers, adds the traceback. "
+        "With `--json`, standard output is [one JSON document](stability.md#json-output), and "
+        "all else goes to standard error."
+    )
+    (own,) = (a for a in build_parser()._actions if isinstance(a, argparse._SubParsersAction))
+    for name, command in own.choices.items():
+        yield f"## {name}"
+        yield f"{command.description[0].upper()}{command.description[1:]}."
+        actions = [a for a in command._actions if a.dest not in ("help", "debug")]
+        yield table(
+            ["argument", "meaning"],
+            (
+                [f"`{_usage(a)}`", a.help + " (required)" * bool(a.required and a.option_strings)]
+                for a in actions
+            ),
+        )
+
+
+def _usage(action: argparse.Action) -> str:
+    value = "{" + ",".join(action.choices) + "}" if action.choices else action.metavar
+    value = "" if action.nargs == 0 else str(value or action.dest.upper())
+    value += "..." * (action.nargs in ("+", "*"))
+    return " ".join(
+        [*action.option_strings, f"[{value}]" if action.nargs in ("?", "*") else value]
+    ).strip()
+
+
+def parameters() -> Iterator[str]:
+    yield "# Parameters"
+    yield (
+        "Every key of `params.yaml`. The defaults are the published VirTex recipe; a "
+        "[preset](models.md#presets) changes some of them."
+    )
+    header = ["key", "default", "meaning"]
+    for key, _ in laid_out(Config):
+        field = Config.model_fields[key]
+        yield f"## {key}"
+        yield str(field.description)
+        if key != "evaluate":
+            yield table(header, _inside(key, field.annotation))
+            continue
+        yield "Every task has a `kind`, and takes:"
+        yield table(header, _rows("", TaskConfig, ["kind"]))
+        for kind in TASKS.built_in:
+            task = TASKS.load(kind)
+            same = [
+                k
+                for k, own in TaskConfig.model_fields.items()
+                if own.default == task.model_fields[k].default
+            ]
+            yield f"### {kind}"
+            yield table(header, _rows("", task, ["kind", *same]))
+
+
+def _inside(key: str, annotation: Any) -> Iterator[list[str]]:
+    if key in NAMED:
+        yield from _rows(f"{key}.{NAMED[key][0]}.", NAMED[key][1])
+    for own in types_in(annotation) - {SourceConfig, TaskConfig, ScenesConfig, Gate}:
+        if isinstance(own, type) and issubclass(own, BaseModel):
+            yield from _rows(f"{key}.", own)
+
+
+def _rows(prefix: str, section: type[BaseModel], but: Iterable[str] = ()) -> Iterator[list[str]]:
+    for key in (own for own, _ in laid_out(section) if own not in but):
+        field = section.model_fields[key]
+        assert field.description, f"{section.__name__}.{key} has no description"
+        has_none = field.is_required() or isinstance(field.default, BaseModel)
+        default = (
+            "" if has_none else f"<code>{json.dumps(field.default).replace('|', '&#124;')}</code>"
+        )
+        yield [f"`{prefix}{key}`", default, field.description]
+        yield from _inside(prefix + key, field.annotation)
+
+
+def python() -> Iterator[str]:
+    yield "# Python API"
+    yield "The commands call this same code. See also [Using the Python API](python-notes.md)."
+    yield "## Functions"
+    yield from _documented("capsight.load", capsight.load)
+    for kind in (capsight.Workspace, Model):
+        yield f"## {kind.__name__}"
+        yield inspect.cleandoc(kind.__doc__ or "")
+        members = {
+            name: own for base in reversed(kind.__mro__[:-1]) for name, own in vars(base).items()
+        }
+        if kind is not Model:
+            yield from _documented("Workspace", members["__init__"])
+        for name in sorted(members.keys() - {"here", "open_bundle"}):
+            if not name.startswith("_"):
+                yield from _documented(f"{kind.__name__}.{name}", getattr(kind, name))
+    yield "## Results"
+    yield "Each is frozen, and its `as_json()` is what the command prints with `--json`."
+    kinds = (
+        own
+        for own in vars(results).values()
+        if isinstance(own, type) and results.Result in own.__mro__[1:]
+    )
+    yield table(
+        ["class", "attributes"],
+        (
+            [f"`{own.__name__}`", ", ".join(f"`{name}`" for name in _attributes(own))]
+            for own in kinds
+        ),
+    )
+    yield "## Errors"
+    errors = (
+        own
+        for own in map(vars(capsight).get, capsight.__all__)
+        if isinstance(own, type) and issubclass(own, Exception)
+    )
+    yield table(
+        ["class", "meaning"], ([f"`capsight.{own.__name__}`", str(own.__doc__)] for own in errors)
+    )
+
+
+def _attributes(kind: Any) -> list[str]:
+    properties = [name for name, own in vars(kind).items() if isinstance(own, property)]
+    return [own.name for own in dataclasses.fields(kind)] + properties
+
+
+def _documented(name: str, member: Any) -> Iterator[str]:
+    assert member.__doc__, f"{name} has no docstring"
+    yield f"### {name}"
+    if not isinstance(member, property):
+        signature = inspect.signature(member)
+        given = [
+            p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"
+        ]
+        call = re.sub(r"<function (\w+) at \w+>", r"\1", str(inspect.Signature(given)))
+        result = signature.return_annotation
+        result = result if isinstance(result, str) else inspect.formatannotation(result)
+        result = re.sub(r"numpy\.ndarray\[.*", "ndarray", result)
+        yield (
+            f"`{name.rpartition('.')[2]}{call}`"
+            + f" → `{re.sub(r'[a-z_.]+[.]', '', result)}`" * (result != "None")
+        )
+    yield inspect.cleandoc(member.__doc__).replace("``", "`")
+
+
+def pages() -> dict[Path, str]:
+    return {
+        FOLDER / f"{own.__name__}.md": "\n\n".join([NOTICE, *own()]) + "\n"
+        for own in (commands, parameters, python)
+    }
+
+
+if __name__ == "__main__":
+    for path, text in pages().items():
+        path.write_text(text, encoding="utf-8")

@@ -1,0 +1,87 @@
+"""The manual agrees with the code, and the install with its lock."""
+
+import re
+import runpy
+import shlex
+import sys
+import tomllib
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from capsight.cli.parser import build_parser
+from capsight.config.documents import flatten, parse_assignments, parse_yaml
+from capsight.config.loading import config_from_presets, preset_names
+from capsight.config.params_writer import render_params
+from capsight.errors import CapsightError
+from capsight.utils.extras import EXTRAS
+from capsight.workspace.pruning import import_optuna
+from support import CHECKOUT, sh, shell_blocks
+
+PROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
+PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/**/*.md"))]
+
+
+def test_the_generated_reference_is_up_to_date():
+    pages = runpy.run_path(str(CHECKOUT / "scripts/write_reference.py"))["pages"]()
+    assert {path: path.read_text() for path in pages} == pages, "run `make docs`"
+
+
+def test_the_site_builds_with_no_broken_link(tmp_path):
+    sh("mkdocs", "build", "--strict", "--site-dir", tmp_path, cwd=CHECKOUT)
+    links = re.findall(r"\]\((docs/[^)#]+)", (CHECKOUT / "README.md").read_text())
+    assert links
+    assert [link for link in links if not (CHECKOUT / link).exists()] == []
+
+
+def test_every_command_in_the_manual_has_real_flags_and_keys():
+    script = "".join(map(shell_blocks, PAGES)).replace("\\\n", " ")
+    commands = [
+        shlex.split(own, comments=True)
+        for own in re.findall(r"(?m)(?:^|&& )capsight ([^&\n]+)", script)
+    ]
+    assert len(commands) > 40
+    for words in commands:
+        arguments = build_parser().parse_args(words)
+        if "tried" not in words:  # That one needs the example plug-in.
+            config_from_presets(
+                getattr(arguments, "preset", []), parse_assignments(getattr(arguments, "set", []))
+            )
+
+
+@pytest.mark.parametrize("preset", preset_names())
+def test_params_yaml_holds_every_key_with_its_value(preset):
+    config = config_from_presets([preset])
+    assert flatten(parse_yaml(render_params(config), "params.yaml")) == flatten(
+        config.model_dump(mode="json")
+    )
+
+
+def test_the_lock_meets_every_requirement_and_names_no_host():
+    text = (CHECKOUT / "requirements.lock").read_text()
+    pins = [Requirement(line) for line in text.splitlines() if not line.startswith("#")]
+    locked = {
+        own.name: str(own.specifier)[2:] for own in pins if not own.marker or own.marker.evaluate()
+    }
+    extras = [line for own in PROJECT["optional-dependencies"].values() for line in own]
+    for wanted in map(Requirement, [*PROJECT["dependencies"], *extras]):
+        version = locked[canonicalize_name(wanted.name)]
+        assert version in wanted.specifier, "run scripts/lock"
+        if wanted.name in ("dvc", "mlflow", "prefect"):
+            assert f">={version}" in map(str, wanted.specifier)
+    assert not re.search(r"://|--(index|find|extra)", text)
+
+
+def test_a_missing_extra_gives_the_command_for_this_environment(monkeypatch):
+    assert {name: PROJECT["optional-dependencies"][name] for name in EXTRAS} == EXTRAS
+    monkeypatch.setitem(sys.modules, "optuna", None)
+    with pytest.raises(CapsightError) as caught:
+        import_optuna()
+    assert shlex.split(str(caught.value).split("`")[1]) == [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "optuna>=4",
+    ]
