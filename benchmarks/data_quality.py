@@ -30,7 +30,7 @@ from capsight.models.hardware import choose_hardware
 from capsight.training.trainer import Job, train
 from capsight.utils.parallel import usable_cores
 
-SEEDS = 5
+SEEDS, AERIAL_SEEDS = 5, 10
 MODEL = {
     "model": {"objective": "classification", "backbone.name": "narrow_resnet8"},
     "optimizer": {"name": "adamw", "lr": 0.004, "backbone_lr": 0.004, "schedule.warmup_steps": 50},
@@ -41,8 +41,8 @@ CIFAR = {
     "train.steps": 1200,
     "images": {"resolution": 32, "train_transforms": ["padded_crop", "normalize"]},
 }
-# With the default crops and jitter. 55 is to 48 as 256 is to 224.
-AERIAL, SHRUNK_TO = {"train.steps": 400, "images.resolution": 48}, 55
+# With the default crops and jitter. `init` would choose 128; 55 is to 48 as 256 is to 224.
+AERIAL, STORED_SIDES = {"train.steps": 400, "images.resolution": 48}, (None, 128, 55)
 
 
 def prepared(folder: Path, **settings: Any) -> Path:
@@ -78,8 +78,7 @@ def main() -> None:
             Path(name),
             {"path": str(data / "ucm_classes.csv"), "images": str(data / "ucm")},
         )
-        whole = prepared(scratch / "whole", **table)
-        shrunk = prepared(scratch / "shrunk", **table, shrink_to=SHRUNK_TO)
+        aerial = {own: prepared(scratch / str(own), **table, shrink_to=own) for own in STORED_SIDES}
         chunks.IMAGES_PER_SHARD = 128  # So that a window is a small part of the data.
         cifar = prepared(scratch / "cifar", path=str(data / "cifar10.tar.gz"))
         labels = [
@@ -89,9 +88,11 @@ def main() -> None:
             f"{sum(len(own) == 1 for own in labels)} of CIFAR's {len(labels)} shards hold one class"
         )
         streamed = CIFAR | {"train.streaming.enabled": True}
+        # Scored on the full-size images, which is what a served model gets.
         arms = {
-            "aerial, full size": (whole, whole, AERIAL, SEEDS),
-            "aerial, shrunk; scored at full size": (shrunk, whole, AERIAL, SEEDS),
+            f"aerial, shrink_to {side}": (own, aerial[None], AERIAL, AERIAL_SEEDS)
+            for side, own in aerial.items()
+        } | {
             "CIFAR, full shuffle": (cifar, cifar, CIFAR, SEEDS),
             "CIFAR, streaming": (cifar, cifar, streamed, SEEDS),
             "CIFAR, a window of 4": (cifar, cifar, streamed | {"train.streaming.window": 4}, 1),

@@ -64,21 +64,28 @@ def test_a_lane_keeps_to_its_own_shards_and_mixes_a_window_of_them():
     assert set(shards[1, :, 0].flat) != by_lane[0]
 
 
+def test_each_window_of_data_that_is_sorted_by_class_is_balanced():
+    order = order_of([4] * 400, 16, lanes=2, window=40)
+    classes = np.reshape([order.row(position) // 160 for position in range(3200)], (10, 20, 2, 8))
+    for window in classes.swapaxes(1, 2).reshape(20, 160):
+        assert np.bincount(window).tolist() == [16] * 10
+
+
 def test_the_order_never_changes():
     order = order_of([3, 2, 4, 3], 4, lanes=2, window=2)
     assert [order.row(position) for position in range(14)] == [
-        5,
-        10,
-        8,
-        3,
-        9,
-        7,
-        1,
-        4,
         11,
-        6,
-        0,
+        10,
+        1,
         2,
+        9,
+        4,
+        6,
+        7,
+        3,
+        5,
+        0,
+        8,
         4,
         3,
     ]

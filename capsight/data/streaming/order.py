@@ -18,6 +18,7 @@ from capsight.config.schema import TrainConfig
 
 # Apart from those of the sampler.
 _SHARDS, _SAMPLES = 100, 101
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 Ints = NDArray[np.int64]
 
 
@@ -87,7 +88,7 @@ class StreamingOrder:
     def _epoch(self, epoch: int) -> _Epoch:
         if epoch not in self._epochs:
             random = np.random.default_rng([self._seed, _SHARDS, epoch])
-            shards = random.permutation(len(self._starts) - 1)
+            shards = _stratified(len(self._starts) - 1, self._window, random)
             starts = np.concatenate([[0], np.diff(self._starts)[shards].cumsum()])
             lengths = (
                 self._taken(lane, (epoch + 1) * self._size) - self._taken(lane, epoch * self._size)
@@ -112,6 +113,21 @@ class StreamingOrder:
         places = np.searchsorted(own.starts, offsets, "right") - 1
         rows = self._starts[own.shards[places]] + offsets - own.starts[places]
         return np.random.default_rng([self._seed, _SAMPLES, *window]).permutation(rows)
+
+
+def _stratified(count: int, window: int, random: np.random.Generator) -> Ints:
+    """A shuffle in which any `window` shards in a row come evenly from all over the dataset.
+
+    Of data that is sorted by class, a plain shuffle would give each window too much of some.
+    """
+    strata = np.array_split(np.arange(count), min(count, window))
+    # Steps of the golden ratio spread shorter runs evenly too.
+    turns = (random.random() + _GOLDEN_RATIO * np.arange(len(strata))) % 1
+    places = [
+        (random.permutation(len(own)) + turn) / len(own)
+        for own, turn in zip(strata, turns, strict=True)
+    ]
+    return np.argsort(np.concatenate(places), kind="stable")
 
 
 def _touched(starts: Ints, begin: int, end: int) -> range:
