@@ -183,7 +183,7 @@ def _documented(name: str, member: Any) -> Iterator[str]:
 
 def pages() -> dict[Path, str]:
     return {
-        FOLDER / f"{own.__name__}.md": "\n\n".join([NOTICE, *own()]) + "\n"
+        FOLDER / f"{own.__name__}.md": "\n\n".join([*own(), NOTICE]) + "\n"
         for own in (commands, parameters, python)
     }
 
