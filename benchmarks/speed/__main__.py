@@ -63,11 +63,16 @@ def races(corpus: Corpus) -> dict[str, dict[str, Side]]:
     }
     for kind in ("csv", "webdataset") if find_spec("webdataset") else ():  # The extra `bench`.
         loaders[f"open_clip {kind}"] = partial(sides.open_clip_loading, corpus, default, kind)
+    at_64 = _config({"images.resolution": 64})
     found = {
         "step_default": steps(default, 1),
         "step_small": steps(small, 5),
         "training_small": with_loader(small, 5),
         "loader": loaders,
+        "loader_small": {
+            "baseline": partial(sides.plain_loading, corpus, at_64),
+            "capsight": partial(sides.our_loading, corpus, at_64, "small"),
+        },
         "beam_search": {
             "baseline": partial(sides.searching, default, False),
             "capsight": partial(sides.searching, default, True),

@@ -19,6 +19,8 @@ from capsight.data.text.sentence_piece import train_tokenizer
 from capsight.data.text.token_shards import tokenize
 from capsight.data.text.tokenizer import Tokenizer, load_tokenizer
 
+SMALL_SHRUNK_TO = 128
+"""What `capsight init` chooses for the preset `small`."""
 SHRUNK_TO, EPOCH = 256, 512
 """Every loader's epoch repeats the files to this length, so that none is timed on starting one."""
 
@@ -30,7 +32,7 @@ class Corpus:
 
     def prepare(self, pieces: int = 10000) -> None:
         """capsight's own forms, for which `coco` may be any captioned dataset."""
-        for name, shrink_to in (("whole", None), ("shrunk", SHRUNK_TO)):
+        for name, shrink_to in (("whole", None), ("shrunk", SHRUNK_TO), ("small", SMALL_SHRUNK_TO)):
             config = DataConfig(path=str(self.coco), shrink_to=shrink_to)
             source = with_splits(open_source(config.path, config), config.validation_share)
             prepare(source, self.folder / name, config, lambda _: None)

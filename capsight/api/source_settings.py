@@ -71,10 +71,11 @@ def fitting_image_size(source: Source, config: Config) -> int | None:
     """
     if config.model.backbone.frozen or source.kind == "objects":
         return None
-    # 256 for 224, as ImageNet is usually stored.
-    wanted = max(
-        _SMALLEST_STORED, math.ceil(config.images.resolution * 8 / 7), config.images.resize_to or 0
-    )
+    # No crop is enlarged: at the usual 256 for 224, a model loses accuracy.
+    images = config.images
+    share = images.min_crop_area if "random_resized_crop" in images.train_transforms else 1
+    needed = math.ceil(images.resolution / math.sqrt(share))
+    wanted = max(_SMALLEST_STORED, needed, images.resize_to or 0)
     sides = []
     for record in islice(source.records(), _IMAGES_MEASURED):
         if isinstance(record, Sample) and not getattr(record.image, "fs", None):

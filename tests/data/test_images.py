@@ -125,7 +125,7 @@ def test_heic_is_read_upright_or_its_extra_is_named(monkeypatch):
     assert image.size == size == (64, 96)
     assert image.getpixel((9, 9)) == pytest.approx((255, 0, 0), abs=6)
     monkeypatch.setattr(images, "_reads_heic", lambda: False)
-    with pytest.raises(CapsightError, match=r"capsight\[heic\]"):
+    with pytest.raises(CapsightError, match=r"pip install .pillow-heif"):
         open_image(content)
 
 

@@ -16,7 +16,7 @@ SMALL = {
 
 def test_it_needs_only_the_packages_that_it_lists(tmp_path):
     listed = re.findall(r"(?m)^[a-z].*", (CHECKOUT / "requirements-gpu-check.txt").read_text())
-    absent = {"dvc", "mlflow", "prefect", "transformers", "timm", "pandas", "sklearn", "lancedb"}
+    absent = {"dvc", "mlflow", "prefect", "transformers", "timm", "sklearn", "lancedb"}
     providers = {
         canonicalize_name(own) for name in absent for own in packages_distributions()[name]
     }

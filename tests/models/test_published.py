@@ -167,7 +167,7 @@ def test_a_sentence_encoder_that_would_be_misread_is_refused(pooling, others, na
     ("backbone", "text_tower", "overrides", "message"),
     [
         ("dinov2", "paired", {}, "no CLIP or SigLIP"),
-        ("bert", "own", {}, "no image encoder"),
+        ("bert", "own", {}, "not an image encoder"),
         ("dinov2", "vit", {}, "no text encoder"),
         ("nowhere", "own", {}, "nowhere is not a folder"),
         ("siglip", None, {"model.backbone.sha256": "0"}, "sha256 is not the digest"),

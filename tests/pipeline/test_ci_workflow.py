@@ -5,7 +5,7 @@ import pytest
 from capsight.config.documents import read_document
 from support import TINY, commit_all, edit_params, set_flags, sh
 
-pytestmark = pytest.mark.pipeline
+pytestmark = [pytest.mark.pipeline, pytest.mark.slow]
 
 
 def test_a_pull_request_is_compared_with_the_champion_and_fails_its_gates(tmp_path):

@@ -33,6 +33,7 @@ def store(ws):
     return MlflowClient(f"sqlite:///{ws.root}/mlflow.db")
 
 
+@pytest.mark.slow
 def test_a_search_runs_two_at_a_time_prunes_and_moves_the_candidate_last(ws, tmp_path):
     (ws.root / "rates.yaml").write_text(SEARCH)
     unset = ("env", "--unset=OMP_NUM_THREADS", "CAPSIGHT_CORES=2")

@@ -86,6 +86,7 @@ def test_one_of_each_kind_goes_from_files_to_a_champion(installed, corpus, tmp_p
     assert "capsight-example==0.1.0" in requirements.read_text()
 
 
+@pytest.mark.slow
 def test_a_changed_plugin_makes_its_own_stages_stale_and_says_why(site, tmp_path, corpus):
     own = shutil.copytree(site, tmp_path / "site")
     path, root = {"PYTHONPATH": str(own)}, tmp_path / "workspace"

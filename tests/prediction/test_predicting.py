@@ -199,7 +199,7 @@ def test_rows_of_two_models_are_never_mixed(predict, corpus, images, tmp_path):
 def test_mistakes_are_named(predict, images, tmp_path):
     assert "holds other files" in predict(images, out="images")
     assert "nowhere" in predict(tmp_path / "nowhere")
-    assert "Ask for captions" in predict(images, "--prompt", "a")
+    assert "Add --caption" in predict(images, "--prompt", "a")
     predict(images)
     next((tmp_path / "out").glob("part-*")).write_bytes(b"PAR1")
     assert "is damaged. Delete it" in predict(images)

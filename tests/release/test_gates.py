@@ -61,7 +61,7 @@ def test_by_default_each_tasks_main_metric_may_fall_a_fiftieth():
     ("gates", "message"),
     [
         ({"top1": {"at_least": 1}}, "eval/TASK/METRIC"),
-        ({"eval/a/b": {"at_least": None}}, "asks nothing"),
+        ({"eval/a/b": {"at_least": None}}, "has no condition"),
     ],
 )
 def test_a_gate_that_could_not_fail_is_refused(gates, message):

@@ -185,7 +185,7 @@ def test_rollback_after_a_move_in_the_ui_and_past_a_deleted_version(registered, 
     )
     client.delete_model_version("capsight", 3)
     assert ws.rollback().model == "models:/capsight/1"
-    with pytest.raises(CapsightError, match="first champion"):
+    with pytest.raises(CapsightError, match="no earlier champion"):
         ws.rollback()
 
     # A version that the first release left without its tags is named, and then mended.
@@ -209,5 +209,5 @@ def test_another_machines_lock_is_waited_for_until_its_heartbeat_stops(tmp_path,
         assert time.monotonic() - started > 1
         (own,) = client.get_registered_model("a").tags
         client.delete_registered_model_tag("a", own)
-        with pytest.raises(TransientError, match="ran out"):
+        with pytest.raises(TransientError, match="expired"):
             check()

@@ -145,4 +145,4 @@ def test_another_project_and_a_changed_experiment(team, tmp_path, capsys):
     assert "another repository" not in capsys.readouterr().err
     team.client.set_registered_model_tag("birds", "git.first_commit", "0" * 40)
     run_stages(theirs, "register")
-    assert "begun by another repository" in capsys.readouterr().err
+    assert "registered by another repository" in capsys.readouterr().err

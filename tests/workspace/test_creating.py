@@ -141,7 +141,8 @@ def test_prepare_says_when_another_reading_makes_later_stages_stale(tmp_path):
     [
         ((300, 200), {}, 128),
         ((300, 190), {}, None),
-        ((600, 400), {"images.resolution": 224}, 256),
+        ((900, 700), {"images.resolution": 224, "images.min_crop_area": 0.25}, 448),
+        ((640, 480), {"images.resolution": 224, "images.min_crop_area": 0.25}, None),
         ((300, 200), {"data.shrink_to": None}, None),
         ((300, 200), {"model.backbone.frozen": True}, None),
     ],
