@@ -19,8 +19,8 @@ from capsight.data.text.sentence_piece import train_tokenizer
 from capsight.data.text.token_shards import tokenize
 from capsight.data.text.tokenizer import Tokenizer, load_tokenizer
 
-SMALL_SHRUNK_TO = 128
-"""What `capsight init` chooses for the preset `small`."""
+SMALL_SHRUNK_TO = 144
+"""What `capsight init` chooses for a model of 64 pixels."""
 SHRUNK_TO, EPOCH = 256, 512
 """Every loader's epoch repeats the files to this length, so that none is timed on starting one."""
 

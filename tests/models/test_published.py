@@ -168,7 +168,7 @@ def test_a_sentence_encoder_that_would_be_misread_is_refused(pooling, others, na
     [
         ("dinov2", "paired", {}, "no CLIP or SigLIP"),
         ("bert", "own", {}, "not an image encoder"),
-        ("dinov2", "vit", {}, "no text encoder"),
+        ("dinov2", "vit", {}, "not a text encoder"),
         ("nowhere", "own", {}, "nowhere is not a folder"),
         ("siglip", None, {"model.backbone.sha256": "0"}, "sha256 is not the digest"),
         ("siglip", None, {"model.backbone.pretrained": False}, "needs weights to start from"),

@@ -174,7 +174,7 @@ def test_training_never_waits_for_mlflow_and_its_record_arrives_whole(root, unbr
             with held_still(repro.stage()):
                 repro.awaits("training goes on without MLflow")
                 gate.state = "open"
-                repro.awaits("MLflow answers again")
+                repro.awaits("MLflow is reachable again")
                 gate.state = "silent"
             repro.awaits("step 60/60  validation")
             status, so_far = only_run(root)
@@ -182,7 +182,7 @@ def test_training_never_waits_for_mlflow_and_its_record_arrives_whole(root, unbr
             repro.ends(255)
         assert status == "RUNNING"
         assert 0 < len(so_far) < len(only_run(unbroken)[1])
-        assert "MLflow lacks some of this run" in repro.said
+        assert "has not reached MLflow" in repro.said
         assert "failed to reproduce 'register'" in repro.said
         gate.state = "open"
         said = sh("dvc", "repro", cwd=root, env=environment).output

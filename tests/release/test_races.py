@@ -194,7 +194,7 @@ def test_rollback_after_a_move_in_the_ui_and_past_a_deleted_version(registered, 
     for key in whole.tags.keys() - {"bundle_sha256"}:
         client.delete_model_version_tag("capsight", 1, key)
     for use in (ws.lineage, ws.compare, ws.promote):
-        with pytest.raises(CapsightError, match="was cut short"):
+        with pytest.raises(CapsightError, match="was interrupted"):
             use("models:/capsight/1")
     run_stages(ws.root, "register")
     assert ws.lineage("models:/capsight/1").step == 3

@@ -93,9 +93,11 @@ def _weights(own: Weights) -> Finding:
     if own.error:
         return Finding("weights", "error", own.error)
     if own.is_at_hand:
-        return Finding("weights", "ok", f"{own.name} is at hand")
+        return Finding("weights", "ok", f"{own.name} is downloaded already")
     size = f" {as_size(own.download_bytes)}" if own.download_bytes else " it"
-    return Finding("weights", "warning", f"{own.name} is not at hand: the run will download{size}")
+    return Finding(
+        "weights", "warning", f"{own.name} is not downloaded yet: the run will download{size}"
+    )
 
 
 def _features(needs: Estimate, config: Config) -> Iterator[Finding]:
