@@ -53,7 +53,7 @@ class TextTower(nn.Module):
             if model.main_input_name != "input_ids" or config.is_encoder_decoder:
                 raise CapsightError(
                     f"{source.key}.name: {source.tower.name} is a {config.model_type} model, which "
-                    "is not a text encoder. Give one such as sentence-transformers/all-MiniLM-L6-v2."
+                    "is not a text encoder. Try sentence-transformers/all-MiniLM-L6-v2."
                 )
             tokenizer = repository.load("AutoTokenizer")
             longest = min(tokenizer.model_max_length, config.max_position_embeddings)

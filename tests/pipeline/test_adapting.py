@@ -187,7 +187,7 @@ def test_a_run_from_an_earlier_version_is_set_beside_that_version(made, corpus, 
 def test_doctor_counts_the_feature_pass_and_gives_a_range(workspace):
     found = workspace.doctor()
     details, needs = {own["name"]: own["detail"] for own in found.checks}, found.estimate
-    assert (found.failed, details["weights"].endswith("is at hand")) == ([], True)
+    assert (found.failed, details["weights"].endswith("downloaded already")) == ([], True)
     assert 0 < needs["feature_seconds"] < needs["seconds"]
     assert needs["least_seconds"] < needs["seconds"] < needs["most_seconds"]
     assert needs["cache_bytes"] >= (48 + 10) * 2 * 16 * 4
