@@ -1,4 +1,4 @@
-"""Two hosts that share nothing but a DVC remote."""
+"""Streaming through the real stages."""
 
 import subprocess
 
@@ -60,3 +60,10 @@ def test_a_clone_with_no_data_trains_and_resumes_beside_the_first_host(tmp_path)
     run_stages(second, "pretrain")
     local = dict(Bundle.load(second / "artifacts/model").network.named_parameters())
     torch.testing.assert_close(streamed, local, rtol=1e-3, atol=1e-4)
+
+
+def test_a_loader_workers_error_ends_capsight_run_and_names_the_remedy(tmp_path):
+    own = {"runtime.streaming.url": str(tmp_path / "empty"), "runtime.workers": 1}
+    sh("capsight", "init", "ws", *set_flags(SETTINGS | own), cwd=tmp_path)
+    said = sh("capsight", "run", cwd=tmp_path / "ws", succeeds=False, timeout=240).stderr
+    assert "prepared/train-00000.arrow does not exist. Copy artifacts/ there again." in said

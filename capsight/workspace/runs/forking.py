@@ -61,4 +61,8 @@ def _be(command: Sequence[str], environment: Mapping[str, str]) -> None:
     os.environ.pop(ASKS_NVML, None)
     setproctitle(" ".join(command))
     sys.argv[:] = command
-    sys.exit(pkgutil.resolve_name("capsight.cli.main:main")())
+    try:
+        sys.exit(pkgutil.resolve_name("capsight.cli.main:main")())
+    finally:
+        # A fork runs no exit handlers, and would wait for ever for a failed run's loader.
+        pkgutil.resolve_name("capsight.training.loading.data_loader:end_stray_workers")()
