@@ -15,6 +15,7 @@ from typing import Any
 
 import psutil
 
+from capsight.training.running_metrics import is_timing
 from capsight.utils.files import folder_digest
 from capsight.utils.process import claim_process
 from capsight.workspace.processes import tool_environment
@@ -39,13 +40,6 @@ SETTINGS = {
 }
 REPRO = ("dvc", "repro", "pretrain")
 VICTIMS = ("all processes", "the stage", "DVC")
-_BY_THE_CLOCK = (
-    "system/",
-    "train/images_per_second",
-    "train/seconds_saving",
-    "train/data_wait",
-    "train/mfu",
-)
 
 
 def outcome(root: Path) -> dict[str, Any]:
@@ -58,7 +52,7 @@ def outcome(root: Path) -> dict[str, Any]:
     )
     history = {
         name: sorted(
-            (point.step, None if name.startswith(_BY_THE_CLOCK) else point.value)
+            (point.step, None if name.startswith("system/") or is_timing(name) else point.value)
             for point in client.get_metric_history(runs[0].info.run_id, name)
         )
         for name in runs[0].data.metrics

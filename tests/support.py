@@ -13,6 +13,7 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from threading import Thread
+from unittest.mock import patch
 
 from PIL import Image
 
@@ -233,6 +234,15 @@ class Corpus:
         tokenizer.save(folder / "vocabulary")
         tokenize(folder / "prepared", tokenizer, 30, folder / "tokens")
         return cls(folder)
+
+    @classmethod
+    def in_shards_of(cls, images, folder):
+        # On one core, since a worker process would not see the patch.
+        with (
+            patch("capsight.data.prepare.chunks.IMAGES_PER_SHARD", images),
+            patch("capsight.data.prepare.pipeline.usable_cores", lambda: 1),
+        ):
+            return cls.generate(folder)
 
     def shards(self, split, kind="prepared"):
         from capsight.data.shards import Shards

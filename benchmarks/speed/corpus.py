@@ -30,12 +30,14 @@ class Corpus:
     coco: Path
     folder: Path
 
+    def _pack(self, name: str, shrink_to: int | None) -> None:
+        config = DataConfig(path=str(self.coco), shrink_to=shrink_to)
+        source = with_splits(open_source(config.path, config), config.validation_share)
+        prepare(source, self.folder / name, config, lambda _: None)
+
     def prepare(self, pieces: int = 10000) -> None:
-        """capsight's own forms, for which `coco` may be any captioned dataset."""
-        for name, shrink_to in (("whole", None), ("shrunk", SHRUNK_TO), ("small", SMALL_SHRUNK_TO)):
-            config = DataConfig(path=str(self.coco), shrink_to=shrink_to)
-            source = with_splits(open_source(config.path, config), config.validation_share)
-            prepare(source, self.folder / name, config, lambda _: None)
+        """What training needs, for which `coco` may be any captioned dataset."""
+        self._pack("whole", None)
         captions = Shards(self.folder / "whole", "train").captions()
         tokenizer = train_tokenizer(captions, VocabularyConfig(pieces=pieces, pad=True))
         tokenizer.save(self.folder / "vocabulary")
@@ -43,6 +45,8 @@ class Corpus:
 
     def write(self) -> None:
         self.prepare()
+        self._pack("shrunk", SHRUNK_TO)
+        self._pack("small", SMALL_SHRUNK_TO)
         with (
             (self.folder / "pairs.tsv").open("w", newline="") as file,
             tarfile.open(self.folder / "pairs.tar", "w") as archive,

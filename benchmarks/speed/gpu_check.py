@@ -168,7 +168,7 @@ def measure(
     changes = (settings, parse_assignments(arguments.set))
     config = config_from_presets([], *changes)
     corpus = Corpus(write_coco(scratch / "coco", 256 if on_gpu else 16), scratch)
-    corpus.write()
+    corpus.prepare()
     parts: dict[str, Callable[[], Figures]] = {
         "baseline": partial(
             plain_side, partial(sides.plain_training, corpus, config, steps, True), device

@@ -10,11 +10,12 @@ from torch.utils.data import DataLoader
 
 from capsight.config.schema import Config
 from capsight.inference.bundle import Bundle
-from capsight.models.hardware import Hardware, choose_hardware, to_device
+from capsight.models.hardware import Hardware, choose_hardware
 from capsight.models.text.decoding import beam_search
 from capsight.training.checkpoints import CheckpointWriter, TrainerState
 from capsight.training.execution import executing
 from capsight.training.loading.data_loader import choose_workers, prefetch
+from capsight.training.loading.transfers import Transfers
 from capsight.training.step import training_step
 from capsight.training.trainer import Job, optimizer_for
 from capsight.utils.process import tune_allocator
@@ -81,13 +82,7 @@ def our_training(
     optimizer = optimizer_for(job, config.runtime, hardware)
     _FOR_GOOD.enter_context(executing(network, config.train, hardware))
     loaded = prefetch(job.source, range(10**6), choose_workers(None, device) * with_loader, device)
-    batches: Iterator[Any] = (
-        [
-            (job.source.on_device(pixels, device), to_device(targets, device))
-            for pixels, targets, _ in batch
-        ]
-        for batch in loaded
-    )
+    batches: Iterator[Any] = map(Transfers(job.source, device), loaded)
     if not with_loader:
         batches = cycle(list(islice(batches, _HELD_BATCHES)))
     writer = CheckpointWriter(corpus.folder / "checkpoints", bundle, config.runtime.resume)

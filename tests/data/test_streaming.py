@@ -11,7 +11,6 @@ import torch
 
 from attempts import Run
 from capsight.config.schema import TrainConfig
-from capsight.data.prepare import chunks as packing
 from capsight.data.sampler import ExampleStream
 from capsight.data.streaming import store as storing
 from capsight.data.streaming.cache import ShardCache
@@ -93,10 +92,7 @@ def test_the_order_never_changes():
 
 @pytest.fixture(scope="module")
 def corpus(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(packing, "IMAGES_PER_SHARD", 2)
-        patch.setattr("capsight.data.prepare.pipeline.usable_cores", lambda: 1)
-        return Corpus.generate(tmp_path_factory.mktemp("sharded"))
+    return Corpus.in_shards_of(2, tmp_path_factory.mktemp("sharded"))
 
 
 class Host:

@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from capsight.config.sections.runtime import RuntimeConfig
-from capsight.data.prepare import chunks as packing
 from capsight.evaluation.context import Part
 from capsight.training.distributed.world import World
 from capsight.training.loading.batches import TrainingBatches
@@ -17,10 +16,7 @@ CPU, IMAGES = torch.device("cpu"), 48
 
 @pytest.fixture(scope="module")
 def corpus(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(packing, "IMAGES_PER_SHARD", 17)
-        patch.setattr("capsight.data.prepare.pipeline.usable_cores", lambda: 1)
-        return Corpus.generate(tmp_path_factory.mktemp("sharded"))
+    return Corpus.in_shards_of(17, tmp_path_factory.mktemp("sharded"))
 
 
 def batches(corpus, settings, steps, workers=0, world=(0, 1)):
