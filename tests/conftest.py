@@ -17,6 +17,7 @@ os.environ.pop("SHELL", None)
 _SCRATCH = tempfile.TemporaryDirectory()
 os.environ["DVC_SITE_CACHE_DIR"] = f"{_SCRATCH.name}/dvc"
 os.environ["PREFECT_HOME"] = f"{_SCRATCH.name}/prefect"
+os.environ["XDG_STATE_HOME"] = f"{_SCRATCH.name}/state"
 os.environ["OMP_NUM_THREADS"] = "1"
 for role in ("AUTHOR", "COMMITTER"):
     os.environ[f"GIT_{role}_NAME"] = "capsight tests"

@@ -2,7 +2,9 @@
 
 import hashlib
 import os
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from capsight.config.sections.data import SourceConfig
 from capsight.data.io.file_errors import RefusedFileError
@@ -11,8 +13,10 @@ from capsight.data.io.locations import Location
 _REQUESTS_AT_ONCE = 16
 
 
-def data_fingerprint(path: str, config: SourceConfig, base: str | os.PathLike[str] = "") -> str:
-    """A digest of the files' names, sizes and versions."""
+def data_fingerprint(
+    path: str, config: SourceConfig, base: str | os.PathLike[str] = "", strict: bool = False
+) -> str:
+    """A digest of the files' names, sizes and versions. For `strict`, see `Location.stamp`."""
     place = Location.of(path, base)
     place = place.within(config.files) if config.files else place
     places = place.expand() if config.files or place.is_pattern else [place]
@@ -21,12 +25,20 @@ def data_fingerprint(path: str, config: SourceConfig, base: str | os.PathLike[st
     if is_absent and isinstance(error := first.absent(""), RefusedFileError):
         raise error
     places += [Location.of(config.images, base)] if config.images else []
-    digest = hashlib.sha256()
+    digest, stamp_of = hashlib.sha256(), partial(Location.stamp, strict=strict)
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
         for place in places:
             for prefix, names in place.walk() if place.is_dir() else [("", [""])]:
                 files = [place / (prefix + name) if name else place for name in names]
-                stamps = pool.map(Location.stamp, files) if place.fs else map(Location.stamp, files)
+                stamps = pool.map(stamp_of, files) if place.fs else map(stamp_of, files)
                 for file, stamp in zip(files, stamps, strict=True):
                     digest.update(ascii((str(file), stamp)).encode())
+    return digest.hexdigest()
+
+
+def stamps_digest(paths: Iterable[str]) -> str:
+    """A digest of these local files' strict stamps."""
+    digest = hashlib.sha256()
+    for path in paths:
+        digest.update(ascii((path, Location(path).stamp(strict=True))).encode())
     return digest.hexdigest()

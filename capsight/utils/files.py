@@ -5,8 +5,10 @@ import json
 import os
 import shutil
 import threading
+import zlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -100,6 +102,15 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def file_checksum(path: Path) -> int:
+    """CRC-32: it finds damage, several times faster than a digest."""
+    checksum = 0
+    with path.open("rb") as file:
+        while piece := file.read(2**20):
+            checksum = zlib.crc32(piece, checksum)
+    return checksum
+
+
 def flush_to_disk(*paths: Path) -> None:
     """So that they outlast a power cut. A folder's own flush is of its list of names."""
     for path in paths if os.name == "posix" else ():
@@ -145,3 +156,14 @@ def original_base(base: Path, home: Path | None, *places: str | None) -> Path:
 
 def user_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "capsight"
+
+
+def replace_keeping_backup(path: Path, content: bytes, backup: Path) -> Path | None:
+    """Gives where the earlier content is, if it differed: `backup`, numbered if that is taken."""
+    before, kept = read_bytes(path) if path.exists() else content, None
+    if before != content:
+        names = (backup.with_stem(f"{backup.stem}.{n}") if n > 1 else backup for n in count(1))
+        kept = next(name for name in names if not name.exists() or read_bytes(name) == before)
+        write_atomically(kept, before)
+    write_atomically(path, content)
+    return kept

@@ -4,6 +4,8 @@ import os
 import re
 from urllib.parse import urlsplit
 
+from capsight.utils.signed_urls import without_signatures
+
 # At the end of a word: TOKENIZER_DIR and MAX_TOKENS hold no token.
 _SECRET_NAME = re.compile(
     r"(PASSWORD|PASSWD|SECRET(S|KEY)?|TOKEN|API_?KEY|ACCESS_KEY|AUTH_STRING|CREDENTIALS?)(?![A-Z])"
@@ -21,8 +23,8 @@ def without_credentials(uri: str) -> str:
 
 
 def without_secrets(text: str) -> str:
-    """Hides passwords in URLs, and the values of the environment's credentials."""
-    text = re.sub(r"(?<=://)[^\s/@:]*:[^\s/@]+@", "***@", text)
+    """Hides passwords and signatures in URLs, and the values of the environment's credentials."""
+    text = re.sub(r"(?<=://)[^\s/@:]*:[^\s/@]+@", "***@", without_signatures(text))
     for name, value in os.environ.items():
         if len(value) >= _SHORTEST_SECRET and value in text and _is_secret(name.upper(), value):
             text = text.replace(value, "***")

@@ -8,6 +8,7 @@ from capsight.errors import CapsightError
 from capsight.models.backbones.catalog import check_backbone
 from capsight.plugins import OBJECTIVES
 from capsight.tracking.address import is_registry_address
+from capsight.utils.signed_urls import signed
 from capsight.workspace.paths import WorkspacePaths
 
 PRESETS_FOR = {
@@ -66,6 +67,11 @@ def check_apart(root: Path, key: str, data: Path) -> None:
 
 def _require(root: Path, config: Config, key: str, location: str) -> None:
     if is_url(location):
+        if key.startswith("evaluate.") and signed(location) != location:
+            raise CapsightError(
+                f"{key} needs a signature, which DVC would record in dvc.lock. Download that data, "
+                "and give its folder."
+            )
         return
     path = Path(location)
     check_apart(root, key, root / path)

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
-from capsight.config.documents import apply_overrides, dump_yaml, parse_yaml, read_document
+from capsight.config.documents import apply_overrides, dump_yaml, flatten, parse_yaml, read_document
 from capsight.config.loading import load_config, merged
 from capsight.config.schema import Config
-from capsight.utils.files import write_atomically
+from capsight.utils.files import read_text, write_atomically
 from capsight.utils.locks import is_held, waiting_for
+from capsight.utils.signed_urls import VARIABLE, remember_signature, remember_signatures
 from capsight.utils.terminal import Report
 from capsight.workspace.paths import WorkspacePaths
 
@@ -27,6 +28,26 @@ def steady_outputs(paths: WorkspacePaths, report: Report) -> AbstractContextMana
 def plain(overrides: Mapping[str, Any]) -> dict[str, Any]:
     """A caller's values may be paths or NumPy's numbers."""
     return json.loads(json.dumps(dict(overrides), default=str))
+
+
+def unsigned_overrides(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """The overrides by dotted key, with each URL's signature moved out of them."""
+    return {
+        key: remember_signature(value) if isinstance(value, str) else value
+        for key, value in flatten(overrides).items()
+    }
+
+
+def unsigned_params(paths: WorkspacePaths, report: Report) -> str:
+    """The text of params.yaml, after moving any URL's signature out of that file."""
+    text = read_text(paths.params)
+    if (unsigned := remember_signatures(text)) != text:
+        write_atomically(paths.params, unsigned.encode())
+        report(
+            "A URL's signature was moved out of params.yaml, so that it stays out of git and "
+            f"MLflow. Another machine needs the signed URL in {VARIABLE}."
+        )
+    return unsigned
 
 
 def overridden(text: str, base: Config, config: Config, overrides: Mapping[str, Any]) -> str:

@@ -30,6 +30,7 @@ from capsight.data.io.file_errors import (
 )
 from capsight.errors import CapsightError
 from capsight.utils.limits import MAX_FILES_IN_A_PATTERN, MAX_RECORD_BYTES, TOO_LARGE
+from capsight.utils.signed_urls import signed, unsigned
 
 _LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__", "$recycle.bin"}
 _VERSION_FIELDS = ("size", "ETag", "etag", "Last-Modified", "LastModified", "mtime", "updated")
@@ -69,12 +70,15 @@ class Location:
             file_system,
         )  # Only here, since aiohttp is slow to import.
 
-        fs, path = file_system(text)
-        return cls(path) if "file" in fs.protocol else cls(path.rstrip("/"), fs)
+        fs, path = file_system(signed(text))
+        return (
+            cls(path)
+            if "file" in fs.protocol
+            else cls(path if "?" in path else path.rstrip("/"), fs)
+        )
 
     def __str__(self) -> str:
-        # A signed URL's query is a credential.
-        return self.fs.unstrip_protocol(self._plain) if self.fs else self.path
+        return self.fs.unstrip_protocol(unsigned(self.path)) if self.fs else self.path
 
     def __truediv__(self, name: str) -> "Location":
         if self._is_http:
@@ -179,13 +183,18 @@ class Location:
             pass
         return CapsightError(f"{self} does not exist. {remedy}")
 
-    def stamp(self) -> str:
-        """Changes when the file does, and costs no read."""
+    def stamp(self, strict: bool = False) -> str:
+        """Changes when the file does, and costs no read.
+
+        A strict stamp also changes when bytes are replaced under the same size and time, as by
+        `cp -p`. It changes when the file is only copied, linked or given other permissions, too.
+        """
         try:
             with self._explained():
                 if self.fs is None:
                     status = os.stat(self.on_disk)
-                    return f"{status.st_size} {status.st_mtime_ns}"
+                    identity = f" {status.st_ctime_ns} {status.st_ino}" if strict else ""
+                    return f"{status.st_size} {status.st_mtime_ns}{identity}"
                 facts = self.fs.info(self.path)
                 return " ".join(str(facts[key]) for key in _VERSION_FIELDS if key in facts)
         except UnreachableFileError:

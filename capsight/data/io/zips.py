@@ -110,7 +110,7 @@ class ZipMember(Location):
     def is_file(self) -> bool:
         return self.member in self._index.files
 
-    def stamp(self) -> str:
+    def stamp(self, strict: bool = False) -> str:
         entry = self._index.files.get(self.member)
         return f"{entry.file_size} {entry.CRC}" if entry else ""
 

@@ -135,7 +135,7 @@ def _described(record: Record) -> tuple[Any, ...]:
     key, image, *rest = record
     if isinstance(image, Location):
         try:
-            return key, str(image), image.stamp(), *rest
+            return key, str(image), image.stamp(strict=True), *rest
         except TransientError:
             return (time.time_ns(),)  # Unlike any receipt. Reading it decides what follows.
     return key, content_digest(image), *rest

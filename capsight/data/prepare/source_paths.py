@@ -2,7 +2,8 @@
 
 import os
 import posixpath
-from itertools import takewhile
+from collections.abc import Sequence
+from itertools import chain, takewhile
 from typing import TypeVar
 
 from capsight.config.sections.data import SourceConfig
@@ -56,3 +57,16 @@ def _image_folder(source: Source, path: str) -> str | None:
 def _holds(folder: Location, other: Location) -> bool:
     separator = posixpath.sep if folder.fs else os.sep
     return (other.path + separator).startswith(folder.path.rstrip(separator) + separator)
+
+
+def files_outside(source: Source, places: Sequence[Location]) -> list[str]:
+    """The absolute paths of the local files that a source reads, apart from those in `places`."""
+    inside = tuple(os.path.abspath(place.on_disk) + os.sep for place in places if not place.fs)
+    records = () if source.holds_images else source.records()
+    images = (record.image for record in records if isinstance(record, Sample))
+    paths = (
+        os.path.abspath(file.on_disk)
+        for file in chain(source.files, images)
+        if isinstance(file, Location) and not file.fs
+    )
+    return list(dict.fromkeys(path for path in paths if not (path + os.sep).startswith(inside)))

@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import chain, islice
 
 from capsight.data.digests import content_digest
+from capsight.data.images import has_image_suffix
 from capsight.data.samples import (
     SPLITS,
     Problem,
@@ -15,6 +16,7 @@ from capsight.data.samples import (
     stable_fraction,
 )
 from capsight.data.text.normalization import valid_text
+from capsight.utils.signed_urls import without_token
 
 _SMALL_DATASET = 200
 _SAMPLES_IN_A_TRIAL = 20_000
@@ -75,7 +77,8 @@ def _fraction(sample: Sample) -> float:
     """
     if isinstance(sample.image, bytes):
         return content_digest(sample.image) / 2**64
-    return stable_fraction(sample.key)
+    is_named_by_path = "?" in sample.key and has_image_suffix(sample.key.partition("?")[0])
+    return stable_fraction(without_token(sample.key) if is_named_by_path else sample.key)
 
 
 def _none_empty(records: list[Record], made: list[Split]) -> list[Record]:

@@ -10,9 +10,10 @@ from capsight.data.readers.inventory import Inventory
 from capsight.data.readers.labelled.coco_labels import with_labels
 from capsight.data.readers.recognition import Reading, recognize
 from capsight.data.readers.unused_files import unused_files
-from capsight.data.samples import Source
+from capsight.data.samples import Problem, Record, Source
 from capsight.errors import CapsightError
 from capsight.plugins import READERS
+from capsight.utils.signed_urls import unsigned, without_signatures
 
 _FOLDER_FORMATS = ("voc", "sidecars", "yolo", "tiny_imagenet")
 
@@ -35,12 +36,24 @@ def open_source(
         reading = recognize(inventory := _inventory(place, config, labelled))
         unused = unused_files(inventory, reading.source.files, reading.claim.uses)
     notes = {"why": why or _why(reading, inventory)} | reading.source.notes
-    source = replace(reading.source, notes=notes, unused=unused)
+    source = replace(
+        reading.source,
+        records=lambda: map(_without_signature, reading.source.records()),
+        notes=notes,
+        unused=unused,
+    )
     if labelled and source.kind == "captions":
         raise CapsightError(f"{path} holds captions, but labelled images are needed. Give those.")
     if isinstance(config, DataConfig) and config.labels and source.kind == "captions":
         return with_labels(source, reading.request)
     return source
+
+
+def _without_signature(record: Record) -> Record:
+    """Names decide splits, and reach shards, reports and MLflow."""
+    if isinstance(record, Problem):
+        return record._replace(cause=without_signatures(record.cause))
+    return record._replace(key=unsigned(record.key)) if "?" in record.key else record
 
 
 def _recognizing_plugin(place: Location) -> str | None:
