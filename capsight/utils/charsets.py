@@ -2,20 +2,16 @@
 
 import codecs
 import io
+import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 
 import chardet
 
 from capsight.errors import CapsightError, printable
+from capsight.utils.limits import MAX_LINE_CHARACTERS
 from capsight.utils.terminal import report
 
-# What Windows and spreadsheets save. With rarer ones to choose from, short files are misread.
-_CANDIDATES = (
-    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
-    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256"),
-    *("cp932", "cp949", "gb18030", "big5"),
-)
 _REMEDY = "Save the file as UTF-8, or for a dataset name its encoding with --encoding."
 _reported: set[str] = set()
 
@@ -24,7 +20,7 @@ def decode(
     pieces: Callable[[], Iterable[bytes]], name: object, encoding: str | None = None
 ) -> Iterator[str]:
     """Every line ends in a bare LF."""
-    encoding = encoding or _detect(pieces(), name)
+    encoding = encoding or _detect(pieces, name)
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
     line = 1
     for piece in chain(filter(None, pieces()), [b""]):
@@ -40,20 +36,36 @@ def decode(
         line += text.count("\n")
 
 
-def _detect(pieces: Iterable[bytes], name: object) -> str:
+def _detect(pieces: Callable[[], Iterable[bytes]], name: object) -> str:
     # Plain ASCII says nothing about the rest of a file.
-    sample = next((piece for piece in pieces if not piece.isascii() or b"\0" in piece), b"")
-    found = chardet.detect_all(
-        sample, True, max_bytes=len(sample) + 1, include_encodings=_CANDIDATES
-    )
-    # A near tie goes to Windows-1252, as such files have always been read.
-    best = max(
-        found,
-        key=lambda own: own["confidence"] * (1.25 if own["encoding"] == "Windows-1252" else 1),
-    )
-    encoding = best["encoding"] or "utf-8"
-    if not encoding.lower().startswith("utf") and encoding not in _reported:
-        _reported.add(encoding)
-        guess = f"{printable(str(name))} is not Unicode, and is read as {encoding}"
-        report(f"warning: {guess}. Do its letters look wrong? {_REMEDY}")
+    sample = next((piece for piece in pieces() if not piece.isascii() or b"\0" in piece), b"")
+    found = chardet.detect(sample, max_bytes=len(sample) + 1, prefer_superset=True)
+    encoding = found["encoding"] or "utf-8"
+    if not encoding.lower().startswith("utf"):
+        _refuse_if_partly_utf8(
+            pieces(), name, len(sample.decode(encoding, "replace")) < len(sample)
+        )
+        if encoding not in _reported:
+            _reported.add(encoding)
+            guess = f"{printable(str(name))} is not Unicode, and is read as {encoding}"
+            report(f"warning: {guess}. Do its letters look wrong? {_REMEDY}")
     return encoding
+
+
+def _refuse_if_partly_utf8(pieces: Iterable[bytes], name: object, is_multibyte: bool) -> None:
+    """No one encoding reads such a file, and any would garble some of its lines in silence."""
+    utf8_lines, other_lines, first_other, number, rest = 0, 0, 0, 0, b""
+    for piece in chain(pieces, [b"\n"]):
+        *lines, rest = re.split(rb"\r\n?|\n", rest[-MAX_LINE_CHARACTERS:] + piece)
+        for line in lines:
+            number += 1
+            if "\ufffd" in line.decode(errors="replace"):
+                other_lines, first_other = other_lines + 1, first_other or number
+            else:
+                utf8_lines += not line.isascii()
+    # A short line of Chinese or Japanese is often valid UTF-8 by chance.
+    if utf8_lines >= (other_lines if is_multibyte else 1) and other_lines:
+        raise CapsightError(
+            f"{name}, line {first_other}: not valid UTF-8, although other lines are. Retype or "
+            "remove such lines. If none is meant as UTF-8, name the encoding with --encoding."
+        )
