@@ -1,9 +1,11 @@
 """Trains a part of a tower: its last blocks, or LoRA on them."""
 
 import re
+from functools import cache
 from itertools import dropwhile
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from capsight.config.sections.towers import TowerConfig
 from capsight.errors import CapsightError
@@ -57,6 +59,22 @@ def _add_lora(tower: nn.Module, blocks: tuple[str, ...], rank: int) -> None:
         raise CapsightError("This tower's blocks have no plain layer for LoRA. Unset lora_rank.")
     pattern = "|".join(map(re.escape, targets))
     inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=rank, target_modules=pattern), tower)
+    for layer in map(tower.get_submodule, targets):
+        kind: Any = type(layer)
+        layer.__class__ = _with_adapted_weight(kind)
+
+
+@cache
+def _with_adapted_weight(kind: type) -> type:
+    """A LoRA layer whose `weight` includes the adapter.
+
+    Some blocks, such as timm's EVA-02, BEiT and SwinV2, read `qkv.weight` and never call `qkv`.
+    """
+
+    def weight(layer: Any) -> Tensor:
+        return layer.get_base_layer().weight + layer.get_delta_weight("default")
+
+    return type(kind.__name__, (kind,), {"weight": property(weight)})
 
 
 def has_lora(network: nn.Module) -> bool:

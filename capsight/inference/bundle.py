@@ -194,7 +194,10 @@ class Bundle:
             start_from=self.start_from,
             is_partial=is_partial,
         )
-        write_header(header, folder)
+        text = self.network.towers.text
+        write_header(
+            header, folder, bool(text and (text.reading.lower_case or text.reading.prompt))
+        )
 
     @classmethod
     def load(cls, folder: Path) -> "Bundle":

@@ -17,7 +17,7 @@ from capsight.models.architecture import Architecture
 from capsight.plugins import BACKBONES, OBJECTIVES, Registry
 from capsight.utils.files import read_versioned, write_json
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 """Version 3 is for a bundle that needs plug-ins, and later ones for those that use their keys."""
 _HEADER = "bundle.json"
 _SINCE_4 = {
@@ -53,7 +53,8 @@ class Header(Section):
     """It holds only what training changes. The rest is in the weights that the run started from."""
 
 
-def write_header(header: Header, folder: Path) -> None:
+def write_header(header: Header, folder: Path, preprocesses_text: bool = False) -> None:
+    """`preprocesses_text`: its text tower has a prompt or lower-cases, as since version 6."""
     parts = _plugin_names(header.architecture.model.model_dump())
     packages = {own.what: own.package_of(name) for own, name in parts if name in own}
     plugins = {what: package for what, package in packages.items() if package}
@@ -68,7 +69,7 @@ def write_header(header: Header, folder: Path) -> None:
                 del reduce(dict.__getitem__, path, document)[key]
             else:
                 version = since
-    write_json(folder / _HEADER, document | {"format_version": version})
+    write_json(folder / _HEADER, document | {"format_version": 6 if preprocesses_text else version})
 
 
 def read_header(folder: Path) -> Header:

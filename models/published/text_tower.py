@@ -24,6 +24,9 @@ class Reading(Section):
 
     pooling: Literal["own", "mean", "cls"]
     max_length: int
+    lower_case: bool = False
+    prompt: str = ""
+    """It goes before every text. The tokenizer applies both of these, so exports have them too."""
 
 
 class Logits(NamedTuple):
@@ -58,10 +61,24 @@ class TextTower(nn.Module):
             tokenizer = repository.load("AutoTokenizer")
             longest = min(tokenizer.model_max_length, config.max_position_embeddings)
             if config.model_type.startswith(PAIRS):
-                return cls(model, tokenizer, Reading(pooling="own", max_length=longest))
-            own = source.file("sentence_bert_config.json")
-            longest = (own and read_json(own).get("max_seq_length")) or longest
-            return cls(model, tokenizer, Reading(pooling=_pooling(source), max_length=longest))
+                # SigLIP 2 was trained on lower case, which its published tokenizer does not apply.
+                pooling: Any = "own"
+                prompt, lower_case = "", config.model_type.startswith("siglip")
+            else:
+                settings = _settings(source, "sentence_bert_config.json")
+                longest = settings.get("max_seq_length") or longest
+                prompt, lower_case = _prompt(source), bool(settings.get("do_lower_case"))
+                pooling = _pooling(source, bool(prompt))
+            is_cased = tokenizer.tokenize("A Photo") != tokenizer.tokenize("a photo")
+            reading = Reading(
+                pooling=pooling,
+                max_length=longest,
+                lower_case=lower_case and is_cased,
+                prompt=prompt,
+            )
+            if reading.lower_case or prompt:
+                tokenizer = transformers_models.preprocessing(tokenizer, prompt, reading.lower_case)
+            return cls(model, tokenizer, reading)
 
     @classmethod
     def partner(cls, backbone: Source, with_weights: bool = True) -> Self:
@@ -92,7 +109,7 @@ class TextTower(nn.Module):
         # A tokenizer stores how it was last called, which would change the bundle's digest.
         self._tokenizer("")
         transformers_models.save(folder, self.model, self._tokenizer)
-        write_json(folder / _SETTINGS, self.reading.model_dump())
+        write_json(folder / _SETTINGS, self.reading.model_dump(exclude_defaults=True))
 
     def untrained(self) -> Self:
         model = transformers_models.with_random_weights(self.model)
@@ -127,6 +144,10 @@ class TextTower(nn.Module):
         on_host = self._tokenizer(list(texts), **self.tokenizing, return_tensors="pt")
         return to_device(dict(on_host), self.model.device)
 
+    @property
+    def pad_token_id(self) -> int:
+        return self._tokenizer.pad_token_id
+
     def save_tokenizer(self, folder: Path) -> None:
         transformers_models.save(folder, self._tokenizer)
 
@@ -141,7 +162,17 @@ class TextTower(nn.Module):
         return (hidden * is_real).sum(dim=1) / is_real.sum(dim=1)
 
 
-def _pooling(source: Source) -> Any:
+def _settings(source: Source, name: str) -> dict[str, Any]:
+    return read_json(file) if (file := source.file(name)) else {}
+
+
+def _prompt(source: Source) -> str:
+    """The model's default prompt, or else its prompt for queries, which is what texts are here."""
+    settings = _settings(source, "config_sentence_transformers.json")
+    return (settings.get("prompts") or {}).get(settings.get("default_prompt_name") or "query") or ""
+
+
+def _pooling(source: Source, has_prompt: bool) -> Any:
     """As sentence-transformers does it, which takes the mean where a model does not say."""
     listing = source.file("modules.json")
     modules = (
@@ -157,6 +188,8 @@ def _pooling(source: Source) -> Any:
         if key.startswith("pooling_mode") and own
     ]
     others = [*(name for name in modules if name not in _KNOWN_MODULES), *modes[1:]]
+    if has_prompt and given.get("include_prompt") is False and modes[:1] != ["cls"]:
+        others.append("a mean that leaves out its prompt")
     if unknown := others + [mode for mode in modes[:1] if mode not in _POOLINGS.values()]:
         raise CapsightError(
             f"{source.key}.name: {source.tower.name} uses {unknown[0]}. Give a sentence encoder "

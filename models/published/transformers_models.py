@@ -88,6 +88,32 @@ def save(folder: Path, *parts: Any) -> None:
             part.save_pretrained(folder)
 
 
+def preprocessing(tokenizer: Any, prompt: str, lower_case: bool) -> Any:
+    """A tokenizer that first puts the prompt before a text, and lower-cases the whole.
+
+    It has the generic class: a model's own class would drop these steps when it is loaded again.
+    """
+    from tokenizers import normalizers
+
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise CapsightError(
+            f"{tokenizer.name_or_path} needs a prompt or lower case, which its "
+            f"{type(tokenizer).__name__} cannot store. Give a model that has a tokenizer.json."
+        )
+    backend = copy.deepcopy(tokenizer.backend_tokenizer)
+    steps = [normalizers.Prepend(prompt)] * bool(prompt) + [normalizers.Lowercase()] * lower_case
+    if backend.normalizer is not None:
+        steps.append(backend.normalizer)
+    backend.normalizer = normalizers.Sequence(steps)
+    kept = ("model_max_length", "model_input_names", "padding_side", "truncation_side")
+    with _library() as library:
+        return library.PreTrainedTokenizerFast(
+            tokenizer_object=backend,
+            **tokenizer.special_tokens_map,
+            **{name: getattr(tokenizer, name) for name in kept},
+        )
+
+
 def with_random_weights(model: Any) -> Any:
     with _library():
         fresh = type(model)(copy.deepcopy(model.config))

@@ -39,8 +39,8 @@ from PIL import Image
 from transformers import AutoImageProcessor, AutoModel, AutoTokenizer
 
 model = AutoModel.from_pretrained(FOLDER, trust_remote_code=True)
-processor = AutoImageProcessor.from_pretrained(FOLDER, subfolder="image_tower")
-tokenizer = AutoTokenizer.from_pretrained(FOLDER + "/text_tower")
+processor = AutoImageProcessor.from_pretrained(FOLDER, trust_remote_code=True)
+tokenizer = AutoTokenizer.from_pretrained(FOLDER, trust_remote_code=True)
 pixels = processor(Image.open(IMAGE).convert("RGB"), return_tensors="pt")
 embedding = model.get_image_features(**pixels)
 texts = ["a photo of a dog", "a red square"]
@@ -182,6 +182,8 @@ def _usage(bundle: Bundle, loading: dict[str, Any]) -> str:
 
 def _both_towers(bundle: Bundle, folder: Path) -> str:
     """No class of transformers has these projections, so the folder brings its own."""
+    import transformers
+
     network = bundle.network
     if not (text := network.towers.text):
         raise CapsightError("This model's text tower is capsight's own. Use --format onnx.")
@@ -192,13 +194,19 @@ def _both_towers(bundle: Bundle, folder: Path) -> str:
     text.save(folder / "text_tower")
     write_safetensors(distinct_weights(network.contrastive), folder / "projections.safetensors")
     shutil.copyfile(_CODE, folder / _CODE.name)
+    # A pipeline looks for these two at the top.
+    text.save_tokenizer(folder)
+    processor = transformers.BitImageProcessor(**_processing(bundle.preprocessing))
+    transformers_models.save(folder, processor)
     classes = {"AutoConfig": "DualEncoderConfig", "AutoModel": "DualEncoder"}
+    classes["AutoModelForZeroShotImageClassification"] = "DualEncoder"
     config = {
         "model_type": "capsight_dual_encoder",
         "auto_map": {auto: f"{_CODE.stem}.{own}" for auto, own in classes.items()},
         "towers": towers,
         "image_arguments": _image_arguments(bundle),
         "text_pooling": text.reading.pooling,
+        "text_padding_id": text.pad_token_id,
         "tokenizer_arguments": text.tokenizing,
         "is_residual": network.architecture.model.contrastive.text_tower.name == PAIRED,
     }

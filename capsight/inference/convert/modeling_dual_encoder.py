@@ -4,22 +4,37 @@ This file is copied into an exported model, where it needs only torch, transform
 """
 
 import math
+import shutil
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from huggingface_hub import snapshot_download
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from torch.nn.functional import gelu, linear, normalize
+from torch.nn.functional import gelu, linear, normalize, pad
+from transformers.utils import ModelOutput
+
+_PROJECTIONS = "projections.safetensors"
 
 
 class DualEncoderConfig(transformers.PreTrainedConfig):  # type: ignore[misc]
     model_type = "capsight_dual_encoder"
 
 
+@dataclass
+class DualEncoderOutput(ModelOutput):  # type: ignore[misc]
+    logits_per_image: Tensor | None = None
+    logits_per_text: Tensor | None = None
+    image_embeds: Tensor | None = None
+    text_embeds: Tensor | None = None
+
+
 class DualEncoder(transformers.PreTrainedModel):  # type: ignore[misc]
+    """Each tower lies in a folder of its own, so that only its own class reads its weights."""
+
     config_class = DualEncoderConfig
 
     @classmethod
@@ -32,11 +47,21 @@ class DualEncoder(transformers.PreTrainedModel):  # type: ignore[misc]
         for name, tower in config.towers.items():
             kind = getattr(transformers, tower["class"])
             model.add_module(name, kind.from_pretrained(folder / name, **tower["options"]))
-        weights = load_file(folder / "projections.safetensors")
+        weights = load_file(folder / _PROJECTIONS)
         model.projections = nn.ParameterDict(
-            {k.replace(".", "_"): own for k, own in weights.items()}
+            {name.replace(".", "_"): weight for name, weight in weights.items()}
         )
-        return model.eval()
+        dtype = options.get("dtype")
+        dtype = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
+        return (model.to(dtype) if dtype else model).eval()
+
+    def save_pretrained(self, place: str | Path, *_: Any, **__: Any) -> None:
+        (folder := Path(place)).mkdir(parents=True, exist_ok=True)
+        for name in self.config.towers:
+            getattr(self, name).save_pretrained(folder / name)
+        save_file(self.projections.state_dict(), folder / _PROJECTIONS)
+        self.config.to_json_file(folder / "config.json")
+        shutil.copyfile(__file__, folder / Path(__file__).name)
 
     def get_image_features(self, pixel_values: Tensor) -> Tensor:
         """Unit vectors."""
@@ -53,6 +78,11 @@ class DualEncoder(transformers.PreTrainedModel):  # type: ignore[misc]
         self, input_ids: Tensor, attention_mask: Tensor | None = None, **_: Any
     ) -> Tensor:
         """Unit vectors. Call the tokenizer with `config.tokenizer_arguments`."""
+        arguments = self.config.tokenizer_arguments
+        if arguments["padding"] == "max_length":
+            # SigLIP pools its last position, whatever padding a pipeline has chosen.
+            missing, attention_mask = arguments["max_length"] - input_ids.shape[1], None
+            input_ids = pad(input_ids, (0, missing), value=self.config.text_padding_id)
         output = self.text_tower(input_ids=input_ids, attention_mask=attention_mask)
         if self.config.text_pooling == "own":
             pooled = output.get("text_embeds", output.get("pooler_output"))
@@ -65,10 +95,11 @@ class DualEncoder(transformers.PreTrainedModel):  # type: ignore[misc]
             pooled = (output.last_hidden_state * is_real).sum(dim=1) / is_real.sum(dim=1)
         return self._projected("text", pooled)
 
-    def forward(self, pixel_values: Tensor, **texts: Tensor) -> Tensor:
-        """Logits: a row for each image, and a column for each text."""
-        cosines = self.get_image_features(pixel_values) @ self.get_text_features(**texts).T
-        return cosines * self.projections["log_scale"].exp() + self.projections.get("bias", 0)
+    def forward(self, pixel_values: Tensor, **tokens: Tensor) -> DualEncoderOutput:
+        images, texts = self.get_image_features(pixel_values), self.get_text_features(**tokens)
+        scale, bias = self.projections["log_scale"].exp(), self.projections.get("bias", 0)
+        logits = images @ texts.T * scale + bias
+        return DualEncoderOutput(logits, logits.T, images, texts)
 
     def _projected(self, side: str, features: Tensor) -> Tensor:
         own = {k.removeprefix(f"{side}_"): weight for k, weight in self.projections.items()}

@@ -1,6 +1,9 @@
 """A bundle's towers as ONNX, with what it takes to feed them."""
 
+import tempfile
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -16,9 +19,11 @@ from capsight.models.network import Network
 from capsight.models.objectives.base import Annotation
 from capsight.models.objectives.contrastive import Contrastive
 from capsight.utils.extras import install_command
-from capsight.utils.files import write_atomically, write_json
+from capsight.utils.files import write_json
 from capsight.utils.process import without_logging
 
+LARGEST_FILE = 1_500_000_000
+"""Bytes of weights. Protocol buffers end at 2 GiB, and the graph needs room too."""
 _EXAMPLES = ("a", "a photo of a dog")
 
 
@@ -64,6 +69,24 @@ def beside(path: Path, ending: str) -> Path:
     return path.with_name(f"{path.name.removesuffix('.onnx')}.{ending}")
 
 
+def weights_file(path: Path) -> Path:
+    """Where a model that is too large for one file keeps its weights."""
+    return path.with_name(f"{path.name}.data")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A draft of the same name, since a model names its weights' file. Once whole, both move."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        yield (draft := Path(scratch, path.name))
+        if weights_file(draft).exists():
+            weights_file(draft).replace(weights_file(path))
+        else:
+            weights_file(path).unlink(missing_ok=True)  # An earlier export's.
+        draft.replace(path)
+
+
 def export_onnx(bundle: Bundle, path: Path) -> dict[str, Path]:
     """By what each file is. `path` gets the image tower."""
     if not (find_spec("onnx") and find_spec("onnxscript")):
@@ -88,7 +111,7 @@ def export_onnx(bundle: Bundle, path: Path) -> dict[str, Path]:
     program.model.metadata_props["preprocessing"] = view.model_dump_json()
     files = {"image": path, "preprocessing": beside(path, "preprocessing.json")}
     described: dict[str, Any] = {"image": view.model_dump(mode="json")}
-    contents = {path: program.model_proto.SerializeToString()}
+    programs = {"image": program}
     if network.embeds_text:
         inputs = text_inputs(bundle, list(_EXAMPLES))
         shapes = tuple({0: batch, 1: torch.export.Dim.AUTO} for _ in inputs)
@@ -101,11 +124,17 @@ def export_onnx(bundle: Bundle, path: Path) -> dict[str, Path]:
             (shapes,),
         )
         files |= {"text": beside(path, "text.onnx"), "tokenizer": beside(path, "tokenizer")}
-        contents[files["text"]] = text.model_proto.SerializeToString()
+        programs["text"] = text
         described |= {"text": _save_tokenizer(bundle, files["tokenizer"])}
         described["logit_scale"] = network.contrastive.log_scale.exp().item()
-    for file, content in contents.items():
-        write_atomically(file, content)
+    for name, traced in programs.items():
+        with replacing(files[name]) as draft:
+            weights = (
+                value.const_value.nbytes for value in traced.model.graph.initializers.values()
+            )
+            traced.save(draft, external_data=sum(weights) > LARGEST_FILE)
+        if weights_file(files[name]).exists():
+            files[f"{name} weights"] = weights_file(files[name])
     write_json(files["preprocessing"], described)
     return files
 

@@ -15,7 +15,7 @@ from capsight.data.images import image_paths, open_image
 from capsight.data.transforms.preprocessing import stack_pixels
 from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle
-from capsight.inference.convert.onnx_export import beside, text_inputs
+from capsight.inference.convert.onnx_export import beside, replacing, text_inputs, weights_file
 from capsight.utils.extras import install_command
 from capsight.utils.process import without_logging
 
@@ -66,13 +66,14 @@ def quantize(
     for tower, (calibration, unseen) in feeds.items():
         written.append(small := beside(files[tower], "int8.onnx"))
         _quantize(files[tower], small, calibration)
+        written += [weights_file(small)] * weights_file(small).exists()
         (exact, slow), (near, fast) = (_embeddings(own, unseen) for own in (files[tower], small))
         cosines = (exact * near).sum(axis=1)
         measured[tower] = {
             "mean_cosine": float(cosines.mean()),
             "least_cosine": float(cosines.min()),
             "speedup": slow / fast,
-            "size": small.stat().st_size / files[tower].stat().st_size,
+            "size": _size(small) / _size(files[tower]),
         }
     return written, measured
 
@@ -94,18 +95,22 @@ def _quantize(source: Path, target: Path, calibration: list[Feed]) -> None:
         def get_next(self) -> Feed | None:
             return next(self.feeds, None)
 
-    with without_logging(), tempfile.TemporaryDirectory() as scratch:
-        onnx.save(model, plain := Path(scratch, "plain.onnx"))
+    # Weights get 7 bits: without VNNI, a CPU sums pairs of products in 16, and 8 would saturate.
+    options = {"per_channel": True, "reduce_range": True}
+    options["use_external_data_format"] = is_large = weights_file(source).exists()
+    with without_logging(), tempfile.TemporaryDirectory() as scratch, replacing(target) as draft:
+        onnx.save(model, plain := Path(scratch, "plain.onnx"), save_as_external_data=is_large)
         if is_convnet:
+            unsigned = quantization.QuantType.QUInt8
             quantization.quantize_static(
-                plain,
-                target,
-                Reader(),
-                per_channel=True,
-                activation_type=quantization.QuantType.QUInt8,
+                plain, draft, Reader(), activation_type=unsigned, **options
             )
         else:
-            quantization.quantize_dynamic(plain, target, ["MatMul", "Gather"], per_channel=True)
+            quantization.quantize_dynamic(plain, draft, ["MatMul", "Gather"], **options)
+
+
+def _size(model: Path) -> int:
+    return sum(path.stat().st_size for path in (model, weights_file(model)) if path.exists())
 
 
 def _embeddings(file: Path, feeds: list[Feed]) -> tuple[NDArray[np.float32], float]:
