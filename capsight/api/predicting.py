@@ -9,11 +9,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from capsight.api.results import Predictions
 from capsight.config.documents import flatten
 from capsight.config.sections.data import ImagesOnly, is_url
 from capsight.config.validation import validate_as
-from capsight.errors import CapsightError
+from capsight.errors import CapsightError, printable
+from capsight.inference.joint_space import text_embeddings
+from capsight.inference.sample_texts import SHORT_TEXTS
 from capsight.prediction import index, parquet_store
 from capsight.prediction.on_ray import rows_on_ray
 from capsight.prediction.predictor import Asked, Predictor
@@ -21,7 +26,7 @@ from capsight.prediction.sources import Images, open_images
 from capsight.prediction.updating import Counts, Predict, update
 from capsight.tracking.model_uri import Identified
 from capsight.utils.locks import waiting_for
-from capsight.utils.secrets import without_credentials
+from capsight.utils.secrets import without_secrets
 from capsight.utils.terminal import Report
 
 
@@ -39,8 +44,7 @@ def _absolute(place: str) -> str:
 
 
 def shown(source: str) -> str:
-    """Without a signed URL's query."""
-    return without_credentials(source) if is_url(source) else _absolute(source)
+    return without_secrets(source) if is_url(source) else _absolute(source)
 
 
 def predictor_for(
@@ -76,30 +80,59 @@ def predict(
     constants = {"model": model.name, "model_version": model.version, "model_digest": model.digest}
     with _folder(out, parquet_store.HEADER, parquet_store.LOCK, report):
         store = parquet_store.ParquetStore(out, asked, constants)
-        store.claim(json.loads(json.dumps(facts)), replace)
-        counts = update(store, images.items, rows, report, follows_deletions=False)
-    return _result(model, source, out, counts)
+        facts = json.loads(json.dumps(facts))
+        if replace and (differing := store.differences(facts)):
+            # Another source's names say nothing about this one's images.
+            earlier = () if "source" in differing else (i for i, stamp, _ in store.known() if stamp)
+            counts = update(store.replacement(facts), images, rows, report, earlier)
+            _check_replacement(source, out, counts)
+            store.take_replacement()
+        else:
+            store.claim(facts)
+            had_rows = any(stamp for _, stamp, _ in store.known())
+            counts = update(store, images, rows, report)
+            if had_rows:
+                _check_readable(source, counts)
+    return _result(model, source, out, counts, report)
 
 
 def keep_index(
     model: Identified, source: str, images: Images, out: Path, rows: Predict, report: Report
 ) -> Predictions:
-    network = model.bundle.network
+    bundle, network = model.bundle, model.bundle.network
     width = network.contrastive.width if network.embeds_text else network.pooled_size
-    with _folder(out, index.HEADER, index.LOCK, report):
-        index.check_source(out, shown(source))
+
+    def text_queries() -> NDArray[np.float32] | None:
+        return text_embeddings(bundle, SHORT_TEXTS).numpy() if network.embeds_text else None
+
+    with _folder(out, index.HEADER, index.LOCK, report), index.explained_damage(out):
+        index.check_source(out, shown(source), str(images.root))
         store = index.IndexStore(out, model.digest, width)
-        result = _result(
-            model, source, out, update(store, images.items, rows, report, follows_deletions=True)
+        counts = update(store, images, rows, report, store.replaced())
+        if store.is_replacement:
+            _check_replacement(source, out, counts)
+        _check_readable(source, counts)
+        facts = {"model": model.name, "source": shown(source), "root": str(images.root)}
+        store.finish(facts, report, text_queries)
+    return _result(model, source, out, counts, report)
+
+
+def _check_readable(source: str, counts: Counts) -> None:
+    if not counts.readable:
+        raise CapsightError(
+            f"No image of {shown(source)} could be read, so nothing was removed. Check the path, "
+            "and that its disk is mounted. `capsight predict` into a new folder lists the causes."
         )
-        if not len(store):
-            raise CapsightError(
-                f"No image of {shown(source)} could be read. `capsight predict` says why."
-            )
-        store.finish(
-            {"model": model.name, "source": shown(source), "root": str(images.root)}, report
+
+
+def _check_replacement(source: str, out: Path, counts: Counts) -> None:
+    _check_readable(source, counts)
+    if counts.kept:
+        raise CapsightError(
+            f"{counts.kept:,} images that have rows in {out} could not be reached, such as "
+            f"{printable(counts.first_kept)}, so those rows were not replaced. Make them readable "
+            "and run this again, which resumes, or give another --out."
         )
-    return result
 
 
 @contextmanager
@@ -114,9 +147,16 @@ def _folder(out: Path, header: str, lock: str, report: Report) -> Iterator[None]
         yield
 
 
-def _result(model: Identified, source: str, out: Path, counts: Counts) -> Predictions:
+def _result(
+    model: Identified, source: str, out: Path, counts: Counts, report: Report
+) -> Predictions:
     if not counts.images:
         raise CapsightError(f"{shown(source)} holds no images. Check the path.")
-    return Predictions(
-        str(out), model.name, model.digest, unchanged=counts.unchanged, **asdict(counts)
-    )
+    if counts.kept:
+        report(
+            f"warning: {counts.kept:,} images could not be reached, such as "
+            f"{printable(counts.first_kept)}, and keep their earlier rows. If you deleted them, "
+            "delete their empty folder too, or their lines in the table."
+        )
+    names = ("images", "predicted", "failed", "unchanged", "removed")
+    return Predictions(str(out), model.name, model.digest, **{n: getattr(counts, n) for n in names})

@@ -1,6 +1,5 @@
 """Searches a folder or an index by text or by image."""
 
-import posixpath
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +7,6 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from capsight.config.sections.data import is_url
 from capsight.data.images import image_paths, open_image
 from capsight.data.io.locations import Location
 from capsight.errors import CapsightError
@@ -51,11 +49,10 @@ def search_index(
     report: Report,
 ) -> list[Match]:
     index = Index(folder, model.digest)
-    found = index.nearest(_embedded(model.bundle, query, top, device, report), top, exact)
-    matches = [
-        Match(name if is_url(name) else posixpath.join(index.root, name), score)
-        for name, score in found
-    ]
+    wanted = _embedded(model.bundle, query, top, device, report)
+    found = index.nearest(wanted, top, "images" if isinstance(query, Path) else "texts", exact)
+    paths = index.located([name for name, _ in found])
+    matches = [Match(path, score) for path, (_, score) in zip(paths, found, strict=True)]
     return _shown(matches, model.bundle, query, html)
 
 

@@ -6,6 +6,7 @@ ranks and runs can fill one table together.
 
 import hashlib
 import time
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
@@ -20,12 +21,16 @@ from torch import Tensor, nn
 
 from capsight.errors import CapsightError
 from capsight.models.weights import read_safetensors, weights_digest
-from capsight.utils.files import write_atomically
+from capsight.utils.files import file_checksum, write_atomically
 from capsight.utils.locks import waiting_for
 from capsight.utils.terminal import Report, as_clock
 
 FORMAT_VERSION = 1
-"""It is in each table's name, so another version's tables are only ever evicted."""
+"""It is in each table's name, so another version's tables are only ever evicted.
+
+A chunk's name ends in the checksum of its bytes. One without it, as earlier releases wrote them,
+gets it when it is first opened.
+"""
 _SECONDS_FOR_A_CHUNK, _SECONDS_BETWEEN_REPORTS = 10, 30
 _LARGEST_CHUNK, _CHUNK_HEADER_BYTES = 2**28, 256
 
@@ -34,20 +39,20 @@ Compute = Callable[[list[int]], Iterator[tuple[Sequence[int], Sequence[Tensor]]]
 
 
 class Table:
-    def __init__(self, folder: Path | None) -> None:
+    def __init__(self, folder: Path | None, is_verified: bool = False) -> None:
         self.folder = folder
         self._chunks: list[tuple[Path | None, NDArray[np.float32]]] = []
         self._places: dict[int, tuple[int, int]] = {}
         for path in sorted(folder.glob("*.safetensors")) if folder else ():
             try:
-                self._map(path)
-            except (CapsightError, KeyError):
+                self._map(path if is_verified else _verified(path))
+            except (CapsightError, KeyError, FileNotFoundError):
                 path.unlink(missing_ok=True)  # Its rows are computed again.
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A spawned worker maps the files itself, rather than receiving copies."""
         is_on_disk = all(path for path, _ in self._chunks)
-        return (Table, (self.folder,)) if is_on_disk else super().__reduce_ex__(protocol)
+        return (Table, (self.folder, True)) if is_on_disk else super().__reduce_ex__(protocol)
 
     def __contains__(self, key: int) -> bool:
         return key in self._places
@@ -64,8 +69,9 @@ class Table:
         if not (to_disk and self.folder):
             self._index(None, keys, values)
             return
-        path = self.folder / f"{_digest(keys)}.safetensors"
-        write_atomically(path, save({"keys": torch.tensor(keys), "values": values.contiguous()}))
+        content = save({"keys": torch.tensor(keys), "values": values.contiguous()})
+        path = self.folder / f"{_digest(keys)}.{zlib.crc32(content):08x}.safetensors"
+        write_atomically(path, content)
         self._map(path)
 
     def _map(self, path: Path) -> None:
@@ -169,6 +175,13 @@ class FeatureCache:
                 path.unlink(missing_ok=True)
                 size -= found[path].st_size
         return True
+
+
+def _verified(path: Path) -> Path:
+    name, _, stored = path.stem.partition(".")
+    if (checksum := f"{file_checksum(path):08x}") != (stored or checksum):
+        raise CapsightError(f"{path} is damaged.")
+    return path if stored else path.rename(path.with_stem(f"{name}.{checksum}"))
 
 
 def _digest(facts: Any) -> str:

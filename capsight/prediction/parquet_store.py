@@ -1,5 +1,6 @@
 """Predictions as a folder of Parquet files, each of which is whole or absent."""
 
+import shutil
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,10 +13,14 @@ import pyarrow.parquet as pq
 from capsight.errors import CapsightError
 from capsight.prediction.predictor import Asked, Row
 from capsight.utils.files import flush_to_disk, read_versioned, write_json
+from capsight.utils.interrupts import uninterrupted
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 had no checksums, and its stamps no digest, so its files are predicted again."""
 # Parquet's readers pass over names that begin so.
 HEADER, LOCK, _DRAFT = "_predictions.json", "_lock", "_draft"
+# A replacement's folder is renamed as it passes each step, so that a kill can be taken up.
+_FILLING, _WHOLE, _MOVING = "_replacement", "_replacement_whole", "_replacement_moving"
 _DIFFERENT = {
     "model_digest": "by another model",
     "source": "of another source",
@@ -26,33 +31,60 @@ _DIFFERENT = {
 class ParquetStore:
     def __init__(self, folder: Path, asked: Asked, constants: dict[str, Any]) -> None:
         """`constants` are the model's columns."""
-        self._folder, self._constants = folder, constants
+        self._folder, self._asked, self._constants = folder, asked, constants
         columns = {"image": pa.string(), "embedding": pa.list_(pa.float32())}
         columns |= {"caption": pa.string()} if asked.decoding else {}
         columns |= {} if asked.labels is None else {"label": pa.string(), "score": pa.float32()}
         columns |= {"error": pa.string(), "model": pa.string(), "model_version": pa.int64()}
         self._schema = pa.schema(columns | {"model_digest": pa.string(), "stamp": pa.string()})
+        self._finish_replacing()
         self._next = 1 + max(self._numbers(), default=-1)
 
-    def claim(self, facts: dict[str, Any], replaces: bool) -> None:
-        """Rows of two models, sources or settings must not be mixed."""
-        if (header := self._folder / HEADER).exists():
-            stored = read_versioned(header, FORMAT_VERSION, remedy="Give another --out.")
-            differing = [key for key, value in facts.items() if stored.get(key) != value]
-            if differing and not replaces and self._numbers():
-                raise CapsightError(
-                    f"{self._folder} holds predictions {_DIFFERENT[differing[0]]}. "
-                    "Give another --out, or --replace."
-                )
-            for number in self._numbers() if differing else ():
-                self._part(number).unlink()
-        write_json(header, {"format_version": FORMAT_VERSION, **facts})
+    def differences(self, facts: dict[str, Any]) -> list[str]:
+        """The facts in which its rows differ. Such rows must not be mixed with new ones."""
+        if not ((header := self._folder / HEADER).exists() and self._numbers()):
+            return []
+        stored = read_versioned(header, FORMAT_VERSION, remedy="Give another --out.")
+        return [key for key, value in facts.items() if stored.get(key) != value]
+
+    def claim(self, facts: dict[str, Any]) -> None:
+        if differing := self.differences(facts):
+            raise CapsightError(
+                f"{self._folder} holds predictions {_DIFFERENT[differing[0]]}. "
+                "Give another --out, or --replace."
+            )
+        write_json(self._folder / HEADER, {"format_version": FORMAT_VERSION, **facts})
+
+    def replacement(self, facts: dict[str, Any]) -> "ParquetStore":
+        """A store to fill beside this one. It goes on from an earlier try with the same facts."""
+        store = ParquetStore(self._folder / _FILLING, self._asked, self._constants)
+        if store.differences(facts):
+            shutil.rmtree(self._folder / _FILLING)
+        store.claim(facts)
+        return store
+
+    def take_replacement(self) -> None:
+        (self._folder / _FILLING).rename(self._folder / _WHOLE)
+        self._finish_replacing()
+
+    def _finish_replacing(self) -> None:
+        whole, moving = self._folder / _WHOLE, self._folder / _MOVING
+        with uninterrupted():
+            if whole.exists():
+                for number in self._numbers():
+                    self._part(number).unlink()
+                whole.rename(moving)
+            if moving.exists():
+                for path in sorted(moving.iterdir()):
+                    path.replace(self._folder / path.name)
+                moving.rmdir()
 
     def known(self) -> Iterator[tuple[str, str | None, int]]:
         for number in self._numbers():
-            table = self._read(number, ["image", "stamp"])
-            for image, stamp in zip(*(own.to_pylist() for own in table.columns), strict=True):
-                yield image, stamp, number
+            table = self._read(number)  # All columns, so that each one's checksums are tested.
+            columns = (table[name].to_pylist() for name in ("image", "stamp", "error"))
+            for image, stamp, error in zip(*columns, strict=True):
+                yield image, None if error else stamp, number
 
     def remove(self, rows: list[tuple[str, int]]) -> None:
         by_part = defaultdict(list)
@@ -67,11 +99,19 @@ class ParquetStore:
             else:
                 self._part(number).unlink()
 
+    def restamp(self, rows: list[tuple[str, str, int]]) -> None:
+        stamps = {image: stamp for image, stamp, _ in rows}
+        for number in {number for _, _, number in rows}:
+            table = self._read(number)
+            column = map(stamps.get, table["image"].to_pylist(), table["stamp"].to_pylist())
+            place = table.schema.get_field_index("stamp")
+            self._write(number, table.set_column(place, "stamp", pa.array(column, pa.string())))
+
     def add(self, rows: list[Row]) -> None:
-        self._write(
-            self._next, pa.Table.from_pylist([row | self._constants for row in rows], self._schema)
-        )
-        self._next += 1
+        if rows:
+            filled = [row | self._constants for row in rows]
+            self._write(self._next, pa.Table.from_pylist(filled, self._schema))
+            self._next += 1
 
     def _numbers(self) -> list[int]:
         return sorted(
@@ -81,17 +121,19 @@ class ParquetStore:
     def _part(self, number: int) -> Path:
         return self._folder / f"part-{number:08}.parquet"
 
-    def _read(self, number: int, columns: list[str] | None = None) -> pa.Table:
+    def _read(self, number: int) -> pa.Table:
         try:
             with self._part(number).open("rb") as file:
-                return pq.ParquetFile(file).read(columns)
-        except (pa.ArrowException, KeyError) as error:
+                return pq.ParquetFile(file, page_checksum_verification=True).read()
+        except (pa.ArrowException, OSError, ValueError) as error:
+            if getattr(error, "errno", None):
+                raise  # The system's error, and not the file's.
             raise CapsightError(
                 f"{self._part(number)} is damaged. Delete it, and its images are predicted again."
             ) from error
 
     def _write(self, number: int, table: pa.Table) -> None:
         with (draft := self._folder / _DRAFT).open("wb") as file:
-            pq.write_table(table, file)
+            pq.write_table(table, file, write_page_checksum=True)
         flush_to_disk(draft)
         draft.replace(self._part(number))

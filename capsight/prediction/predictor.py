@@ -1,5 +1,6 @@
 """From images to rows. Threads decode the next batches, beside the model if a core is free."""
 
+import os
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,20 +13,25 @@ from numpy.typing import NDArray
 
 from capsight.config.sections.tasks import DEFAULT_TEMPLATE, DecodingConfig
 from capsight.data.images import UnreadableImageError, open_image
-from capsight.data.io.file_errors import UnreadableFileError
+from capsight.data.io.file_errors import MissingFileError, UnreadableFileError
 from capsight.data.io.locations import Location
 from capsight.data.text.normalization import valid_text
-from capsight.errors import CapsightError, TransientError
+from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle
 from capsight.inference.joint_space import classifier, image_embeddings
 from capsight.inference.model import Batch, write_captions
 from capsight.models.hardware import choose_hardware
-from capsight.prediction.sources import Item
+from capsight.prediction.sources import Item, has_same_content, has_version, is_deleted, row_stamp
 from capsight.utils.parallel import usable_cores
 from capsight.utils.terminal import warn
 
 Row = dict[str, Any]
-"""`image` and `stamp`; then `embedding` and what was asked for, or `error`."""
+"""`image` and `stamp`; then `embedding` and what was asked for, or `error`.
+
+A row with an error has no stamp, so its image is tried again by the next call.
+"""
+SAME, DELETED, UNREACHABLE = "is_same", "is_deleted", "is_unreachable"
+"""Flags of a row: only its stamp is new; its file is gone; its file could not be reached."""
 _REQUESTS_AT_ONCE = 16
 
 
@@ -103,19 +109,22 @@ class Predictor:
     def _load(self, task: Task) -> tuple[Row, NDArray[np.uint8] | None] | None:
         item, view = task.item, self._bundle.preprocessing
         row: Row = {"image": item.name, "stamp": None}
+        if item.image is None:
+            return row | {"error": item.error}, None
         try:
             # Before it is read, so that a change meanwhile is seen the next time.
-            row["stamp"] = item.stamp()
-            if row["stamp"] == task.known:
+            if has_version(task.known, version := item.version()):
                 return None
-            if item.image is None:
-                return row | {"error": item.error}, None
             content = item.image if isinstance(item.image, bytes) else item.image.read()
-            return row, np.asarray(view.resize(open_image(content, None, view.pixel_range)))
-        except (UnreadableFileError, UnreadableImageError) as error:
-            # With no stamp, it is tried again by the next call.
-            again = {"stamp": None} if isinstance(error, TransientError) else {}
-            return row | again | {"error": valid_text(error.cause)}, None
+            if has_same_content(task.known, stamp := row_stamp(version, content)):
+                return None if stamp == task.known else (row | {"stamp": stamp, SAME: True}, None)
+            pixels = np.asarray(view.resize(open_image(content, None, view.pixel_range)))
+            return row | {"stamp": stamp}, pixels
+        except UnreadableImageError as error:
+            return row | {"error": valid_text(error.cause)}, None
+        except UnreadableFileError as error:
+            fault = DELETED if _is_deleted(item.image, error) else UNREACHABLE
+            return row | {"error": valid_text(error.cause), fault: True}, None
 
     @torch.no_grad()
     def _completed(self, loaded: list[tuple[Row, NDArray[np.uint8] | None]]) -> list[Row]:
@@ -141,3 +150,9 @@ class Predictor:
             for place, row in enumerate(read):
                 row |= {name: values[place] for name, values in columns.items()}
         return [row for row, _ in loaded]
+
+
+def _is_deleted(image: Location | bytes, error: UnreadableFileError) -> bool:
+    if not (isinstance(error, MissingFileError) and isinstance(image, Location)):
+        return False
+    return bool(image.fs) or os.path.isfile(image.on_disk) or is_deleted(image.on_disk)

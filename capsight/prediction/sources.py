@@ -1,5 +1,7 @@
 """The images of a folder or of a dataset, with or without captions, one after another."""
 
+import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, islice
@@ -16,8 +18,9 @@ from capsight.data.samples import Problem
 from capsight.data.text.normalization import valid_text
 from capsight.errors import CapsightError, TransientError
 
-# Beside shards or a table, so few may be mere examples.
+# Beside a table or Parquet files, fewer may be mere examples.
 _SURELY_THE_IMAGES = 10
+_SHARD_NUMBER = re.compile(r"(?<!\d)0\d{2,}(?!\d)")
 _IS_TAR = matching(*TAR_NAMES)
 
 
@@ -28,11 +31,50 @@ class Item(NamedTuple):
     error: str | None = None
     """Why there is not an image."""
 
-    def stamp(self) -> str:
-        """Changes when the image does."""
+    def version(self) -> str:
+        """Changes whenever the image may have, and costs no read. Empty if nothing can tell."""
         if isinstance(self.image, bytes):
-            return f"{content_digest(self.image):016x}"
-        return self.image.stamp() if self.image else self.error or ""
+            return _digest(self.image)
+        stamp = self.image.stamp(strict=True) if self.image else ""
+        # One word is a size alone, from a server that gives no date or tag.
+        return stamp if " " in stamp else ""
+
+
+def row_stamp(version: str, content: bytes) -> str:
+    """What a row was made from. While `version` holds, its image need not be read again."""
+    return f"{version}|{_digest(content)}"
+
+
+def has_version(stamp: str | None, version: str) -> bool:
+    return bool(stamp and version and stamp.startswith(f"{version}|"))
+
+
+def has_same_content(stamp: str | None, other: str) -> bool:
+    return bool(stamp and stamp.rpartition("|")[2] == other.rpartition("|")[2])
+
+
+def _digest(content: bytes) -> str:
+    return f"{content_digest(content):016x}"
+
+
+def is_deleted(path: str) -> bool:
+    """Whether a local file is missing from a folder that is there and holds others."""
+    return not os.path.lexists(path) and _has_entries(os.path.dirname(path))
+
+
+def looks_unmounted(path: str) -> bool:
+    """Whether a local path leads into an empty folder or a dead link, as on a missing disk."""
+    if os.path.exists(path):
+        return False
+    while not os.path.lexists(path) and path != os.path.dirname(path):
+        path = os.path.dirname(path)
+    return not (os.path.isfile(path) or _has_entries(path))
+
+
+def _has_entries(folder: str) -> bool:
+    with suppress(OSError), os.scandir(folder) as entries:
+        return any(entries)
+    return False
 
 
 class Images(NamedTuple):
@@ -62,18 +104,26 @@ def open_images(path: str, config: ImagesOnly) -> Images:
             elif _IS_TAR(file.name):
                 tars.append(file)
 
-    first = [] if is_told else list(islice(rest := loose(), _SURELY_THE_IMAGES))
-    if len(first) == _SURELY_THE_IMAGES or (first and not is_folder):
-        return Images(root, chain(first, rest))
-    if tars:
-        return Images(root, _members(tars, root))
-    if not first:
-        return Images(root, _records(path, config, root))
-    with suppress(_NoDataset):
-        found = list(islice(records := _records(path, config, root), _SURELY_THE_IMAGES))
-        if sum(own.error is None and not _is_absent(own) for own in found) > len(first):
-            return Images(root, chain(found, records))
-    return Images(root, iter(first))
+    def items() -> Iterator[Item]:
+        """Loose images always count. Nothing that lies beside them takes their place."""
+        count = 0
+        for item in () if is_told else loose():
+            count += 1
+            yield item
+        # Beside images, only numbered shards are data. Any other archive is somebody's backup.
+        if shards := [tar for tar in tars if not count or _SHARD_NUMBER.search(tar.name)]:
+            yield from _members(shards, root)
+        elif not count:
+            yield from _records(path, config, root)
+        elif count < _SURELY_THE_IMAGES and is_folder and not tars:
+            with suppress(_NoDataset):
+                found = list(islice(records := _records(path, config, root), _SURELY_THE_IMAGES))
+                if sum(item.error is None and not _is_absent(item) for item in found) > count:
+                    yield from chain(found, records)
+
+    # The first is taken now, so that a wrong source is refused before the model is loaded.
+    first = list(islice(rest := items(), 1))
+    return Images(root, chain(first, rest))
 
 
 class _NoDataset(CapsightError):

@@ -1,0 +1,77 @@
+"""Searches a LanceDB table, and finds how many of its clusters a search must read."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+Vectors = NDArray[np.float32]
+TOP = 10
+"""The number of results for which the probes are chosen."""
+_QUERIES_TRIED, _WANTED_RECALL, _REFINED, _FEWEST_PROBES = 100, 0.98, 5, 16
+
+
+def unit(vectors: Vectors) -> Vectors:
+    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-12)
+
+
+def search(table: Any, query: Vectors, top: int, probes: int | None) -> pa.Table:
+    """Without `probes`, an exact scan."""
+    found = table.search(query).distance_type("cosine").select(["id", "image", "_distance"])
+    found = found.nprobes(probes).refine_factor(_REFINED) if probes else found.bypass_vector_index()
+    return found.limit(top).to_arrow()
+
+
+def cluster(table: Any) -> int:
+    """Builds an IVF index. Gives the number of its clusters."""
+    from lancedb.index import IvfSq
+
+    clusters = math.isqrt(table.count_rows())
+    settings = IvfSq("cosine", clusters, max_iterations=20, sample_rate=64)
+    table.create_index("vector", config=settings, replace=True)
+    return clusters
+
+
+def tuned(table: Any, clusters: int, texts: Vectors | None) -> dict[str, Any]:
+    """The fewest probes at which each kind of query finds nearly all its nearest, and the recall.
+
+    Texts lie far from every image, so their neighbours are spread over many more clusters.
+    """
+    places = np.random.default_rng(0).choice(table.count_rows(), 2 * _QUERIES_TRIED, replace=False)
+    sample = table.take_offsets(places.tolist()).select(["vector"]).to_arrow()["vector"]
+    stored = np.random.default_rng(0).permutation(np.stack(sample.to_numpy(zero_copy_only=False)))
+    # An indexed image finds its own burst of shots at once. A mix of two is like a new photograph.
+    kinds = {"images": unit(stored[::2] + stored[1::2])}
+    kinds |= {} if texts is None else {"texts": unit(texts)}
+    lowest, probes, recall = _lowest_scores(table, kinds), dict[str, int | None](), {}
+    for kind, queries in kinds.items():
+        probes[kind], recall[kind], tried = None, 1.0, _FEWEST_PROBES
+        while tried < clusters:
+            if (share := _recall(table, queries, lowest[kind], tried)) >= _WANTED_RECALL:
+                probes[kind], recall[kind] = tried, share
+                break
+            tried = math.ceil(1.5 * tried)
+    return {"clusters": clusters, "probes": probes, "recall": recall}
+
+
+def _recall(table: Any, queries: Vectors, lowest: Vectors, probes: int) -> float:
+    """By score, so that a copy of an image counts as much as the image."""
+    hits = 0
+    for query, bound in zip(queries, lowest, strict=True):
+        scores = 1 - search(table, query, TOP, probes)["_distance"].to_numpy()
+        hits += int((scores >= bound - 1e-6).sum())
+    return hits / (TOP * len(queries))
+
+
+def _lowest_scores(table: Any, kinds: Mapping[str, Vectors]) -> dict[str, Vectors]:
+    """The exact score of each query's last result, from one pass over the table."""
+    best = {kind: np.full((len(queries), TOP), -1, np.float32) for kind, queries in kinds.items()}
+    for batch in table.search().select(["vector"]).limit(None).to_batches(16384):
+        vectors = batch["vector"].flatten().to_numpy().reshape(len(batch), -1)
+        for kind, queries in kinds.items():
+            scores = np.hstack([best[kind], queries @ vectors.T])
+            best[kind] = np.partition(scores, -TOP, axis=1)[:, -TOP:]
+    return {kind: scores.min(axis=1) for kind, scores in best.items()}
