@@ -6,13 +6,15 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 
 COPY . /usr/src/capsight
-RUN pip install --no-cache-dir "/usr/src/capsight[team,ray,onnx]" \
+RUN pip install --no-cache-dir --constraint /usr/src/capsight/requirements.lock \
+        "/usr/src/capsight[team,ray,onnx]" \
     && useradd --create-home capsight \
     && install --directory --owner capsight /home/capsight/.cache
 
 USER capsight
 WORKDIR /home/capsight
-ENV MLFLOW_DISABLE_TELEMETRY=true \
+ENV PREFECT_SERVER_UI_STATIC_DIRECTORY=/home/capsight/.prefect/ui \
+    MLFLOW_DISABLE_TELEMETRY=true \
     DVC_NO_ANALYTICS=1 \
     PREFECT_SERVER_ANALYTICS_ENABLED=false \
     PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY=false \

@@ -75,7 +75,8 @@ services:
 
   prefect:
     <<: *ours
-    command: [prefect, server, start, --host, 127.0.0.1, --port, "4200"]
+    # Not `prefect server start`, which any web page in a browser on this host could call.
+    command: [python, -m, capsight.workspace.servers.prefect_server, "4200"]
     environment:
       PREFECT_SERVER_DATABASE_CONNECTION_URL: postgresql+asyncpg://mlflow:${DATABASE_PASSWORD}@127.0.0.1/prefect
       PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT: "false"

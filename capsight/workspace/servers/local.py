@@ -24,6 +24,7 @@ from capsight.workspace.servers import deployments
 
 _HOST = "127.0.0.1"
 _USUAL_PREFECT_PORT, _USUAL_MLFLOW_PORT = 4200, 5000
+_PREFECT_SERVER = (sys.executable, "-P", "-m", f"{__package__}.prefect_server")
 
 _SECONDS_TO_START = 180
 _ADDRESSES, _LOCK = WorkspacePaths.state / "servers.json", WorkspacePaths.state / "servers.lock"
@@ -112,8 +113,7 @@ class Servers:
         address = f"http://{_HOST}:{port}/api"
         # Two servers must not both migrate the database.
         with FileLock(self._paths.lock_file("prefect")):
-            server = ("-m", f"{__package__}.private_prefect", _HOST, str(port))
-            self._start("prefect", sys.executable, "-P", *server)
+            self._start("prefect", *_PREFECT_SERVER, str(port), "--api-alone")
             yield address, lambda: self._await(f"{address}/health")
 
     def check(self) -> None:
@@ -128,7 +128,7 @@ class Servers:
         address = f"http://{_HOST}:{port}/api"
         self._environment["PREFECT_API_URL"] = address
         self._environment["PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT"] = "false"
-        self._start("prefect", "prefect", "server", "start", "--host", _HOST, "--port", str(port))
+        self._start("prefect", *_PREFECT_SERVER, str(port))
         return address
 
     def _mlflow(self, port: int | None) -> str:
