@@ -70,12 +70,17 @@ def _cache_gradients(
     seed_dropout: Callable[[int], None],
 ) -> MicroBatches:
     """GradCache (Gao et al., 2021): a first pass finds the loss's gradient by each row."""
-    own, objective = [], network.objective
-    for number, (inputs, targets) in enumerate(micro_batches, start=1):
+    objective = network.objective
+
+    def detached_rows(number: int, inputs: Any, targets: Any) -> dict[str, Tensor]:
+        """A function, so that one micro-batch's graph is freed before the next is built."""
         seed_dropout(number)
+        # With gradients on, so that it takes the same kernels as the second pass.
         with buffers_kept(network), hardware.autocast():
             rows = objective.embeddings(network, network.features(inputs), targets)
-        own.append({name: values.detach() for name, values in rows.items()})
+        return {name: values.detach() for name, values in rows.items()}
+
+    own = [detached_rows(number, *batch) for number, batch in enumerate(micro_batches, start=1)]
     parts = own
     if world.world_size > 1:
         # Through the host, since the ranks' rows differ in number.

@@ -14,12 +14,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from fsspec.callbacks import Callback
+
 from capsight.data.io.file_errors import MissingFileError, RefusedFileError
 from capsight.data.io.remote import explained, file_system
 from capsight.errors import CapsightError, TransientError, explained_os_error
+from capsight.utils.signed_urls import signed
 
 ATTEMPTS, FIRST_PAUSE = 5, 0.5
 PARTIAL = ".part"
+_OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az", "oss"}
 Result = TypeVar("Result")
 
 
@@ -39,6 +43,24 @@ class _CorruptError(Exception):
     pass
 
 
+class _AbandonedError(Exception):
+    pass
+
+
+class _Progress(Callback):  # type: ignore[misc]
+    """Counts a transfer's bytes, and ends it at its next piece once it is abandoned."""
+
+    is_abandoned = False
+
+    def call(self, *_: Any, **__: Any) -> None:
+        if self.is_abandoned:
+            raise _AbandonedError
+
+
+def _protocols(system: Any) -> set[str]:
+    return {system.protocol} if isinstance(system.protocol, str) else set(system.protocol)
+
+
 @dataclass(frozen=True)
 class Store:
     url: str
@@ -52,7 +74,7 @@ class Store:
 
     @classmethod
     def at(cls, url: str, stall_seconds: float) -> "Store":
-        system, root = file_system(url)
+        system, root = file_system(signed(url))
         return cls(url.partition("?")[0], pickle.dumps(system), root, stall_seconds)
 
     def within(self, folder: str) -> "Store":
@@ -65,7 +87,7 @@ class Store:
             # A name of its own, since an abandoned attempt may still be writing.
             draft = to.with_name(f"{to.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
             try:
-                self._watched(lambda: system.get_file(self._path(name), str(draft)), draft)
+                self._download(system, self._path(name), draft)
                 if digest and not digest.matches(draft):
                     raise _CorruptError
                 draft.replace(to)
@@ -76,7 +98,9 @@ class Store:
 
     def upload(self, file: Path, name: str) -> None:
         def once(system: Any) -> None:
-            system.makedirs(posixpath.dirname(self._path(name)), exist_ok=True)
+            # An object store has no folders, and asking for one may make a bucket.
+            if not _protocols(system) & _OBJECT_STORES:
+                system.makedirs(posixpath.dirname(self._path(name)), exist_ok=True)
             system.put_file(str(file), self._path(name))
 
         self._retried(name, once)
@@ -98,20 +122,26 @@ class Store:
     def _path(self, name: str) -> str:
         return posixpath.join(self.root, name).rstrip("/")
 
-    def _watched(self, transfer: Callable[[], object], draft: Path) -> None:
-        """Not every file system has a timeout, so a transfer that writes nothing is abandoned."""
-        outcome, size = Future[object](), 0
+    def _download(self, system: Any, path: str, draft: Path) -> None:
+        """Not every file system has a timeout, so a transfer that gets nowhere is abandoned."""
+        outcome, progress, seen = Future[object](), _Progress(), (0, 0)
+        # In parallel parts, s3fs shows no progress until up to 500 MiB have come.
+        options = {"max_concurrency": 1} if "s3" in _protocols(system) else {}
 
         def run() -> None:
             try:
-                outcome.set_result(transfer())
+                outcome.set_result(system.get_file(path, str(draft), callback=progress, **options))
             except Exception as error:
                 outcome.set_exception(error)
+            if progress.is_abandoned:
+                draft.unlink(missing_ok=True)
 
         threading.Thread(target=run, daemon=True).start()
         while not wait([outcome], self.stall_seconds).done:
-            before, size = size, draft.stat().st_size if draft.exists() else 0
-            if size == before:
+            # Some file systems report no progress, and others make the whole file at once.
+            before, seen = seen, (progress.value, draft.stat().st_size if draft.exists() else 0)
+            if seen == before:
+                progress.is_abandoned = True
                 raise TimeoutError
         outcome.result()
 
