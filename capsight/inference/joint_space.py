@@ -1,8 +1,9 @@
 """Images, texts and class names as unit vectors in one space."""
 
+import operator
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -21,7 +22,7 @@ from capsight.models.objectives.contrastive import Contrastive, Texts
 from capsight.utils.limits import MAX_CAPTION_CHARACTERS
 from capsight.utils.terminal import report
 
-_TEXTS_AT_A_TIME = 256
+_TEXTS_AT_A_TIME, _PROMPTS_AT_A_TIME = 256, 32
 _NO_CACHE = FeatureCache(None, 0, report)
 
 
@@ -117,9 +118,14 @@ def prompts(labels: Sequence[str], templates: Sequence[str]) -> list[str]:
 def class_embeddings(
     bundle: Bundle, labels: Sequence[str], templates: Sequence[str], cache: FeatureCache = _NO_CACHE
 ) -> Tensor:
-    """The mean over the templates, as CLIP takes it."""
-    each = text_embeddings(bundle, prompts(labels, templates), cache)
-    return normalize(each.unflatten(0, (len(labels), -1)).mean(dim=1))
+    return _mean_of_templates(
+        text_embeddings(bundle, prompts(labels, templates), cache), len(labels)
+    )
+
+
+def _mean_of_templates(rows: Tensor, labels: int) -> Tensor:
+    """As CLIP takes it."""
+    return normalize(rows.unflatten(0, (labels, -1)).mean(dim=1))
 
 
 def classifier(
@@ -127,18 +133,20 @@ def classifier(
     labels: Iterable[str],
     templates: str | Sequence[str],
     warn: Callable[[str], None],
+    in_turn: Callable[..., Any] = operator.call,
 ) -> Callable[[NDArray[np.float32]], list[Classified]]:
-    """From images' embeddings to their labels."""
+    """From images' embeddings to their labels. A server passes each use of the model `in_turn`."""
     templates = checked_texts(templates, "template")
     if len(names := list(dict.fromkeys(checked_texts(labels, "label")))) < 2:
         raise CapsightError(
             "There is nothing to choose between. Give two or more labels, as in cat,dog."
         )
-    check_readable(bundle, prompts(names, templates), warn)
-    classes = (
-        class_embeddings(bundle, names, templates)
-        * bundle.network.contrastive.log_scale.exp().item()
-    )
+    texts = prompts(names, templates)
+    in_turn(check_readable, bundle, texts, warn)
+    starts = range(0, len(texts), _PROMPTS_AT_A_TIME)
+    rows = [in_turn(text_embeddings, bundle, texts[at : at + _PROMPTS_AT_A_TIME]) for at in starts]
+    scale = bundle.network.contrastive.log_scale.exp().item()
+    classes = _mean_of_templates(torch.cat(rows), len(names)) * scale
 
     def classify(embeddings: NDArray[np.float32]) -> list[Classified]:
         logits = torch.from_numpy(embeddings).reshape(-1, classes.shape[1]) @ classes.T

@@ -5,9 +5,9 @@ import os
 import re
 import shutil
 import tempfile
-import threading
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from importlib import import_module
 from importlib.metadata import version
@@ -30,7 +30,7 @@ from capsight.data.pixel_range import PixelRange
 from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle
 from capsight.inference.bundle_header import read_header
-from capsight.inference.joint_space import classifier, image_embeddings
+from capsight.inference.joint_space import checked_texts, classifier, image_embeddings
 from capsight.inference.model import Model as LoadedModel
 from capsight.inference.model import decoding_config, encode_images, write_captions
 from capsight.models.backbones.catalog import backbone_class
@@ -41,7 +41,7 @@ from capsight.plugins import OBJECTIVES
 from capsight.tracking.model_uri import DIGEST_TAG, VERSION_FILE, checked_bundle
 from capsight.tracking.requests_guard import DATA_URI, guard_requests, refusal
 from capsight.utils.files import folder_digest
-from capsight.utils.limits import MAX_REQUEST_ROWS, MAX_SERVED_BEAM_SIZE
+from capsight.utils.limits import MAX_REQUEST_ROWS, MAX_SERVED_BEAM_SIZE, MAX_SERVED_PROMPTS
 from capsight.utils.terminal import warn
 
 _CAPTION = [ColSpec(DataType.string, "caption"), ColSpec(DataType.double, "log_prob")]
@@ -71,8 +71,9 @@ _LIBRARIES = (
 
 class _Predictor:
     def __init__(self, folder: str, identity: dict[str, Any]) -> None:
-        # The server's threads take turns: a tokenizer cannot be shared, and torch uses every core.
-        self.identity, self._turn = identity, threading.Lock()
+        # Requests queue for one thread, a batch at a time, so that a large one holds up no other.
+        # A tokenizer cannot be shared, and torch uses every core.
+        self.identity, self._queues = identity, dict[int, ThreadPoolExecutor]()
         self._bundle, self._device = Bundle.load(Path(folder)), choose_hardware().device
         self._bundle.network.place(self._device).eval()
         self._model = LoadedModel(self._bundle, warn=warn)
@@ -84,38 +85,55 @@ class _Predictor:
         if len(model_input) > MAX_REQUEST_ROWS and _IS_SERVED in os.environ:
             raise refusal(f"The request has over {MAX_REQUEST_ROWS:,} rows. Send fewer at a time.")
         try:
-            with self._turn:
-                answer = self._answer(model_input, params or {})
+            answer = self._answer(model_input, params or {})
         except CapsightError as error:
             raise refusal(str(error)) from error
         answer.attrs["model"] = self.identity
         return answer
+
+    def _in_turn(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        queue = self._queues.setdefault(
+            os.getpid(), ThreadPoolExecutor(1)
+        )  # A fork has no threads.
+        return queue.submit(work, *arguments).result()
+
+    def _in_turns(self, work: Callable[..., Any], rows: list[Any], *arguments: Any) -> list[Any]:
+        starts = range(0, len(rows) or 1, _BATCH_SIZE)
+        return [self._in_turn(work, rows[at : at + _BATCH_SIZE], *arguments) for at in starts]
 
     def _answer(self, model_input: pd.DataFrame, params: dict[str, Any]) -> pd.DataFrame:
         embeds_text = self._bundle.network.embeds_text
         has_images, has_texts = (name in model_input for name in ("image", "text"))
         if not (has_images or has_texts):
             raise refusal("Send a column image, a column text, or both.")
+        labels = list(params.get("labels", ()))
+        templates = list(params.get("templates", [DEFAULT_TEMPLATE]))
+        if len(labels) * len(templates) > MAX_SERVED_PROMPTS and _IS_SERVED in os.environ:
+            raise refusal(
+                f"{len(labels):,} labels by {len(templates):,} templates are over the limit of "
+                f"{MAX_SERVED_PROMPTS:,} prompts. Send fewer templates."
+            )
         answer = pd.DataFrame()
         if has_images:
-            answer = self._of_images(model_input["image"], params)
+            parts = self._in_turns(self._of_images, list(enumerate(model_input["image"])), params)
+            answer = pd.concat(parts, ignore_index=True)
         if embeds_text and has_texts:
-            answer["text_embedding"] = list(self._model.embed_text(list(model_input["text"])))
+            parts = self._in_turns(self._model.embed_text, checked_texts(list(model_input["text"])))
+            answer["text_embedding"] = list(np.concatenate(parts))
         if {"embedding", "text_embedding"} <= set(answer):
             answer["similarity"] = list(map(np.dot, answer["embedding"], answer["text_embedding"]))
-        if embeds_text and len(params.get("labels", ())):
+        if embeds_text and labels:
             if "embedding" not in answer:
                 raise refusal("labels need a column image, and an output with embeddings.")
             embeddings = np.array(list(answer["embedding"]), np.float32)
-            templates = list(params.get("templates", [DEFAULT_TEMPLATE]))
-            found = classifier(self._bundle, list(params["labels"]), templates, warn)(embeddings)
+            found = classifier(self._bundle, labels, templates, warn, self._in_turn)(embeddings)
             answer["label"], answer["scores"] = (
                 [own.label for own in found],
                 [own.scores for own in found],
             )
         return answer
 
-    def _of_images(self, images: Iterable[Any], params: dict[str, Any]) -> pd.DataFrame:
+    def _of_images(self, images: Iterable[tuple[int, Any]], params: dict[str, Any]) -> pd.DataFrame:
         bundle, output = self._bundle, params.get("output", "all")
         decoding = decoding_config(**{key: params.get(key) for key in ("beam_size", "prompt")})
         if decoding.beam_size > MAX_SERVED_BEAM_SIZE:
@@ -142,9 +160,11 @@ class _Predictor:
         return pd.DataFrame(rows, columns=columns)
 
 
-def _decoded(images: Iterable[Any], pixel_range: PixelRange | None) -> Iterator[Image.Image]:
+def _decoded(
+    images: Iterable[tuple[int, Any]], pixel_range: PixelRange | None
+) -> Iterator[Image.Image]:
     """From bytes only: a request must never name a file on the server."""
-    for number, content in enumerate(images):
+    for number, content in images:
         if not isinstance(content, bytes | bytearray):
             raise refusal(f"image {number} is missing. Send each as its file's bytes, in base 64.")
         # MLflow decodes base 64 for some forms of request only. No image file is valid as it.

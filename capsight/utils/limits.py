@@ -18,6 +18,8 @@ MAX_YAML_VALUES = 100_000
 MAX_REQUEST_BYTES, MAX_REQUEST_DEPTH, MAX_REQUEST_ROWS = 32 * 2**20, 16, 1024
 """Of a served model."""
 MAX_SERVED_BEAM_SIZE = 20
+MAX_SERVED_PROMPTS = 10_000
+"""Labels times templates."""
 
 TOO_LARGE = f"it is over the limit of {MAX_RECORD_BYTES // 2**20} MiB for one record"
 TOO_DEEP = f"it is nested deeper than the limit of {MAX_NESTING} levels"
