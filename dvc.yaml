@@ -1,34 +1,42 @@
 # The pipeline, written once. The Prefect flow reads it from here too.
 stages:
+  code:
+    cmd: capsight stage code
+    # DVC cannot see installed code or the images that a table names, so this looks each time.
+    always_changed: true
+    outs:
+      - artifacts/code: {persist: true}
+
   generate:
     foreach: ${generate}
     do:
       cmd: capsight stage generate
+      deps: [artifacts/code/generate.json]
       params: [generate]
       outs: [data/scenes]
 
   prepare:
     cmd: capsight stage prepare
-    deps: ["${data.path}"]
+    deps: ["${data.path}", artifacts/code/prepare.json]
     params: [data]
     outs: [artifacts/prepared, artifacts/data_report]
     metrics: [artifacts/prepare.json]
 
   vocabulary:
     cmd: capsight stage vocabulary
-    deps: [artifacts/prepared]
+    deps: [artifacts/prepared, artifacts/code/vocabulary.json]
     params: [vocabulary, start_from]
     outs: [artifacts/vocabulary]
 
   tokenize:
     cmd: capsight stage tokenize
-    deps: [artifacts/prepared, artifacts/vocabulary]
+    deps: [artifacts/prepared, artifacts/vocabulary, artifacts/code/tokenize.json]
     params: [tokenize]
     outs: [artifacts/tokens]
 
   pretrain:
     cmd: capsight stage pretrain
-    deps: [artifacts/prepared, artifacts/vocabulary, artifacts/tokens]
+    deps: [artifacts/prepared, artifacts/vocabulary, artifacts/tokens, artifacts/code/pretrain.json]
     params: [start_from, tokenize, images, model, optimizer, train]
     outs: [artifacts/model, artifacts/training]
     metrics: [artifacts/pretrain.json]
@@ -37,7 +45,7 @@ stages:
     foreach: ${evaluate}
     do:
       cmd: capsight stage evaluate "${key}"
-      deps: [artifacts/model, "${item.data}"]
+      deps: [artifacts/model, "${item.data}", "artifacts/code/evaluate@${key}.json"]
       params: ["evaluate.${key}"]
       outs: ["artifacts/evaluation/${key}"]
       metrics: ["artifacts/evaluation/${key}.json"]

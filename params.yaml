@@ -35,6 +35,7 @@ data:
   # Special data
   labels: false                 # also read COCO's instances*.json
   classes: null                 # SequenceFiles only: drop labels above this
+  code_captions: false          # accept captions that look like ids, numbers or file names
   pixels: {low: null, high: null, bands: null, no_data: null}
 
 # How long to train, and in what batches.
@@ -191,11 +192,13 @@ evaluate:
 # What `capsight promote` requires of a new champion.
 promotion:
   regression: 0.02              # share by which a main metric may trail the champion's
+  beat_baseline: true           # a first champion must beat a guess that ignores the image
   gates: {}                     # more limits, as eval/TASK/METRIC: {at_least: 0.5}
 
 # Where the model is registered.
 registry:
   name: capsight                # name of the registered model in MLflow
+  project: null                 # this project's id; no other project may register under its name
 
 # Where and how a run is carried out. Changing these reruns nothing.
 runtime:

@@ -7,7 +7,14 @@ from filelock import FileLock, Timeout
 from prefect import State, flow
 from prefect.states import Completed
 
-from capsight.api.retraining import champion_as_start, has_new_files, reason_not_to_retrain
+from capsight.api.retraining import (
+    begin_retraining,
+    champion_as_start,
+    end_retraining,
+    has_new_files,
+    reason_not_to_retrain,
+    running_run,
+)
 from capsight.flows import events
 from capsight.flows.deployed import announce
 from capsight.flows.pretrain import pretrain_flow
@@ -20,7 +27,7 @@ from capsight.workspace.runs.submission import Snapshot
 @flow(name="watch-flow", persist_result=False)
 @failing_plainly
 def watch_flow() -> bool:
-    """Emits capsight.data.changed if data.path has changed since the retrain flow last saw it."""
+    """Emits capsight.data.changed if data.path has changed since a retraining last ended well."""
     paths = WorkspacePaths.find(Path())
     if has_changed := has_new_files(paths, current_config(paths, None)):
         events.emit(events.DATA_CHANGED)
@@ -46,16 +53,23 @@ def retrain_flow(
     except Timeout:
         return _skipped("another retraining is running")
     with turn:
+        if busy := running_run(paths):
+            return _skipped(f"{busy} is running")
         snapshot = Snapshot.of(paths)
+        is_resumed = begin_retraining(paths, snapshot.config)
         asked = run_task(
-            "check", lambda report: reason_not_to_retrain(snapshot, changes, report), retries
+            "check",
+            lambda report: reason_not_to_retrain(snapshot, changes, is_resumed, report),
+            retries,
         )
         if reason := result_of(asked):
+            end_retraining(paths)
             return _skipped(reason)
         if from_champion:
             changes = champion_as_start(paths, snapshot.config, changes)
         result = result_of(pretrain_flow(changes, retries, return_state=True))
-    events.emit(events.MODEL_RETRAINED, model=str(result["model"]))
+        events.emit(events.MODEL_RETRAINED, model=str(result["model"]))
+        end_retraining(paths)
     announce("registered", f"{result['model']} is the candidate")
     return result
 

@@ -13,7 +13,6 @@ from capsight.utils.files import original_base, write_json
 from capsight.utils.locks import waiting_for
 from capsight.utils.terminal import report
 from capsight.workspace import checks
-from capsight.workspace.dvc.dependencies import warning_of_unwatched
 from capsight.workspace.dvc.earlier_data import changes_in_reading
 from capsight.workspace.dvc.stage import Stage
 from capsight.workspace.pinned import choose_tokenizer
@@ -35,7 +34,6 @@ def run(stage: Stage) -> None:
     if captions and are_all:
         choose_tokenizer(paths, config.vocabulary, config.start_from, captions)
 
-    source = warning_of_unwatched(source, stage, base, report)
     counts: dict[str, float] = {}
 
     def approve(drafts: Path, warnings: list[str]) -> None:

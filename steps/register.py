@@ -15,16 +15,16 @@ from capsight.inference.bundle import Bundle
 from capsight.models.hardware import choose_hardware
 from capsight.prediction.drift import Features
 from capsight.reporting.headlines import beside_start
+from capsight.tracking.candidate import CANDIDATE
 from capsight.tracking.datasets import dataset, log_datasets
 from capsight.tracking.event_log import EventLog
 from capsight.tracking.locking import registry_lock
 from capsight.tracking.model_uri import DIGEST_TAG
 from capsight.tracking.monitoring import keep_reference
+from capsight.tracking.ownership import Project, claim_name
 from capsight.tracking.record import EVENT_LOG_TAG, TrainingRecord, as_text
 from capsight.tracking.registry import (
-    CANDIDATE,
     SIGNATURE_TAG,
-    create_model,
     move_candidate,
     register_version,
 )
@@ -36,7 +36,7 @@ from capsight.utils.terminal import report
 from capsight.workspace.contexts import workspace_context
 from capsight.workspace.dvc.stage import Stage
 from capsight.workspace.paths import WorkspacePaths
-from capsight.workspace.provenance import evaluation_data_tags
+from capsight.workspace.provenance import evaluation_data_tags, git_tags
 from capsight.workspace.run_state import all_states, retire_recorded
 from capsight.workspace.runs.folder import header_of
 
@@ -63,7 +63,8 @@ def run(stage: Stage) -> None:
     retire_recorded(paths)
     _sync_waiting(paths, record.tags.get(EVENT_LOG_TAG), config.runtime.experiment)
     with open_experiment(paths.store, config.runtime.experiment) as (client, experiment_id):
-        create_model(client, name, record.tags.get("git.first_commit"))
+        project = Project.of(config.registry.project, header.git if header else git_tags(paths))
+        claim_name(client, name, project, is_shared=not paths.store.database)
         with registry_lock(client, name, record.run_id):
             run = find_or_replay_run(client, experiment_id, record)
             client.log_batch(run.info.run_id, tags=[RunTag(*item) for item in settings.items()])
@@ -99,6 +100,8 @@ def run(stage: Stage) -> None:
         )
         client.set_tag(run.info.run_id, "registered_as", f"models:/{name}/{version}")
         if not is_trial:
+            # After a kill, the workspace must not go on naming the earlier candidate.
+            WorkspacePaths(paths.home).receipt.unlink(missing_ok=True)
             move_candidate(client, name, version)
     receipt = {
         "model": f"models:/{name}/{version}" if is_trial else f"models:/{name}@{CANDIDATE}",

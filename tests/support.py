@@ -39,6 +39,7 @@ TINY = {
     "optimizer.schedule.warmup_steps": 1,
     "runtime.log_every": 2,
     "runtime.validate_every": 3,
+    "promotion.beat_baseline": False,  # Six steps teach nothing.
 }
 
 

@@ -1,19 +1,24 @@
 """Works out a new workspace's params.yaml."""
 
 import os
+import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from capsight.api.published_settings import ADAPTING_PRESETS, preset_advice, with_pinned_weights
+from capsight.api.published_settings import (
+    ADAPTING_PRESETS,
+    recommended_preset,
+    with_pinned_weights,
+)
 from capsight.api.source_settings import (
     absolute,
     as_parameter,
     fitting_image_size,
-    fitting_vocabulary,
+    fitting_text_settings,
     read_data,
+    without_flips,
 )
-from capsight.config.documents import flatten
 from capsight.config.loading import config_from_presets, file_overrides, preset_overrides, resolve
 from capsight.config.schema import Config, Pinned
 from capsight.config.sections.data import SourceConfig, is_url
@@ -26,9 +31,13 @@ from capsight.data.samples import Source
 from capsight.errors import CapsightError
 from capsight.tracking.address import StoreAddress, is_registry_address
 from capsight.utils.files import file_digest, folder_digest
+from capsight.utils.signed_urls import remember_signature
 from capsight.utils.terminal import Report
 from capsight.workspace.checks import PRESETS_FOR, check_apart, check_objective
-from capsight.workspace.scaffold import create_workspace
+from capsight.workspace.overrides import unsigned_overrides
+from capsight.workspace.scaffold import check_free, create_workspace
+
+_FOR_ANY_DATA = {"small", "small_supervised", "fast", *ADAPTING_PRESETS}
 
 
 def create(
@@ -45,7 +54,8 @@ def create(
     """From the lowest rank: presets, the config file, what the data implies, `given`."""
     if ci not in (None, "github"):
         raise CapsightError(f"There is no CI workflow for {ci}. Choose from: github.")
-    root, given, source = absolute(folder), flatten(given), None
+    root, given, source, why = absolute(folder), unsigned_overrides(given), None, ""
+    data = data and remember_signature(data)
     is_chosen = bool(presets or config_file)
     presets = presets or ([] if is_chosen or data else ["scenes"])
     implied = file_overrides(Path(config_file)) if config_file else {}
@@ -57,6 +67,10 @@ def create(
         report("\n".join(conclusions(source)))
         given |= places
         presets = presets if is_chosen else PRESETS_FOR[source.kind]
+        names_a_model = start_from or any(key.startswith("model.") for key in given)
+        if source.kind == "captions" and not (is_chosen or names_a_model):
+            preset, why = recommended_preset(source)
+            presets = [preset]
     is_adapting = bool(set(ADAPTING_PRESETS) & set(presets))
     if start_from:
         new_head = given.get("start_from.backbone_only") is True
@@ -73,12 +87,17 @@ def create(
         implied["evaluate.probe"] = task.model_dump()
         if data and absolute(data) == absolute(probe):
             implied |= _read_alike(given)
-    is_for_any_data = not config_file and bool({"small", "fast", *ADAPTING_PRESETS} & set(presets))
-    if source and source.kind == "captions" and is_for_any_data:
+    # A config file, and a preset that reproduces a published recipe, are taken as they are.
+    if source and not config_file and _FOR_ANY_DATA & set(presets):
         wanted = config_from_presets(presets, implied, given)
-        implied["vocabulary.pieces"] = fitting_vocabulary(source, wanted)
-        # Unusable images take their captions with them, and only `prepare` finds them all.
-        implied["vocabulary.pad"] = "vocabulary.pieces" not in given
+        implied |= without_flips(wanted)
+        if source.kind == "captions":
+            # The length of a starting model's captions is part of its shape.
+            kept = {key: implied[key] for key in implied.keys() & {"tokenize.max_length"}}
+            implied |= fitting_text_settings(source, wanted) | kept
+            # Unusable images take their captions with them, and only `prepare` finds them all.
+            implied["vocabulary.pad"] = "vocabulary.pieces" not in given
+    implied["registry.project"] = uuid.uuid4().hex
     config = _with_pinned_tokenizer(config_from_presets(presets, implied, given), root, report)
     if source or "model.objective" in given:
         check_objective(config, source.kind if source else None)
@@ -96,17 +115,36 @@ def create(
             f"The images are much larger than the model's {config.images.resolution} pixels, so "
             f"training reads copies of {side}. Set data.shrink_to to null to keep their full size."
         )
+    check_free(root)
+    if "registry.name" not in given and os.environ.get("MLFLOW_TRACKING_URI"):
+        config = _with_free_name(config, root, report)
     is_committed = create_workspace(root, config, with_ci=bool(ci))
     report(f"Made a workspace in {root}.")
     if ci:
         report("Its workflow in .github/workflows begins with the secrets that it needs.")
     if all(isinstance(task, CaptionsTask) for task in config.evaluate.values()):
         report("It has no linear probe: that needs labelled images, given with --probe.")
-    if source and source.kind == "captions" and not (is_chosen or start_from):
-        report(f"It trains from scratch. {preset_advice(source)}")
+    if why:
+        report(why)
     if not is_committed:
         report("It is inside your own git repository, so nothing was committed.")
     return root
+
+
+def _with_free_name(config: Config, root: Path, report: Report) -> Config:
+    """On a shared store, the usual name goes to the first project that asks for it."""
+    from capsight.tracking.ownership import Project, claim_name, private_name
+    from capsight.tracking.store import open_store
+
+    name, project = config.registry.name, Project(config.registry.project)
+    try:
+        with open_store(StoreAddress(None)) as client:
+            claim_name(client, name, project)
+        return config
+    except CapsightError:  # It is taken, or the server cannot say.
+        free = private_name(name, root.name, project)
+    report(f"The name {name} may be another project's on this MLflow, so this model is {free}.")
+    return resolve(config, {"registry.name": free})
 
 
 def _read_alike(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,9 +15,9 @@ from capsight.errors import CapsightError
 from capsight.utils.terminal import Report
 
 ADAPTING_PRESETS = ("search", "search_small", "caption", "adapt")
-_FEW, _MANY = 500, 50_000
-"""The presets above are meant for this many training images."""
-_SECONDS_OF_COUNTING = 5
+_ENOUGH_FROM_SCRATCH = 100_000
+"""With fewer training images, a model from scratch is worse than a free download."""
+_SECONDS_OF_COUNTING = 20
 
 
 def with_pinned_weights(config: Config, root: Path, is_sized: bool, report: Report) -> Config:
@@ -73,25 +73,25 @@ def _placed(key: str, name: str, folder: Path | None, root: Path) -> Mapping[str
     return {f"{key}.name": name, f"{key}.folder": as_parameter(folder, root)}
 
 
-def preset_advice(source: Source) -> str:
+def recommended_preset(source: Source) -> tuple[str, str]:
+    """The preset for captioned images, by their number, and the reason for its user."""
     count, deadline, is_all = 0, time.monotonic() + _SECONDS_OF_COUNTING, False
     with suppress(CapsightError):  # A fault far into the data is for `prepare` to tell.
         for record in source.records():
             count += isinstance(record, Sample) and record.split == "train"
-            if count > _MANY or time.monotonic() > deadline:
+            if count >= _ENOUGH_FROM_SCRATCH or time.monotonic() > deadline:
                 break
         else:
             is_all = True
     size = f"{count:,} training images" if is_all else f"at least {count:,} training images"
-    choices = (
-        "--preset search to search and classify by text (search_small is faster), "
-        "caption to write captions, or adapt for a backbone"
+    if count >= _ENOUGH_FROM_SCRATCH:
+        return "small", (
+            f"With {size}, it uses the preset small, and trains a small model from scratch. On a "
+            "GPU, --preset coco trains a full-size one."
+        )
+    return "search", (
+        f"With {size}, it uses the preset search, which downloads SigLIP and adapts it: from "
+        f"scratch, fewer than about {_ENOUGH_FROM_SCRATCH:,} give a worse model. The others are "
+        "--preset search_small (faster), caption (writes captions), adapt (a backbone) and small "
+        "(from scratch, with no download)."
     )
-    if is_all and count < _FEW:
-        why = "so few cannot teach a model to see, and SigLIP can search before it has seen any"
-        return f"With {size}, --preset search suits best: {why}."
-    if count > _MANY:
-        why = "training from scratch pays from about 100,000, with --preset coco and a GPU"
-        return f"With {size}, {why}. Short of that, use {choices}."
-    why = "from scratch, fewer than about 100,000 give a worse model than a free download"
-    return f"With {size}, published weights suit better: {why}. Use {choices}."

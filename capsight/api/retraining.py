@@ -1,6 +1,7 @@
 """Whether there is anything to retrain on, and whether now is the time."""
 
 import shutil
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -10,9 +11,11 @@ from capsight.api.runs import list_runs
 from capsight.config.documents import flatten
 from capsight.config.schema import Config
 from capsight.data.fingerprints import data_fingerprint
-from capsight.errors import CapsightError, TransientError
+from capsight.errors import CapsightError
+from capsight.tracking.candidate import CANDIDATE
 from capsight.tracking.model_uri import DIGEST_TAG
 from capsight.utils.files import read_if_sound, write_json
+from capsight.utils.locks import is_held
 from capsight.utils.terminal import Report
 from capsight.workspace.dvc.stage import locked_stages
 from capsight.workspace.paths import WorkspacePaths
@@ -21,27 +24,50 @@ from capsight.workspace.runs.execution import executing
 from capsight.workspace.runs.folder import RunFolder
 from capsight.workspace.runs.submission import Snapshot, submit
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 does not say whether the retraining ended, so its data is examined once more."""
 _EXAMINED = WorkspacePaths.state / "examined.json"
 _CHECK = "data-check"
+_FIRST_PAUSE, _LONGEST_PAUSE = 15 * 60, 24 * 3600
 
 
 def has_new_files(paths: WorkspacePaths, config: Config) -> bool:
-    """Since `reason_not_to_retrain` last examined the data. No file is read."""
-    examined = read_if_sound(paths.root / _EXAMINED, FORMAT_VERSION, "fingerprint")
-    return not examined or examined["fingerprint"] != _fingerprint(paths, config)
+    """Whether the data has changed since a retraining last ended well. No image is read.
+
+    After a retraining that failed or was killed, it is true at once, and then after pauses that
+    double, so that data that cannot be trained on does not keep the machine busy.
+    """
+    examined = _examined(paths)
+    if examined.get("fingerprint") != _fingerprint(paths, config):
+        return True
+    if not (attempts := examined["unfinished"]) or is_held(paths.lock_file("retrain")):
+        return False
+    pause = min(_FIRST_PAUSE * (2 ** (attempts - 1) - 1), _LONGEST_PAUSE)
+    return time.time() >= examined["began"] + pause
+
+
+def begin_retraining(paths: WorkspacePaths, config: Config) -> bool:
+    """Notes an attempt on today's data. Gives whether the attempt before it did not end well."""
+    examined, fingerprint = _examined(paths), _fingerprint(paths, config)
+    earlier = examined["unfinished"] if examined.get("fingerprint") == fingerprint else 0
+    attempt = {"fingerprint": fingerprint, "unfinished": earlier + 1, "began": time.time()}
+    write_json(paths.root / _EXAMINED, {"format_version": FORMAT_VERSION} | attempt)
+    return bool(examined.get("unfinished"))
+
+
+def end_retraining(paths: WorkspacePaths) -> None:
+    write_json(paths.root / _EXAMINED, _examined(paths) | {"unfinished": 0})
+
+
+def running_run(paths: WorkspacePaths) -> str | None:
+    return next((run.name for run in list_runs(paths) if run.status == "running"), None)
 
 
 def reason_not_to_retrain(
-    snapshot: Snapshot, overrides: Mapping[str, Any], report: Report
+    snapshot: Snapshot, overrides: Mapping[str, Any], is_resumed: bool, report: Report
 ) -> str | None:
     """The caller sees to it that only one process asks at a time."""
     paths = snapshot.paths
-    if busy := [own.name for own in list_runs(paths) if own.status == "running"]:
-        return f"{busy[0]} is running"
-    # Noted first, so that data that cannot be trained on fails once, and not at every look.
-    seen = {"format_version": FORMAT_VERSION, "fingerprint": _fingerprint(paths, snapshot.config)}
-    write_json(paths.root / _EXAMINED, seen)
     submission = replace(submit(snapshot, overrides), run=RunFolder(paths.work / _CHECK))
     try:
         # DVC's run cache then spares the real run these stages.
@@ -51,16 +77,14 @@ def reason_not_to_retrain(
                 execution.ask(report, "reproduce", stage)
             now = _marks(submission.run.paths)
         versions = _versions(paths, submission.config)
-    except TransientError:
-        (paths.root / _EXAMINED).unlink()
-        raise
     finally:
         shutil.rmtree(submission.run.folder, ignore_errors=True)
-    # The candidate's too, or a model that the gates refuse would be trained again and again.
+    # The candidate counts too, or a model that the gates refuse would be trained again and again.
+    # But an attempt that was cut short may have registered it, and never had it judged.
     same = (
         f"{address} was trained on this very labelled data"
-        for address, tags in versions.values()
-        if now & set(tags.items())
+        for alias, (address, tags) in versions.items()
+        if now & set(tags.items()) and not (is_resumed and alias == CANDIDATE)
     )
     return next(same, None)
 
@@ -76,7 +100,12 @@ def champion_as_start(
 
 
 def _fingerprint(paths: WorkspacePaths, config: Config) -> str:
-    return data_fingerprint(config.data.path, config.data, paths.root)
+    return data_fingerprint(config.data.path, config.data, paths.root, strict=True)
+
+
+def _examined(paths: WorkspacePaths) -> dict[str, Any]:
+    keys = ("fingerprint", "unfinished", "began")
+    return read_if_sound(paths.root / _EXAMINED, FORMAT_VERSION, *keys) or {}
 
 
 def _marks(paths: WorkspacePaths) -> set[tuple[str, str]]:
@@ -88,7 +117,7 @@ def _marks(paths: WorkspacePaths) -> set[tuple[str, str]]:
 
 def _versions(paths: WorkspacePaths, config: Config) -> dict[str, tuple[str, dict[str, str]]]:
     """By alias: an address and its tags."""
-    from capsight.tracking.registry import CANDIDATE, CHAMPION, address_of, find_version
+    from capsight.tracking.registry import CHAMPION, address_of, find_version
     from capsight.tracking.store import open_store
 
     found: dict[str, tuple[str, dict[str, str]]] = {}

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from capsight.api.results import ModelAddress, RunInfo
 from capsight.errors import CapsightError
 from capsight.tracking.event_log import EventLog
-from capsight.utils.files import read_bytes, read_json, write_atomically
+from capsight.utils.files import read_bytes, read_json, replace_keeping_backup
 from capsight.utils.terminal import Report
 from capsight.workspace.dvc.stage import locked_stages
 from capsight.workspace.overrides import steady_outputs
@@ -46,10 +46,10 @@ def apply_run(paths: WorkspacePaths, name: str, report: Report) -> None:
         if not (model := _model(run)):
             raise CapsightError(f"{name} has not finished. Run its command again to resume.")
         apply_outputs(run, report)
-        if (own := read_bytes(run.paths.params)) != (before := read_bytes(paths.params)):
-            write_atomically(paths.root / _REPLACED, before)
-            write_atomically(paths.params, own)
-            report(f"params.yaml is now the run's. The one before is in {_REPLACED}.")
+        params = read_bytes(run.paths.params)
+        if backup := replace_keeping_backup(paths.params, params, paths.root / _REPLACED):
+            place = backup.relative_to(paths.root)
+            report(f"params.yaml is now the run's. The one before is in {place}.")
         try:
             with open_store(paths.store) as client:
                 version = find_version(client, model)

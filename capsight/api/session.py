@@ -25,6 +25,7 @@ from capsight.api.results import (
 )
 from capsight.errors import CapsightError
 from capsight.tracking.address import StoreAddress
+from capsight.tracking.ownership import Project, as_meant_here, check_owner
 from capsight.utils.process import library_call
 from capsight.utils.terminal import Report, report
 from capsight.workspace.paths import WorkspacePaths
@@ -75,16 +76,35 @@ class Session:
 
         return current_config(self._paths or WorkspacePaths.find(Path()), overrides)
 
+    def _meant(self, model: PathLike) -> str:
+        """The model's folder or address, with this project's private name in place of the usual."""
+        address = os.fspath(model)
+        if not (self._paths and address.startswith("models:/capsight@")):
+            return address
+        if self._store(model).database:
+            return address
+        registry = self._config().registry
+        return as_meant_here(address, registry.name, registry.project)
+
+    def _check_owner(self, client: MlflowClient, name: str) -> None:
+        """Refuses to move the aliases of another project's model that has this one's name."""
+        from capsight.workspace.provenance import git_tags
+
+        if not self._paths or self._store().database:
+            return
+        if name == (registry := self._config().registry).name:
+            check_owner(client, name, Project.of(registry.project, git_tags(self._paths)))
+
     def _identified(self, model: PathLike) -> Identified:
         from capsight.tracking.model_uri import open_identified
 
-        return open_identified(os.fspath(model), self._store(model))
+        return open_identified(self._meant(model), self._store(model))
 
     @library_call()
     def open_bundle(self, model: PathLike) -> Bundle:
         from capsight.tracking.model_uri import open_bundle
 
-        return open_bundle(os.fspath(model), self._store(model))
+        return open_bundle(self._meant(model), self._store(model))
 
     @library_call()
     def load(self, model: PathLike, *, device: str = "auto") -> Model:
@@ -285,7 +305,7 @@ class Session:
 
         with self._client(*runs) as client:
             compared = compare(
-                client, self._paths, [os.fspath(own) for own in runs], sweep, self._report
+                client, self._paths, list(map(self._meant, runs)), sweep, self._report
             )
             if out:
                 from capsight.release.comparison_page import write_comparison
@@ -300,6 +320,7 @@ class Session:
 
         name = name or self._config().registry.name
         with self._client() as client:
+            self._check_owner(client, name)
             outcome = rollback(client, name, reason)
         return Rollback(self._address(outcome.pop("model")), **outcome)
 
@@ -307,13 +328,16 @@ class Session:
     def lineage(self, model: str, *, out: PathLike | None = None) -> Lineage:
         """What a version was made from. `out` gets its params.yaml, patch and packages."""
         from capsight.release.lineage import lineage
-        from capsight.utils.files import write_atomically
+        from capsight.utils.files import replace_keeping_backup
 
         with self._client(model) as client:
-            facts, files = lineage(client, model)
+            facts, files = lineage(client, self._meant(model))
         if out:
             for name, text in files.items():
-                write_atomically(Path(out) / name, text.encode())
+                path = Path(out) / name
+                backup = path.with_stem(f"{path.stem}.replaced")
+                if kept := replace_keeping_backup(path, text.encode(), backup):
+                    self._report(f"{path} is now the version's. The one before is in {kept}.")
         return Lineage(**facts)
 
     @library_call()

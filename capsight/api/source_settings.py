@@ -21,6 +21,8 @@ from capsight.plugins import READERS
 from capsight.workspace.checks import check_apart
 
 _IMAGES_MEASURED, _SMALLEST_STORED, _WORTH_SHRINKING = 16, 128, 1.5
+_LONGEST_CAPTION = 256
+"""In tokens. Attention over more would cost memory that nobody asked to spend."""
 
 
 def absolute(path: str) -> Path:
@@ -54,14 +56,30 @@ def read_data(config: DataConfig, root: Path) -> tuple[Source, dict[str, Any]]:
     return with_splits(source, config.validation_share), places
 
 
-def fitting_vocabulary(source: Source, config: Config) -> int:
-    """The preset's size, unless the captions cannot fill it or have more characters."""
+def fitting_text_settings(source: Source, config: Config) -> dict[str, int]:
+    """The vocabulary's size and the captions' length, as values of params.yaml.
+
+    Each is the preset's, unless the captions cannot fill the vocabulary or need more room.
+    """
     captions, are_all = first_captions(source)
     if not captions:
-        return config.vocabulary.pieces
-    pieces = len(largest_tokenizer(captions, config.vocabulary))
+        return {}
+    tokenizer = largest_tokenizer(captions, config.vocabulary)
     # Characters that are still to come need room too.
-    return pieces * 2 if pieces > config.vocabulary.pieces and not are_all else pieces
+    pieces = len(tokenizer) * (
+        2 if len(tokenizer) > config.vocabulary.pieces and not are_all else 1
+    )
+    longest = max(len(tokenizer.encode(text, _LONGEST_CAPTION)) for text in set(captions))
+    # The run's own tokenizer may see other captions, and split some words further.
+    length = min(math.ceil(1.1 * longest), _LONGEST_CAPTION)
+    fits = longest <= config.tokenize.max_length
+    return {"vocabulary.pieces": pieces} | ({} if fits else {"tokenize.max_length": length})
+
+
+def without_flips(config: Config) -> dict[str, list[str]]:
+    """A mirror image makes "left", "links" and any lettering untrue."""
+    transforms = config.images.train_transforms
+    return {"images.train_transforms": [name for name in transforms if name != "horizontal_flip"]}
 
 
 def fitting_image_size(source: Source, config: Config) -> int | None:

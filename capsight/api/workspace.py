@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -138,7 +139,8 @@ class Workspace(Session):
         config = self._config()
         # Held, so that a run that ends meanwhile does not change the gates' data.
         with steady_outputs(paths, self._report), self._client(model) as client:
-            address = model or f"models:/{config.registry.name}@candidate"
+            address = self._meant(model or f"models:/{config.registry.name}@candidate")
+            self._check_owner(client, re.split("[/@]", address.removeprefix("models:/"))[0])
             context = workspace_context(paths, config, self._report)
             gates, tasks, start = config.promotion, config.evaluate, partial(open_start, paths)
             outcome = promote(client, address, gates, tasks, context, start, dry_run, force_reason)

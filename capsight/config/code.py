@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from capsight.config.schema import Config
 from capsight.config.sections.tasks import TaskConfig
-from capsight.config.sections.towers import backbone_family
+from capsight.config.sections.towers import PAIRED, backbone_family
 from capsight.plugins import BACKBONES, OBJECTIVES, READERS, TASKS
 
 Code = dict[str, str]
-"""Digests by plug-in, and reasons by revision. Empty for the first release's code."""
+"""Digests by plug-in, and reasons by revision."""
 
 
 class Revision(NamedTuple):
@@ -19,20 +19,98 @@ class Revision(NamedTuple):
     why: str
     affects: Callable[[Config], bool] | None = None
     """If it changes only some settings' results."""
+    affects_task: Callable[[TaskConfig], bool] | None = None
+    """If it changes only some tasks' scores."""
+    changes_signature: bool = True
+    """False if a task's signature already tells the earlier scores from the new ones."""
 
 
-REVISIONS: list[Revision] = []
+def _has_users_data(config: Config) -> bool:
+    return not (config.generate and config.data.path.startswith("data/scenes/"))
+
+
+def _may_need_text_preprocessing(config: Config) -> bool:
+    backbone, tower = config.model.backbone, config.model.contrastive.text_tower
+    if tower.name == PAIRED:
+        return "siglip2" in backbone.name.lower() or bool(backbone.folder)
+    # The presets' sentence encoder has no prompt, and its tokenizer already lower-cases.
+    return tower.is_named and tower.name != "sentence-transformers/all-MiniLM-L6-v2"
+
+
+def _has_lora_on_timm(config: Config) -> bool:
+    backbone = config.model.backbone
+    return bool(backbone.lora_rank) and backbone_family(backbone.name) == "timm"
+
+
+def _has_default_retrieval_limit(task: TaskConfig) -> bool:
+    return task.kind == "retrieval" and "step_limit" not in task.model_fields_set
+
+
+REVISIONS: list[Revision] = [
+    Revision(
+        "evaluate",
+        "captions without spaces, such as Chinese ones, are scored by character",
+        _has_users_data,
+        lambda task: task.kind == "captions",
+        changes_signature=False,
+    ),
+    Revision(
+        "evaluate",
+        "a detector's boxes are not rounded to half precision",
+        affects_task=lambda task: task.kind == "detection",
+    ),
+    Revision(
+        "prepare",
+        "image URLs keep their query and lose their signature, and more encodings are read right",
+        _has_users_data,
+    ),
+    Revision(
+        "pretrain",
+        "texts are lower-cased and prompted as the text tower's publisher did it",
+        _may_need_text_preprocessing,
+    ),
+    Revision("pretrain", "LoRA also trains layers that timm reads directly", _has_lora_on_timm),
+    Revision(
+        "evaluate",
+        "retrieval scores all images unless step_limit is set",
+        affects_task=_has_default_retrieval_limit,
+        changes_signature=False,
+    ),
+    Revision(
+        "pretrain",
+        "a retrieval check scores all images unless step_limit is set",
+        lambda config: any(map(_has_default_retrieval_limit, config.train.checks.tasks.values())),
+    ),
+]
 """Only ever add to its end. An upgrade that adds none makes nothing stale."""
 
 _REVISION = "capsight's revision"
 
 
-def revised(stage: str, config: Config | None = None) -> Code:
-    return {
-        f"{_REVISION} {number}": own.why
-        for number, own in enumerate(REVISIONS, 1)
-        if own.stage == stage and (not (own.affects and config) or own.affects(config))
-    }
+def _revisions(is_wanted: Callable[[Revision], bool]) -> Code:
+    numbered = enumerate(REVISIONS, 1)
+    return {f"{_REVISION} {n}": revision.why for n, revision in numbered if is_wanted(revision)}
+
+
+def revised(stage: str, config: Config | None = None, task: TaskConfig | None = None) -> Code:
+    """The revisions of a stage; with a config or a task, only those that affect it."""
+    return _revisions(
+        lambda revision: (
+            revision.stage == stage
+            and (not (revision.affects and config) or revision.affects(config))
+            and (not (revision.affects_task and task) or revision.affects_task(task))
+        )
+    )
+
+
+def revised_scores(task: TaskConfig) -> Code:
+    """The revisions that go into a task's signature."""
+    signed = _revisions(lambda revision: revision.changes_signature)
+    return {name: why for name, why in revised("evaluate", task=task).items() if name in signed}
+
+
+def without_revisions(code: Code) -> Code:
+    return {name: digest for name, digest in code.items() if not name.startswith(_REVISION)}
 
 
 def code_of_task(task: TaskConfig) -> Code:
@@ -42,7 +120,7 @@ def code_of_task(task: TaskConfig) -> Code:
 
 
 def code_of_stage(config: Config, stage: str, task: str = "") -> Code:
-    code = revised(stage, config)
+    code = revised(stage, config, config.evaluate.get(task))
     if stage == "prepare":
         code |= READERS.code_of(config.data.format)
     if stage in ("pretrain", "evaluate"):

@@ -12,6 +12,8 @@ from typing import Any
 from pydantic import BaseModel
 
 _HASHED_DEFAULTS = json.loads(Path(__file__).with_name("hashed_defaults.json").read_bytes())
+_EARLIER_DEFAULTS = {("RetrievalTask", "step_limit"): 2}
+"""A hash leaves out the default that a key first had, so that stopped runs are found again."""
 
 
 def fingerprint(section: BaseModel, *ignored: str, old_defaults: bool = True) -> str:
@@ -24,7 +26,8 @@ def fingerprint(section: BaseModel, *ignored: str, old_defaults: bool = True) ->
         found: dict[str, Any] = {}
         for key, field in type(value).model_fields.items() if isinstance(value, BaseModel) else ():
             own, is_kept = getattr(value, key), key in kept.get(type(value).__name__, "").split()
-            is_out = prefix + key in ignored or (own == field.default and not is_kept)
+            default = _EARLIER_DEFAULTS.get((type(value).__name__, key), field.default)
+            is_out = prefix + key in ignored or (own == default and not is_kept)
             found[key] = is_out or left_out(own, f"{prefix}{key}.")
         return found
 

@@ -38,7 +38,7 @@ _GROUPS = {
         "Only if `capsight inspect` reads it wrongly": "format files images encoding image_column "
         "caption_column label_column split_column sheet",
         "Unusable images": "max_skipped_share skip_unreachable",
-        "Special data": "labels classes pixels",
+        "Special data": "labels classes code_captions pixels",
     },
     "TrainConfig": {
         "": "steps epochs batch_size seed",

@@ -185,6 +185,9 @@ class TrainConfig(Section):
 
 class RegisterConfig(Section):
     name: Name = Field(default="capsight", description="name of the registered model in MLflow")
+    project: Text | None = Field(
+        default=None, description="this project's id; no other project may register under its name"
+    )
 
 
 class Config(Section):

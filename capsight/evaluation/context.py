@@ -17,11 +17,11 @@ from capsight.config.fingerprint import fingerprint
 from capsight.config.sections.data import SourceConfig, is_url
 from capsight.config.sections.runtime import RuntimeConfig
 from capsight.config.sections.tasks import IMAGES_PER_STEP, TaskConfig
-from capsight.data.fingerprints import data_fingerprint
+from capsight.data.fingerprints import data_fingerprint, stamps_digest
 from capsight.data.io.locations import Location
 from capsight.data.io.tars import is_tar
 from capsight.data.prepare.pipeline import PROBLEMS, prepare
-from capsight.data.prepare.source_paths import hashable
+from capsight.data.prepare.source_paths import files_outside, hashable
 from capsight.data.prepare.splits import with_background, with_splits
 from capsight.data.readers import open_source
 from capsight.data.shards import MANIFEST, Shards, is_prepared
@@ -137,7 +137,7 @@ def _prepared(task: TaskConfig, labelled: bool, context: EvalContext) -> Path:
     if not is_url(path) and is_prepared(Path(path)):
         return Path(path)
     keep_test = task.split == "test" and not labelled
-    code = READERS.code_of(config.format) | revised("prepare")
+    code = READERS.code_of(config.format)
     name = _digest(f"{path} {fingerprint(config)} {labelled} {keep_test}{code or ''}")
     config = config.model_copy(update={"images": config.images and absolute(config.images)})
     if name in context.prepared:
@@ -163,10 +163,15 @@ def _prepared(task: TaskConfig, labelled: bool, context: EvalContext) -> Path:
 
 
 def _version(path: str, config: SourceConfig, labelled: bool) -> str:
-    if (file := Location.of(path)).is_file() and not is_tar(file):
-        # Annotations name images that lie elsewhere.
+    """Changes with the data's files, and with the way that capsight reads them."""
+    place, apart = Location.of(path), list[str]()
+    # Annotations may name images that lie elsewhere.
+    if not place.fs and not is_tar(place):
+        apart = files_outside(open_source(path, config, labelled), [place])
+    elif place.is_file() and not is_tar(place):
         path, config = hashable(path, config, open_source(path, config, labelled))
-    return data_fingerprint(path, config)[:16]
+    stamps = [data_fingerprint(path, config, strict=True), stamps_digest(apart)]
+    return _digest(ascii([*stamps, *revised("prepare")]))
 
 
 def _digest(text: str) -> str:

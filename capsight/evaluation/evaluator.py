@@ -24,12 +24,23 @@ class Step(NamedTuple, Generic[Output]):
     loss_terms: int = 0
 
 
+class Baseline(NamedTuple):
+    """A task's main metric for an answer that ignores the image."""
+
+    name: str
+    score: float
+
+
 class Task(ABC, Generic[Output]):
     """Steps run on each rank's share of the data. A task keeps no state between evaluations."""
 
     def unsuited(self, bundle: Bundle) -> str:
         """Why this model cannot take the task, if it cannot."""
         return ""
+
+    def baseline(self, bundle: Bundle) -> Baseline | None:
+        """What a first champion must beat, if the task has a trivial answer."""
+        return None
 
     def sub_model(self, bundle: Bundle) -> Any:
         """What is scored: the shared model, or one that the task makes of it."""

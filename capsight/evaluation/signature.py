@@ -2,7 +2,7 @@
 
 import hashlib
 
-from capsight.config.code import revised
+from capsight.config.code import revised_scores
 from capsight.config.fingerprint import fingerprint
 from capsight.config.sections.tasks import CaptionsTask, TaskConfig
 from capsight.data.text.words import spaced
@@ -28,6 +28,6 @@ def signature(task: TaskConfig, context: EvalContext) -> str:
         spaced(own) != own for own in data.scored.shards.captions()
     ):
         digest.update(b"by character")  # Earlier releases scored such captions by whole phrases.
-    if code := TASKS.code_of(task.kind) | revised("evaluate"):
+    if code := TASKS.code_of(task.kind) | revised_scores(task):
         digest.update(ascii(code).encode())
     return digest.hexdigest()[:32]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from capsight.config.code import revised
 from capsight.config.fingerprint import fingerprint
 from capsight.config.metrics import START, declared
 from capsight.config.schema import StartConfig
@@ -37,6 +38,7 @@ def starting_scores(
     start, shape = bundle.start_from, _as_published(bundle)
     known_by = start.sha256 if start else fingerprint(shape) + fingerprint(bundle.preprocessing)
     known_by += "".join(BACKBONES.code_of(backbone_family(shape.model.backbone.name)).values())
+    known_by += "".join(revised("pretrain"))  # They may change how a tower is read.
     name = hashlib.sha256((known_by + signature(task, context)).encode()).hexdigest()[:32]
     path = (context.shared or context.cache) / "starting_scores" / f"{name}.json"
     if stored := read_if_sound(path, FORMAT_VERSION, "scores"):

@@ -15,6 +15,7 @@ from capsight.config.metrics import (
 from capsight.config.sections.promotion import Gate, PromotionConfig
 from capsight.config.sections.tasks import Declared, TaskConfig
 from capsight.errors import suggestion
+from capsight.evaluation.evaluator import Baseline
 
 Scores = Mapping[str, Mapping[str, float]]
 """By task, then by metric."""
@@ -70,6 +71,18 @@ def against_start(
         yield Verdict(
             gate + START, round(main.behind(start[key], value) - tolerance, 9) <= 0, finding
         )
+
+
+def against_baseline(
+    task: str, key: str, metric: Metric, scores: Mapping[str, float], baseline: Baseline
+) -> Verdict:
+    """Judged by the worse end of its interval, or a blind guess would pass half the time."""
+    end = f"{key}_low" if metric.better == "higher" else f"{key}_high"
+    value, bound = scores[key], scores.get(end, scores[key])
+    interval = f" ({bound:.3g} at worst)" if end in scores else ""
+    finding = f"{value:.6g}{interval} against {baseline.score:.6g} for {baseline.name}"
+    passed = round(metric.behind(baseline.score, bound), 6) < 0
+    return Verdict(f"eval/{task}/{key}_baseline", passed, finding)
 
 
 def _judge(

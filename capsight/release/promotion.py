@@ -9,7 +9,7 @@ from mlflow import MlflowClient
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 
-from capsight.config.metrics import starting_metrics
+from capsight.config.metrics import main_metric, starting_metrics
 from capsight.config.sections.promotion import PromotionConfig
 from capsight.config.sections.tasks import TaskConfig, declared_by
 from capsight.errors import CapsightError, printable, suggestion
@@ -21,7 +21,7 @@ from capsight.evaluation.starting_scores import OpenStart, starting_scores
 from capsight.inference.bundle import Bundle
 from capsight.inference.golden_outputs import agrees, golden_outputs
 from capsight.release.champions import audit, audit_entry, locked_champions
-from capsight.release.gates import Scores, Verdict, against_start, judge
+from capsight.release.gates import Scores, Verdict, against_baseline, against_start, judge
 from capsight.tracking.faults import is_outage
 from capsight.tracking.registry import (
     CHAMPION,
@@ -30,6 +30,7 @@ from capsight.tracking.registry import (
     address_of,
     fetched_bundle,
     find_version,
+    note_forced_promotion,
     whole_version,
 )
 
@@ -61,7 +62,7 @@ def promote(
                 pass  # A promotion that was killed is recorded by that.
         return outcome | {"decision": "champion already", "gates": []}
 
-    tasks = _gated_tasks(config, evaluate)
+    tasks = _gated_tasks(config, evaluate, is_first=champion is None)
     bundle, artifact = _open_checked(client, version)
     verdicts = [artifact]
     if bundle:
@@ -93,6 +94,9 @@ def promote(
             audit_entry(decision, **details),
             audit_entry("replaced", by=address_of(version)),
         )
+    if forced_because and not passed:
+        failed = list(dict.fromkeys(verdict.gate for verdict in verdicts if not verdict.passed))
+        note_forced_promotion(client, version, forced_because, failed)
     return outcome | {"decision": decision}
 
 
@@ -150,7 +154,7 @@ def _open_checked(client: MlflowClient, version: ModelVersion) -> tuple[Bundle |
 
 
 def _gated_tasks(
-    config: PromotionConfig, evaluate: Mapping[str, TaskConfig]
+    config: PromotionConfig, evaluate: Mapping[str, TaskConfig], is_first: bool
 ) -> dict[str, TaskConfig]:
     named = [gate.split("/")[1] for gate in config.gates]
     for task in named:
@@ -159,7 +163,7 @@ def _gated_tasks(
             raise CapsightError(
                 f"params.yaml: promotion.gates names no task of evaluate: {task}. {hint}"
             )
-    are_all = config.regression is not None
+    are_all = config.regression is not None or (is_first and config.beat_baseline)
     return {
         name: task
         for name, task in evaluate.items()
@@ -210,10 +214,18 @@ def _judged(
                         f"eval/{name}", False, f"its starting model cannot be scored. {error}"
                     )
 
+    def baseline_gates() -> Iterator[Verdict]:
+        """A first champion has no model to beat, so it must at least beat a blind guess."""
+        for name, task in tasks.items() if champion is None and config.beat_baseline else ():
+            found = main_metric(task.metrics, own[name])
+            if found and (baseline := build_task(task, context).baseline(bundle)):
+                yield against_baseline(name, *found, own[name], baseline)
+
     own, theirs = scores(version, bundle), _open_checked(client, champion)[0] if champion else None
     alike = not champion or bool(theirs and _loss_means(theirs) == _loss_means(bundle))
     to_beat = scores(champion, theirs) if champion else None
-    return [*judge(config, declared_by(tasks), own, to_beat, alike), *start_gates()]
+    verdicts = judge(config, declared_by(tasks), own, to_beat, alike)
+    return [*verdicts, *start_gates(), *baseline_gates()]
 
 
 def _as_recorded(metrics: Mapping[str, float]) -> dict[str, float]:

@@ -1,14 +1,16 @@
 """A version's model card, which MLflow shows as its description."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from mlflow.entities import Run
 
 from capsight.config.sections.towers import TowerConfig
+from capsight.data.transforms.preprocessing import Preprocessing
 from capsight.inference.bundle import Bundle
 from capsight.reporting.markdown import as_markdown
 
 HEADING = "**Model card, written by capsight**"
+_FORCED = "**Forced to be champion**"
 
 
 def model_card(
@@ -25,7 +27,7 @@ def model_card(
         ),
         **({"backbone training": _adaptation(model.backbone, tags)} if bundle.is_adapted else {}),
         "parameters": f"{sum(parameter.numel() for parameter in bundle.network.parameters()):,}",
-        "input": f"{pixels.size} pixels: {', '.join(pixels.transforms)}",
+        "input": f"{pixels.size} pixels: {_view(pixels)}",
         **({"deep images": str(pixels.pixel_range)} if pixels.pixel_range else {}),
         "data": settings.get("data.path", ""),
         "training": f"step {step} of {settings['train.steps']}, at a batch of {batch_size}",
@@ -53,6 +55,33 @@ def model_card(
         + (", and so may that of its starting weights." if bundle.origins else "."),
     ]
     return "\n\n".join(filter(None, paragraphs))
+
+
+def forcing_note(reason: str, failed_gates: Sequence[str]) -> str:
+    failed, why = (as_markdown(text[:500]) for text in (", ".join(failed_gates), reason))
+    return f"{_FORCED}, although it failed {failed}. The reason given: {why}"
+
+
+def forcing_notes(card: str) -> list[str]:
+    return [paragraph for paragraph in card.split("\n\n") if paragraph.startswith(_FORCED)]
+
+
+def with_notes(card: str, notes: Sequence[str]) -> str:
+    """The notes follow its first paragraph."""
+    first, _, rest = card.partition("\n\n")
+    return "\n\n".join(filter(None, [first, *notes, rest]))
+
+
+def _view(pixels: Preprocessing) -> str:
+    """What the model sees of an image."""
+    is_squashed = pixels.squash or "global_resize" in pixels.transforms
+    is_enlarged = "global_resize" not in pixels.transforms and (pixels.resize_to or 0) > pixels.size
+    if is_squashed and not is_enlarged:
+        return "the whole image, resized to a square"
+    if "smallest_resize" not in pixels.transforms:
+        return "the centre of the image, not resized"
+    side = "both sides" if is_squashed else "the shorter side"
+    return f"a centre crop, after resizing {side} to {pixels.resize_to or pixels.size}"
 
 
 def _adaptation(config: TowerConfig, tags: Mapping[str, str]) -> str:

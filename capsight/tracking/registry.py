@@ -18,31 +18,20 @@ from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle
 from capsight.inference.golden_outputs import golden_outputs
 from capsight.tracking.address import StoreAddress
-from capsight.tracking.card import HEADING, model_card
+from capsight.tracking.candidate import CANDIDATE
+from capsight.tracking.card import HEADING, forcing_note, forcing_notes, model_card, with_notes
 from capsight.tracking.faults import uploading
 from capsight.tracking.locking import registry_lock
 from capsight.tracking.model_uri import DIGEST_TAG, VERSION_FILE
 from capsight.tracking.pyfunc import save_as_model
-from capsight.tracking.store import as_default_store, open_store, unless_it_exists
+from capsight.tracking.store import as_default_store, open_store
 from capsight.utils.files import folder_digest
-from capsight.utils.terminal import warn
 
-CANDIDATE, CHAMPION = "candidate", "champion"
+CHAMPION = "champion"
 GOLDEN_OUTPUTS_TAG, SIGNATURE_TAG = "recorded_outputs", "scored_on."
 _ADDRESS = re.compile(r"models:/(?P<name>[^/@]+)(?:@(?P<alias>[\w-]+)|/(?P<version>\d+))")
 _LONGEST_DESCRIPTION = 5000
-_PROJECT_TAG = "git.first_commit"
-
-
-def create_model(client: MlflowClient, name: str, project: str | None) -> None:
-    """Unless it is there. `project` is the first commit of the workspace's repository."""
-    with unless_it_exists():
-        client.create_registered_model(name, {_PROJECT_TAG: project} if project else None)
-    if project and client.get_registered_model(name).tags.get(_PROJECT_TAG, project) != project:
-        warn(
-            f"the model {name} was first registered by another repository. Both will share its "
-            "candidate and champion. For a model of this one's own, change registry.name."
-        )
+_VERSIONS_TAG = "mlflow.modelVersions"
 
 
 def register_version(
@@ -90,9 +79,13 @@ def register_version(
             with tempfile.TemporaryDirectory() as scratch, uploading("The version's address"):
                 Path(scratch, VERSION_FILE).write_text(address_of(version))
                 client.log_model_artifacts(model_id, scratch)
+            # MLflow's Models page reads this tag, which only a server sets by itself.
+            listed = json.dumps([{"name": name, "version": int(version.version)}])
+            client.set_logged_model_tags(model_id, {_VERSIONS_TAG: listed})
         # Only ours is replaced: people write descriptions too.
         if not version.description or version.description.startswith(HEADING):
             card = model_card(address_of(version), bundle, run, results, tags["step"])
+            card = with_notes(card, forcing_notes(version.description or ""))
             client.update_model_version(name, version.version, card[:_LONGEST_DESCRIPTION])
     return str(version.version)
 
@@ -149,6 +142,17 @@ def whole_version(client: MlflowClient, address: str) -> ModelVersion:
             "trained it, and with the same settings, `dvc repro -f -s register` finishes it."
         )
     return version
+
+
+def note_forced_promotion(
+    client: MlflowClient, version: ModelVersion, reason: str, failed_gates: list[str]
+) -> None:
+    card = client.get_model_version(version.name, version.version).description or ""
+    if (note := forcing_note(reason, failed_gates)) not in card:
+        noted = with_notes(card, [note])
+        # A description that somebody wrote is never cut for it.
+        if card.startswith(HEADING) or len(noted) <= _LONGEST_DESCRIPTION:
+            client.update_model_version(version.name, version.version, noted[:_LONGEST_DESCRIPTION])
 
 
 def move_candidate(client: MlflowClient, name: str, version: str) -> None:

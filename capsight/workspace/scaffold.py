@@ -7,7 +7,7 @@ from pathlib import Path
 from capsight.config.params_writer import render_params
 from capsight.config.schema import Config
 from capsight.errors import CapsightError
-from capsight.workspace.dvc.dependencies import watching, watching_code
+from capsight.workspace.dvc.dependencies import watching
 from capsight.workspace.paths import WorkspacePaths
 from capsight.workspace.processes import run_tool
 
@@ -20,11 +20,14 @@ def template(name: str) -> bytes:
     return (Path(__file__).parent / "templates" / f"{name}.template").read_bytes()
 
 
-def create_workspace(root: Path, config: Config, with_ci: bool = False) -> bool:
-    """Gives whether the files were committed, which is only done in a repository made here."""
+def check_free(root: Path) -> None:
     for name in (*_COPIED, WorkspacePaths.params):
         if (root / name).exists():
             raise CapsightError(f"{root / name} exists already. Choose another folder.")
+
+
+def create_workspace(root: Path, config: Config, with_ci: bool = False) -> bool:
+    """Gives whether the files were committed, which is only done in a repository made here."""
     root.mkdir(parents=True, exist_ok=True)
 
     # A folder that its repository ignores cannot hold DVC files, so it gets its own.
@@ -42,7 +45,7 @@ def create_workspace(root: Path, config: Config, with_ci: bool = False) -> bool:
             text = text.replace("captions/samples.png", "test/confusion.png")
         elif "captions" not in config.evaluate and "retrieval" in config.evaluate:
             text = text.replace("captions/samples.png", "retrieval/samples.png")
-        text = watching_code(watching(text, config.data), config)
+        text = watching(text, config.data)
         (root / name).write_text(text, encoding="utf-8", newline="")
     (root / WorkspacePaths.params).write_text(render_params(config), encoding="utf-8")
     with (root / ".gitignore").open("ab") as ignored:

@@ -19,6 +19,7 @@ from capsight.data.fingerprints import data_fingerprint
 from capsight.errors import CapsightError, suggestion
 from capsight.reporting.markdown import table
 from capsight.workspace.checks import check_objective
+from capsight.workspace.dvc.unwatched import unwatched_data
 from capsight.workspace.paths import WorkspacePaths
 
 
@@ -59,6 +60,7 @@ def trial_key(root: Path, config: Config) -> str:
     """Changes with the trial's settings, its data and its code."""
     facts = [fingerprint(config, "runtime", "promotion")]
     facts += [ascii(code) for code in code_by_stage(config).values() if code]
+    facts += [ascii(data) for data in unwatched_data(WorkspacePaths(root), config).values() if data]
     places: list[tuple[str, SourceConfig]] = [(config.data.path, config.data)]
     places += [(t.data, t.reading or SourceConfig()) for t in config.evaluate.values()]
     # What a stage makes follows from the settings.

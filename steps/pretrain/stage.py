@@ -65,7 +65,7 @@ def _lead(stage: Stage, launched: World | None) -> None:
     known_by, header = identity(config, data_digests(paths, config)) | stage.code, header_of(paths)
     state, patch = (
         RunState.of(paths, known_by),
-        header.patch if header else uncommitted_patch(paths.root),
+        header.patch if header else uncommitted_patch(paths, config),
     )
     files = lineage_files(stage.params_text, patch)
     if paths.run:

@@ -73,7 +73,7 @@ def warn_of_mistakes(
             f"warning: the image processor of {config.model.backbone.name} does more than resize, "
             "crop and normalise, so its features here will differ from its publisher's."
         )
-    if bundle.tokenizer and (bundle.is_adapted or bundle.network.embeds_text):
+    if bundle.tokenizer and not bundle.network.objective.uses_labels:
         captions = list(islice(images.captions(), _CAPTIONS_MEASURED))
         if warning := cut_texts(bundle, captions, "training captions"):
             remedy = "" if bundle.network.towers.text else " Raise tokenize.max_length to keep it."

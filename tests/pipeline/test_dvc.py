@@ -25,7 +25,7 @@ def set_params(root, overrides=None):
 def repro(root, *arguments):
     """The stages that really ran."""
     done = sh("dvc", "repro", *arguments, cwd=root, env=SYSTEM_METRICS_AT_ONCE)
-    return set(re.findall(r"Running stage '(.*)':", done.output))
+    return set(re.findall(r"Running stage '(.*)':", done.output)) - {"code"}
 
 
 def store(root):
@@ -200,7 +200,7 @@ def test_a_parameter_belongs_to_its_own_stages(root, change, stale):
     set_params(root, change)
     status = json.loads(sh("dvc", "status", "--json", cwd=root).stdout)
     set_params(root)
-    assert set(status) == stale
+    assert set(status) - {"code"} == stale
 
 
 def test_a_new_vocabulary_size_is_not_answered_from_the_run_cache(root):

@@ -32,7 +32,7 @@ def test_every_format_gets_a_workspace_that_watches_all_of_it(
     monkeypatch.chdir(tmp_path)
     path = CAPTIONED[name](tmp_path / "set").relative_to(tmp_path)
     shutil.copytree(dvc_repository, "model")
-    assert main(["init", "model", "--data", str(path)]) == 0
+    assert main(["init", "model", "--data", str(path), "--preset", "small"]) == 0
     monkeypatch.chdir("model")
     for stage in ("prepare", "vocabulary", "tokenize"):
         assert main(["stage", stage]) == 0
@@ -54,10 +54,6 @@ def test_a_table_trains_and_a_changed_image_makes_it_stale(tmp_path):
     write_image(tmp_path / "images" / "a.png", "blue")
     assert "prepare" in json.loads(sh("dvc", "status", "--json", "prepare", cwd=root).stdout)
 
-    pipeline = (root / "dvc.yaml").read_text()
-    (root / "dvc.yaml").write_text(pipeline.replace(', "${data.images}"', ""))
-    assert "DVC does not watch" in sh("capsight", "stage", "prepare", cwd=root).stderr
-
 
 @pytest.mark.pipeline
 def test_a_url_is_prepared_again_only_when_it_changes(tmp_path):
@@ -68,7 +64,7 @@ def test_a_url_is_prepared_again_only_when_it_changes(tmp_path):
         return "Running stage 'prepare'" in sh("dvc", "repro", "prepare", cwd=root).output
 
     with serving_folder(tmp_path / "set") as url:
-        sh("capsight", "init", root, "--data", f"{url}/data.csv", cwd=tmp_path)
+        sh("capsight", "init", root, "--data", f"{url}/data.csv", "--preset", "small", cwd=tmp_path)
         assert [prepares(), prepares()] == [True, False]
         write_image(tmp_path / "set/images/a.png", "blue", (30, 30))
         assert prepares()

@@ -186,7 +186,7 @@ def test_training_never_waits_for_mlflow_and_its_record_arrives_whole(root, unbr
         assert "failed to reproduce 'register'" in repro.said
         gate.state = "open"
         said = sh("dvc", "repro", cwd=root, env=environment).output
-    assert re.findall(r"Running stage '(.*)':", said) == ["register"]
+    assert re.findall(r"Running stage '(.*)':", said) == ["code", "register"]
     assert_as(root, unbroken)
     (run,) = MlflowClient(f"sqlite:///{root}/mlflow.db").search_runs(["1"])
     assert "system/cpu_utilization_percentage" in run.data.metrics

@@ -28,10 +28,10 @@ train:
     every_epochs: 2
     patience: 3
     tasks:
-      retrieval: {kind: retrieval, step_limit: null}
+      retrieval: {kind: retrieval}
     keep_best: {metric: check/retrieval/mean_recall, better: higher}
 evaluate:
   captions: null
-  retrieval: {kind: retrieval, step_limit: null}
+  retrieval: {kind: retrieval}
 runtime:
   eval_batch_size: 16

@@ -81,6 +81,9 @@ class SourceConfig(Section):
     max_skipped_share: Share = Field(
         default=0.05, description="fail if a larger share of the images is unusable"
     )
+    code_captions: bool = Field(
+        default=False, description="accept captions that look like ids, numbers or file names"
+    )
     skip_unreachable: bool = Field(default=False, description="skip images whose server stays down")
     shrink_to: Annotated[int, Field(ge=16)] | None = Field(
         default=None, description="store images with at most this shorter side; faster to load"

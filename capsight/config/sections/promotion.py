@@ -31,6 +31,9 @@ class PromotionConfig(Section):
     regression: Annotated[float, Field(ge=0)] | None = Field(
         default=0.02, description="share by which a main metric may trail the champion's"
     )
+    beat_baseline: bool = Field(
+        default=True, description="a first champion must beat a guess that ignores the image"
+    )
     gates: dict[str, Gate] = Field(
         default={}, description="more limits, as eval/TASK/METRIC: {at_least: 0.5}"
     )

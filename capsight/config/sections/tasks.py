@@ -106,9 +106,6 @@ class RetrievalTask(TaskConfig):
         default="artifacts/prepared",
         description="the dataset; artifacts/prepared is the training data",
     )
-    step_limit: Count | None = Field(
-        default=2, description="use at most this many times 64 images; null: all"
-    )
 
 
 class ZeroShotTask(TaskConfig):

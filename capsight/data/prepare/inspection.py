@@ -23,7 +23,8 @@ def inspect(path: str, config: SourceConfig, report: Report) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         rules = Rules.of(source.kind, config)._replace(shrink_to=None, keep_images=False)
-        counts, first_lost, warnings = pack_all(source, folder, rules, report)
+        outcome = pack_all(source, folder, rules, report)
+        counts, warnings = outcome.counts, outcome.warnings
         splits = {split: Shards(folder, split) for split in SPLITS if split in source.splits}
         rows = ((split, row) for split, shards in splits.items() for row in range(len(shards)))
         pixel_range = splits["train"].pixel_range
@@ -40,7 +41,7 @@ def inspect(path: str, config: SourceConfig, report: Report) -> dict[str, Any]:
             "skipped": counts["skipped_images"],
             "splits": {split: len(shards) for split, shards in splits.items()},
             "duplicates_across_splits": counts["duplicates_across_splits"],
-            "objection": objection(counts, first_lost, config)
+            "objection": objection(outcome, config)
             .partition("\n")[0]
             .removesuffix(" The first are:")
             or None,

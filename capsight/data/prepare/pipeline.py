@@ -22,6 +22,7 @@ from capsight.data.prepare.suspicions import (
     about_captions,
     about_classes,
     about_images,
+    caption_fault,
 )
 from capsight.data.samples import SPLITS, Problem, Source
 from capsight.data.shards import FORMAT_VERSION, MANIFEST, WITH_PIXEL_RANGE, Shards, read_manifest
@@ -60,6 +61,8 @@ class Outcome(NamedTuple):
     counts: dict[str, int]
     first_lost: list[Problem]
     warnings: list[str]
+    caption_fault: str
+    """What the captions look like, if they describe nothing."""
 
 
 def prepare(
@@ -75,10 +78,9 @@ def prepare(
 ) -> dict[str, int]:
     """Gives the counts. Until they are approved the shards lie in `drafts`, for the next try."""
     drafts = drafts or folder.with_name(f"{folder.name}.drafts")
-    counts, first_lost, warnings = pack_all(
-        source, drafts, Rules.of(source.kind, config), report, workers, ray
-    )
-    if refusal := objection(counts, first_lost, config):
+    outcome = pack_all(source, drafts, Rules.of(source.kind, config), report, workers, ray)
+    counts, warnings = outcome.counts, outcome.warnings
+    if refusal := objection(outcome, config):
         raise CapsightError(f"{refusal}\nAll problems are listed in {drafts / PROBLEMS}.")
     for warning in warnings:
         report(f"warning: {printable(warning)}")
@@ -140,11 +142,12 @@ def pack_all(
     counts |= {"skipped_images": tally.lost, "duplicates_across_splits": duplicates}
     counts |= {"problems": tally.problems}
     write_json(folder / MANIFEST, manifest | contents | {"splits": splits, "counts": counts})
-    warnings = [*about_captions(_some_captions(Shards(folder, list(splits))))]
+    texts = _some_captions(Shards(folder, list(splits)))
+    warnings = [*about_captions(texts)]
     warnings += [*about_classes(source), *about_images(flat, images)]
     if rules.pixels != PixelsConfig() and not deep:
         warnings.append("data.pixels has no effect: all the images are ordinary 8-bit ones.")
-    return Outcome(counts, tally.first_lost, warnings)
+    return Outcome(counts, tally.first_lost, warnings, caption_fault(texts))
 
 
 def _some_captions(shards: Shards) -> list[str]:
@@ -175,8 +178,9 @@ def _packed_chunks(
     return in_processes(one_thread, all_chunks, workers)
 
 
-def objection(counts: dict[str, int], first_lost: list[Problem], config: SourceConfig) -> str:
+def objection(outcome: Outcome, config: SourceConfig) -> str:
     """Why this data cannot be trained on, if it cannot."""
+    counts, first_lost = outcome.counts, outcome.first_lost
     sizes = {split: counts[f"{split}_images"] for split in SPLITS if f"{split}_images" in counts}
     lost, listed = counts["skipped_images"], "".join(f"\n  {problem}" for problem in first_lost)
     total = sum(sizes.values()) + lost
@@ -196,7 +200,7 @@ def objection(counts: dict[str, int], first_lost: list[Problem], config: SourceC
             f"No image is left for the {empty[0]} split. Add images, or change "
             f"validation_share.{listed}"
         )
-    return ""
+    return "" if config.code_captions else outcome.caption_fault
 
 
 def first_problems(folder: Path, count: int) -> list[str]:

@@ -10,6 +10,7 @@ from PIL import Image
 from capsight.data.samples import Source
 from capsight.data.split_names import sibling_splits, split_of_folder
 from capsight.data.text.appearance import looks_like, usual_length
+from capsight.errors import printable
 
 FLAT_LEVELS = 8
 """An image that spans fewer of the 255 steps from black to white shows next to nothing."""
@@ -21,6 +22,18 @@ _NOT_CLASSES = {"images", "image", "img", "masks", "mask", "labels", "annotation
 def is_flat(image: Image.Image) -> bool:
     ends = np.array(image.getextrema())
     return bool((ends[:, 1] - ends[:, 0]).max() < FLAT_LEVELS)
+
+
+def caption_fault(captions: Sequence[str]) -> str:
+    """Why no model could learn from these captions, if none could. A handful proves nothing."""
+    if len(captions) < _FEW_TEXTS or not (kind := looks_like(captions)):
+        return ""
+    examples = ", ".join(repr(text[:40]) for text in list(dict.fromkeys(captions))[:3])
+    return printable(
+        f"The captions are {kind}, such as {examples}, and describe no image. Choose the real "
+        "ones with --caption-column (data.caption_column) or --format. If the model is meant to "
+        "read such codes from the images, set data.code_captions to true."
+    )
 
 
 def about_captions(captions: Sequence[str]) -> Iterator[str]:

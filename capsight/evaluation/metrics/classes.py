@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from capsight.evaluation.evaluator import Baseline
 from capsight.evaluation.metrics.bootstrap import mean_with_interval
 from capsight.utils.files import write_json
 
@@ -18,6 +19,12 @@ Ids = NDArray[np.int64]
 def best_five(scores: Tensor) -> Ids:
     """Of equal scores the first class wins, whichever is right."""
     return scores.sort(dim=1, descending=True, stable=True).indices[:, :5].cpu().numpy().copy()
+
+
+def commonest_class(labels: Sequence[Sequence[int]]) -> Baseline:
+    """The accuracy of always naming one class."""
+    counts = np.bincount([image[0] for image in labels])
+    return Baseline("always naming the commonest class", float(counts.max() / len(labels)))
 
 
 def class_metrics(

@@ -1,13 +1,15 @@
 """Validation loss and caption quality, from one pass of the backbone."""
 
+from collections import Counter
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 from statistics import fmean
 
 from capsight.config.sections.tasks import CaptionsTask
 from capsight.evaluation.caption_samples import Prediction, spread, write_samples
 from capsight.evaluation.context import EvalContext
-from capsight.evaluation.evaluator import Metrics
+from capsight.evaluation.evaluator import Baseline, Metrics
 from capsight.evaluation.metrics.bootstrap import mean_with_interval
 from capsight.evaluation.metrics.text import bleu, cider_d, rouge_l
 from capsight.evaluation.metrics.words import scoring_words
@@ -16,6 +18,8 @@ from capsight.inference.bundle import Bundle
 from capsight.inference.model import Batch, write_captions
 from capsight.models.objectives.base import Annotations
 from capsight.utils.files import write_json
+
+_CAPTIONS_COUNTED, _CAPTIONS_TRIED = 100_000, 8
 
 
 class Captions(Loss):
@@ -33,6 +37,20 @@ class Captions(Loss):
         if bundle.tokenizer is None:
             return "it has no text head, or no tokenizer"
         return "" if shards.kind == "captions" else "the data has no captions"
+
+    def baseline(self, bundle: Bundle) -> Baseline:
+        if not bundle.network.objective.writes_captions:
+            return super().baseline(bundle)
+        normalize, part = bundle.require_tokenizer().normalize, self._part
+        references = [
+            [scoring_words(normalize(text)) for text in self._references(row)] for row in part.rows
+        ]
+        seen = islice(self._data.fitted().shards.captions(), _CAPTIONS_COUNTED)
+        scores = (
+            fmean(cider_d([scoring_words(text)] * len(references), references))
+            for text, _ in Counter(map(normalize, seen)).most_common(_CAPTIONS_TRIED)
+        )
+        return Baseline("one training caption for every image", max(scores, default=0.0))
 
     def _predict(self, model: Bundle, batch: Batch, notes: Annotations) -> list[str]:
         def as_text(ids: Sequence[int]) -> str:

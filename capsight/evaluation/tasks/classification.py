@@ -7,8 +7,8 @@ import numpy as np
 
 from capsight.config.sections.tasks import TaskConfig
 from capsight.evaluation.context import EvalContext
-from capsight.evaluation.evaluator import Metrics
-from capsight.evaluation.metrics.classes import Ids, best_five, class_metrics
+from capsight.evaluation.evaluator import Baseline, Metrics
+from capsight.evaluation.metrics.classes import Ids, best_five, class_metrics, commonest_class
 from capsight.evaluation.tasks.loss import Loss
 from capsight.inference.bundle import Bundle
 from capsight.inference.model import Batch
@@ -25,6 +25,9 @@ class Classification(Loss):
             return "it has no classifier of its own"
         is_alike = bundle.classes == tuple(self._part.shards.classes)
         return "" if is_alike else "it was trained on other classes"
+
+    def baseline(self, bundle: Bundle) -> Baseline:
+        return commonest_class(self._part.labels())
 
     def _predict(self, model: Bundle, batch: Batch, notes: Annotations) -> Ids:
         return best_five(model.network.textual(batch.features.pooled))

@@ -13,7 +13,7 @@ from capsight.data.transforms.preprocessing import Preprocessing, stack_pixels
 from capsight.errors import CapsightError
 from capsight.evaluation.context import EvalContext, TaskData
 from capsight.evaluation.drawn_detections import draw_detections
-from capsight.evaluation.evaluator import Metrics, Step, Task
+from capsight.evaluation.evaluator import Baseline, Metrics, Step, Task
 from capsight.evaluation.metrics import boxes
 from capsight.evaluation.metrics.boxes import Detection, Scored
 from capsight.evaluation.tasks.recipes import History, recipe, train_for_task
@@ -73,6 +73,9 @@ class Detecting(Task[Scored]):
         )
         with task_folder(config, bundle, context) as own:
             return Trained(detector, bundle.preprocessing, train_for_task(job, context, own))
+
+    def baseline(self, bundle: Bundle) -> Baseline:
+        return Baseline("finding nothing", 0.0)
 
     def steps(self, model: Trained) -> Iterator[Step[Scored]]:
         shards, rows = (

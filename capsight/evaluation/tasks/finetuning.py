@@ -14,7 +14,8 @@ from capsight.data.sampler import ExampleStream
 from capsight.data.shards import Shards
 from capsight.evaluation.best_checkpoint import BestCheckpoint
 from capsight.evaluation.context import EvalContext, TaskData
-from capsight.evaluation.evaluator import Evaluator, Metrics, Step, Task, by_full_name
+from capsight.evaluation.evaluator import Baseline, Evaluator, Metrics, Step, Task, by_full_name
+from capsight.evaluation.metrics.classes import commonest_class
 from capsight.evaluation.tasks.classification import Classification
 from capsight.evaluation.tasks.recipes import History, recipe, train_for_task
 from capsight.evaluation.tasks.resuming import task_folder
@@ -86,6 +87,9 @@ class Finetuning(Task[Any]):
         network = build_network(earlier.model_copy(update=shape), config.seed, towers)
         load_strictly(network.backbone, distinct_weights(bundle.network.backbone), "resolution")
         return Bundle(network, None, preprocessing, config.seed, classes)
+
+    def baseline(self, bundle: Bundle) -> Baseline:
+        return commonest_class(self._data.scored.labels())
 
     def steps(self, model: Tuned) -> Iterator[Step[Any]]:
         return self._scoring.steps(model.bundle)

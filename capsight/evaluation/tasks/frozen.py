@@ -15,11 +15,11 @@ from capsight.config.sections.tasks import KnnTask, LowShotTask, ProbeTask, SvmT
 from capsight.data.transforms.preprocessing import Preprocessing
 from capsight.errors import CapsightError
 from capsight.evaluation.context import EvalContext, Part, TaskData
-from capsight.evaluation.evaluator import Metrics, Step, Task
+from capsight.evaluation.evaluator import Baseline, Metrics, Step, Task
 from capsight.evaluation.features import feature_batches
 from capsight.evaluation.metrics import classifiers
 from capsight.evaluation.metrics.bootstrap import Weights, mean_with_interval, with_interval
-from capsight.evaluation.metrics.classes import best_five, class_metrics
+from capsight.evaluation.metrics.classes import best_five, class_metrics, commonest_class
 from capsight.evaluation.metrics.classifiers import Labelled, choose
 from capsight.inference.bundle import Bundle
 from capsight.utils.files import write_json
@@ -43,6 +43,9 @@ class _Frozen(Task[FeatureRows], Generic[Config]):
 
     def _variants(self, bundle: Bundle) -> Mapping[str, Bundle]:
         return {"": bundle}
+
+    def baseline(self, bundle: Bundle) -> Baseline:
+        return commonest_class(self._scored.labels())
 
     def steps(self, model: Bundle) -> Iterator[Step[FeatureRows]]:
         for suffix, bundle in self._variants(model).items():
@@ -168,6 +171,10 @@ class Svm(_Frozen[SvmTask]):
             return float(each[~np.isnan(each)].mean()) if not np.isnan(each).all() else np.nan
 
         return with_interval("map", mean, len(queries), draws=200, is_biased=True)
+
+    def baseline(self, bundle: Bundle) -> Baseline:
+        shares = (self._presence(self._scored) == 1).mean(axis=0)
+        return Baseline("ranking the images at random", float(shares[shares > 0].mean()))
 
     def _presence(self, part: Part) -> Any:
         """(images, classes): 1 if it is there, -1 if only as difficult objects, else 0."""

@@ -10,7 +10,7 @@ import torch
 from capsight.config.sections.tasks import TaskConfig
 from capsight.data.shards import Shards
 from capsight.evaluation.context import EvalContext, TaskData
-from capsight.evaluation.evaluator import Metrics, Step, Task
+from capsight.evaluation.evaluator import Baseline, Evaluator, Metrics, Step, Task
 from capsight.evaluation.features import feature_batches
 from capsight.inference.bundle import Bundle
 from capsight.inference.features import bytes_per_image, text_features
@@ -36,7 +36,13 @@ class Loss(Task[Any]):
 
     def __init__(self, config: TaskConfig, context: EvalContext) -> None:
         self._data, self._context = TaskData(config, context), context
-        self._part = self._data.scored
+        self._config, self._part = config, self._data.scored
+
+    def baseline(self, bundle: Bundle) -> Baseline:
+        # Not this task itself, whose subclass would also decode.
+        task = Loss(self._config, self._context)
+        scores = Evaluator({"": task}).evaluate(bundle.as_untrained())[""]
+        return Baseline("the same model, untrained", scores["loss"])
 
     def steps(self, model: Bundle) -> Iterator[Step[Any]]:
         device, part = self._context.hardware.device, self._part

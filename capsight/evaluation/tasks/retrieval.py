@@ -9,7 +9,7 @@ from torch import Tensor
 
 from capsight.config.sections.tasks import RetrievalTask
 from capsight.evaluation.context import EvalContext, TaskData
-from capsight.evaluation.evaluator import Metrics, Step, Task
+from capsight.evaluation.evaluator import Baseline, Metrics, Step, Task
 from capsight.evaluation.features import feature_batches
 from capsight.evaluation.metrics.recalls import RANKS, embedding_recalls, summary
 from capsight.evaluation.search_samples import write_search_samples
@@ -19,7 +19,7 @@ from capsight.inference.joint_space import cut_texts, image_embeddings, text_emb
 from capsight.models.hardware import to_device
 from capsight.models.objectives.captioning import Captioning
 
-_CAPTIONS_AT_A_TIME = 256
+_CAPTIONS_AT_A_TIME, _MANY_PAIRS = 256, 100_000
 # Likelihoods nearer than this differ by rounding alone.
 _TIE = 1e-4
 
@@ -35,6 +35,13 @@ class Retrieval(Task[Tensor]):
             if writes or bundle.network.embeds_text
             else "it writes no captions, and embeds no text"
         )
+
+    def baseline(self, bundle: Bundle) -> Baseline:
+        counts = [len(self._part.shards.value(row, "captions")) for row in self._part.rows]
+        owners = torch.repeat_interleave(torch.tensor(counts))
+        # Every score is a tie, and ties count by their chance.
+        tied = embedding_recalls(torch.ones(len(counts), 1), torch.ones(len(owners), 1), owners)
+        return Baseline("ranking at random", tied["mean_recall"])
 
     def steps(self, model: Bundle) -> Iterator[Step[Tensor]]:
         if not model.network.embeds_text:
@@ -55,6 +62,11 @@ class Retrieval(Task[Tensor]):
             objective.targets([notes[start : start + _CAPTIONS_AT_A_TIME]]) for start in starts
         ]
         groups = to_device(groups, device)
+        if (pairs := len(part.rows) * len(notes)) > _MANY_PAIRS:
+            self._context.report(
+                f"A captioner ranks by likelihood, so retrieval decodes {pairs:,} pairs of an "
+                "image and a caption. For fewer, set this task's step_limit."
+            )
         for _, images in self._context.batches(part, model.preprocessing):
             for one_map in network.features(images).map:
                 yield Step(

@@ -9,9 +9,9 @@ from torch import Tensor
 from capsight.config.sections.tasks import ZeroShotTask
 from capsight.errors import CapsightError, printable, suggestion
 from capsight.evaluation.context import EvalContext, TaskData
-from capsight.evaluation.evaluator import Metrics, Step, Task
+from capsight.evaluation.evaluator import Baseline, Metrics, Step, Task
 from capsight.evaluation.features import feature_batches
-from capsight.evaluation.metrics.classes import best_five, class_metrics
+from capsight.evaluation.metrics.classes import best_five, class_metrics, commonest_class
 from capsight.inference.bundle import Bundle
 from capsight.inference.joint_space import class_embeddings, cut_texts, image_embeddings, prompts
 
@@ -29,6 +29,9 @@ class ZeroShot(Task[Tensor]):
 
     def unsuited(self, bundle: Bundle) -> str:
         return "" if bundle.network.embeds_text else "it embeds no text"
+
+    def baseline(self, bundle: Bundle) -> Baseline:
+        return commonest_class(self._part.labels())
 
     def steps(self, model: Bundle) -> Iterator[Step[Tensor]]:
         for _, found in feature_batches(model, model.preprocessing, self._part, self._context):

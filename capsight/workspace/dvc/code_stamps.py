@@ -1,42 +1,43 @@
-"""Which code a stage's outputs were made by. The stamp lies among them, so DVC carries it."""
+"""The files in artifacts/code, through which DVC sees the inputs that it cannot hash itself.
 
+Each stage depends on one. It names the stage's code, and digests the data outside its other deps.
+"""
+
+import json
+from collections.abc import Mapping
 from pathlib import Path
 
-from capsight.config.code import Code, code_changes, code_of_stage
+from capsight.config.code import Code, code_by_stage, code_changes
 from capsight.config.schema import Config
-from capsight.utils.files import read_if_sound, write_json
+from capsight.utils.files import read_if_sound, write_atomically
+from capsight.utils.terminal import report
+from capsight.workspace.dvc.stage import locked_stages
+from capsight.workspace.dvc.unwatched import unwatched_data
 from capsight.workspace.paths import WorkspacePaths
 
 FORMAT_VERSION = 1
-
-
-def _stamp(paths: WorkspacePaths, stage: str, task: str) -> Path | None:
-    """Where a stage has one, in an output that training does not depend on."""
-    folder = {
-        "generate": paths.scenes,
-        "prepare": paths.data_report,
-        "vocabulary": paths.vocabulary,
-        "tokenize": paths.tokens,
-        "pretrain": paths.training,
-        "evaluate": paths.evaluation / task,
-    }.get(stage)
-    return folder and folder / "code.json"
 
 
 def read_code(path: Path) -> Code:
     return (read_if_sound(path, FORMAT_VERSION, "code") or {}).get("code", {})
 
 
-def write_code(path: Path, code: Code) -> None:
-    write_json(path, {"format_version": FORMAT_VERSION, "code": code})
+def stamp_content(code: Code, data: Mapping[str, str] | None = None) -> bytes:
+    stamp = {"format_version": FORMAT_VERSION, "code": code} | ({"data": data} if data else {})
+    return (json.dumps(stamp, indent=2, ensure_ascii=False) + "\n").encode()
 
 
-def stamp_outputs(paths: WorkspacePaths, stage: str, task: str, code: Code) -> None:
-    if code and (path := _stamp(paths, stage, task)):
-        write_code(path, code)
-
-
-def outdated_by_code(paths: WorkspacePaths, config: Config, stage: str, task: str) -> list[str]:
-    """Why today's code would not give the outputs that are there."""
-    path = _stamp(paths, stage, task)
-    return code_changes(read_code(path), code_of_stage(config, stage, task)) if path else []
+def write_code_stamps(paths: WorkspacePaths, config: Config) -> None:
+    codes, data, has_run = (
+        code_by_stage(config),
+        unwatched_data(paths, config),
+        locked_stages(paths),
+    )
+    for name, code in codes.items():
+        path = paths.code / f"{name}.json"
+        if name in has_run and (reasons := code_changes(read_code(path), code)):
+            report(f"{name} is stale: {'; '.join(reasons)}.")
+        write_atomically(path, stamp_content(code, data.get(name)))
+    for path in paths.code.glob("*.json"):
+        if path.stem not in codes:
+            path.unlink()

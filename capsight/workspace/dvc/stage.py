@@ -18,9 +18,9 @@ from capsight.config.schema import Config
 from capsight.config.sections.data import SourceConfig
 from capsight.data.fingerprints import data_fingerprint
 from capsight.errors import CapsightError
-from capsight.utils.files import read_text
+from capsight.utils.files import file_digest
 from capsight.utils.terminal import report
-from capsight.workspace.dvc.code_stamps import stamp_outputs
+from capsight.workspace.overrides import unsigned_params
 from capsight.workspace.paths import WorkspacePaths
 
 
@@ -32,7 +32,7 @@ def locked_stages(paths: WorkspacePaths) -> dict[str, Any]:
 class Stage:
     def __init__(self, paths: WorkspacePaths, name: str, task: str = "") -> None:
         self.paths, self.name, self.task = paths, name, task
-        self.params_text = read_text(paths.params)
+        self.params_text = unsigned_params(paths, report)
         # Every section is checked by every stage, so the first one to run finds any mistake.
         self.config = load_config(paths.params)
         entry = read_document(paths.pipeline).get("stages", {}).get(name, {})
@@ -57,9 +57,14 @@ class Stage:
         values = flatten(config.model_dump(mode="json"))
         settings = {k: v for k, v in values.items() if f"{k}.".startswith(sections)}
         return {f"{key} in params.yaml": value for key, value in settings.items()} | {
-            place: data_fingerprint(place, SourceConfig(), self.paths.root)
-            for place in self.listed("deps")
+            place: self._state_of(place) for place in self.listed("deps")
         }
+
+    def _state_of(self, place: str) -> str:
+        # The stage `code` writes its files anew for every run, so their times say nothing.
+        if (path := self.paths.root / place).parent == self.paths.code and path.is_file():
+            return file_digest(path)
+        return data_fingerprint(place, SourceConfig(), self.paths.root)
 
     def verify(self) -> None:
         """Raises if anything that DVC is about to record has changed since the stage began."""
@@ -85,7 +90,6 @@ class Stage:
             _move((own, output) for output, own in self._outputs(kept.rename(aside / "taken")))
         else:
             work(self)
-            stamp_outputs(self.paths, self.name, self.task, self.code)
         shutil.rmtree(aside, ignore_errors=True)
         try:
             self.verify()

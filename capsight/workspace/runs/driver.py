@@ -24,13 +24,14 @@ from dvc.stage.cache import RunCacheNotFoundError
 from capsight.config.documents import flatten
 from capsight.config.loading import load_config
 from capsight.errors import CapsightError, explained_os_error
+from capsight.tracking.candidate import candidate_version
 from capsight.utils.files import read_json
 from capsight.utils.interrupts import as_soon_as, interrupt_once
 from capsight.utils.locks import waiting_for
 from capsight.utils.outcomes import OUTCOME_FILE, KilledError, recorded_error, recording_outcome
 from capsight.utils.process import claim_process
 from capsight.utils.terminal import is_debugging, report
-from capsight.workspace.dvc.code_stamps import outdated_by_code
+from capsight.workspace.dvc.code_stamps import write_code_stamps
 from capsight.workspace.dvc.errors import explained_dvc_error
 from capsight.workspace.dvc.locks import RWLOCK
 from capsight.workspace.overrides import steady_outputs
@@ -49,6 +50,8 @@ from capsight.workspace.runs.placing import (
 from capsight.workspace.runs.repository import open_repository
 from capsight.workspace.runs.shares import own_gpus
 from capsight.workspace.runs.submission import input_fingerprint
+
+_CODE = "code"
 
 
 class Driver:
@@ -82,9 +85,12 @@ class Driver:
         return {name: needs[name] for name in TopologicalSorter(needs).static_order()}
 
     def is_idle(self) -> bool:
-        for name in self.plan():
+        # What the stage `code` writes decides which of the others are stale.
+        for name in sorted(self.plan(), key=lambda name: name != _CODE):
             with self._repo.lock:
-                if self._is_stale(stage := self._stage(name)) or self._outdated(stage):
+                if name == _CODE:
+                    self._write_code_stamps()
+                elif self._is_stale(self._stage(name)):
                     return False
             self._fresh.add(name)
         return not self._must_register()
@@ -93,6 +99,11 @@ class Driver:
         import_stages()
 
     def reproduce(self, name: str) -> None:
+        if name == _CODE:
+            if name not in self._fresh:
+                with self._repo.lock:
+                    self._write_code_stamps()
+            return
         if name == "register":
             self._hold_the_workspace()
         is_forced = name == "register" and self._must_register()
@@ -101,19 +112,16 @@ class Driver:
             return
         stage = self._stage(name)
         with self._repo.lock:
-            is_stale = self._is_stale(stage)
-            if not (is_forced or is_stale or self._outdated(stage)):
+            if not (self._is_stale(stage) or is_forced):
                 report(f"Stage '{name}' didn't change, skipping")
                 return
             self._check_inputs(stage)
             lock = self._paths.lock_file(f"stage-{_known_by(stage)}")
             with waiting_for(lock, report, f"another run that is computing the same {name}"):
                 if not is_forced and self._restored(stage):
-                    if not (reasons := self._outdated(stage)):
-                        report(f"Stage '{name}' is cached - skipping run, checking out outputs")
-                        self._record(stage)
-                        return
-                    report(f"{name} is stale: {'; '.join(reasons)}.")
+                    report(f"Stage '{name}' is cached - skipping run, checking out outputs")
+                    self._record(stage)
+                    return
                 self._compute(stage)
 
     def finish(self) -> None:
@@ -150,11 +158,11 @@ class Driver:
                     out.checkout(force=True)
         return bool(has_changed or stage.changed_outs())
 
-    def _outdated(self, stage: Any) -> list[str]:
-        words = _own_command(stage)
-        if not words or stage.frozen:
-            return []
-        return outdated_by_code(self._paths, self._config, words[2], "".join(words[3:]))
+    def _write_code_stamps(self) -> None:
+        """Runs the stage `code` in this process: it is part of every run, and must be quick."""
+        self._is_stale(stage := self._stage(_CODE))  # Fetches the last stamps, to say what changed.
+        write_code_stamps(self._paths, self._config)
+        self._record(stage)
 
     def _check_inputs(self, stage: Any) -> None:
         read = {Path(dep.def_path) for dep in stage.deps}
@@ -221,9 +229,11 @@ class Driver:
         if file != store and not (home.root / unquote(file)).exists():
             return True
         try:
-            own = read_json(self._paths.receipt)
-            is_candidate = own == read_json(home.receipt) and "@" in own["model"]
-            return own["store"] != store or not is_candidate
+            receipt = read_json(self._paths.receipt)
+            name, is_alias, _ = receipt["model"].removeprefix("models:/").partition("@")
+            if receipt["store"] != store or not is_alias or receipt != read_json(home.receipt):
+                return True
+            return candidate_version(home.store, name) != receipt["version"]
         except (CapsightError, KeyError, TypeError):
             return True
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -15,9 +16,18 @@ from capsight.config.schema import Config
 from capsight.config.sections.data import SourceConfig, is_url
 from capsight.data.fingerprints import data_fingerprint
 from capsight.utils.files import read_text, write_atomically
+from capsight.utils.terminal import report
 from capsight.workspace import checks
+from capsight.workspace.dvc.dependencies import watching_urls
 from capsight.workspace.lineage_files import uncommitted_patch
-from capsight.workspace.overrides import finish_old_journal, overridden, plain
+from capsight.workspace.migration import add_code_dependencies
+from capsight.workspace.overrides import (
+    finish_old_journal,
+    overridden,
+    plain,
+    unsigned_overrides,
+    unsigned_params,
+)
 from capsight.workspace.paths import WorkspacePaths
 from capsight.workspace.provenance import git_tags
 from capsight.workspace.runs.experiments import tracked_tree
@@ -40,9 +50,11 @@ class Snapshot:
     @classmethod
     def of(cls, paths: WorkspacePaths) -> "Snapshot":
         finish_old_journal(paths)
-        params, pipeline, root = read_text(paths.params), read_text(paths.pipeline), paths.root
+        params, root = unsigned_params(paths, report), paths.root
         config = load_config(paths.params, text=params)
-        git = (git_tags(paths), uncommitted_patch(root), tracked_tree(root))
+        add_code_dependencies(paths, config)
+        pipeline = read_text(paths.pipeline)
+        git = (git_tags(paths), uncommitted_patch(paths, config), tracked_tree(root))
         return cls(paths, config, params, pipeline, *git)
 
 
@@ -60,7 +72,7 @@ class Submission:
         write_atomically(own.params, self.params.encode())
         write_atomically(own.pipeline, self.pipeline.encode())
         for name in (WorkspacePaths.lock, WorkspacePaths.receipt):
-            if (home.root / name).exists():
+            with suppress(FileNotFoundError):
                 write_atomically(own.root / name, (home.root / name).read_bytes())
         self.run.write(self.header)
 
@@ -70,7 +82,7 @@ def submit(snapshot: Snapshot, overrides: Mapping[str, Any], **options: Any) -> 
 
     `options` are fields of its header.
     """
-    paths, base = snapshot.paths, snapshot.config
+    paths, base, overrides = snapshot.paths, snapshot.config, unsigned_overrides(overrides)
     config = resolve(base, overrides) if overrides else base
     checks.check_run(paths, config)
     params = overridden(snapshot.params, base, config, overrides)
@@ -89,7 +101,7 @@ def submit(snapshot: Snapshot, overrides: Mapping[str, Any], **options: Any) -> 
         **options,
     )
     run = RunFolder(paths.work / f"run-{digest[:8]}")
-    return Submission(run, config, header, params, snapshot.pipeline)
+    return Submission(run, config, header, params, watching_urls(snapshot.pipeline, config.data))
 
 
 def input_fingerprint(home: WorkspacePaths, place: str) -> str:
