@@ -9,6 +9,8 @@ from functools import partial
 from capsight.config.sections.data import SourceConfig
 from capsight.data.io.file_errors import RefusedFileError
 from capsight.data.io.locations import Location
+from capsight.errors import CapsightError
+from capsight.utils.signed_urls import VARIABLE
 
 _REQUESTS_AT_ONCE = 16
 
@@ -23,7 +25,8 @@ def data_fingerprint(
     # Credentials that have expired say nothing about the data.
     is_absent = (first := places[0]).fs and not (first.is_dir() or first.is_file())
     if is_absent and isinstance(error := first.absent(""), RefusedFileError):
-        raise error
+        remedy = f"If it needs a signature, give the signed URL in params.yaml or in {VARIABLE}."
+        raise CapsightError(f"{error} {remedy}") from error
     places += [Location.of(config.images, base)] if config.images else []
     digest, stamp_of = hashlib.sha256(), partial(Location.stamp, strict=strict)
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:

@@ -47,8 +47,9 @@ def explained_damage(folder: Path) -> Iterator[None]:
     except CapsightError:
         raise
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        if not any("lancedb" in Path(frame.filename).parts for frame in frames):
+        files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+        # Its streams of batches raise from within pyarrow.
+        if not any("lancedb" in Path(file).parts or file.endswith("ipc.pxi") for file in files):
             raise
         cause = printable(str(error).partition(", /")[0][:200])
         raise CapsightError(
@@ -131,7 +132,10 @@ class IndexStore:
         self._database, self._width = _connect(folder), width
         if not self.is_replacement:
             _verify(folder, self._stored)
-        self._table = self._database.create_table(self._name, schema=self._schema, exist_ok=True)
+        if self._stored.get("table") == self._name:
+            self._table = self._database.open_table(self._name)  # Missing, it is damaged.
+        else:
+            self._table = self._database.create_table(self._name, None, self._schema, exist_ok=True)
         self._changed_rows = 0
 
     def replaced(self) -> Iterator[str]:

@@ -12,6 +12,7 @@ Vectors = NDArray[np.float32]
 TOP = 10
 """The number of results for which the probes are chosen."""
 _QUERIES_TRIED, _WANTED_RECALL, _REFINED, _FEWEST_PROBES = 100, 0.98, 5, 16
+_IMAGES_MIXED = 8
 
 
 def unit(vectors: Vectors) -> Vectors:
@@ -40,11 +41,7 @@ def tuned(table: Any, clusters: int, texts: Vectors | None) -> dict[str, Any]:
 
     Texts lie far from every image, so their neighbours are spread over many more clusters.
     """
-    places = np.random.default_rng(0).choice(table.count_rows(), 2 * _QUERIES_TRIED, replace=False)
-    sample = table.take_offsets(places.tolist()).select(["vector"]).to_arrow()["vector"]
-    stored = np.random.default_rng(0).permutation(np.stack(sample.to_numpy(zero_copy_only=False)))
-    # An indexed image finds its own burst of shots at once. A mix of two is like a new photograph.
-    kinds = {"images": unit(stored[::2] + stored[1::2])}
+    kinds = {"images": _unseen_images(table)}
     kinds |= {} if texts is None else {"texts": unit(texts)}
     lowest, probes, recall = _lowest_scores(table, kinds), dict[str, int | None](), {}
     for kind, queries in kinds.items():
@@ -55,6 +52,20 @@ def tuned(table: Any, clusters: int, texts: Vectors | None) -> dict[str, Any]:
                 break
             tried = math.ceil(1.5 * tried)
     return {"clusters": clusters, "probes": probes, "recall": recall}
+
+
+def _unseen_images(table: Any) -> Vectors:
+    """Queries that are spread as the images are, but lie near none of them.
+
+    An indexed image would be too easy a query: it finds its own burst of similar shots at once.
+    """
+    random, rows = np.random.default_rng(0), table.count_rows()
+    places = random.choice(rows, min(rows, _QUERIES_TRIED * _IMAGES_MIXED), replace=False)
+    column = table.take_offsets(places.tolist()).select(["vector"]).to_arrow()["vector"]
+    sample = np.stack(column.to_numpy(zero_copy_only=False))
+    mixed = random.integers(len(sample), size=(_QUERIES_TRIED, _IMAGES_MIXED))
+    centre = sample.mean(axis=0)
+    return unit(centre + (sample - centre)[mixed].sum(axis=1) / math.sqrt(_IMAGES_MIXED))
 
 
 def _recall(table: Any, queries: Vectors, lowest: Vectors, probes: int) -> float:

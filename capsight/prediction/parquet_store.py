@@ -21,6 +21,7 @@ FORMAT_VERSION = 2
 HEADER, LOCK, _DRAFT = "_predictions.json", "_lock", "_draft"
 # A replacement's folder is renamed as it passes each step, so that a kill can be taken up.
 _FILLING, _WHOLE, _MOVING = "_replacement", "_replacement_whole", "_replacement_moving"
+_ALWAYS_THERE = ["image", "embedding", "error", "model", "model_digest", "stamp"]
 _DIFFERENT = {
     "model_digest": "by another model",
     "source": "of another source",
@@ -124,8 +125,10 @@ class ParquetStore:
     def _read(self, number: int) -> pa.Table:
         try:
             with self._part(number).open("rb") as file:
-                return pq.ParquetFile(file, page_checksum_verification=True).read()
-        except (pa.ArrowException, OSError, ValueError) as error:
+                table = pq.ParquetFile(file, page_checksum_verification=True).read()
+            table.select(_ALWAYS_THERE)  # Checksums do not cover the columns' names.
+            return table
+        except (pa.ArrowException, OSError, ValueError, KeyError) as error:
             if getattr(error, "errno", None):
                 raise  # The system's error, and not the file's.
             raise CapsightError(

@@ -60,3 +60,16 @@ def test_it_stays_within_its_bound_by_dropping_what_was_used_longest_ago(tmp_pat
     assert [fill(tmp_path, name, [1, 2], room) for name in "acb"] == [[], [], [1, 2]]
     assert len(fill(tmp_path, "too large", list(range(9)), room)) == 9
     assert sum(own.stat().st_size for own in tmp_path.rglob("*.safetensors")) <= room * 1e9
+
+
+def test_overwritten_values_are_computed_again(tmp_path):
+    def compute(places):
+        yield places, [torch.full((len(places), 4), 2.0)]
+
+    def rows():
+        return FeatureCache(tmp_path, 1, print).filled(["a"], [1, 2], compute, "")[0].rows([1, 2])
+
+    rows()
+    (chunk,) = tmp_path.glob("*/*.safetensors")
+    chunk.write_bytes(chunk.read_bytes()[:-4] + b"\0\0\x80\x3f")
+    assert rows().unique().tolist() == [2.0]

@@ -5,6 +5,7 @@ import re
 import sys
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import sentencepiece
@@ -16,6 +17,7 @@ from capsight.api.session import Session
 from capsight.data.images import open_image
 from capsight.data.transforms.preprocessing import Preprocessing, stack_pixels
 from capsight.errors import CapsightError
+from capsight.inference.convert import onnx_export
 from support import sh, tiny_config
 from tiny_models import config_for, started
 
@@ -132,6 +134,75 @@ def test_each_cards_code_gives_the_models_embeddings(corpus, hub, tmp_path):
             np.testing.assert_allclose(
                 cosines, ours.similarity(image, TEXTS[:2]), atol=2e-3, err_msg=name
             )
+
+
+PIPELINE_USER = """
+import json, sys
+sys.modules["capsight"] = None
+import transformers
+found = []
+for folder, task in json.loads(sys.argv[2]):
+    for place in (folder, folder + "-saved"):
+        pipeline = transformers.pipeline(task, place, trust_remote_code=True)
+        if task == "image-feature-extraction":
+            found.append(pipeline(sys.argv[1], pool=True)[0])
+        else:
+            answer = pipeline(sys.argv[1], ["Red square", "a blue ring"], hypothesis_template="{}")
+            found.append({row["label"]: row["score"] for row in answer})
+        pipeline.save_pretrained(folder + "-saved")
+print(json.dumps(found))
+"""
+
+
+def test_the_pipeline_that_a_card_declares_works_and_is_saved_again(corpus, hub, tmp_path):
+    pretrained = {"model.backbone.pretrained": True}
+    bundles = {
+        "siglip": started(corpus, config_for(hub, "siglip")),
+        "bert": started(corpus, config_for(hub, "vit", "bert")),
+        "dinov2": started(corpus, config_for(hub, "dinov2", None, pretrained, "scenes")),
+        "timm": corpus.bundle(tiny_config({"model.backbone.name": "timm/test_resnet"})),
+    }
+    image, asked = corpus.val_images()[0], []
+    for name, bundle in bundles.items():
+        Session.here().export(saved(bundle, tmp_path / name), "hf", out := tmp_path / "hub" / name)
+        asked.append(
+            (str(out), re.search("pipeline_tag: (.*)", (out / "README.md").read_text())[1])
+        )
+    offline = {"HF_HUB_OFFLINE": "1", "HF_MODULES_CACHE": str(tmp_path / "modules")}
+    command = (sys.executable, "-c", PIPELINE_USER, image, json.dumps(asked))
+    found = iter(json.loads(sh(*command, cwd=tmp_path, env=offline).stdout))
+    for name, bundle in bundles.items():
+        ours = capsight.load(tmp_path / name)
+        if bundle.network.embeds_text:
+            labels = ["Red square", "a blue ring"]
+            wanted = ours.classify_with_scores(image, labels, templates="{}")[0].scores
+        else:
+            wanted = ours.embed(image)[0].tolist()
+        assert [next(found), next(found)] == [pytest.approx(wanted, abs=5e-3)] * 2, name
+
+
+def test_a_large_model_keeps_its_weights_beside_it_and_int8_cannot_saturate(
+    corpus, hub, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(onnx_export, "LARGEST_FILE", 0)
+    model, image = (
+        saved(started(corpus, config_for(hub)), tmp_path / "model"),
+        corpus.val_images()[0],
+    )
+    out, images = tmp_path / "out/a.onnx", corpus.folder / "captioned"
+    made = Session.here().export(model, "onnx", out, int8=images)
+    assert set(made.files) == set(map(str, out.parent.iterdir()))
+    moved, view = out.parent.rename(tmp_path / "moved"), Preprocessing(**made.preprocessing)
+    pixels = view.normalize(stack_pixels([view.resize(open_image(image))]), torch.device("cpu"))
+    for name, tolerance in (("a.onnx", 1e-4), ("a.int8.onnx", 0.1)):
+        assert (moved / f"{name}.data").stat().st_size
+        session = onnxruntime.InferenceSession(moved / name)
+        (found,) = session.run(["image_embedding"], {"images": pixels.contiguous().numpy()})
+        np.testing.assert_allclose(found, capsight.load(model).embed(image), atol=tolerance)
+    # Without VNNI, two products of an activation (to 255) and a weight are summed in 16 bits.
+    tensors = map(onnx.numpy_helper.to_array, onnx.load(moved / "a.int8.onnx").graph.initializer)
+    largest = max(np.abs(t.astype(int)).max() for t in tensors if t.dtype == np.int8)
+    assert 2 * 255 * largest < 2**15
 
 
 def test_what_no_library_could_load_is_refused_and_leaves_nothing(corpus, tmp_path):

@@ -209,8 +209,21 @@ def test_a_missing_download_is_told_by_init_doctor_and_the_run(corpus, tmp_path)
         assert "set model.backbone.folder" in text
 
 
-def test_init_without_a_preset_trains_from_scratch_and_says_what_would_suit(corpus, tmp_path):
-    said = []
-    capsight.Workspace.create(tmp_path, data=corpus.folder / "captioned", report=said.append)
-    assert not load_config(tmp_path / "params.yaml").model.backbone.pretrained
-    assert "With 48 training images, --preset search suits best" in "".join(said)
+def test_init_without_a_preset_uses_the_one_that_it_recommends(corpus, tmp_path, monkeypatch):
+    def created(name, **options):
+        said, data = [], corpus.folder / "captioned"
+        capsight.Workspace.create(tmp_path / name, data=data, report=said.append, **options)
+        return load_config(tmp_path / name / "params.yaml").model, "".join(said)
+
+    model, said = created("few")
+    assert (model.backbone.name, model.backbone.pretrained) == (
+        "google/siglip-base-patch16-224",
+        True,
+    )
+    assert "With 48 training images, it uses the preset search" in said
+    assert not created("named", overrides={"model.backbone.name": "resnet34"})[
+        0
+    ].backbone.pretrained
+    monkeypatch.setattr("capsight.api.published_settings._ENOUGH_FROM_SCRATCH", 40)
+    model, said = created("many")
+    assert (model.backbone.pretrained, "uses the preset small" in said) == (False, True)

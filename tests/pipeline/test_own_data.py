@@ -7,7 +7,10 @@ import pytest
 
 from capsight.cli.main import main
 from capsight.config.loading import load_config
-from support import TINY, serving_folder, set_flags, sh, write_image
+from capsight.data.shards import Shards
+from capsight.data.text.tokenizer import load_tokenizer
+from capsight.errors import CapsightError
+from support import TINY, prepare_from, run_stages, serving_folder, set_flags, sh, write_image
 from writers import CAPTIONED, table
 
 SMALL = {k: v for k, v in TINY.items() if k.startswith(("train", "optimizer", "runtime"))} | {
@@ -68,3 +71,36 @@ def test_a_url_is_prepared_again_only_when_it_changes(tmp_path):
         assert [prepares(), prepares()] == [True, False]
         write_image(tmp_path / "set/images/a.png", "blue", (30, 30))
         assert prepares()
+
+
+def described(folder, caption, count=30):
+    for n in range(count):
+        write_image(folder / f"{n}.png", (n, 0, 0)).with_suffix(".txt").write_text(caption(n))
+    return str(folder)
+
+
+def test_long_captions_are_whole_and_no_image_is_flipped(tmp_path, dvc_repository):
+    data = described(tmp_path / "set", lambda n: "der Hund sitzt links " * (n + 1))
+    root = shutil.copytree(dvc_repository, tmp_path / "model")
+    assert main(["init", str(root), "--data", data, "--preset", "small"]) == 0
+    run_stages(root, "prepare", "vocabulary", "tokenize")
+    tokens, tokenizer = (
+        Shards(root / "artifacts/tokens", "train"),
+        load_tokenizer(root / "artifacts/vocabulary"),
+    )
+    kept = [tokenizer.decode(tokens.value(row, "tokens")[0]) for row in range(len(tokens))]
+    assert kept == [
+        text.lower() for text in Shards(root / "artifacts/prepared", "train").captions()
+    ]
+    transforms = load_config(root / "params.yaml").images.train_transforms
+    assert transforms == ("random_resized_crop", "color_jitter", "normalize")
+
+
+@pytest.mark.parametrize("caption", ["SKU-{}", "{}", "IMG_{}.jpg", "https://a.org/{}"])
+def test_captions_that_describe_nothing_stop_prepare(tmp_path, caption):
+    data = described(tmp_path / "set", lambda n: caption.format(1000 + n))
+    with pytest.raises(CapsightError, match=r"describe no image.*code_captions"):
+        prepare_from(data, tmp_path / "prepared", format="sidecars")
+    assert not (tmp_path / "prepared").exists()
+    counts = prepare_from(data, tmp_path / "prepared", format="sidecars", code_captions=True)
+    assert counts["captions"] == 30

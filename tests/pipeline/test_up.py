@@ -24,7 +24,7 @@ from team_servers import call
 
 pytestmark = [pytest.mark.pipeline, pytest.mark.xdist_group("up")]
 STAGES = [
-    *("generate@scenes", "prepare", "vocabulary", "tokenize", "pretrain"),
+    *("code", "generate@scenes", "prepare", "vocabulary", "tokenize", "pretrain"),
     *("evaluate@captions", "evaluate@shapes", "register"),
 ]
 

@@ -8,6 +8,7 @@ import pytest
 from capsight.api.session import Session
 from capsight.errors import CapsightError
 from capsight.prediction import index
+from capsight.prediction.index_tuning import unit
 from support import write_image
 from tiny_models import config_for, started
 
@@ -71,21 +72,79 @@ def test_a_wrong_source_deletes_nothing(models, images, corpus):
     assert len(Session.here().search(models[0], "index", text="a ring", html="page.html")) == 10
 
 
-def test_a_clustered_index_finds_the_nearest_and_what_is_added_later(tmp_path, monkeypatch):
-    monkeypatch.setattr(index, "APPROXIMATE_FROM", 1000)
-    random = np.random.default_rng(0)
-    vectors = random.normal(size=(40, 32))[random.integers(40, size=5050)] + random.normal(
-        size=(5050, 32)
-    )
-    vectors = (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).astype(np.float32)
-    for numbers in (range(4000), range(4000, 5000)):
-        store = index.IndexStore(tmp_path, "digest", 32)
-        store.add([{"image": str(n), "stamp": "", "embedding": vectors[n]} for n in numbers])
-        store.finish({"model": "m", "source": "s", "root": ""}, print)
-    opened, shares = index.Index(tmp_path, "digest"), []
-    for query in vectors[5000:]:
-        wanted = list(map(str, np.argsort(-vectors[:5000] @ query)[:10]))
-        assert [name for name, _ in opened.nearest(query, 10, exact=True)] == wanted
-        shares.append(len(set(wanted) & set(dict(opened.nearest(query, 10)))) / 10)
+FACTS = {"model": "m", "source": "s", "root": ""}
+
+
+def rows_of(vectors, numbers):
+    return [{"image": str(n), "stamp": "", "embedding": vectors[n]} for n in numbers]
+
+
+@pytest.fixture(scope="module")
+def bursts(tmp_path_factory):
+    """Groups of 20 similar shots, in a narrow cone. Texts lie far outside it, as SigLIP's do."""
+    random, folder = np.random.default_rng(0), tmp_path_factory.mktemp("bursts")
+    centre, scenes = random.normal(size=48), random.normal(size=(430, 48))
+    shots = np.repeat(scenes, 20, axis=0) + 0.25 * random.normal(size=(8600, 48))
+    vectors = unit((centre + shots).astype(np.float32))
+    texts = unit((random.normal(size=(160, 48)) - centre / 2).astype(np.float32))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(index, "APPROXIMATE_FROM", 1000)
+        for numbers in (range(7800), range(7800, 8000)):
+            store = index.IndexStore(folder, "digest", 48)
+            store.add(rows_of(vectors, numbers))
+            store.finish(FACTS, print, lambda: texts[:100])
+    return folder, vectors[:8000], {"images": vectors[8000::10], "texts": texts[100:]}
+
+
+@pytest.mark.parametrize("kind", ["images", "texts"])
+def test_a_clustered_index_finds_the_nearest_of_unseen_queries(bursts, kind):
+    folder, vectors, queries = bursts
+    opened, shares = index.Index(folder, "digest"), []
+    for query in queries[kind]:
+        wanted = set(map(str, np.argsort(-vectors @ query)[:10]))
+        assert set(dict(opened.nearest(query, 10, kind, exact=True))) == wanted
+        shares.append(len(wanted & set(dict(opened.nearest(query, 10, kind)))) / 10)
     assert np.mean(shares) >= 0.95
-    assert list(tmp_path.glob("*.lance/_indices/*"))
+    assert opened._probes(kind, 10)  # It is no scan.
+
+
+@pytest.mark.parametrize(("top", "count"), [(30, 30), (3000, 3000), (10**12, 8000)])
+def test_a_large_top_is_filled(bursts, top, count):
+    folder, _, queries = bursts
+    assert len(dict(index.Index(folder, "digest").nearest(queries["images"][0], top))) == count
+
+
+def test_updates_leave_no_second_copy_and_an_open_search_goes_on(tmp_path):
+    vectors = unit(np.random.default_rng(0).normal(size=(2400, 256)).astype(np.float32))
+    opened = None
+    for numbers in (range(2000), *([n] for n in range(2000, 2004)), range(2004, 2400)):
+        store = index.IndexStore(tmp_path, "digest", 256)
+        store.add(rows_of(vectors, numbers))
+        store.finish(FACTS, print, lambda: None)
+        size = sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file())
+        assert size < 1.2 * vectors[: numbers[-1]].nbytes
+        opened = opened or index.Index(tmp_path, "digest")
+        assert opened.nearest(vectors[7], 1)[0][0] == "7"
+
+
+@pytest.mark.parametrize("part", ["*.lance/data/*", "*.lance/_versions/*.manifest", "index.json"])
+@pytest.mark.parametrize("is_deleted", [False, True])
+def test_a_damaged_index_is_named(models, images, tmp_path, part, is_deleted):
+    Session.here().index(models[0], images, "index")
+    for path in (tmp_path / "index").glob(part):
+        path.unlink() if is_deleted else path.write_bytes(b'{"format_version": 2, "table": "a"}')
+    with pytest.raises(CapsightError, match="Delete the folder"):
+        Session.here().search(models[0], "index", text="a ring")
+    with pytest.raises(CapsightError, match=r"Delete the folder|holds other files"):
+        Session.here().index(models[0], images, "index")
+
+
+@pytest.mark.parametrize("carry", [shutil.move, shutil.copytree])
+def test_an_index_goes_along_with_its_images(models, images, tmp_path, carry):
+    Session.here().index(models[0], images, "index")
+    (new := tmp_path / "new").mkdir()
+    for name in ("images", "index"):
+        carry(name, new / name)
+    found = Session.here().search(models[0], new / "index", text="a ring")
+    assert {match.image for match in found} == set(map(str, new.glob("images/*.png")))
+    assert Session.here().index(models[0], new / "images", new / "index").unchanged == 10

@@ -94,7 +94,8 @@ def test_a_later_call_does_only_what_is_new_or_changed(predict, model, images):
     first, rows = predict(images)
     assert (first["predicted"], first["failed"], rows[-1]["embedding"]) == (10, 1, None)
     assert "not an image" in rows[-1]["error"]
-    assert predict(images)[0]["unchanged"] == 11
+    again, same_rows = predict(images)
+    assert (again["unchanged"], again["failed"], same_rows) == (10, 1, rows)
 
     for name in ("broken.jpg", "000003.png", "more/new.png"):
         write_image(images / name, "blue")

@@ -85,7 +85,7 @@ def old(tmp_path_factory):
         root=root,
         outputs=json.loads(released("python", "-c", OUTPUTS, OLD, IMAGE)),
         unbroken=unbroken / "artifacts/model",
-        files={name: (root / name).read_bytes() for name in ("params.yaml", "dvc.yaml")},
+        files={name: (root / name).read_bytes() for name in ("params.yaml",)},
         store=MlflowClient(f"sqlite:///{root}/mlflow.db"),
     )
 
@@ -115,6 +115,9 @@ def test_nothing_is_stale(old):
     done = sh("capsight", "run", "--json", cwd=old.root)
     assert "Running stage" not in done.output
     assert with_released_keys("run", json.loads(done.stdout))["version"] == 1
+    # Its dvc.yaml has gained the stage `code`, and DVC agrees.
+    status = json.loads(sh("dvc", "status", "--json", cwd=old.root).stdout)
+    assert status == {"code": ["always changed"]}
 
 
 def test_the_version_loads_and_is_served_with_the_same_outputs(old, monkeypatch):
@@ -148,7 +151,8 @@ def test_old_scores_compare_with_new_ones(old, call):
     tags = [old.store.get_model_version("capsight", number).tags for number in "12"]
     for task in ("captions", "shapes"):
         assert tags[0][f"scored_on.{task}"] == tags[1][f"scored_on.{task}"]
-    assert "reproduces its recorded outputs" in call("promote", OLD)["gates"][0]["finding"]
+    gates = call("promote", OLD, "--force", "--reason", "six steps")["gates"]
+    assert "reproduces its recorded outputs" in gates[0]["finding"]
     gates = call("promote", NEW, "--force", "--reason", "to go back")["gates"]
     assert ["the champion's" in gate["finding"] for gate in gates] == [False, True, True]
     assert "Evaluating" not in call.said

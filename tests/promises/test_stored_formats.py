@@ -1,10 +1,15 @@
 """What each released format version stored still opens, and means the same."""
 
 import json
+import shutil
+from pathlib import Path
 
+import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 import capsight
+from capsight.api.session import Session
 from capsight.config.loading import config_from_presets, load_config
 from capsight.data.shards import Shards
 from capsight.inference.bundle import Bundle
@@ -12,6 +17,8 @@ from capsight.inference.golden_outputs import agrees, golden_outputs
 from capsight.tracking.record import TrainingRecord
 from capsight.utils.files import read_json
 from support import FIXTURES, evaluated, validation_loss
+
+TOWERS = FIXTURES / "formats_with_towers/4"
 
 
 @pytest.mark.parametrize("folder", sorted((FIXTURES / "formats").iterdir()), ids=lambda p: p.name)
@@ -77,3 +84,46 @@ def test_deep_images_and_their_model_open_whole():
     assert list(val.image(0).getpixel((9, 9))) == expected["pixel"]
     embedding = capsight.load(folder / "5/bundle", device="cpu").embed(val.value(0, "image"))
     assert embedding[0, :4] == pytest.approx(expected["embedding"], abs=1e-4)
+
+
+@pytest.fixture(params=["1", "2"])
+def derived(request, tmp_path):
+    """Predictions, an index and a feature cache of three photographs, which have moved since."""
+    folder = shutil.copytree(FIXTURES / "derived" / request.param, tmp_path / "derived")
+    shutil.copytree(FIXTURES / "derived/1/photos", folder / "photos", dirs_exist_ok=True)
+    for header in ("index/index.json", "predictions/_predictions.json"):
+        text = (folder / header).read_text()
+        (folder / header).write_text(text.replace("/tmp/photos", str(folder / "photos")))
+    return folder
+
+
+def test_an_index_and_a_feature_cache_answer_as_they_did(derived):
+    expected, model = read_json(FIXTURES / "derived/1/expected.json"), TOWERS / "bundle"
+    chunks = [path.read_bytes() for path in derived.glob("cache/features/*/*")]
+
+    def found(place):
+        matches = Session(None).search(
+            model, derived / place, text=expected["text"], cache=derived / "cache"
+        )
+        return {Path(image).name: score for image, score in matches}
+
+    for place in ("index", "photos"):
+        assert found(place) == pytest.approx(dict(expected["matches"]), abs=1e-5)
+    assert [path.read_bytes() for path in derived.glob("cache/features/*/*")] == chunks
+    assert Session(None).index(model, derived / "photos", derived / "index").images == 3
+    assert found("index") == pytest.approx(dict(expected["matches"]), abs=1e-5)
+
+
+def test_predictions_are_taken_up(derived):
+    before = pq.read_table(derived / "predictions").sort_by("image")
+    Session(None).predict(TOWERS / "bundle", derived / "photos", derived / "predictions")
+    after = pq.read_table(derived / "predictions").sort_by("image")
+    assert after["image"].to_pylist() == ["0.png", "1.png", "2.png"]
+    np.testing.assert_allclose(*(t["embedding"].to_pylist() for t in (after, before)), atol=1e-5)
+
+
+def test_a_bundle_that_lower_cases_opens_whole():
+    expected = read_json(FIXTURES / "formats_with_towers/6/expected.json")
+    model = capsight.load(FIXTURES / "formats_with_towers/6/bundle", device="cpu")
+    for row in model.embed_text(["A Red SQUARE", "a red square"]):
+        assert row[:4] == pytest.approx(expected["embedding"], abs=1e-4)

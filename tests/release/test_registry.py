@@ -3,8 +3,10 @@
 import base64
 import json
 import os
+import re
 import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -47,8 +49,12 @@ def workspace(tmp_path_factory):
     root = tmp_path_factory.mktemp("a registry", numbered=False)
     sh("capsight", "init", *set_flags(TINY | {"evaluate.shapes": None}), cwd=root)
     (root / "notes.txt").write_bytes(b"as committed\r\n")
+    (root / "unrelated.txt").write_text("nothing yet")
+    stage = "  notes: {cmd: cat notes.txt, deps: [notes.txt]}\nplots:"
+    (root / "dvc.yaml").write_text((root / "dvc.yaml").read_text().replace("plots:", stage))
     commit_all(root)
     (root / "notes.txt").write_text("as trained, with a-secret-value  \n\n")
+    (root / "unrelated.txt").write_text("a key that no variable names")
     runs = {
         "poor": {"train.steps": 2},
         MARKUP: {"train.steps": 40, "train.checkpoint_every": 20, "runtime.validate_every": 20},
@@ -222,13 +228,45 @@ def test_compare_scores_a_model_from_elsewhere(call, tmp_path):
 def test_following_the_lineage_in_a_fresh_clone_gives_the_same_weights(call, tmp_path):
     facts = call("lineage", GOOD)
     assert (facts["uncommitted"], facts["parameters"]["train.steps"]) == (
-        "notes.txt, params.yaml",
+        "notes.txt, params.yaml, unrelated.txt",
         "40",
     )
     assert {"torch", "dvc", "numpy"} < set(facts["packages"])
     sh("sh", "-ec", "\n".join(facts["commands"]), cwd=tmp_path, env={"OMP_NUM_THREADS": "2"})
     assert folder_digest(tmp_path / "rebuilt/artifacts/model") == facts["bundle_sha256"]
     assert (tmp_path / "rebuilt/notes.txt").read_text() == "as trained, with ***  \n\n"
+    assert re.findall(r"(?m)^diff --git a/(\S+)", facts["patch"]) == ["notes.txt"]
+
+
+def test_lineage_keeps_every_file_that_it_replaces(call, tmp_path):
+    for text in ("mine", "mine too"):
+        (tmp_path / "params.yaml").write_text(text)
+        call("lineage", GOOD, "--out", str(tmp_path))
+    kept = [(tmp_path / f"params.replaced{n}.yaml").read_text() for n in ("", ".2")]
+    assert (kept, "params.replaced.2.yaml" in call.said) == (["mine", "mine too"], True)
+
+
+def test_a_first_champion_must_beat_a_blind_guess_and_its_card_says_if_it_was_forced(call, store):
+    edit_params(Path(), {"promotion.beat_baseline": True})
+    gates = call("promote", POOR, succeeds=False)["gates"]
+    assert [gate["gate"] for gate in gates if not gate["passed"]] == [
+        "eval/captions/cider_d_baseline"
+    ]
+    assert champion(store) is None
+    card = store.get_model_version("capsight", 1).description
+    assert call("promote", POOR, "--force", "--reason", "a demo")["decision"] == "forced"
+    noted = store.get_model_version("capsight", 1).description
+    store.update_model_version("capsight", 1, card)
+    assert re.search(r"Forced to be champion.*baseline.*a demo", noted)
+    # Later models answer to the champion alone.
+    assert not [g for g in call("promote", GOOD, "--dry-run")["gates"] if "baseline" in g["gate"]]
+
+
+def test_each_logged_model_names_its_version_for_the_models_page(store):
+    for version in store.search_model_versions():
+        tags = store.get_logged_model(version.source.removeprefix("models:/")).tags
+        listed = [{"name": "capsight", "version": int(version.version)}]
+        assert json.loads(tags["mlflow.modelVersions"]) == listed
 
 
 def test_a_run_that_kept_no_files_has_its_params_rebuilt(call, store, tmp_path):

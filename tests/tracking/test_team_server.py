@@ -3,7 +3,7 @@
 import re
 import shutil
 import sqlite3
-from contextlib import closing
+from contextlib import chdir, closing
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler
 from types import SimpleNamespace
@@ -12,13 +12,16 @@ import pytest
 from mlflow import MlflowClient
 
 import capsight
+from capsight.cli.main import main
+from capsight.config.loading import load_config
 from capsight.errors import CapsightError, TransientError
 from capsight.steps import run_stage
+from capsight.tracking.ownership import Project
 from capsight.tracking.sweeps import SweepRun, trial_runs
 from capsight.workspace.servers.local import is_listening
 from registries import trained
 from running import running, until
-from support import edit_params, run_stages, serving
+from support import TINY, edit_params, run_stages, serving
 from team_servers import free_ports
 
 pytestmark = [pytest.mark.pipeline, pytest.mark.xdist_group("team server")]
@@ -142,7 +145,54 @@ def test_another_project_and_a_changed_experiment(team, tmp_path, capsys):
     assert [own["run_id"] for own in capsight.Workspace().compare().runs] == [
         team.client.get_model_version_by_alias("capsight", "candidate").run_id
     ]
-    assert "another repository" not in capsys.readouterr().err
-    team.client.set_registered_model_tag("birds", "git.first_commit", "0" * 40)
-    run_stages(theirs, "register")
-    assert "registered by another repository" in capsys.readouterr().err
+
+
+def test_a_name_belongs_to_one_project(team, tmp_path, capsys):
+    def aliases(name):
+        return team.client.get_registered_model(name).aliases
+
+    run_stages(team.root, "register")
+    before, other = aliases("capsight"), shutil.copytree(team.root, tmp_path / "other")
+    edit_params(other, {"registry.project": "another"})
+    with chdir(other):
+        for command in ("stage register", "promote", "rollback"):
+            assert main(command.split()) == 1
+            assert "belongs to another project" in capsys.readouterr().err
+    assert aliases("capsight") == before
+
+    # A new workspace finds the usual name taken, and the usual address then means its own model.
+    new = capsight.Workspace.create(tmp_path / "my shop", overrides=TINY)
+    registry = load_config(new.root / "params.yaml").registry
+    assert registry.name == f"capsight-my-shop-{registry.project[:6]}"
+    edit_params(other, {"registry": registry.model_dump()})
+    run_stages(other, "register")
+    assert capsight.Workspace(other).promote().model == f"models:/{registry.name}/1"
+    assert new.lineage("models:/capsight@champion").model == f"models:/{registry.name}/1"
+    assert aliases("capsight") == before
+
+    first = capsight.Workspace.create(tmp_path / "first", config=_named(tmp_path, "free"))
+    second = capsight.Workspace.create(tmp_path / "second", config=_named(tmp_path, "free"))
+    names = [load_config(ws.root / "params.yaml").registry.name for ws in (first, second)]
+    assert (names[0], names[1].startswith("free-second-")) == ("free", True)
+
+
+def _named(folder, name):
+    (folder / "named.yaml").write_text(f"registry: {{name: {name}}}")
+    return folder / "named.yaml"
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "differs"),
+    [
+        (("a", "1", "/"), ("a", "2", "/x/"), False),
+        (("a", "1", "/"), ("b", "1", "/"), True),
+        ((None, "1", "/"), (None, "1", None), False),
+        ((None, "1", "/"), (None, "2", None), True),
+        ((None, "1", "/x/"), (None, "1", "/y/"), True),
+        (("a", None, None), (None, "1", None), True),
+        ((None, None, "/"), (None, "1", "/"), False),
+        (("a", "1", "/"), (None, None, None), False),
+    ],
+)
+def test_a_project_is_known_by_its_id_or_else_by_its_git(ours, theirs, differs):
+    assert Project(*ours).differs_from(Project(*theirs)) == differs

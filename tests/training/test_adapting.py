@@ -1,5 +1,7 @@
 """Frozen towers and their cache, partly trained towers, and contrastive batches."""
 
+import copy
+
 import numpy as np
 import pytest
 import timm
@@ -7,9 +9,10 @@ import torch
 import torchvision
 
 import capsight
+from capsight.config.sections.towers import TowerConfig
 from capsight.inference.bundle import Bundle
 from capsight.inference.model import Model
-from capsight.models.adaptation import blocks_of
+from capsight.models.adaptation import adapt, blocks_of, merge_lora
 from capsight.models.weights import distinct_weights, read_safetensors
 from support import evaluated
 from tiny_models import config_for, started, trained
@@ -184,3 +187,27 @@ def test_a_hugging_face_backbone_takes_the_tasks_that_rebuild_it(kind, hub, corp
     task = {"kind": kind, "data": corpus.folder / "labelled", "epochs": 1}
     assert 0 <= evaluated(bundle, task, tmp_path)["top1"] <= 1
     torch.testing.assert_close(distinct_weights(bundle.network), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "name", ["eva02_tiny_patch14_224", "beit_base_patch16_224", "swinv2_tiny_window8_256"]
+)
+def test_lora_trains_and_merges_where_a_block_reads_its_layers_weight(name):
+    size = 56 if "eva" in name else 64
+    options = {"depths": (1, 1, 1, 1)} if "swin" in name else {"depth": 1}
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        tower = timm.create_model(name, img_size=size, num_classes=0, **options).eval()
+        for parameter in tower.parameters():
+            parameter.data += 0.02 * torch.randn_like(parameter)
+        adapt(tower, TowerConfig(name=name, lora_rank=2))
+        images = torch.randn(2, 3, size, size)
+    tower(images)[:, 0].sum().backward()
+    adapters = {key: weight for key, weight in tower.named_parameters() if "lora_B" in key}
+    assert any("qkv" in key for key in adapters)
+    assert [key for key, weight in adapters.items() if weight.grad is None] == []
+    for weight in adapters.values():
+        weight.data.fill_(0.05)
+    trained = tower(images)
+    merge_lora(merged := copy.deepcopy(tower))
+    torch.testing.assert_close(merged(images), trained, atol=1e-4, rtol=1e-3)

@@ -1,12 +1,15 @@
 """Which changes of code make a stage stale."""
 
+import os
 import sys
 
 import pytest
 
 import capsight
+from capsight.config.code import code_by_stage
+from capsight.config.loading import config_from_presets
 from capsight.utils.source_digest import source_digest
-from support import TINY
+from support import TINY, sh, tiny_config, write_image
 
 FILES = {
     "__init__.py": '__version__ = "1"\n',
@@ -49,23 +52,56 @@ def test_a_digest_follows_the_code_that_a_module_uses(
 
 
 @pytest.mark.pipeline
-def test_an_upgrade_redoes_its_stage_once_and_retrains_nothing_for_the_same_result(
-    tmp_path, monkeypatch
-):
-    said, settings = [], TINY | {"evaluate.shapes": None}
+def test_dvc_and_capsight_see_the_same_changes_of_code_and_of_unlisted_data(tmp_path, monkeypatch):
+    for name in ("probe", "check"):
+        images = (f"{name}_images/{n}.bmp" for n in range(24))
+        rows = [f"{image},{'ab'[n % 2]}\n" for n, image in enumerate(images)]
+        (tmp_path / f"{name}.csv").write_text("".join(["image,label\n", *rows]))
+        for n in range(24):
+            write_image(tmp_path / f"{name}_images/{n}.bmp", (10 * n, 0, 0))
+    knn = {"kind": "knn", "neighbours": [1]}
+    settings = TINY | {"evaluate.shapes": None, "evaluate.probe": knn | {"data": "../probe.csv"}}
+    settings |= {"train.checks.tasks.check": knn | {"data": str(tmp_path / "check.csv")}}
+    said = []
     ws = capsight.Workspace.create(tmp_path / "ws", overrides=settings, report=said.append)
 
-    def stages_run():
+    def stages_run(by_dvc=False):
         said.clear()
-        ws.run()
-        return [line.split("'")[1] for line in said if line.startswith("Running stage")]
+        said.extend(sh("dvc", "repro", cwd=ws.root).output.splitlines()) if by_dvc else ws.run()
+        names = {line.split("'")[1] for line in said if line.startswith("Running stage")}
+        return names - {"code", "register"}
+
+    def repaint(path):
+        before = path.stat()
+        write_image(path, "blue")
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
     assert "pretrain" in stages_run()
+    os.utime(tmp_path / "probe_images/0.bmp")
+    assert stages_run(by_dvc=True) == set()
+
+    signature = (ws.root / "artifacts/evaluation/probe/signature.txt").read_text()
+    repaint(tmp_path / "probe_images/1.bmp")
     (tmp_path / "sitecustomize.py").write_text(UPGRADE)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    assert stages_run() == ["prepare"]
-    assert (
-        "prepare is stale: this release of capsight computes it differently: it is stricter."
-        in said
-    )
-    assert stages_run() == []
+    assert stages_run(by_dvc=True) == {"prepare", "evaluate@probe"}
+    why = "prepare is stale: this release of capsight computes it differently: it is stricter."
+    assert why in said
+    assert (ws.root / "artifacts/evaluation/probe/signature.txt").read_text() != signature
+    assert stages_run() == set()
+
+    repaint(tmp_path / "check_images/1.bmp")
+    assert stages_run() == {"pretrain"}
+
+
+def test_revisions_reach_the_settings_whose_results_changed():
+    def reasons(presets, stage, overrides=None):
+        return " ".join(
+            code_by_stage(config_from_presets(presets, overrides or {}))[stage].values()
+        )
+
+    assert "Chinese" in reasons(["small"], "evaluate@captions")
+    assert not any(code_by_stage(tiny_config()).values())
+    assert reasons(["search"], "pretrain") == reasons(["search_small"], "pretrain") == ""
+    siglip2 = {"model.backbone.name": "google/siglip2-base-patch16-224"}
+    assert "lower-cased" in reasons(["search"], "pretrain", siglip2)
