@@ -23,7 +23,7 @@ nav:
       - how-to/gpu.md
       - how-to/cluster.md
       - how-to/team.md
-      - upgrading.md
+      - changelog.md
   - Glossary: glossary.md
   - Reference:
       - reference/commands.md

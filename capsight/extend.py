@@ -7,7 +7,7 @@ from capsight.data.io.locations import Location
 from capsight.data.readers.request import Reader, Request
 from capsight.data.samples import Problem, Sample, Source
 from capsight.evaluation.context import EvalContext, TaskData
-from capsight.evaluation.evaluator import Step, Task
+from capsight.evaluation.evaluator import Baseline, Step, Task
 from capsight.inference.bundle import Bundle
 from capsight.models.backbones.base import Backbone, Features
 from capsight.models.network import Network
@@ -16,6 +16,7 @@ from capsight.models.objectives.base import Annotations, Objective, WholeBatchOb
 __all__ = [
     "Annotations",
     "Backbone",
+    "Baseline",
     "Bundle",
     "EvalContext",
     "Features",

@@ -47,7 +47,7 @@ def measure(_: Path, scratch: Path) -> dict[str, Any]:
                 for n in range(start, start + _AT_A_TIME)
             ]
         )
-    store.finish({"model": "none", "source": "generated", "root": ""}, print)
+    store.finish({"model": "none", "source": "generated", "root": ""}, print, lambda: None)
     built, index = time.perf_counter() - started, Index(scratch, "digest")
 
     def timed(search: Callable[[Vectors], Any], count: int) -> tuple[list[Any], float]:

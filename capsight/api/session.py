@@ -203,7 +203,7 @@ class Session:
         self,
         model: PathLike,
         source: PathLike,
-        out: PathLike,
+        out: PathLike = "index",
         *,
         reading: Overrides | None = None,
         device: str = "auto",

@@ -316,10 +316,10 @@ def _prediction_commands(commands: Commands) -> None:
     )
     predict.add_argument("--replace", action="store_true", help="discard another model's rows")
     index = _on_a_source(commands, "index", "build or update a vector index for search")
+    where = "the folder to write or update"
+    predict.add_argument("--out", required=True, metavar="DIR", help=where)
+    index.add_argument("--out", default="index", metavar="DIR", help=f"{where}; default: index")
     for own in (predict, index):
-        own.add_argument(
-            "--out", required=True, metavar="DIR", help="the folder to write or update"
-        )
         own.add_argument(
             "--batch-size",
             type=_count,

@@ -40,11 +40,15 @@ class Project(NamedTuple):
 
 def check_owner(client: MlflowClient, name: str, project: Project) -> None:
     models = client.search_registered_models(f"name = {name!r}")
-    if models and project.differs_from(Project(*map(models[0].tags.get, _TAGS))):
+    owner = Project(*map(models[0].tags.get, _TAGS)) if models else Project(None)
+    # The first release marked no model, and none of its workspaces has an id.
+    is_of_first_release = models and models[0].latest_versions and not any(owner) and project.id
+    if is_of_first_release or project.differs_from(owner):
+        remedy = f"set its tag {_TAGS[0]} to {project.id}" if project.id else "delete its tags"
         raise CapsightError(
             f"On this MLflow, the model {name} belongs to another project. Give this one another "
-            f"registry.name in params.yaml; nothing is trained again for that. To take the name "
-            f"over, delete the model's tags {', '.join(_TAGS)} in MLflow."
+            "registry.name in params.yaml; nothing is trained again for that. To take the model "
+            f"over instead, {remedy} in MLflow."
         )
 
 

@@ -18,10 +18,11 @@ _CREDENTIAL = re.compile(
     r"|(access|auth|security)[_-]?token|api[_-]?key|authorization|password|secret"
     r"|hdn(ts|ea)|__token__"
 )
-# These have no other meaning beside a signature: S3's and CloudFront's, then Azure's.
-_TERMS_OF_A_SIGNATURE = re.compile(
-    r"expires?|policy|keyname|urlprefix|s[vprtesi]|s(pr|ip|rt|es|dd)|sk(oid|tid|[tesv])|s[aus]?[ou]id"
-)
+# Beside each kind of signature, these are its terms: S3's and CloudFront's, then Azure's.
+_TERMS = {
+    "signature": re.compile("expires|policy|keyname|urlprefix"),
+    "sig": re.compile("s[vprtesi]|s(pr|ip|rt|es|dd)|sk(oid|tid|[tesv])|s(a|u|du)oid|scid"),
+}
 _ID_OR_CREDENTIAL = ("token", "key", "auth")
 _SHORTEST_CREDENTIAL, _HIDDEN = 16, "hidden-"
 
@@ -32,10 +33,16 @@ def unsigned(url: str) -> str:
     if not query or not address.startswith(("http://", "https://")):
         return url
     parts = [part.partition("=") for part in query.split("&")]
-    is_signed, kept = any(_CREDENTIAL.fullmatch(name.lower()) for name, _, _ in parts), []
+    # Some sites number their images by `sig`.
+    credentials = {
+        name.lower()
+        for name, _, value in parts
+        if _CREDENTIAL.fullmatch(name.lower()) and not (name == "sig" and value.isdigit())
+    }
+    terms, kept = [_TERMS[name] for name in credentials & _TERMS.keys()], []
     for name, equals, value in parts:
         lower = name.lower()
-        if _CREDENTIAL.fullmatch(lower) or (is_signed and _TERMS_OF_A_SIGNATURE.fullmatch(lower)):
+        if lower in credentials or any(pattern.fullmatch(lower) for pattern in terms):
             continue
         is_long = len(value) >= _SHORTEST_CREDENTIAL and not value.startswith(_HIDDEN)
         if lower in _ID_OR_CREDENTIAL and is_long:

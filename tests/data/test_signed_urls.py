@@ -28,7 +28,8 @@ SECRET = "0123secret4567signature"
         (f"Policy=a&Signature={SECRET}&Key-Pair-Id=b&id=7", "id=7"),
         (f"X-Goog-Signature={SECRET}&generation=5", "generation=5"),
         (f"sv=2024&se=2027&sr=b&sp=r&sig={SECRET}", ""),
-        (f"id=7&api_key={SECRET}", "id=7"),
+        (f"st=7&api_key={SECRET}", "st=7"),
+        ("sig=7", "sig=7"),
     ],
 )
 def test_only_credentials_are_dropped(query, kept):

@@ -167,3 +167,27 @@ def test_removing_runs_frees_their_weights_and_keeps_what_the_versions_need(lab)
     lab.ws.remove_run(last.run)
     assert json.loads(sh("dvc", "status", "--json", cwd=lab.ws.root).stdout) == UP_TO_DATE
     assert len(list(lab.photos.rglob("*.png"))) == 58
+
+
+def test_applying_runs_keeps_every_params_file_that_it_replaces(lab):
+    run = lab.ws.run().run
+    texts = [f"# Edit {n}.\n{lab.paths.params.read_text()}" for n in range(2)]
+    for text in texts:
+        lab.paths.params.write_text(text)
+        lab.ws.apply_run(run)
+    assert set(texts) <= {path.read_text() for path in lab.paths.state.glob("params.replaced*")}
+
+
+@pytest.mark.parametrize("cause", ["a kill", "another hand"])
+def test_a_run_reports_the_version_that_promote_will_take(lab, cause):
+    result = lab.ws.run()
+    if cause == "a kill":
+        with executing(submit(Snapshot.of(lab.paths), {"train.steps": 2}), print) as killed:
+            stages = list(killed.ask(print, "plan"))
+            for stage in sorted(stages, key=lambda name: name == "register"):
+                killed.ask(print, "reproduce", stage)
+        assert "register" in json.loads(sh("dvc", "status", "--json", cwd=lab.ws.root).stdout)
+    else:
+        lab.store.set_registered_model_alias("capsight", "candidate", "1")
+    assert not is_in_the_workspace(lab, result)
+    assert lab.ws.run().model == lab.ws.promote(dry_run=True).model == result.model

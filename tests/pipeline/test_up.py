@@ -16,7 +16,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import capsight
+from capsight.api.retraining import has_new_files
+from capsight.config.loading import load_config
 from capsight.utils.files import folder_digest
+from capsight.workspace.paths import WorkspacePaths
 from capsight.workspace.processes import stop_with_descendants, tool_environment
 from running import are_gone, listeners, running, until
 from support import CHECKOUT, ODD_NAME, TINY, commit_all, set_flags, sh
@@ -120,6 +123,18 @@ def test_the_predict_deployment_and_no_automation_until_it_is_turned_on(up):
     assert [own["enabled"] for own in call(f"{up.api}/automations/filter", {})] == [False] * 5
     deployments = call(f"{up.api}/deployments/filter", {})
     assert [own["active"] for each in deployments for own in each["schedules"]] == [False] * 2
+
+
+def test_a_retraining_that_failed_is_tried_again(up, tmp_path):
+    def outcome(flow, overrides=None):
+        return run_deployment(up, tmp_path, overrides, flow)[1]["state"]["name"]
+
+    def is_asked_for():
+        return has_new_files(paths := WorkspacePaths(up.root), load_config(paths.params))
+
+    assert (outcome("retrain", {"train.stepz": 1}), is_asked_for()) == ("Failed", True)
+    # The champion was trained on this data.
+    assert (outcome("retrain"), is_asked_for()) == ("Skipped", False)
 
 
 def test_the_environment_points_a_run_at_other_servers(up, monkeypatch, tmp_path):

@@ -170,6 +170,11 @@ def test_a_name_belongs_to_one_project(team, tmp_path, capsys):
     assert new.lineage("models:/capsight@champion").model == f"models:/{registry.name}/1"
     assert aliases("capsight") == before
 
+    team.client.create_registered_model("unmarked")
+    team.client.create_model_version("unmarked", "s3://team/model")
+    late = capsight.Workspace.create(tmp_path / "late", config=_named(tmp_path, "unmarked"))
+    assert load_config(late.root / "params.yaml").registry.name.startswith("unmarked-late-")
+
     first = capsight.Workspace.create(tmp_path / "first", config=_named(tmp_path, "free"))
     second = capsight.Workspace.create(tmp_path / "second", config=_named(tmp_path, "free"))
     names = [load_config(ws.root / "params.yaml").registry.name for ws in (first, second)]
