@@ -1,18 +1,18 @@
 """PYTHONPATH=benchmarks python -m after_promotion DATA SCRATCH [--only NAME...]
 
-DATA holds coco, flickr8k and ucm.
+DATA holds coco, flickr8k, grocery and ucm.
 """
 
 import argparse
 import json
 from pathlib import Path
 
-from after_promotion import drift, indexing, int8, predicting, serving
+from after_promotion import drift, indexing, int8, predicting, serving, text_queries
 from capsight.utils.process import claim_process, tune_allocator
 
 MEASURES = {
     own.__name__.rpartition(".")[2]: own.measure
-    for own in (predicting, indexing, drift, int8, serving)
+    for own in (predicting, indexing, text_queries, drift, int8, serving)
 }
 
 
