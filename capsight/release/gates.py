@@ -82,6 +82,8 @@ def against_baseline(
     interval = f" ({bound:.3g} at worst)" if end in scores else ""
     finding = f"{value:.6g}{interval} against {baseline.score:.6g} for {baseline.name}"
     passed = round(metric.behind(baseline.score, bound), 6) < 0
+    if not passed and metric.behind(baseline.score, value) < 0:
+        finding += ". That may be luck; more validation images would tell"
     return Verdict(f"eval/{task}/{key}_baseline", passed, finding)
 
 

@@ -43,6 +43,7 @@ def made(hub, corpus, tmp_path_factory):
         "general_knowledge": True,
         "max_forgetting": 0.5,
     }
+    own["promotion.beat_baseline"] = False  # Its towers are random.
     capsight.Workspace.create(
         root, data=corpus.folder / "captioned", presets="search", probe=labelled, overrides=own
     )

@@ -56,6 +56,7 @@ def test_sequence_files_to_a_registered_model_and_a_new_task_reruns_nothing_else
     )
     (root / "params.yaml").write_text(dump_yaml(params))
     assert set(json.loads(sh("dvc", "status", "--json", cwd=root).stdout)) == {
+        "code",
         "evaluate@near",
         "register",
     }

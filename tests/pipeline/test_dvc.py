@@ -89,7 +89,8 @@ def test_mlflow_holds_the_whole_record_in_one_run(root):
     )
     settings = flatten(read_document(root / "params.yaml"))
     assert set(settings) - set(run.data.params) - set(run.data.tags) == {
-        *("registry.name", "promotion.regression", "promotion.gates")
+        *("registry.name", "registry.project"),
+        *("promotion.regression", "promotion.beat_baseline", "promotion.gates"),
     }
     assert run.data.params["optimizer.lr"] == "0.008"
 

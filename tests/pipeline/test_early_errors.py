@@ -39,7 +39,7 @@ def test_under_dvc(root, mistake, message):
     apply_overrides(params, mistake)
     (root / "params.yaml").write_text(dump_yaml(params))
     assert sh("dvc", "repro", cwd=root, succeeds=False).stderr.count(message) == 1
-    assert not (root / "artifacts").exists()
+    assert {path.name for path in root.glob("artifacts/*")} <= {"code"}
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,12 @@ def test_one_of_each_kind_goes_from_files_to_a_champion(installed, corpus, tmp_p
     assert "near, median rank" in workspace.compare().table
     assert workspace.load("models:/capsight/1").embed(photos).shape == (len(shards), 24)
     gates = {gate["gate"] for gate in workspace.promote().gates if gate["passed"]}
-    assert gates == {"artifact", "eval/captions/loss", "eval/near/median_rank"}
+    assert gates == {
+        "artifact",
+        "eval/captions/loss",
+        "eval/captions/loss_baseline",
+        "eval/near/median_rank",
+    }
     (requirements,) = workspace.root.glob("mlruns/**/requirements.txt")
     assert "capsight-example==0.1.0" in requirements.read_text()
 

@@ -19,15 +19,15 @@ PLACEHOLDER = "/path/to/your/images"
 
 @pytest.fixture
 def photos(shared_data, tmp_path_factory):
-    """Harbours and forests, as the table that the tutorial shows."""
+    """Harbours and three other kinds of place, as the table that the tutorial shows."""
     folder, ucm = tmp_path_factory.mktemp("photos"), shared_data / "ucm"
     paths = {path.name: path for path in ucm.rglob("*.jpg")}
     listed = json.loads(next(ucm.glob("*.json")).read_text())["images"]
     with (folder / "captions.csv").open("w", newline="") as file:
         (table := csv.writer(file)).writerow(["image", "caption"])
-        for word in ("harbor", "forest"):
+        for word in ("harbor", "forest", "beach", "tennis"):
             found = (own for own in listed if word in own["sentences"][0]["raw"])
-            for number, own in zip(range(15), found, strict=False):
+            for number, own in zip(range(20), found, strict=False):
                 shutil.copy(
                     paths[own["filename"].rpartition("/")[2]], folder / f"{word}-{number}.jpg"
                 )
@@ -40,7 +40,7 @@ def test_the_commands_lead_to_a_search_and_a_served_champion(photos, tmp_path):
     script = script.replace("5001", str(free_ports(1)[0]))
     said = sh("bash", "-ec", f"trap 'kill $! || true' EXIT\n{script}", cwd=tmp_path).stdout
     assert "models:/capsight/1: promoted." in said
-    assert re.findall(r"(harbor|forest)-\d+\.jpg", said)[-3:] == ["harbor"] * 3
+    assert re.findall(r"(harbor|forest|beach|tennis)-\d+\.jpg", said)[-3:] == ["harbor"] * 3
     answer = json.loads(said.splitlines()[-1])
     assert len(answer["predictions"][0]["text_embedding"]) == 512
     assert str(answer["model"]["version"]) == "1"
@@ -54,4 +54,4 @@ def test_the_notebook_does_the_same(photos, tmp_path):
         [own.get("outputs") for own in client.execute(cwd=tmp_path, env=tool_environment()).cells]
     )
     assert ("promoted" in shown, "text_embedding" in shown) == (True, True)
-    assert re.findall(r"(harbor|forest)-\d+\.jpg", shown)[-3:] == ["harbor"] * 3
+    assert re.findall(r"(harbor|forest|beach|tennis)-\d+\.jpg", shown)[-3:] == ["harbor"] * 3

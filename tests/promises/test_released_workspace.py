@@ -26,7 +26,8 @@ from support import CHECKOUT, ODD_NAME, TINY, install, serving_folder, set_flags
 pytestmark = [pytest.mark.pipeline, pytest.mark.xdist_group("released")]
 
 RELEASE = "8997c61"
-SETTINGS = TINY | {"model.head.dropout": 0.2, "evaluate.shapes.untrained": False}
+SETTINGS = {key: value for key, value in TINY.items() if not key.startswith("promotion")}
+SETTINGS |= {"model.head.dropout": 0.2, "evaluate.shapes.untrained": False}
 # The first trial is paused after one step, and the second finishes.
 SWEEP = """
 metric: val/loss

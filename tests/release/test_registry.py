@@ -276,7 +276,8 @@ def test_a_run_that_kept_no_files_has_its_params_rebuilt(call, store, tmp_path):
     call("lineage", POOR, "--out", str(tmp_path / "rebuilt"))
     kept, rebuilt = (read_document(tmp_path / name / "params.yaml") for name in ("kept", "rebuilt"))
     assert os.listdir(tmp_path / "rebuilt") == ["params.yaml"]
-    assert rebuilt | {"evaluate": None} == kept | {"evaluate": None}
+    unrecorded = dict.fromkeys(["evaluate", "promotion", "registry"])
+    assert rebuilt | unrecorded == kept | unrecorded
 
 
 SERVE = """

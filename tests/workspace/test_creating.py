@@ -123,7 +123,8 @@ def test_prepare_says_when_another_reading_makes_later_stages_stale(tmp_path):
     rows = (f"{n}.png,web_{n},A picture of number {n}" for n in range(20))
     files = [*(f"{n}.png" for n in range(20)), ("x.csv", "\n".join(["image,key,text", *rows]))]
     data, root = write_tree(tmp_path / "set", files), tmp_path / "new"
-    assert main(["init", str(root), "--data", str(data), "--caption-column", "key"]) == 0
+    flags = ["--caption-column", "key", "--preset", "small", "--set", "data.code_captions=true"]
+    assert main(["init", str(root), "--data", str(data), *flags]) == 0
     first = sh("dvc", "repro", "prepare", cwd=root).output
     assert ("look like ids" in first, "stale" in first) == (True, False)
     assert "look like ids" in (root / "artifacts/data_report/report.html").read_text()

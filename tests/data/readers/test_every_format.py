@@ -119,10 +119,14 @@ def test_however_the_text_was_saved(tmp_path, monkeypatch, name, encoding, newli
 
 
 @pytest.mark.parametrize("name", ["coco", "karpathy", "flickr", "csv", "jsonl"])
-def test_windows_1252_is_read_in_every_format(tmp_path, name):
+@pytest.mark.parametrize(("encoding", "newline"), [("cp1252", "\r\n"), ("mac-roman", "\r")])
+def test_what_windows_and_old_macs_save_is_read_in_every_format(tmp_path, name, encoding, newline):
     path = CAPTIONED[name](tmp_path)
-    path.write_text(path.read_text("utf-8"), encoding="cp1252", newline="\r")
-    assert captions_by_image(path) == CAPTIONS
+    # By one ï alone, Western and Baltic text cannot be told apart.
+    french = "Deux chiots naïfs près de la fenêtre, à côté du garçon"
+    text = path.read_text("utf-8").replace("Two naïve puppies", french)
+    path.write_text(text, encoding=encoding, newline=newline)
+    assert captions_by_image(path) == CAPTIONS | {"007.png": [f"{french}; one ball"]}
 
 
 @pytest.mark.parametrize(
