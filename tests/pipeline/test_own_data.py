@@ -1,15 +1,20 @@
 """`capsight init --data`, and what DVC then watches."""
 
 import json
+import os
 import shutil
 
 import pytest
 
+import capsight
 from capsight.cli.main import main
 from capsight.config.loading import load_config
 from capsight.data.shards import Shards
 from capsight.data.text.tokenizer import load_tokenizer
 from capsight.errors import CapsightError
+from capsight.workspace.paths import WorkspacePaths
+from capsight.workspace.runs.execution import executing
+from capsight.workspace.runs.submission import Snapshot, submit
 from support import TINY, prepare_from, run_stages, serving_folder, set_flags, sh, write_image
 from writers import CAPTIONED, table
 
@@ -104,3 +109,29 @@ def test_captions_that_describe_nothing_stop_prepare(tmp_path, caption):
     assert not (tmp_path / "prepared").exists()
     counts = prepare_from(data, tmp_path / "prepared", format="sidecars", code_captions=True)
     assert counts["captions"] == 30
+
+
+@pytest.mark.pipeline
+def test_other_bytes_under_the_same_size_and_time_are_prepared(tmp_path):
+    for n in range(12):
+        path = write_image(tmp_path / f"set/{n}.bmp", (n, 0, 0))
+        path.with_suffix(".txt").write_text(f"a shade of {n}")
+    root = capsight.Workspace.create(tmp_path / "model", data=path.parent, presets="small").root
+    paths, before = WorkspacePaths(root), path.stat()
+
+    def by_capsight():
+        with executing(submit(Snapshot.of(paths), {}), print) as execution:
+            for stage in ("code", "prepare"):
+                execution.ask(print, "reproduce", stage)
+        return execution.run.paths.prepared
+
+    def by_dvc():
+        sh("dvc", "repro", "prepare", cwd=root)
+        return paths.prepared
+
+    for colour, prepare in zip(
+        ("red", "blue", "green"), (by_dvc, by_capsight, by_dvc), strict=True
+    ):
+        os.utime(write_image(path, colour), ns=(before.st_atime_ns, before.st_mtime_ns))
+        shards = Shards(prepare(), ["train", "val"])
+        assert path.read_bytes() in [shards.value(row, "image") for row in range(12)]

@@ -11,6 +11,7 @@ from capsight.config.code import Code, code_by_stage, code_changes
 from capsight.config.schema import Config
 from capsight.utils.files import read_if_sound, write_atomically
 from capsight.utils.terminal import report
+from capsight.workspace.dvc.replaced_files import forget_replaced_files
 from capsight.workspace.dvc.stage import locked_stages
 from capsight.workspace.dvc.unwatched import unwatched_data
 from capsight.workspace.paths import WorkspacePaths
@@ -28,6 +29,7 @@ def stamp_content(code: Code, data: Mapping[str, str] | None = None) -> bytes:
 
 
 def write_code_stamps(paths: WorkspacePaths, config: Config) -> None:
+    forget_replaced_files(paths, config)
     codes, data, has_run = (
         code_by_stage(config),
         unwatched_data(paths, config),

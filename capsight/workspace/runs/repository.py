@@ -26,21 +26,21 @@ def open_repository(paths: WorkspacePaths, home: Repo, links: Mapping[Path, Path
         config["cache"] = {"dir": cache, "type": "hardlink,symlink,copy"}
     shared = {key: home.config["cache"][key] for key in home.config["cache"].keys() & {"shared"}}
     repo = Repo(str(paths.root), config={"remote": home.config["remote"], "cache": shared})
-    repo.state.hashes = _Hashes(repo.state.hashes, home.state.hashes, links)
+    repo.state.hashes = _Hashes(repo.state.hashes, home.state.hashes, links, paths.root)
     return repo
 
 
 class _Hashes:
     """DVC remembers hashes by path, so each new folder would have all the data read again."""
 
-    def __init__(self, own: Any, shared: Any, links: Mapping[Path, Path]) -> None:
-        self._own, self._shared, self._links = own, shared, links
+    def __init__(self, own: Any, shared: Any, links: Mapping[Path, Path], root: Path) -> None:
+        self._own, self._shared, self._links, self._root = own, shared, links, f"{root}{os.sep}"
 
     def _place(self, path: str) -> tuple[Any, str]:
         for link, target in self._links.items():
             if path.startswith(prefix := str(link)) and path[len(prefix) :][:1] in ("", os.sep):
                 return self._shared, f"{target}{path[len(prefix) :]}"
-        return self._own, path
+        return self._own if path.startswith(self._root) else self._shared, path
 
     def _grouped(self, paths: Iterable[str]) -> Iterator[tuple[Any, dict[str, str]]]:
         places = {path: self._place(path) for path in paths}

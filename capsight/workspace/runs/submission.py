@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
 from capsight.config.code import code_by_stage
@@ -13,12 +12,13 @@ from capsight.config.documents import flatten
 from capsight.config.fingerprint import fingerprint
 from capsight.config.loading import load_config, resolve
 from capsight.config.schema import Config
-from capsight.config.sections.data import SourceConfig, is_url
+from capsight.config.sections.data import SourceConfig
 from capsight.data.fingerprints import data_fingerprint
 from capsight.utils.files import read_text, write_atomically
 from capsight.utils.terminal import report
 from capsight.workspace import checks
 from capsight.workspace.dvc.dependencies import watching_urls
+from capsight.workspace.dvc.replaced_files import data_places
 from capsight.workspace.lineage_files import uncommitted_patch
 from capsight.workspace.migration import add_code_dependencies
 from capsight.workspace.overrides import (
@@ -86,7 +86,7 @@ def submit(snapshot: Snapshot, overrides: Mapping[str, Any], **options: Any) -> 
     config = resolve(base, overrides) if overrides else base
     checks.check_run(paths, config)
     params = overridden(snapshot.params, base, config, overrides)
-    inputs = {place: input_fingerprint(paths, place) for place in _data_places(config)}
+    inputs = {place: input_fingerprint(paths, place) for place in data_places(config)}
     facts = (fingerprint(config, "runtime", "promotion"), snapshot.pipeline, inputs)
     digest = hashlib.sha256(ascii((*facts, code_by_stage(config))).encode()).hexdigest()
     header = Header(
@@ -106,17 +106,6 @@ def submit(snapshot: Snapshot, overrides: Mapping[str, Any], **options: Any) -> 
 
 def input_fingerprint(home: WorkspacePaths, place: str) -> str:
     return data_fingerprint(place, SourceConfig(), home.root)
-
-
-def _data_places(config: Config) -> list[str]:
-    """Those on disk. What a stage makes follows from the settings."""
-    places = [config.data.path, config.data.images, *(t.data for t in config.evaluate.values())]
-    made = (WorkspacePaths.prepared, *[WorkspacePaths.scenes] * bool(config.generate))
-    return [
-        place
-        for place in dict.fromkeys(places)
-        if place and not is_url(place) and not any(map(Path(place).is_relative_to, made))
-    ]
 
 
 def _with_params(git: dict[str, str]) -> dict[str, str]:

@@ -123,7 +123,7 @@ def test_however_the_text_was_saved(tmp_path, monkeypatch, name, encoding, newli
 def test_what_windows_and_old_macs_save_is_read_in_every_format(tmp_path, name, encoding, newline):
     path = CAPTIONED[name](tmp_path)
     # By one ï alone, Western and Baltic text cannot be told apart.
-    french = "Deux chiots naïfs près de la fenêtre, à côté du garçon"
+    french = "Deux chiots naïfs près de la fenêtre et à côté du garçon"
     text = path.read_text("utf-8").replace("Two naïve puppies", french)
     path.write_text(text, encoding=encoding, newline=newline)
     assert captions_by_image(path) == CAPTIONS | {"007.png": [f"{french}; one ball"]}
