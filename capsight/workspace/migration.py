@@ -1,19 +1,22 @@
-"""Brings the dvc.yaml and dvc.lock of an earlier release up to date."""
+"""Brings the dvc.yaml, dvc.lock and run cache of an earlier release up to date."""
 
 import hashlib
 import re
+from contextlib import suppress
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
-from capsight.config.code import code_by_stage, without_revisions
+from capsight.config.code import Code, code_by_stage, without_revisions
 from capsight.config.documents import dump_yaml, parse_yaml, read_document
 from capsight.config.schema import Config
+from capsight.errors import CapsightError
 from capsight.utils.files import write_atomically
 from capsight.utils.terminal import report
 from capsight.workspace.dvc.code_stamps import read_code, stamp_content
+from capsight.workspace.dvc.errors import explained_dvc_error
 from capsight.workspace.overrides import steady_outputs
 from capsight.workspace.paths import WorkspacePaths
 from capsight.workspace.scaffold import template
@@ -31,6 +34,7 @@ def add_code_dependencies(paths: WorkspacePaths, config: Config) -> None:
                 _add_to_lock(lock := read_document(paths.lock), paths, config)
                 write_atomically(paths.lock, dump_yaml(lock).encode())
         if _add_to_pipeline(pipeline.get("stages") or {}):
+            _add_to_run_cache(paths)
             write_atomically(paths.pipeline, dump_yaml(pipeline).encode())
             report("dvc.yaml now has the stage `code`, by which DVC sees upgrades. Commit it.")
 
@@ -60,17 +64,40 @@ def _add_to_lock(lock: dict[str, Any], paths: WorkspacePaths, config: Config) ->
     has_changed, codes = False, code_by_stage(config)
     for name, entry in (lock.get("stages") or {}).items():
         name = name.removesuffix("@scenes") if name.startswith("generate") else name
-        listed = [dependency["path"] for dependency in entry.get("deps", ())]
-        if name not in codes or _stamp_path(name) in listed:
+        if name not in codes:
             continue
         recorded = read_code(_earlier_stamp(paths, name))
         code = {k: recorded.get(k, digest) for k, digest in without_revisions(codes[name]).items()}
-        content = stamp_content(code)
-        md5 = hashlib.md5(content, usedforsecurity=False).hexdigest()
-        stamp = {"path": _stamp_path(name), "hash": "md5", "md5": md5, "size": len(content)}
-        entry["deps"] = sorted([*entry.get("deps", ()), stamp], key=itemgetter("path"))
-        has_changed = True
+        has_changed |= _add_stamp(entry, name, code)
     return has_changed
+
+
+def _add_to_run_cache(paths: WorkspacePaths) -> None:
+    """So that going back to earlier parameters still trains nothing. Stages with plug-ins rerun."""
+    from dvc.repo import Repo
+    from dvc.stage.cache import _get_cache_hash  # DVC has no public way to add an entry.
+
+    with explained_dvc_error(), Repo(str(paths.root)) as repo:
+        folder = Path(repo.stage_cache.cache_dir)
+    for path in list(folder.glob("*/*/*")):
+        with suppress(CapsightError):  # DVC passes over a damaged entry too.
+            entry = read_document(path)
+            if found := _STAGES.match(command := str(entry.get("cmd"))):
+                task = command[found.end() :].strip(' "')
+                if _add_stamp(entry, f"{found[1]}@{task}".removesuffix("@"), {}):
+                    key, name = _get_cache_hash(dict(entry), key=True), _get_cache_hash(entry)
+                    write_atomically(folder / key[:2] / key / name, dump_yaml(entry).encode())
+
+
+def _add_stamp(entry: dict[str, Any], stage: str, code: Code) -> bool:
+    """Adds that dependency to DVC's record of a stage, unless it has it."""
+    deps, content = entry.get("deps", []), stamp_content(code)
+    if any(dependency["path"] == _stamp_path(stage) for dependency in deps):
+        return False
+    md5 = hashlib.md5(content, usedforsecurity=False).hexdigest()
+    stamp = {"path": _stamp_path(stage), "hash": "md5", "md5": md5, "size": len(content)}
+    entry["deps"] = sorted([*deps, stamp], key=itemgetter("path"))
+    return True
 
 
 def _earlier_stamp(paths: WorkspacePaths, stage: str) -> Path:

@@ -51,8 +51,11 @@ class Photos(BaseHTTPRequestHandler):
         query = parse_qs(url.query)
         if url.path == "/table.csv":
             body = table(f"http://{self.headers['Host']}/photo.png?id={{}}&sig={SECRET}").encode()
-        else:
+        elif "id" in query:
             body = png(int(query["id"][0]))
+        else:
+            self.send_error(404)
+            return
         self.send_response(200 if query.keys() & {"sig", "token"} else 403)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("ETag", "1")

@@ -156,9 +156,11 @@ print(json.dumps(found))
 
 def test_the_pipeline_that_a_card_declares_works_and_is_saved_again(corpus, hub, tmp_path):
     pretrained = {"model.backbone.pretrained": True}
+    timm = {"name": "timm/test_resnet", "pretrained": False, "folder": None}
     bundles = {
         "siglip": started(corpus, config_for(hub, "siglip")),
         "bert": started(corpus, config_for(hub, "vit", "bert")),
+        "timm and bert": started(corpus, config_for(hub, "vit", "bert", {"model.backbone": timm})),
         "dinov2": started(corpus, config_for(hub, "dinov2", None, pretrained, "scenes")),
         "timm": corpus.bundle(tiny_config({"model.backbone.name": "timm/test_resnet"})),
     }

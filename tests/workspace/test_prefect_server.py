@@ -43,7 +43,7 @@ def test_no_other_site_reaches_it_and_its_ui_is_written_outside_its_package(tmp_
         assert status("POST", "/api/flows/") == 201
         assert status("POST", "/api/flows/", Origin=here) == 200
         link = {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "document"}
-        assert status("GET", "/dashboard", **link) < 400
+        assert status("GET", "/", Accept="text/html", **link) < 400
     assert list(tmp_path.glob("ui/**/index.html"))
 
 

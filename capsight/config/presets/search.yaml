@@ -28,10 +28,10 @@ train:
     every_epochs: 2
     patience: 3
     tasks:
-      retrieval: {kind: retrieval}
+      retrieval: {kind: retrieval, step_limit: null}
     keep_best: {metric: check/retrieval/mean_recall, better: higher}
 evaluate:
   captions: null
-  retrieval: {kind: retrieval}
+  retrieval: {kind: retrieval, step_limit: null}
 runtime:
   eval_batch_size: 16

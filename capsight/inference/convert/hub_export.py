@@ -16,7 +16,7 @@ from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle
 from capsight.models.published import transformers_models
 from capsight.models.weights import distinct_weights, write_safetensors
-from capsight.utils.files import write_json
+from capsight.utils.files import read_json, write_json
 
 _CODE = Path(__file__).with_name("modeling_dual_encoder.py")
 _WITH_TIMM = """\
@@ -114,6 +114,10 @@ def _image_tower(bundle: Bundle, folder: Path) -> dict[str, Any]:
     side = next(iter(own["size"].values()))
     seen["crop_pct"] = view.size / (side + 0.001) if side > view.size else 1.0
     timm.models.save_for_hf(model, folder, data_config=seen, safe_serialization=True)
+    # transformers passes this argument itself, and timm finds it beside them.
+    config = read_json(folder / "config.json")
+    config.get("model_args", {}).pop("num_classes", None)
+    write_json(folder / "config.json", config)
     return {"class": "AutoModel", "options": {}}
 
 
