@@ -16,14 +16,14 @@ import plain_towers
 from capsight.config.loading import load_config
 from capsight.models.published.towers import NO_TOWERS
 from capsight.utils.files import read_json, write_json
-from commands import run, set_flags
+from commands import preset_flags, run, set_flags
 
 Result = dict[str, Any]
 
 
 def workspace(root: Path, preset: str, data: Path, *flags: str | Path) -> Path:
     if not root.exists():
-        run("capsight", "init", root, "--preset", preset, "--data", data, *flags)
+        run("capsight", "init", root, *preset_flags(preset), "--data", data, *flags)
     return root
 
 

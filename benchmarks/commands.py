@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from capsight.config.loading import config_from_presets
 from capsight.workspace.processes import tool_environment
 
 
@@ -23,12 +24,20 @@ def run(*command: str | Path, cwd: Path | None = None, threads: int | None = Non
     return done.stdout
 
 
+def preset_flags(preset: str) -> list[str]:
+    """The preset as it is written: `init` would fit its flips and caption length to the data."""
+    config = config_from_presets([preset])
+    kept = {"images.train_transforms": config.images.train_transforms}
+    kept |= {"tokenize.max_length": config.tokenize.max_length}
+    return ["--preset", preset, *set_flags(kept)]
+
+
 def trained(
     root: Path, preset: str, data: Path, settings: Mapping[str, Any], threads: int | None = None
 ) -> Path:
     """The bundle of a workspace, which is made and run unless it has been."""
     if not root.exists():
-        run("capsight", "init", root, "--preset", preset, "--data", data, *set_flags(settings))
+        run("capsight", "init", root, *preset_flags(preset), "--data", data, *set_flags(settings))
     run("dvc", "repro", cwd=root, threads=threads)
     return root / "artifacts" / "model"
 

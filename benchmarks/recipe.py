@@ -33,7 +33,7 @@ from capsight.training.trainer import Job, optimizer_for
 from capsight.utils.files import read_json, write_json
 from capsight.utils.process import claim_process
 from capsight.workspace.paths import WorkspacePaths
-from commands import run, set_flags
+from commands import preset_flags, run, set_flags
 
 STUDIES = read_document(Path(__file__).with_suffix(".yaml"))
 _WARMUP_SHARE, _TIMED_STEPS = 0.05, 7
@@ -127,7 +127,8 @@ def main() -> None:
     data, root, study = arguments.data.resolve(), arguments.out.resolve(), STUDIES[arguments.study]
     if not root.exists():
         settings = {"runtime": {"workers": 0, "resume": {"every_seconds": 120}}}
-        run("capsight", "init", root, "--data", data / "flickr8k", *set_flags(settings))
+        flags = [*preset_flags("small"), *set_flags(settings)]
+        run("capsight", "init", root, "--data", data / "flickr8k", *flags)
     run("dvc", "repro", "tokenize", cwd=root)
     torch.set_num_threads(1)
     tasks = flatten({"evaluate": study["evaluate"]})

@@ -138,7 +138,16 @@ def main() -> None:
             folder = arguments.scratch.resolve() / f"{format}-{count}"
             data, root = write_dataset(folder / "data", format, count), folder / "workspace"
             flags = [part for setting in SETTINGS for part in ("--set", setting)]
-            command = ["capsight", "init", str(root), "--data", str(data), *flags]
+            command = [
+                "capsight",
+                "init",
+                str(root),
+                "--preset",
+                "small",
+                "--data",
+                str(data),
+                *flags,
+            ]
             subprocess.run(command, env=tool_environment(), stdout=sys.stderr, check=True)
             figures = run_stage(root, "prepare")
             # What follows reads shards, which are the same whatever the source was.
