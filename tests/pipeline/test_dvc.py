@@ -113,9 +113,9 @@ def test_mlflow_holds_the_whole_record_in_one_run(root):
         tiny_config()
     )
     assert run.data.tags["git.uncommitted"] == "nothing"
-    assert run.data.tags["data.source.md5"] == stages["prepare"]["deps"][0]["md5"]
+    assert run.data.tags["data.source.md5"] == stages["prepare"]["deps"][-1]["md5"]
     assert version.tags["data.tokens.md5"] == stages["tokenize"]["outs"][0]["md5"]
-    assert run.data.tags["data.eval.shapes.md5"] == stages["evaluate@shapes"]["deps"][1]["md5"]
+    assert run.data.tags["data.eval.shapes.md5"] == stages["evaluate@shapes"]["deps"][-1]["md5"]
 
 
 def test_scores_are_linked_to_the_logged_model_and_to_their_datasets(root):
