@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from capsight.config.loading import config_from_presets
-from capsight.workspace.processes import tool_environment
+from capsight.utils.subprocesses import tool_environment
 
 
 def set_flags(settings: Mapping[str, Any]) -> list[str]:

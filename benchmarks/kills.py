@@ -18,7 +18,7 @@ import psutil
 from capsight.training.running_metrics import is_timing
 from capsight.utils.files import folder_digest
 from capsight.utils.process import claim_process
-from capsight.workspace.processes import tool_environment
+from capsight.utils.subprocesses import tool_environment
 from commands import run, set_flags
 
 # Everything that has a state: dropout, augmentation, AdamW, Lookahead, and the best so far.

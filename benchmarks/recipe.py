@@ -22,9 +22,10 @@ from capsight.config.documents import flatten, read_document
 from capsight.config.loading import load_config, preset_overrides
 from capsight.data.sampler import ExampleStream
 from capsight.data.shards import Shards
-from capsight.data.text.tokenizer import load_tokenizer
+from capsight.data.text.tokenizer import Tokenizer
 from capsight.inference.bundle import Bundle
 from capsight.models.hardware import choose_hardware, to_device
+from capsight.pipeline.paths import WorkspacePaths
 from capsight.reporting.markdown import table
 from capsight.training.execution import executing
 from capsight.training.optim.schedules import resolution_at
@@ -32,7 +33,6 @@ from capsight.training.step import training_step
 from capsight.training.trainer import Job, optimizer_for
 from capsight.utils.files import read_json, write_json
 from capsight.utils.process import claim_process
-from capsight.workspace.paths import WorkspacePaths
 from commands import preset_flags, run, set_flags
 
 STUDIES = read_document(Path(__file__).with_suffix(".yaml"))
@@ -43,7 +43,7 @@ def seconds_per_step(overrides: dict[str, Any]) -> float:
     """With its loading, and over all of its resolutions."""
     config = load_config(WorkspacePaths.params, overrides)
     hardware = choose_hardware(precision=config.train.precision)
-    bundle = Bundle.untrained(config, load_tokenizer(WorkspacePaths.vocabulary))
+    bundle = Bundle.untrained(config, Tokenizer.load(WorkspacePaths.vocabulary))
     shards = (
         Shards(folder, "train") for folder in (WorkspacePaths.prepared, WorkspacePaths.tokens)
     )

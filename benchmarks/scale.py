@@ -19,7 +19,7 @@ import numpy as np
 import psutil
 from PIL import Image
 
-from capsight.workspace.processes import tool_environment
+from capsight.utils.subprocesses import tool_environment
 
 SIDE, IMAGES_PER_FOLDER, WORDS, BATCH_SIZE, WORKERS = 32, 10_000, 20_000, 256, 2
 SETTINGS = (
@@ -100,9 +100,9 @@ def run_epoch(root: Path) -> dict[str, float]:
     from capsight.data.sampler import ExampleStream
     from capsight.data.shards import Shards
     from capsight.inference.bundle import Bundle
+    from capsight.pipeline.paths import WorkspacePaths
     from capsight.training.loading.batches import TrainingBatches
     from capsight.training.loading.data_loader import prefetch
-    from capsight.workspace.paths import WorkspacePaths
 
     config = load_config(root / WorkspacePaths.params)
     bundle = Bundle.blank(config, 2000)

@@ -11,7 +11,7 @@ from capsight.evaluation.evaluator import Baseline, Step, Task
 from capsight.inference.bundle import Bundle
 from capsight.models.backbones.base import Backbone, Features
 from capsight.models.network import Network
-from capsight.models.objectives.base import Annotations, Objective, WholeBatchObjective
+from capsight.models.objective import Annotations, Objective, WholeBatchObjective
 
 __all__ = [
     "Annotations",

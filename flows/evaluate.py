@@ -10,7 +10,7 @@ from prefect.runtime import flow_run
 
 from capsight.flows.support import (
     Retries,
-    failing_plainly,
+    fail_on_user_error,
     log,
     publish_summary,
     result_of,
@@ -18,13 +18,13 @@ from capsight.flows.support import (
     run_task,
     set_flags,
 )
-from capsight.workspace.overrides import current_config, steady_outputs
-from capsight.workspace.paths import WorkspacePaths
-from capsight.workspace.processes import Command
+from capsight.pipeline.overrides import current_config, outputs_locked
+from capsight.pipeline.paths import WorkspacePaths
+from capsight.utils.subprocesses import Command
 
 
 @flow(name="evaluate-flow", persist_result=False)
-@failing_plainly
+@fail_on_user_error
 def evaluate_flow(
     models: list[str] | None = None,
     tasks: list[str] | None = None,
@@ -45,7 +45,7 @@ def evaluate_flow(
     paths = WorkspacePaths.find(Path())
     out = paths.state / "evaluations" / str(flow_run.id)
     config = current_config(paths, overrides)
-    with steady_outputs(paths, log):
+    with outputs_locked(paths, log):
         flags = ["--json", f"--out={out}", *(f"--task={task}" for task in tasks or ())]
         flags += set_flags(overrides)
         models = models or [f"models:/{config.registry.name}@candidate"]

@@ -2,20 +2,18 @@
 
 import hashlib
 import os
-import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from filelock import FileLock
-
 from capsight.errors import CapsightError, TransientError
 from capsight.flows.support import run_task
-from capsight.utils.files import user_cache
+from capsight.pipeline.overrides import outputs_locked
+from capsight.pipeline.paths import WorkspacePaths
+from capsight.utils.files import replacing, user_cache
+from capsight.utils.locks import locked
 from capsight.utils.secrets import without_credentials, without_secrets
+from capsight.utils.subprocesses import run_tool
 from capsight.utils.terminal import Report
-from capsight.workspace.overrides import steady_outputs
-from capsight.workspace.paths import WorkspacePaths
-from capsight.workspace.processes import run_tool
 
 _IS_A_CLONE = WorkspacePaths.state / "cloned"
 
@@ -30,9 +28,9 @@ def clone_workspace(repository: str, revision: str = "HEAD", folder: str = ".") 
             "This worker has no MLFLOW_TRACKING_URI, so its models would stay in a clone. Set it."
         )
     name = hashlib.sha256(without_credentials(repository).encode()).hexdigest()[:16]
-    (home := user_cache() / "workspaces" / name).mkdir(parents=True, exist_ok=True)
+    home = user_cache() / "workspaces" / name
     try:
-        with FileLock(home / "lock"):
+        with locked(home / "lock"):
             root = _checked_out(home, repository, revision) / folder
             if not (root / WorkspacePaths.pipeline).is_file():
                 raise CapsightError(f"{folder} holds no workspace. Give the step its `folder`.")
@@ -64,11 +62,10 @@ def _checked_out(home: Path, repository: str, revision: str) -> Path:
     wanted = "refs/default" if revision == "HEAD" else revision
     commit = git("rev-parse", "--verify", "--end-of-options", f"{wanted}^{{commit}}")
     if not (clone := home / commit[:12]).exists():
-        shutil.rmtree(draft := home / "draft", ignore_errors=True)
-        git("clone", "--quiet", "--no-checkout", "mirror", draft.name, at=home)
-        git("checkout", "--quiet", "--detach", commit, at=draft)
-        git("remote", "set-url", "origin", without_credentials(repository), at=draft)
-        draft.rename(clone)
+        with replacing(clone, "draft") as draft:
+            git("clone", "--quiet", "--no-checkout", "mirror", draft.name, at=home)
+            git("checkout", "--quiet", "--detach", commit, at=draft)
+            git("remote", "set-url", "origin", without_credentials(repository), at=draft)
     return clone
 
 
@@ -93,7 +90,7 @@ def push_outputs(paths: WorkspacePaths, retries: int) -> None:
     def push(log: Report) -> None:
         listing = ("for-each-ref", "--format=%(objectname)", "refs/exps/*/*/*")
         runs = run_tool("git", *listing, folder=paths.root).split()
-        with steady_outputs(paths, log), Repo(str(paths.root)) as repo:
+        with outputs_locked(paths, log), Repo(str(paths.root)) as repo:
             try:
                 log(f"{repo.push(revs=runs, run_cache=True)} files pushed")
             except (DvcException, OSError) as error:

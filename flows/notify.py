@@ -6,13 +6,13 @@ from prefect.blocks.abstract import NotificationBlock
 from prefect.blocks.core import Block
 
 from capsight.errors import CapsightError, TransientError
-from capsight.flows.support import Retries, failing_plainly, run_task
+from capsight.flows.support import Retries, fail_on_user_error, run_task
 from capsight.utils.secrets import without_secrets
 from capsight.utils.terminal import Report
 
 
 @flow(name="notify-flow", persist_result=False)
-@failing_plainly
+@fail_on_user_error
 def notify_flow(
     block: str, subject: str = "capsight", body: str = "A test.", retries: Retries = 3
 ) -> None:

@@ -11,23 +11,23 @@ from capsight.flows import events
 from capsight.flows.deployed import announce
 from capsight.flows.support import (
     Retries,
-    failing_plainly,
+    fail_on_user_error,
     publish_summary,
     result_of,
     run_route,
     run_task,
     set_flags,
 )
+from capsight.pipeline.overrides import current_config
+from capsight.pipeline.paths import WorkspacePaths
 from capsight.reporting.markdown import as_markdown
-from capsight.workspace.overrides import current_config
-from capsight.workspace.paths import WorkspacePaths
-from capsight.workspace.processes import Command
+from capsight.utils.subprocesses import Command
 
 _WHERE_IMAGES_ARE = {"files", "format", "images", "image_column"}
 
 
 @flow(name="predict-flow", persist_result=False)
-@failing_plainly
+@fail_on_user_error
 def predict_flow(
     source: str,
     out: str,
@@ -64,7 +64,7 @@ def predict_flow(
 
 
 @flow(name="index-flow", persist_result=False)
-@failing_plainly
+@fail_on_user_error
 def index_flow(
     source: str | None = None,
     out: str = "index",
@@ -95,7 +95,7 @@ def index_flow(
 
 
 @flow(name="monitor-flow", persist_result=False)
-@failing_plainly
+@fail_on_user_error
 def monitor_flow(
     source: str,
     model: str | None = None,

@@ -12,22 +12,22 @@ from capsight.flows.deployed import announce, machine_share
 from capsight.flows.from_git import push_outputs
 from capsight.flows.support import (
     Retries,
-    failing_plainly,
+    fail_on_user_error,
     log,
     publish_summary,
     result_of,
     run_route,
     run_task,
 )
+from capsight.pipeline.paths import WorkspacePaths
+from capsight.pipeline.runs.execution import Execution, executing
+from capsight.pipeline.runs.submission import Snapshot, submit
 from capsight.reporting.headlines import headlines
 from capsight.utils.terminal import Report
-from capsight.workspace.paths import WorkspacePaths
-from capsight.workspace.runs.execution import Execution, executing
-from capsight.workspace.runs.submission import Snapshot, submit
 
 
 @flow(name="pretrain-flow", persist_result=False)
-@failing_plainly
+@fail_on_user_error
 def pretrain_flow(
     overrides: dict[str, Any] | None = None,
     retries: Retries = 3,
@@ -61,7 +61,7 @@ def run_as_flow(execution: Execution, retries: int = 3, name: str | None = None)
     named = name and name.translate(str.maketrans("{}/", "() "))
 
     @flow(name=pretrain_flow.name, flow_run_name=named, persist_result=False)
-    @failing_plainly
+    @fail_on_user_error
     def submitted(
         overrides: dict[str, Any], retries: int, run_tags: dict[str, str]
     ) -> dict[str, Any]:

@@ -11,19 +11,19 @@ from capsight.errors import CapsightError
 from capsight.flows import events
 from capsight.flows.support import (
     Retries,
-    failing_plainly,
+    fail_on_user_error,
     publish_summary,
     result_of,
     run_route,
     run_task,
 )
+from capsight.pipeline.paths import WorkspacePaths
 from capsight.reporting.markdown import table
-from capsight.workspace.paths import WorkspacePaths
-from capsight.workspace.processes import Command
+from capsight.utils.subprocesses import Command
 
 
 @flow(name="promote-flow", persist_result=False)
-@failing_plainly
+@fail_on_user_error
 def promote_flow(
     model: str | None = None,
     dry_run: bool = False,

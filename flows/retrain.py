@@ -1,9 +1,9 @@
 """The watch and retrain flows: from new data to a candidate, with nobody at hand."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from prefect import State, flow
 from prefect.states import Completed
 
@@ -18,14 +18,15 @@ from capsight.api.retraining import (
 from capsight.flows import events
 from capsight.flows.deployed import announce
 from capsight.flows.pretrain import pretrain_flow
-from capsight.flows.support import Retries, failing_plainly, log, result_of, run_task
-from capsight.workspace.overrides import current_config
-from capsight.workspace.paths import WorkspacePaths
-from capsight.workspace.runs.submission import Snapshot
+from capsight.flows.support import Retries, fail_on_user_error, log, result_of, run_task
+from capsight.pipeline.overrides import current_config
+from capsight.pipeline.paths import WorkspacePaths
+from capsight.pipeline.runs.submission import Snapshot
+from capsight.utils.locks import LockHeldError, locked
 
 
 @flow(name="watch-flow", persist_result=False)
-@failing_plainly
+@fail_on_user_error
 def watch_flow() -> bool:
     """Emits capsight.data.changed if data.path has changed since a retraining last ended well."""
     paths = WorkspacePaths.find(Path())
@@ -36,7 +37,7 @@ def watch_flow() -> bool:
 
 
 @flow(name="retrain-flow", persist_result=False)
-@failing_plainly
+@fail_on_user_error
 def retrain_flow(
     from_champion: bool = False, overrides: dict[str, Any] | None = None, retries: Retries = 3
 ) -> dict[str, Any] | State[Any]:
@@ -48,11 +49,11 @@ def retrain_flow(
         retries: For each stage, after a transient error, such as a server that is down.
     """
     paths, changes = WorkspacePaths.find(Path()), overrides or {}
-    try:
-        turn = FileLock(paths.lock_file("retrain")).acquire(timeout=0)
-    except Timeout:
-        return _skipped("another retraining is running")
-    with turn:
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(locked(paths.lock_file("retrain"), 0))
+        except LockHeldError:
+            return _skipped("another retraining is running")
         if busy := running_run(paths):
             return _skipped(f"{busy} is running")
         snapshot = Snapshot.of(paths)

@@ -14,11 +14,11 @@ from pydantic import Field
 from capsight.config.documents import flatten
 from capsight.errors import CapsightError, TransientError
 from capsight.flows.deployed import announce
+from capsight.pipeline.overrides import plain
+from capsight.pipeline.paths import WorkspacePaths
 from capsight.reporting.markdown import as_markdown
 from capsight.utils.process import library_call
 from capsight.utils.terminal import Report, is_debugging
-from capsight.workspace.overrides import plain
-from capsight.workspace.paths import WorkspacePaths
 from capsight.workspace.servers.local import mlflow_page
 
 Retries = Annotated[int, Field(ge=0, le=5)]
@@ -26,7 +26,7 @@ Parameters = ParamSpec("Parameters")
 _SECONDS_BEFORE_RETRIES = [5 * 4.0**tries for tries in range(5)]
 
 
-def failing_plainly(work: Callable[Parameters, Any]) -> Callable[Parameters, Any]:
+def fail_on_user_error(work: Callable[Parameters, Any]) -> Callable[Parameters, Any]:
     """Our errors become a failed state. Raised, Prefect would log a traceback for them."""
 
     @wraps(work)
@@ -69,7 +69,7 @@ def run_task(
         cache_policy=NO_CACHE,
         persist_result=False,
     )
-    @failing_plainly
+    @fail_on_user_error
     def attempt() -> State[Any]:
         return Completed(data=work(log))
 

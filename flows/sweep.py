@@ -16,13 +16,13 @@ from capsight.errors import CapsightError
 from capsight.flows.deployed import announce, machine_share
 from capsight.flows.from_git import push_outputs
 from capsight.flows.pretrain import run_as_flow
-from capsight.flows.support import Retries, failing_plainly, log, publish_summary, run_route
-from capsight.workspace.paths import WorkspacePaths
-from capsight.workspace.search import Outcome
+from capsight.flows.support import Retries, fail_on_user_error, log, publish_summary, run_route
+from capsight.pipeline.paths import WorkspacePaths
+from capsight.pipeline.sweeps.search import Outcome
 
 
 @flow(name="sweep-flow", persist_result=False)
-@failing_plainly
+@fail_on_user_error
 def sweep_flow(
     file: str, retries: Retries = 3, jobs: Annotated[int, Field(ge=1)] = 1
 ) -> dict[str, Any]:

@@ -16,9 +16,9 @@ from capsight.models.backbones.base import Backbone, Features, PoolingBackbone
 from capsight.models.backbones.catalog import build_backbone
 from capsight.models.cuda_settings import cuda_kernels
 from capsight.models.hardware import place
-from capsight.models.objectives.base import HeadInputs, Objective
+from capsight.models.objective import HeadInputs, Objective
 from capsight.models.published.towers import NO_TOWERS, Towers
-from capsight.models.text.heads import TextHead
+from capsight.models.virtex.heads import TextHead
 from capsight.plugins import OBJECTIVES
 
 

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from capsight.pipeline.dvc.stage import Stage
+from capsight.pipeline.paths import WorkspacePaths
 from capsight.utils.process import import_quickly
-from capsight.workspace.dvc.stage import Stage
-from capsight.workspace.paths import WorkspacePaths
 
 
 def leave_empty(output: Path) -> None:

@@ -1,7 +1,7 @@
 """Writes down each stage's code and unlisted data, so that DVC sees them change."""
 
-from capsight.workspace.dvc.code_stamps import write_code_stamps
-from capsight.workspace.dvc.stage import Stage
+from capsight.pipeline.dvc.code_stamps import write_code_stamps
+from capsight.pipeline.dvc.stage import Stage
 
 
 def run(stage: Stage) -> None:

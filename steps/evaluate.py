@@ -9,13 +9,13 @@ from capsight.evaluation.factory import suited_task
 from capsight.evaluation.signature import SIGNATURE_FILE, signature
 from capsight.evaluation.starting_scores import starting_scores
 from capsight.inference.bundle import Bundle
+from capsight.pipeline.contexts import workspace_context
+from capsight.pipeline.dvc.stage import Stage
+from capsight.pipeline.pinned import open_start
 from capsight.reporting.headlines import beside_start
 from capsight.utils.files import write_json
 from capsight.utils.process import tune_allocator
 from capsight.utils.terminal import report
-from capsight.workspace.contexts import workspace_context
-from capsight.workspace.dvc.stage import Stage
-from capsight.workspace.pinned import open_start
 
 
 def run(stage: Stage) -> None:

@@ -1,9 +1,9 @@
 """Draws the synthetic scenes."""
 
 from capsight.data.scenes import generate_scenes
+from capsight.pipeline import checks
+from capsight.pipeline.dvc.stage import Stage
 from capsight.utils.terminal import report
-from capsight.workspace import checks
-from capsight.workspace.dvc.stage import Stage
 
 
 def run(stage: Stage) -> None:

@@ -9,13 +9,13 @@ from capsight.data.prepare.splits import first_captions, with_background, with_s
 from capsight.data.readers import open_source
 from capsight.data.shards import Shards
 from capsight.errors import printable
+from capsight.pipeline import checks
+from capsight.pipeline.dvc.earlier_data import changes_in_reading
+from capsight.pipeline.dvc.stage import Stage
+from capsight.pipeline.pinned import choose_tokenizer
 from capsight.utils.files import original_base, write_json
 from capsight.utils.locks import waiting_for
 from capsight.utils.terminal import report
-from capsight.workspace import checks
-from capsight.workspace.dvc.earlier_data import changes_in_reading
-from capsight.workspace.dvc.stage import Stage
-from capsight.workspace.pinned import choose_tokenizer
 
 
 def run(stage: Stage) -> None:

@@ -4,7 +4,6 @@ import shutil
 from functools import partial
 from pathlib import Path
 
-from filelock import FileLock
 from mlflow.entities import Dataset, RunTag
 
 from capsight.data.shards import Shards
@@ -13,13 +12,19 @@ from capsight.evaluation.reference import reference_features
 from capsight.evaluation.signature import SIGNATURE_FILE
 from capsight.inference.bundle import Bundle
 from capsight.models.hardware import choose_hardware
+from capsight.pipeline.contexts import workspace_context
+from capsight.pipeline.dvc.stage import Stage
+from capsight.pipeline.paths import WorkspacePaths
+from capsight.pipeline.provenance import evaluation_data_tags, git_tags
+from capsight.pipeline.run_state import all_states, retire_recorded
+from capsight.pipeline.runs.folder import header_of
 from capsight.prediction.drift import Features
 from capsight.reporting.headlines import beside_start
+from capsight.serving.version_folder import DIGEST_TAG
 from capsight.tracking.candidate import CANDIDATE
 from capsight.tracking.datasets import dataset, log_datasets
 from capsight.tracking.event_log import EventLog
 from capsight.tracking.locking import registry_lock
-from capsight.tracking.model_uri import DIGEST_TAG
 from capsight.tracking.monitoring import keep_reference
 from capsight.tracking.ownership import Project, claim_name
 from capsight.tracking.record import EVENT_LOG_TAG, TrainingRecord, as_text
@@ -32,13 +37,8 @@ from capsight.tracking.runs import find_or_replay_run, log_scores, upload
 from capsight.tracking.store import open_experiment
 from capsight.tracking.sync import sync
 from capsight.utils.files import read_json, write_json
+from capsight.utils.locks import locked
 from capsight.utils.terminal import report
-from capsight.workspace.contexts import workspace_context
-from capsight.workspace.dvc.stage import Stage
-from capsight.workspace.paths import WorkspacePaths
-from capsight.workspace.provenance import evaluation_data_tags, git_tags
-from capsight.workspace.run_state import all_states, retire_recorded
-from capsight.workspace.runs.folder import header_of
 
 
 def run(stage: Stage) -> None:
@@ -145,7 +145,7 @@ def _datasets(
 
 def _sync_waiting(paths: WorkspacePaths, needed: str | None, experiment: str) -> None:
     """What any ended run in this workspace could not send at the time. Only one must arrive."""
-    with FileLock(paths.lock_file("states")):
+    with locked(paths.lock_file("states")):
         for state in all_states(paths):
             if state.is_held or not state.event_log.exists():
                 continue

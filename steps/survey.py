@@ -1,8 +1,8 @@
 """Asks a remote source whether it has changed."""
 
 from capsight.data.fingerprints import data_fingerprint
+from capsight.pipeline.dvc.stage import Stage
 from capsight.utils.files import original_base, write_json
-from capsight.workspace.dvc.stage import Stage
 
 
 def run(stage: Stage) -> None:

@@ -2,9 +2,9 @@
 
 from capsight.data.shards import Shards
 from capsight.data.text.token_shards import tokenize
-from capsight.data.text.tokenizer import load_tokenizer
+from capsight.data.text.tokenizer import Tokenizer
+from capsight.pipeline.dvc.stage import Stage
 from capsight.steps import leave_empty
-from capsight.workspace.dvc.stage import Stage
 
 
 def run(stage: Stage) -> None:
@@ -12,5 +12,5 @@ def run(stage: Stage) -> None:
     if Shards(paths.prepared, "train").kind != "captions":
         leave_empty(paths.tokens)
         return
-    tokenizer = load_tokenizer(paths.vocabulary)
+    tokenizer = Tokenizer.load(paths.vocabulary)
     tokenize(paths.prepared, tokenizer, config.tokenize.max_length, paths.tokens)

@@ -1,10 +1,10 @@
 """Learns the SentencePiece vocabulary from the training split alone, or takes a ready one."""
 
 from capsight.data.shards import Shards
+from capsight.pipeline.dvc.stage import Stage
+from capsight.pipeline.pinned import choose_tokenizer
 from capsight.steps import leave_empty
 from capsight.utils.terminal import report
-from capsight.workspace.dvc.stage import Stage
-from capsight.workspace.pinned import choose_tokenizer
 
 
 def run(stage: Stage) -> None:

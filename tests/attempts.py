@@ -14,6 +14,8 @@ from torch.nn.functional import silu
 
 from capsight.errors import Paused
 from capsight.inference.bundle import Bundle
+from capsight.pipeline.paths import WorkspacePaths
+from capsight.pipeline.run_state import RunState
 from capsight.steps.pretrain import training_run
 from capsight.steps.pretrain.training_run import TrainingRun, pretrain
 from capsight.tracking.event_log import EventLog
@@ -22,8 +24,6 @@ from capsight.training.checkpoints import newest_first, step_of
 from capsight.training.distributed.world import current_world
 from capsight.training.loading.batches import TrainingBatches
 from capsight.training.running_metrics import is_timing
-from capsight.workspace.paths import WorkspacePaths
-from capsight.workspace.run_state import RunState
 from support import tiny_config
 
 # 48 images in batches of 10 end no epoch on a step, and checkpoints fall between reports.

@@ -32,7 +32,7 @@ def trained(root, settings=None, like=None):
     return root
 
 
-def _be(root, command, ready, dies_at):
+def _run_command(root, command, ready, dies_at):
     from mlflow.store.model_registry.sqlalchemy_store import SqlAlchemyStore as Registry
     from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore as Tracking
 
@@ -61,7 +61,7 @@ def at_once(*commands, dies_at=None):
 
     fork = multiprocessing.get_context("fork")
     ready = fork.Barrier(len(commands))
-    processes = [fork.Process(target=_be, args=(*own, ready, dies_at)) for own in commands]
+    processes = [fork.Process(target=_run_command, args=(*own, ready, dies_at)) for own in commands]
     for process in processes:
         process.start()
     for process in processes:

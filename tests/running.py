@@ -9,7 +9,7 @@ import psutil
 from mlflow import MlflowClient
 
 from capsight.training.running_metrics import is_timing
-from capsight.workspace.processes import stop_with_descendants, tool_environment
+from capsight.utils.subprocesses import stop_with_descendants, tool_environment
 
 STAGE = ("capsight", "stage", "pretrain")
 _LOOPBACK = ("127.0.0.1", "::1")

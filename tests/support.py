@@ -21,7 +21,8 @@ from capsight.config.documents import apply_overrides, dump_yaml, read_document
 from capsight.config.loading import config_from_presets
 from capsight.config.sections.data import DataConfig
 from capsight.config.sections.tasks import CaptionsTask
-from capsight.workspace.processes import tool_environment
+from capsight.data.text.tokenizer import Tokenizer
+from capsight.utils.subprocesses import tool_environment
 
 CHECKOUT = Path(__file__).parent.parent
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -146,7 +147,7 @@ def validation_loss(bundle, prepared):
 
 def targets_of(network, *images):
     """Each image is a list of captions."""
-    from capsight.models.objectives.base import Annotation
+    from capsight.models.objective import Annotation
 
     return network.objective.targets([[Annotation(c, [], [0]) for c in own] for own in images])
 
@@ -176,8 +177,8 @@ def edit_params(root, changes):
 def params_of_a_run(folder, overrides):
     """The file that its stages would read."""
     from capsight.config.loading import load_config, resolve
+    from capsight.pipeline.overrides import overridden
     from capsight.utils.files import read_text
-    from capsight.workspace.overrides import overridden
 
     base, own = load_config(folder / "params.yaml"), folder / "run.yaml"
     text = overridden(read_text(folder / "params.yaml"), base, resolve(base, overrides), overrides)
@@ -223,8 +224,8 @@ class Corpus:
     def generate(cls, folder):
         from capsight.data.scenes import generate_scenes
         from capsight.data.shards import Shards
-        from capsight.data.text.sentence_piece import train_tokenizer
         from capsight.data.text.token_shards import tokenize
+        from capsight.data.text.tokenizer import train_tokenizer
 
         config = tiny_config()
         generate_scenes(config.generate["scenes"], folder)
@@ -257,10 +258,9 @@ class Corpus:
         return ExampleStream(images, tokens, config.images, config.train)
 
     def bundle(self, config=None):
-        from capsight.data.text.tokenizer import load_tokenizer
         from capsight.inference.bundle import Bundle
 
-        return Bundle.untrained(config or tiny_config(), load_tokenizer(self.folder / "vocabulary"))
+        return Bundle.untrained(config or tiny_config(), Tokenizer.load(self.folder / "vocabulary"))
 
     def train(self, overrides=None, best_checkpoint=None):
         """The trained bundle and its curves."""

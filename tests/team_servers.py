@@ -14,7 +14,7 @@ import urllib.request
 
 import pytest
 
-from capsight.workspace.processes import stop_with_descendants, tool_environment
+from capsight.utils.subprocesses import stop_with_descendants, tool_environment
 
 DATABASE_PASSWORD, S3_SECRET, WEB_PASSWORD = "database-0f3a91", "storage-77c2e5b1", "web-5d81be44"
 SECRETS = (DATABASE_PASSWORD, S3_SECRET, WEB_PASSWORD)

@@ -15,8 +15,8 @@ from capsight.config.documents import flatten, parse_assignments, parse_yaml
 from capsight.config.loading import config_from_presets, preset_names
 from capsight.config.params_writer import render_params
 from capsight.errors import CapsightError
+from capsight.pipeline.sweeps.pruning import import_optuna
 from capsight.utils.extras import EXTRAS
-from capsight.workspace.pruning import import_optuna
 from support import CHECKOUT, sh, shell_blocks
 
 PROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]

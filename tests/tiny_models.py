@@ -168,10 +168,9 @@ def contrastive(hub, backbone):
 
 
 def started(corpus, config):
-    from capsight.data.text.tokenizer import load_tokenizer
     from capsight.training.initial_weights import starting_bundle
 
-    return starting_bundle(config, load_tokenizer(corpus.folder / "vocabulary"))
+    return starting_bundle(config, Tokenizer.load(corpus.folder / "vocabulary"))
 
 
 def trained(corpus, config, cache):

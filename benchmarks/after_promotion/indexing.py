@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from capsight.prediction.index import Index, IndexStore
+from capsight.search.index import Index, IndexStore
 
 _ROWS, _WIDTH, _QUERIES, _AT_A_TIME = 1_000_000, 384, 200, 50_000
 Vectors = NDArray[np.float32]

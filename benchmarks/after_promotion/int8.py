@@ -10,7 +10,7 @@ import torch
 from capsight.api.session import Session
 from capsight.config.loading import config_from_presets
 from capsight.data.images import open_image
-from capsight.data.text.sentence_piece import train_tokenizer
+from capsight.data.text.tokenizer import train_tokenizer
 from capsight.data.transforms.preprocessing import stack_pixels
 from capsight.inference.bundle import Bundle
 from capsight.inference.convert.onnx_export import text_inputs

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 import capsight
-from capsight.workspace.processes import stop_with_descendants, tool_environment
+from capsight.utils.subprocesses import stop_with_descendants, tool_environment
 
 _CLIENTS, _SECONDS = 16, 60
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from capsight.config.loading import config_from_presets
-from capsight.data.text.sentence_piece import train_tokenizer
+from capsight.data.text.tokenizer import train_tokenizer
 from capsight.inference.model import Model
-from capsight.inference.sample_texts import SHORT_TEXTS
-from capsight.prediction.index import Index, IndexStore
-from capsight.prediction.index_tuning import unit
+from capsight.search.index import Index, IndexStore
+from capsight.search.sample_texts import SHORT_TEXTS
+from capsight.search.tuning import unit
 from capsight.training.initial_weights import starting_bundle
 
 _PHOTOGRAPHS, _SHOTS, _NOISE = 2500, 20, 0.2

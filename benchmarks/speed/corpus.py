@@ -15,9 +15,8 @@ from capsight.data.prepare.splits import with_splits
 from capsight.data.readers import open_source
 from capsight.data.sampler import ExampleStream
 from capsight.data.shards import Shards
-from capsight.data.text.sentence_piece import train_tokenizer
 from capsight.data.text.token_shards import tokenize
-from capsight.data.text.tokenizer import Tokenizer, load_tokenizer
+from capsight.data.text.tokenizer import Tokenizer, train_tokenizer
 
 SMALL_SHRUNK_TO = 144
 """What `capsight init` chooses for a model of 64 pixels."""
@@ -71,7 +70,7 @@ class Corpus:
         return [once[number % len(once)] for number in range(count)]
 
     def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self.folder / "vocabulary")
+        return Tokenizer.load(self.folder / "vocabulary")
 
     def stream(self, config: Config, images: str = "whole") -> ExampleStream:
         shards = (Shards(self.folder / name, "train") for name in (images, "tokens"))

@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 
 from capsight.utils.files import folder_digest
-from capsight.workspace.processes import tool_environment
+from capsight.utils.subprocesses import tool_environment
 from commands import run, set_flags
 from speed.racing import ratio, spread
 

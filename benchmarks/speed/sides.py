@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from capsight.config.schema import Config
 from capsight.inference.bundle import Bundle
 from capsight.models.hardware import Hardware, choose_hardware
-from capsight.models.text.decoding import beam_search
+from capsight.models.virtex.decoding import beam_search
 from capsight.training.checkpoints import CheckpointWriter, TrainerState
 from capsight.training.execution import executing
 from capsight.training.loading.data_loader import choose_workers, prefetch

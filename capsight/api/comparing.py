@@ -6,14 +6,14 @@ from pathlib import Path
 from mlflow import MlflowClient
 
 from capsight.errors import CapsightError
+from capsight.pipeline.overrides import current_config
+from capsight.pipeline.paths import WorkspacePaths
 from capsight.release.comparison import Comparison, Entry, named_run, newest_runs
 from capsight.release.data_differences import data_differences
 from capsight.tracking.record import as_text
 from capsight.tracking.registry import SIGNATURE_TAG
 from capsight.tracking.sweeps import trial_runs
 from capsight.utils.terminal import Report
-from capsight.workspace.overrides import current_config
-from capsight.workspace.paths import WorkspacePaths
 
 
 def compare(

@@ -29,12 +29,12 @@ from capsight.data.prepare.splits import with_splits
 from capsight.data.readers import open_source
 from capsight.data.samples import Source
 from capsight.errors import CapsightError
+from capsight.pipeline.checks import PRESETS_FOR, check_apart, check_objective
+from capsight.pipeline.overrides import unsigned_overrides
 from capsight.tracking.address import StoreAddress, is_registry_address
 from capsight.utils.files import file_digest, folder_digest
 from capsight.utils.signed_urls import remember_signature
 from capsight.utils.terminal import Report
-from capsight.workspace.checks import PRESETS_FOR, check_apart, check_objective
-from capsight.workspace.overrides import unsigned_overrides
 from capsight.workspace.scaffold import check_free, create_workspace
 
 _FOR_ANY_DATA = {"small", "small_supervised", "fast", *ADAPTING_PRESETS}

@@ -1,6 +1,5 @@
 """Writes a model for another library."""
 
-import tempfile
 from pathlib import Path
 
 from capsight.api.results import Export
@@ -10,6 +9,7 @@ from capsight.inference.convert.hub_export import export_for_the_hub
 from capsight.reporting.markdown import as_markdown
 from capsight.tracking.address import StoreAddress
 from capsight.tracking.model_uri import Identified
+from capsight.utils.files import replacing
 
 _FORMATS = ("torchvision", "detectron2", "virtex", "onnx", "hf")
 
@@ -41,11 +41,9 @@ def export(
 def _for_the_hub(model: Identified, out: Path, store: StoreAddress) -> list[Path]:
     if out.is_file() or any(out.glob("*")):
         raise CapsightError(f"{out} exists and is not an empty folder. Give another --out.")
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
-        (draft := Path(scratch, "model")).mkdir()
+    with replacing(out.absolute()) as draft:
+        draft.mkdir()
         export_for_the_hub(model.bundle, draft, _card(model, store))
-        draft.replace(out)
     return sorted(own for own in out.rglob("*") if own.is_file())
 
 

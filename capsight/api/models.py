@@ -9,7 +9,7 @@ from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle
 from capsight.inference.model import decoding_config, encode_images, write_captions
 from capsight.models.hardware import choose_hardware
-from capsight.models.text.attention_maps import attention_maps
+from capsight.models.virtex.attention_maps import attention_maps
 from capsight.reporting.attention import draw_attention, maps_by_word
 from capsight.utils.terminal import report
 

@@ -15,7 +15,7 @@ from capsight.data.images import open_image
 from capsight.data.samples import stable_fraction
 from capsight.errors import CapsightError
 from capsight.prediction import drift
-from capsight.prediction.predictor import Asked, Predictor, Task
+from capsight.prediction.rows import Asked, Predictor, Task
 from capsight.prediction.sources import Images, Item
 from capsight.reporting.pages import write_page
 from capsight.tracking.address import StoreAddress

@@ -7,10 +7,10 @@ from capsight.api.results import ModelAddress, RunResult
 from capsight.config.metrics import starting_metrics
 from capsight.config.sections.tasks import declared_by
 from capsight.errors import CapsightError, Pruned
+from capsight.pipeline.runs.execution import Execution
 from capsight.reporting.headlines import markdown_table
 from capsight.utils.files import read_json
 from capsight.utils.terminal import Report
-from capsight.workspace.runs.execution import Execution
 
 Work = Callable[[Report], object]
 Execute = Callable[[str, Sequence[str], Work], object]

@@ -18,12 +18,13 @@ from capsight.config.sections.data import ImagesOnly, is_url
 from capsight.config.validation import validate_as
 from capsight.errors import CapsightError, printable
 from capsight.inference.joint_space import text_embeddings
-from capsight.inference.sample_texts import SHORT_TEXTS
-from capsight.prediction import index, parquet_store
+from capsight.prediction import parquet_store
 from capsight.prediction.on_ray import rows_on_ray
-from capsight.prediction.predictor import Asked, Predictor
+from capsight.prediction.rows import Asked, Predictor
 from capsight.prediction.sources import Images, open_images
 from capsight.prediction.updating import Counts, Predict, update
+from capsight.search import index
+from capsight.search.sample_texts import SHORT_TEXTS
 from capsight.tracking.model_uri import Identified
 from capsight.utils.locks import waiting_for
 from capsight.utils.secrets import without_secrets

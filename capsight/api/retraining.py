@@ -12,17 +12,17 @@ from capsight.config.documents import flatten
 from capsight.config.schema import Config
 from capsight.data.fingerprints import data_fingerprint
 from capsight.errors import CapsightError
+from capsight.pipeline.dvc.stage import locked_stages
+from capsight.pipeline.paths import WorkspacePaths
+from capsight.pipeline.provenance import CONTENT_TAG, labelled_content
+from capsight.pipeline.runs.execution import executing
+from capsight.pipeline.runs.folder import RunFolder
+from capsight.pipeline.runs.submission import Snapshot, submit
+from capsight.serving.version_folder import DIGEST_TAG
 from capsight.tracking.candidate import CANDIDATE
-from capsight.tracking.model_uri import DIGEST_TAG
 from capsight.utils.files import read_if_sound, write_json
 from capsight.utils.locks import is_held
 from capsight.utils.terminal import Report
-from capsight.workspace.dvc.stage import locked_stages
-from capsight.workspace.paths import WorkspacePaths
-from capsight.workspace.provenance import CONTENT_TAG, labelled_content
-from capsight.workspace.runs.execution import executing
-from capsight.workspace.runs.folder import RunFolder
-from capsight.workspace.runs.submission import Snapshot, submit
 
 FORMAT_VERSION = 2
 """Version 1 does not say whether the retraining ended, so its data is examined once more."""

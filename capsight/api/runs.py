@@ -2,26 +2,24 @@
 
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from datetime import UTC, datetime
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from capsight.api.results import ModelAddress, RunInfo
 from capsight.errors import CapsightError
+from capsight.pipeline.dvc.stage import locked_stages
+from capsight.pipeline.overrides import outputs_locked
+from capsight.pipeline.paths import WorkspacePaths
+from capsight.pipeline.run_state import RunState, all_states
+from capsight.pipeline.runs.disk import disk_bytes, remove_cached
+from capsight.pipeline.runs.execution import apply_outputs
+from capsight.pipeline.runs.experiments import remove_experiment
+from capsight.pipeline.runs.folder import RunFolder, all_runs
 from capsight.tracking.event_log import EventLog
 from capsight.utils.files import read_bytes, read_json, replace_keeping_backup
+from capsight.utils.locks import locked
 from capsight.utils.terminal import Report
-from capsight.workspace.dvc.stage import locked_stages
-from capsight.workspace.overrides import steady_outputs
-from capsight.workspace.paths import WorkspacePaths
-from capsight.workspace.run_state import RunState, all_states
-from capsight.workspace.runs.disk import disk_bytes, remove_cached
-from capsight.workspace.runs.execution import apply_outputs
-from capsight.workspace.runs.experiments import remove_experiment
-from capsight.workspace.runs.folder import RunFolder, all_runs
 
 _REPLACED = WorkspacePaths.state / "params.replaced.yaml"
 
@@ -42,7 +40,7 @@ def apply_run(paths: WorkspacePaths, name: str, report: Report) -> None:
     from capsight.tracking.store import open_store
 
     run = RunFolder.named(paths, name)
-    with _idle(run), steady_outputs(paths, report):
+    with _idle(run), outputs_locked(paths, report):
         if not (model := _model(run)):
             raise CapsightError(f"{name} has not finished. Run its command again to resume.")
         apply_outputs(run, report)
@@ -70,7 +68,7 @@ def remove_run(paths: WorkspacePaths, name: str, report: Report) -> int:
             shutil.rmtree(lone.folder)
             return size
     run = RunFolder.named(paths, name)
-    with _idle(run), steady_outputs(paths, report):
+    with _idle(run), outputs_locked(paths, report):
         needed = _needed_by_versions(paths)
         others = [own for own in all_runs(paths) if own != run]
         folders, state = [run.folder], _state(run)
@@ -86,13 +84,8 @@ def remove_run(paths: WorkspacePaths, name: str, report: Report) -> int:
         return size + remove_cached(paths, own, locks, needed, report)
 
 
-@contextmanager
-def _idle(run: RunFolder) -> Iterator[None]:
-    try:
-        with FileLock(run.lock, timeout=1):
-            yield
-    except Timeout as error:
-        raise CapsightError(f"{run.name} is running. Wait for it, or stop it first.") from error
+def _idle(run: RunFolder) -> AbstractContextManager[None]:
+    return locked(run.lock, 1, f"{run.name} is running. Wait for it, or stop it first.")
 
 
 def _info(run: RunFolder, applied: dict[str, Any]) -> RunInfo:

@@ -13,10 +13,10 @@ from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle
 from capsight.inference.feature_cache import FeatureCache
 from capsight.inference.model import Model
-from capsight.inference.search import Match, nearest
 from capsight.models.hardware import choose_hardware
-from capsight.prediction.index import Index
 from capsight.reporting.pages import write_page
+from capsight.search.folder_scan import Match, nearest
+from capsight.search.index import Index
 from capsight.tracking.model_uri import Identified
 from capsight.utils.terminal import Report
 

@@ -24,11 +24,11 @@ from capsight.api.results import (
     Rollback,
 )
 from capsight.errors import CapsightError
+from capsight.pipeline.paths import WorkspacePaths
 from capsight.tracking.address import StoreAddress
 from capsight.tracking.ownership import Project, as_meant_here, check_owner
 from capsight.utils.process import library_call
 from capsight.utils.terminal import Report, report
-from capsight.workspace.paths import WorkspacePaths
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from capsight.config.schema import Config
     from capsight.inference.bundle import Bundle
     from capsight.inference.model import Model
-    from capsight.inference.search import Match
+    from capsight.search.folder_scan import Match
     from capsight.tracking.model_uri import Identified
 
 PathLike = str | os.PathLike[str]
@@ -72,7 +72,7 @@ class Session:
         return ModelAddress.of(address, self._store().home)
 
     def _config(self, overrides: Overrides | None = None) -> Config:
-        from capsight.workspace.overrides import current_config
+        from capsight.pipeline.overrides import current_config
 
         return current_config(self._paths or WorkspacePaths.find(Path()), overrides)
 
@@ -88,7 +88,7 @@ class Session:
 
     def _check_owner(self, client: MlflowClient, name: str) -> None:
         """Refuses to move the aliases of another project's model that has this one's name."""
-        from capsight.workspace.provenance import git_tags
+        from capsight.pipeline.provenance import git_tags
 
         if not self._paths or self._store().database:
             return
@@ -135,7 +135,7 @@ class Session:
         from capsight.api.search import search, search_index
         from capsight.config.sections.runtime import RuntimeConfig
         from capsight.inference.feature_cache import FeatureCache
-        from capsight.prediction.index import is_index
+        from capsight.search.index import is_index
 
         if (text is None) == (image is None):
             raise CapsightError("Search by a text or by an image. Give one of the two.")
@@ -175,7 +175,7 @@ class Session:
         """
         from capsight.api import predicting
         from capsight.inference.model import decoding_config
-        from capsight.prediction.predictor import Asked
+        from capsight.prediction.rows import Asked
 
         if any(own is not None for own in decoding.values()) and not caption:
             raise CapsightError(
@@ -212,7 +212,7 @@ class Session:
     ) -> Predictions:
         """Make an index of the source for `search`, or bring it up to date."""
         from capsight.api import predicting
-        from capsight.prediction.predictor import Asked
+        from capsight.prediction.rows import Asked
 
         images, own = (
             predicting.open_source_images(os.fspath(source), reading),

@@ -15,10 +15,10 @@ from capsight.data.prepare.source_paths import hashable
 from capsight.data.prepare.splits import first_captions, with_splits
 from capsight.data.readers import open_source
 from capsight.data.samples import Sample, Source
-from capsight.data.text.sentence_piece import largest_tokenizer
+from capsight.data.text.tokenizer import largest_tokenizer
 from capsight.errors import CapsightError
+from capsight.pipeline.checks import check_apart
 from capsight.plugins import READERS
-from capsight.workspace.checks import check_apart
 
 _IMAGES_MEASURED, _SMALLEST_STORED, _WORTH_SHRINKING = 16, 128, 1.5
 _LONGEST_CAPTION = 256

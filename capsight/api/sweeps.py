@@ -9,21 +9,21 @@ from capsight.api.results import ModelAddress, SweepResult
 from capsight.config.loading import merged, resolve
 from capsight.config.sweep_file import Trial, load_sweep
 from capsight.errors import CapsightError, Pruned
-from capsight.utils.terminal import Report
-from capsight.workspace.overrides import current_config, steady_outputs
-from capsight.workspace.paths import WorkspacePaths
-from capsight.workspace.pruning import Pruning
-from capsight.workspace.runs.execution import Execution, apply_outputs, executing
-from capsight.workspace.runs.folder import RunFolder
-from capsight.workspace.runs.submission import Snapshot, submit
-from capsight.workspace.search import Outcome, search
-from capsight.workspace.sweep_trials import (
+from capsight.pipeline.overrides import current_config, outputs_locked
+from capsight.pipeline.paths import WorkspacePaths
+from capsight.pipeline.runs.execution import Execution, apply_outputs, executing
+from capsight.pipeline.runs.folder import RunFolder
+from capsight.pipeline.runs.submission import Snapshot, submit
+from capsight.pipeline.sweeps.pruning import Pruning
+from capsight.pipeline.sweeps.search import Outcome, search
+from capsight.pipeline.sweeps.trials import (
     best_trial,
     checked_trials,
     direction,
     summary,
     trial_key,
 )
+from capsight.utils.terminal import Report
 
 if TYPE_CHECKING:
     from capsight.tracking.sweeps import SweepRun
@@ -142,7 +142,7 @@ def run_sweep(paths: WorkspacePaths, file: str, runner: Runner, report: Report) 
             parent.end(status)
         computed = [own for own in outcomes if own["name"] in trials.computed]
         best = best_trial(outcomes, better) if sweep.metric else None
-        with steady_outputs(paths, report):
+        with outputs_locked(paths, report):
             for chosen in [best] if best else computed[-1:]:
                 move_candidate(client, chosen["registry"], str(chosen["version"]))
             for last in computed[-1:]:

@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Any
 from capsight.api.results import Promotion, RunInfo, RunResult, SweepResult
 from capsight.api.session import Overrides, PathLike, Session
 from capsight.errors import CapsightError
+from capsight.pipeline.paths import WorkspacePaths
 from capsight.utils.process import library_call
 from capsight.utils.terminal import Report, report
-from capsight.workspace.paths import WorkspacePaths
 
 if TYPE_CHECKING:
-    from capsight.workspace.runs.execution import Execution
+    from capsight.pipeline.runs.execution import Execution
 
 
 class Workspace(Session):
@@ -79,8 +79,8 @@ class Workspace(Session):
     ) -> RunResult:
         """Run every stale stage. Overrides last for this run; tags go to a new MLflow run."""
         from capsight.api.pipeline import run_pipeline
-        from capsight.workspace.runs.execution import executing
-        from capsight.workspace.runs.submission import Snapshot, submit
+        from capsight.pipeline.runs.execution import executing
+        from capsight.pipeline.runs.submission import Snapshot, submit
 
         submission = submit(Snapshot.of(self._paths), overrides or {}, tags=dict(tags or {}))
         with executing(submission, self._report) as execution:
@@ -130,15 +130,15 @@ class Workspace(Session):
         self, model: str | None = None, *, dry_run: bool = False, force_reason: str | None = None
     ) -> Promotion:
         """Make a version, by default the candidate, the champion unless it is `refused`."""
+        from capsight.pipeline.contexts import workspace_context
+        from capsight.pipeline.overrides import outputs_locked
+        from capsight.pipeline.pinned import open_start
         from capsight.release.promotion import promote
-        from capsight.workspace.contexts import workspace_context
-        from capsight.workspace.overrides import steady_outputs
-        from capsight.workspace.pinned import open_start
 
         paths = self._paths
         config = self._config()
         # Held, so that a run that ends meanwhile does not change the gates' data.
-        with steady_outputs(paths, self._report), self._client(model) as client:
+        with outputs_locked(paths, self._report), self._client(model) as client:
             address = self._meant(model or f"models:/{config.registry.name}@candidate")
             self._check_owner(client, re.split("[/@]", address.removeprefix("models:/"))[0])
             context = workspace_context(paths, config, self._report)

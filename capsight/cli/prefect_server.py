@@ -4,9 +4,9 @@ import atexit
 import os
 from collections.abc import Callable
 
+from capsight.pipeline.paths import WorkspacePaths
 from capsight.utils.process import NO_TELEMETRY, import_quickly
 from capsight.utils.terminal import report
-from capsight.workspace.paths import WorkspacePaths
 from capsight.workspace.servers.local import Servers, configured_prefect_api, running_servers
 
 

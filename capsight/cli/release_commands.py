@@ -7,8 +7,8 @@ from capsight.api.session import Session
 from capsight.api.workspace import Workspace
 from capsight.cli.output import show
 from capsight.errors import CapsightError, printable
+from capsight.pipeline.provenance import PACKAGES_THAT_MATTER
 from capsight.utils.terminal import report
-from capsight.workspace.provenance import PACKAGES_THAT_MATTER
 
 
 def run_compare(arguments: Namespace) -> None:

@@ -12,11 +12,11 @@ from capsight.api.results import RunInfo
 from capsight.config.metrics import Metric, starting_metrics
 from capsight.config.sections.tasks import Declared
 from capsight.errors import printable
+from capsight.pipeline.paths import WorkspacePaths
 from capsight.reporting.headlines import beside_start, headlines
 from capsight.reporting.markdown import table
 from capsight.utils.files import read_json
 from capsight.utils.terminal import as_size
-from capsight.workspace.paths import WorkspacePaths
 from capsight.workspace.servers.local import running_servers
 
 _SHOWN = 3

@@ -5,7 +5,7 @@ import signal
 from argparse import Namespace
 
 from capsight import steps
-from capsight.workspace.dvc.watchdog import when_dvc_ends
+from capsight.pipeline.dvc.watchdog import when_dvc_ends
 
 
 def run_stage(arguments: Namespace) -> None:

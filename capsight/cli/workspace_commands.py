@@ -15,15 +15,15 @@ from capsight.cli.run_summary import run_summary, runs_table
 from capsight.config.documents import parse_assignments
 from capsight.config.sections.tasks import declared_by
 from capsight.errors import CapsightError
+from capsight.pipeline.paths import WorkspacePaths
+from capsight.pipeline.runs.execution import executing
+from capsight.pipeline.runs.submission import Snapshot, submit
+from capsight.pipeline.sweeps.trials import summary
 from capsight.utils.process import import_quickly
 from capsight.utils.secrets import without_credentials
+from capsight.utils.subprocesses import scripts_folder
 from capsight.utils.terminal import as_size, report
-from capsight.workspace.paths import WorkspacePaths
-from capsight.workspace.processes import scripts_folder
-from capsight.workspace.runs.execution import executing
-from capsight.workspace.runs.submission import Snapshot, submit
 from capsight.workspace.servers.local import Addresses, Servers
-from capsight.workspace.sweep_trials import summary
 
 
 def run_run(arguments: Namespace) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from capsight.config.sections.towers import FULLY_TRAINED, OWN, PINS, RESNET_FAMILY
+from capsight.config.sections.towers import FROM_SCRATCH, FULLY_TRAINED, PINS, RESNET_FAMILY
 from capsight.plugins import OBJECTIVES
 
 _SCHEDULE = "optimizer.schedule"
@@ -68,7 +68,7 @@ def _ruled_out(given: Mapping[str, Any], current: Mapping[str, Any]) -> Iterator
     for tower in (_BACKBONE, _TEXT_TOWER):
         if given.get(key := f"{tower}.name", current.get(key)) != current.get(key):
             yield {f"{tower}.{pin}": unset for pin, unset in PINS.items()}
-    if given.get(f"{_TEXT_TOWER}.name") == OWN:
+    if given.get(f"{_TEXT_TOWER}.name") == FROM_SCRATCH:
         yield {f"{_TEXT_TOWER}.{key}": plain for key, plain in FULLY_TRAINED.items()}
     extras, name = _OF_CAPTIONING | _OF_SEVERAL_CAPTIONS, str(given.get("model.objective"))
     # Only then is the objective imported, and torch with it.

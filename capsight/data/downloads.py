@@ -17,6 +17,7 @@ from tqdm import tqdm
 
 from capsight.errors import CapsightError, suggestion
 from capsight.utils.files import read_text
+from capsight.utils.retries import Backoff
 
 _ATTEMPTS, _SECONDS_TO_ANSWER = 4, 60
 _PIECE = 2**16
@@ -116,7 +117,7 @@ def download(
 
 
 def _fetch(url: str, file: Path, report: Callable[[str], None]) -> None:
-    shown, failures = re.sub(r"//[^/]*@", "//", url), 0
+    shown, backoff = re.sub(r"//[^/]*@", "//", url), Backoff(_ATTEMPTS, 0.5)
     file.touch()
     while True:
         before = file.stat().st_size
@@ -125,15 +126,15 @@ def _fetch(url: str, file: Path, report: Callable[[str], None]) -> None:
         except requests.RequestException as error:
             status = error.response.status_code if error.response is not None else None
             cause = f"HTTP {status}" if status else type(error).__name__
-            failures = 1 if file.stat().st_size > before else failures + 1
+            pause = backoff.after_failure(made_progress=file.stat().st_size > before)
             is_final = isinstance(error, ValueError) or (status or 500) < 500
-            if is_final or failures == _ATTEMPTS:
+            if is_final or pause is None:
                 raise CapsightError(
                     f"{shown} could not be fetched ({cause}). Check the network or give --mirror, "
                     "and run this again: it goes on from where it stopped."
                 ) from error
             report(f"{shown}: {cause}; trying again")
-            time.sleep(0.25 * 2**failures)
+            time.sleep(pause)
 
 
 def _fetch_the_rest(url: str, file: Path) -> None:

@@ -9,7 +9,6 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 from torch import Tensor
 
 from capsight.config.code import revised
@@ -33,6 +32,7 @@ from capsight.plugins import READERS
 from capsight.training.distributed.world import World, current_world
 from capsight.training.loading.frozen_features import pixel_batches
 from capsight.utils.files import original_base
+from capsight.utils.locks import locked
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class EvalContext:
             in_turns=self.world.world_size == 1,
         )
 
-    def own_rows(self, part: "Part") -> Sequence[int]:
+    def rank_rows(self, part: "Part") -> Sequence[int]:
         share = self.world.share(len(part.rows))
         return part.rows[share.start : share.stop]
 
@@ -74,7 +74,7 @@ class EvalContext:
         self, part: "Part", preprocessing: Preprocessing, rows: Sequence[int] | None = None
     ) -> Iterator[tuple[Sequence[int], Tensor]]:
         """This rank's share of the rows, in order, with their normalised images on the device."""
-        rows, size = self.own_rows(part) if rows is None else rows, self.batch_size(part)
+        rows, size = self.rank_rows(part) if rows is None else rows, self.batch_size(part)
         return pixel_batches(
             part.shards, rows, preprocessing, size, self.runtime.workers, self.hardware.device
         )
@@ -144,8 +144,7 @@ def _prepared(task: TaskConfig, labelled: bool, context: EvalContext) -> Path:
         return context.prepared[name]
     cache = context.shared if context.shared and base == context.home else context.cache
     home = cache / "datasets" / name
-    home.mkdir(parents=True, exist_ok=True)
-    with FileLock(home / "lock"):
+    with locked(home / "lock"):
         folder = home / _version(path, config, labelled)
         if not (folder / MANIFEST).exists():
             context.report(f"Preparing {task.data}")

@@ -14,7 +14,7 @@ def feature_batches(
     bundle: Bundle, view: Preprocessing, part: Part, context: EvalContext, with_maps: bool = False
 ) -> Iterator[tuple[Sequence[int], Features]]:
     """This rank's share of the rows, in order, with their features on the host."""
-    network, rows = bundle.network.place(context.hardware.device).eval(), context.own_rows(part)
+    network, rows = bundle.network.place(context.hardware.device).eval(), context.rank_rows(part)
     load, size = partial(context.batches, part, view), context.batch_size(part)
     cached = row_features(context.features, network, view, part.shards, rows, load, with_maps)
     for start in range(0, len(rows), size):

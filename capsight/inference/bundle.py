@@ -11,7 +11,7 @@ from torch import Tensor
 from capsight.config.schema import Config, StartConfig
 from capsight.config.sections.images import ImagesConfig
 from capsight.data.pixel_range import PixelRange
-from capsight.data.text.tokenizer import Tokenizer, load_tokenizer
+from capsight.data.text.tokenizer import Tokenizer
 from capsight.data.transforms.preprocessing import PerPixel, Preprocessing
 from capsight.errors import CapsightError
 from capsight.inference.bundle_header import Header, read_header, write_header
@@ -63,7 +63,11 @@ class Bundle:
 
     @classmethod
     def blank(
-        cls, config: Config, outputs: int, towers: Towers = NO_TOWERS, own_pooling: bool = False
+        cls,
+        config: Config,
+        outputs: int,
+        towers: Towers = NO_TOWERS,
+        publisher_pooling: bool = False,
     ) -> "Bundle":
         """Random weights, but for `towers`, and no tokenizer. With no outputs, a backbone alone."""
         architecture = Architecture(
@@ -71,7 +75,7 @@ class Bundle:
             vocabulary_size=outputs,
             max_length=config.tokenize.max_length,
             image_size=config.images.resolution,
-            pooling="own" if own_pooling else "mean",
+            pooling="own" if publisher_pooling else "mean",
         )
         bgr = config.images.statistics == "bgr_128"
         preprocessing = Preprocessing(
@@ -211,7 +215,7 @@ class Bundle:
         network = build_network(header.architecture, header.seed, towers)
         weights, own = read_safetensors(folder / _WEIGHTS), _outside_towers(network)
         copy_strictly(own, weights, folder / _WEIGHTS)
-        tokenizer = load_tokenizer(folder) if header.has_tokenizer else None
+        tokenizer = Tokenizer.load(folder) if header.has_tokenizer else None
         if tokenizer:
             check_tokenizer_fits(tokenizer, header.architecture, folder)
         stored = (header.preprocessing, header.seed, header.classes, _optimizer_state(folder))

@@ -7,7 +7,7 @@ from PIL import Image
 from capsight.config.tokens import END, SPECIAL_PIECES, START
 from capsight.inference.bundle import Bundle
 from capsight.inference.model import encode_images
-from capsight.models.objectives.base import Annotation, WholeBatchObjective
+from capsight.models.objective import Annotation, WholeBatchObjective
 
 _SUMS = 8
 # Other processors round otherwise.

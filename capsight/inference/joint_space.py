@@ -16,9 +16,9 @@ from capsight.errors import CapsightError, printable
 from capsight.inference.bundle import Bundle
 from capsight.inference.feature_cache import FeatureCache
 from capsight.inference.features import text_features
+from capsight.models.dual_encoder.objectives import Contrastive, Texts
 from capsight.models.hardware import to_device
-from capsight.models.objectives.base import Annotation
-from capsight.models.objectives.contrastive import Contrastive, Texts
+from capsight.models.objective import Annotation
 from capsight.utils.limits import MAX_CAPTION_CHARACTERS
 from capsight.utils.terminal import report
 

@@ -22,7 +22,7 @@ from capsight.inference.inputs import Images, each_image
 from capsight.inference.joint_space import Classified
 from capsight.models.backbones.base import Features
 from capsight.models.hardware import choose_hardware
-from capsight.models.text.decoding import Decoded, beam_search, nucleus_sampling
+from capsight.models.virtex.decoding import Decoded, beam_search, nucleus_sampling
 
 
 class Caption(NamedTuple):

@@ -1,1 +1,1 @@
-"""A model at work on many images: predictions, an index, and drift."""
+"""Batch prediction over a source of images, and the drift test."""

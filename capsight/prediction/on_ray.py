@@ -13,7 +13,7 @@ import numpy as np
 from capsight.config.sections.runtime import RayConfig
 from capsight.errors import CapsightError, TransientError
 from capsight.inference.bundle import Bundle
-from capsight.prediction.predictor import Asked, Predictor, Row, Task
+from capsight.prediction.rows import Asked, Predictor, Row, Task
 from capsight.ray_cluster import connected
 from capsight.utils.process import claim_process
 

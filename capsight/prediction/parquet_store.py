@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from capsight.errors import CapsightError
-from capsight.prediction.predictor import Asked, Row
-from capsight.utils.files import flush_to_disk, read_versioned, write_json
+from capsight.prediction.rows import Asked, Row
+from capsight.utils.files import flush_to_disk, read_versioned, replacing, write_json
 from capsight.utils.interrupts import uninterrupted
 
 FORMAT_VERSION = 2
@@ -136,7 +136,7 @@ class ParquetStore:
             ) from error
 
     def _write(self, number: int, table: pa.Table) -> None:
-        with (draft := self._folder / _DRAFT).open("wb") as file:
-            pq.write_table(table, file, write_page_checksum=True)
-        flush_to_disk(draft)
-        draft.replace(self._part(number))
+        with replacing(self._part(number), _DRAFT) as draft:
+            with draft.open("wb") as file:
+                pq.write_table(table, file, write_page_checksum=True)
+            flush_to_disk(draft)

@@ -15,7 +15,7 @@ from typing import Protocol
 
 from capsight.config.sections.data import is_url
 from capsight.data.io.locations import Location
-from capsight.prediction.predictor import DELETED, SAME, UNREACHABLE, Row, Task
+from capsight.prediction.rows import DELETED, SAME, UNREACHABLE, Row, Task
 from capsight.prediction.sources import Images, Item, has_version, looks_unmounted
 from capsight.utils.interrupts import uninterrupted
 from capsight.utils.terminal import Report

@@ -21,7 +21,7 @@ from capsight.tracking.store import every
 Entry = dict[str, Any]
 
 _LINE, _EARLIER, _ANNOUNCED, _AUDIT = "champions", "earlier_champions", "announced.", "audit."
-_CROWNING = ("promoted", "forced", "restored")
+_PROMOTING_ACTIONS = ("promoted", "forced", "restored")
 _LONGEST_TAG, _LONGEST_LINE = 5000, 400
 
 
@@ -121,7 +121,7 @@ class Champions:
             (entry["time"], number)
             for number, version in self._existing.items()
             for entry in audit_trail(version)
-            if entry["action"] in _CROWNING
+            if entry["action"] in _PROMOTING_ACTIONS
         )
         return line + [number for _, number in crowned[-1:] if line[-1:] != [number]]
 
@@ -143,7 +143,11 @@ def _announced(model: RegisteredModel) -> dict[str, Entry]:
 
 def _made(model: RegisteredModel) -> dict[str, Entry]:
     entries = _announced(model)
-    return entries if entries.get(_champion(model) or "", {}).get("action") in _CROWNING else {}
+    return (
+        entries
+        if entries.get(_champion(model) or "", {}).get("action") in _PROMOTING_ACTIONS
+        else {}
+    )
 
 
 def _user() -> str:

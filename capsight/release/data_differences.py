@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from capsight.data.shards import MANIFEST, Shards, read_manifest
+from capsight.pipeline.paths import WorkspacePaths
 from capsight.release.comparison import Entry
-from capsight.workspace.paths import WorkspacePaths
 
 if TYPE_CHECKING:
-    from capsight.workspace.dvc.cache import Cache
+    from capsight.pipeline.dvc.cache import Cache
 
 _HASH, _MOST_IMAGES, _NAMED = "data.prepared.md5", 2_000_000, 3
 _COUNTS = {
@@ -79,7 +79,7 @@ def _changes(first: _Images, own: _Images) -> dict[str, list[str]]:
 
 
 def _read_all(hashes: Sequence[str], paths: WorkspacePaths) -> dict[str, _Data]:
-    from capsight.workspace.dvc.cache import opened_cache
+    from capsight.pipeline.dvc.cache import opened_cache
 
     with opened_cache(paths) as cache:
         return {md5: data for md5 in hashes if (data := _read(cache, md5))}

@@ -14,13 +14,13 @@ from capsight.config.params_writer import render_params
 from capsight.config.schema import Config
 from capsight.config.validation import validate_as
 from capsight.errors import CapsightError
+from capsight.pipeline.lineage_files import PACKAGES, PATCH
+from capsight.pipeline.paths import WorkspacePaths
 from capsight.release.champions import audit_trail
-from capsight.tracking.model_uri import DIGEST_TAG
+from capsight.serving.version_folder import DIGEST_TAG
 from capsight.tracking.record import WEIGHTS_TAG
 from capsight.tracking.registry import address_of, whole_version
 from capsight.utils.secrets import without_credentials
-from capsight.workspace.lineage_files import PACKAGES, PATCH
-from capsight.workspace.paths import WorkspacePaths
 
 _FOLDER = (WorkspacePaths.state / "lineage").as_posix()
 

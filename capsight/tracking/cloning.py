@@ -7,9 +7,8 @@ from contextlib import closing
 from pathlib import Path
 from urllib.parse import unquote
 
-from filelock import FileLock
-
 from capsight.tracking.address import StoreAddress
+from capsight.utils.locks import locked
 from capsight.utils.terminal import report
 
 
@@ -24,8 +23,7 @@ def copy_from_origin(store: StoreAddress) -> None:
         or not (origin / database.name).is_file()
     ):
         return
-    state.mkdir(exist_ok=True)
-    with FileLock(state / "mlflow.lock"):
+    with locked(state / "mlflow.lock"):
         if database.exists():
             return
         report(f"Copying the runs and versions of {origin}")

@@ -20,7 +20,7 @@ _OUTAGES = (
     requests.exceptions.ChunkedEncodingError,
     OperationalError,
 )
-_PASSING_STATUSES = (408, 429, 502, 503, 504)
+_TRANSIENT_STATUSES = (408, 429, 502, 503, 504)
 _NOT_ALLOWED = "Check your credentials, and that they may write there."
 _REMEDIES = {
     401: _NOT_ALLOWED,
@@ -62,7 +62,7 @@ def is_outage(error: BaseException) -> bool:
     return (
         any(isinstance(own, (*_OUTAGES, TransientError)) for own in _behind(error))
         or getattr(error, "error_code", None) == "TEMPORARILY_UNAVAILABLE"
-        or _status(error) in _PASSING_STATUSES
+        or _status(error) in _TRANSIENT_STATUSES
     )
 
 

@@ -14,12 +14,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 from capsight.errors import TransientError
-from capsight.utils.locks import is_held
+from capsight.utils.locks import is_held, locked
 
 SECONDS_TO_EXPIRE = 60.0
 """Without a heartbeat. A holder that has died on this machine is noticed at once."""
@@ -80,7 +79,7 @@ def registry_lock(
                 client.set_registered_model_tag(name, own, beat)
 
     heart = threading.Thread(target=keep_alive, daemon=True)
-    with FileLock(_marker(own)):
+    with locked(_marker(own)):
         try:
             while True:
                 if not others.are_there():

@@ -17,13 +17,13 @@ from mlflow.models import Model
 from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle
 from capsight.inference.golden_outputs import golden_outputs
+from capsight.serving.mlflow_model import save_as_model
+from capsight.serving.version_folder import DIGEST_TAG, VERSION_FILE
 from capsight.tracking.address import StoreAddress
 from capsight.tracking.candidate import CANDIDATE
 from capsight.tracking.card import HEADING, forcing_note, forcing_notes, model_card, with_notes
 from capsight.tracking.faults import uploading
 from capsight.tracking.locking import registry_lock
-from capsight.tracking.model_uri import DIGEST_TAG, VERSION_FILE
-from capsight.tracking.pyfunc import save_as_model
 from capsight.tracking.store import as_default_store, open_store
 from capsight.utils.files import folder_digest
 

@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 
 import mlflow
 import requests
-from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 from mlflow.store.entities import PagedList
@@ -20,6 +19,7 @@ from capsight.errors import CapsightError
 from capsight.tracking.address import StoreAddress, sqlite_uri
 from capsight.tracking.cloning import copy_from_origin
 from capsight.tracking.faults import explained
+from capsight.utils.locks import locked
 
 _OPENS_ON_TRAINING_RUNS = {"mlflow.experimentKind": "custom_model_development"}
 Found = TypeVar("Found")
@@ -46,7 +46,7 @@ def _client(store: StoreAddress) -> MlflowClient:
         return MlflowClient(store.uri, store.uri)
     # The first client of a database makes its tables, and two would stumble over each other.
     name = hashlib.sha256(f"{store} {Path.home()}".encode()).hexdigest()[:16]
-    with FileLock(Path(tempfile.gettempdir(), f"capsight-store-{name}")):
+    with locked(Path(tempfile.gettempdir(), f"capsight-store-{name}")):
         return MlflowClient(store.uri, store.uri)
 
 
@@ -98,8 +98,7 @@ def create_embedded(store: StoreAddress) -> None:
     from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
     scratch = database.with_name(".capsight")
-    scratch.mkdir(exist_ok=True)
-    with FileLock(scratch / "mlflow.lock"):
+    with locked(scratch / "mlflow.lock"):
         if not database.exists():
             for left in scratch.glob("mlflow-*.db*"):
                 left.unlink()

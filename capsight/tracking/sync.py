@@ -4,7 +4,6 @@ Whatever is in doubt after a fault is sent again: MLflow ignores a point that it
 the same timestamp.
 """
 
-from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 from mlflow.tracking.context.default_context import DefaultRunContext
@@ -14,6 +13,7 @@ from capsight.tracking.event_log import EVENTS, SYSTEM, EventLog
 from capsight.tracking.record import EVENT_LOG_TAG
 from capsight.tracking.runs import ORIGIN_TAG, find_run
 from capsight.tracking.store import open_experiment, open_store
+from capsight.utils.locks import locked
 
 
 def sync(
@@ -23,7 +23,7 @@ def sync(
 
     A new run goes to `experiment`, or else to that of the latest attempt.
     """
-    with FileLock(event_log.folder / "lock"):
+    with locked(event_log.folder / "lock"):
         if is_known_store:
             with open_store(store) as client:
                 _send(client, event_log, event_log.delivered()["run_id"])

@@ -23,6 +23,7 @@ from capsight.utils.files import (
     flush_to_disk,
     read_if_sound,
     read_json,
+    replacing,
     write_json,
 )
 
@@ -120,19 +121,17 @@ class CheckpointWriter:
             self.wait()
 
     def _write(self, reached: TrainerState, bundle: Saved, weights: dict[str, Tensor]) -> None:
-        draft, final = self._folder / _DRAFT, self._folder / f"step-{reached.step:09}"
+        final = self._folder / f"step-{reached.step:09}"
         started = time.monotonic()
         try:
-            shutil.rmtree(draft, ignore_errors=True)
-            bundle.save_progress(draft, weights)
-            write_json(draft / _PROGRESS, asdict(reached))
-            digests = {path.name: file_digest(path) for path in sorted(draft.iterdir())}
-            write_json(draft / HEADER, {"format_version": FORMAT_VERSION, "sha256": digests})
-            flush_to_disk(*draft.iterdir(), draft)
-            draft.rename(final)
+            with replacing(final, _DRAFT) as draft:
+                bundle.save_progress(draft, weights)
+                write_json(draft / _PROGRESS, asdict(reached))
+                digests = {path.name: file_digest(path) for path in sorted(draft.iterdir())}
+                write_json(draft / HEADER, {"format_version": FORMAT_VERSION, "sha256": digests})
+                flush_to_disk(*draft.iterdir(), draft)
             flush_to_disk(self._folder)
         except OSError as error:
-            shutil.rmtree(draft, ignore_errors=True)
             last = next(iter(newest_first(self._folder)), None)
             kept = f" The one of step {step_of(last)} is kept." if last else ""
             cause = os.strerror(error.errno) if error.errno else error

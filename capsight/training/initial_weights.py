@@ -34,7 +34,7 @@ def starting_bundle(
     if start and start.backbone_only:
         towers = towers._replace(text=None)
     model = pinned(config.model, published_sources(config.model, base, not towers.text))
-    own_pooling = model.backbone.pretrained and backbone_family(model.backbone.name) in (
+    publisher_pooling = model.backbone.pretrained and backbone_family(model.backbone.name) in (
         "timm",
         "hf",
     )
@@ -43,7 +43,9 @@ def starting_bundle(
         tokenizer,
         classes,
         towers=towers.completed(model, base),
-        own_pooling=earlier.network.architecture.pooling == "own" if earlier else own_pooling,
+        publisher_pooling=earlier.network.architecture.pooling == "own"
+        if earlier
+        else publisher_pooling,
     )
     if earlier and start:
         bundle = continue_from(earlier, bundle, start)

@@ -4,8 +4,6 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock
-
 from capsight.data.streaming.store import Digest, Store
 from capsight.errors import CapsightError, TransientError
 from capsight.training.checkpoints import (
@@ -16,6 +14,7 @@ from capsight.training.checkpoints import (
     newest_sound,
 )
 from capsight.utils.files import read_versioned
+from capsight.utils.locks import locked
 from capsight.utils.terminal import Report
 
 
@@ -53,8 +52,7 @@ class RemoteCheckpoints:
     def fetched(self, name: str) -> Path:
         """The ranks of a host take turns, and only the first of them fetches it."""
         final, draft = self.folder / name, self.folder / "fetching"
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(self.folder / "lock"):
+        with locked(self.folder / "lock"):
             shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir()
             self.store.fetch(f"{name}/{HEADER}", draft / HEADER)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from capsight.models.hardware import Hardware, to_device
-from capsight.models.objectives.base import CachedGradients, WholeBatchObjective
+from capsight.models.objective import CachedGradients, WholeBatchObjective
 from capsight.models.weights import on_host
 from capsight.training.distributed.world import SINGLE_PROCESS, World, all_gather, all_reduce_sum
 from capsight.training.execution import buffers_kept

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import shutil
-import threading
+import uuid
 import zlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -82,14 +82,32 @@ def read_if_sound(path: Path, newest_version: int, *keys: str) -> dict[str, Any]
         return None
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+@contextmanager
+def replacing(path: Path, draft_name: str = "") -> Iterator[Path]:
+    """Yields a draft file or folder to write, which then becomes `path` in one rename.
+
+    A caller that holds a lock names the draft, so that one left by a kill is cleared next time.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}-{threading.get_ident()}.tmp")
+    draft = path.with_name(draft_name or f".{path.name[:200]}.{uuid.uuid4().hex[:12]}.tmp")
+    _remove(draft)
     try:
-        draft.write_bytes(content)
+        yield draft
         draft.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        _remove(draft)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    with replacing(path) as draft:
+        draft.write_bytes(content)
 
 
 def write_json(path: Path, value: Any, indent: int | None = 2) -> None:

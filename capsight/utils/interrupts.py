@@ -107,3 +107,8 @@ def as_soon_as(has_happened: Callable[[], bool], act: Callable[[], object]) -> N
         act()
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def end_with_parent(parent: int, end: Callable[[], object] = lambda: os._exit(1)) -> None:
+    """Calls `end` as soon as `parent`, which started this process, has ended or been killed."""
+    as_soon_as(lambda: os.getppid() != parent, end)

@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import signal
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -11,7 +10,7 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import TypeVar
 
 from capsight.errors import ResourceError
-from capsight.utils.interrupts import starting_workers
+from capsight.utils.interrupts import end_with_parent, starting_workers
 from capsight.utils.process import claim_process
 
 Item = TypeVar("Item")
@@ -34,7 +33,9 @@ def in_processes(
     work: Callable[[Item], Result], items: Iterable[Item], workers: int
 ) -> Iterator[Result]:
     # Spawned, since a fork would copy the threads and sockets of a remote file system.
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _follow_the_parent)
+    pool = ProcessPoolExecutor(
+        workers, multiprocessing.get_context("spawn"), _start_worker, (os.getpid(),)
+    )
     pending: deque[Future[Result]] = deque()
     try:
         for item in items:
@@ -53,15 +54,7 @@ def in_processes(
         pool.shutdown(cancel_futures=True)
 
 
-def _follow_the_parent() -> None:
-    """Leave Ctrl-C to the parent, and end with it even if it is killed."""
+def _start_worker(parent: int) -> None:
     claim_process()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-
-    def watch() -> None:
-        parent.join()
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
+    end_with_parent(parent)

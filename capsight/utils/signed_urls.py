@@ -9,6 +9,8 @@ import re
 from functools import lru_cache
 from pathlib import Path
 
+from capsight.utils.files import write_atomically
+
 VARIABLE = "CAPSIGHT_SIGNED_URLS"
 """Signed URLs, separated by spaces, for a machine on which they were never given."""
 _URL_WITH_QUERY = re.compile(r"""https?://[^\s?"'<>]+\?[^\s"'<>]*[^\s"'<>.,:;)\]}]""")
@@ -64,8 +66,7 @@ def remember_signature(url: str) -> str:
     """Gives the unsigned URL, which `signed` then turns back into this one."""
     if (plain := unsigned(url)) != url:
         _folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        (draft := _folder() / f".{os.getpid()}").write_text(url, "utf-8")
-        draft.replace(_folder() / _digest(plain))
+        write_atomically(_folder() / _digest(plain), url.encode())
     return plain
 
 

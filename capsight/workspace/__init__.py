@@ -1,1 +1,1 @@
-"""The folder a user works in, and its local servers."""
+"""A workspace: its creation, its local servers, and the doctor."""

@@ -7,9 +7,9 @@ from pathlib import Path
 from capsight.config.params_writer import render_params
 from capsight.config.schema import Config
 from capsight.errors import CapsightError
-from capsight.workspace.dvc.dependencies import watching
-from capsight.workspace.paths import WorkspacePaths
-from capsight.workspace.processes import run_tool
+from capsight.pipeline.dvc.dependencies import watching
+from capsight.pipeline.paths import WorkspacePaths
+from capsight.utils.subprocesses import run_tool
 
 _COPIED = ("dvc.yaml", "prefect.yaml")
 _STAND_IN_IDENTITY = ("-c", "user.name=capsight", "-c", "user.email=capsight@localhost")

@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from capsight.models.cpu_kernels import capabilities, im2col, onednn_linear, winograd
 from capsight.models.swapping import in_training
-from capsight.models.text.transformer import Multiplying
+from capsight.models.virtex.transformer import Multiplying
 
 
 @contextmanager

@@ -8,10 +8,19 @@ from functools import partial
 
 from capsight.config.schema import Config
 from capsight.data.shards import Shards
-from capsight.data.text.tokenizer import load_tokenizer
+from capsight.data.text.tokenizer import Tokenizer
 from capsight.errors import CapsightError, Pruned
 from capsight.evaluation.signature import signature
 from capsight.models.hardware import choose_hardware
+from capsight.pipeline import checks
+from capsight.pipeline.contexts import workspace_context
+from capsight.pipeline.dvc.stage import Stage
+from capsight.pipeline.lineage_files import lineage_files, uncommitted_patch
+from capsight.pipeline.paths import WorkspacePaths
+from capsight.pipeline.provenance import CONTENT_TAG, git_tags, labelled_content, provenance_tags
+from capsight.pipeline.run_state import RunState, all_states, identity, retire_recorded
+from capsight.pipeline.runs.folder import RunFolder, header_of
+from capsight.pipeline.streaming import catalog_of, recorded_inputs, remote_checkpoints
 from capsight.plugins import OBJECTIVES
 from capsight.steps.pretrain.start import keep_whole
 from capsight.steps.pretrain.training_run import TrainingRun, pretrain
@@ -31,15 +40,6 @@ from capsight.training.distributed.world import (
 from capsight.training.faults import TRAINING_MEMORY, explained_faults
 from capsight.utils.files import folder_digest, link_or_copy, write_atomically
 from capsight.utils.terminal import report
-from capsight.workspace import checks
-from capsight.workspace.contexts import workspace_context
-from capsight.workspace.dvc.stage import Stage
-from capsight.workspace.lineage_files import lineage_files, uncommitted_patch
-from capsight.workspace.paths import WorkspacePaths
-from capsight.workspace.provenance import CONTENT_TAG, git_tags, labelled_content, provenance_tags
-from capsight.workspace.run_state import RunState, all_states, identity, retire_recorded
-from capsight.workspace.runs.folder import RunFolder, header_of
-from capsight.workspace.streaming import catalog_of, recorded_inputs, remote_checkpoints
 
 
 def run(stage: Stage) -> None:
@@ -114,7 +114,7 @@ def _content_digests(paths: WorkspacePaths, images: Shards, uses_labels: bool) -
     digests = {"prepared": images.content_digest()}
     if not uses_labels:
         tokens = Shards(paths.tokens, "train")
-        tokens.check_tokens(len(load_tokenizer(paths.vocabulary)))
+        tokens.check_tokens(len(Tokenizer.load(paths.vocabulary)))
         digests["tokens"] = tokens.content_digest()
         digests["vocabulary"] = folder_digest(paths.vocabulary)
     return digests

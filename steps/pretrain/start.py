@@ -6,12 +6,15 @@ from pathlib import Path
 from capsight.config.schema import Config, TrainConfig
 from capsight.data.sampler import ExampleStream
 from capsight.data.shards import Shards
-from capsight.data.text.tokenizer import load_tokenizer
+from capsight.data.text.tokenizer import Tokenizer
 from capsight.inference.bundle import Bundle
 from capsight.inference.bundle_header import read_header
 from capsight.inference.joint_space import cut_texts
 from capsight.models.hardware import Hardware
 from capsight.models.published.towers import published_sources
+from capsight.pipeline.paths import WorkspacePaths
+from capsight.pipeline.pinned import open_start
+from capsight.pipeline.run_state import FORMAT_VERSION, RunState
 from capsight.training.distributed.world import (
     World,
     all_gather,
@@ -28,9 +31,6 @@ from capsight.training.loading.frozen_features import Frozen
 from capsight.training.micro_batch_trial import largest_micro_batch
 from capsight.utils.files import link_or_copy, read_if_sound, write_json
 from capsight.utils.terminal import Report
-from capsight.workspace.paths import WorkspacePaths
-from capsight.workspace.pinned import open_start
-from capsight.workspace.run_state import FORMAT_VERSION, RunState
 
 _CAPTIONS_MEASURED = 100_000
 
@@ -45,7 +45,7 @@ def starting_weights(
         if source.repository and not source.folder and not source.is_at_hand():
             report(f"Downloading {source.tower.source}")
     images = Shards(paths.prepared, "train")
-    tokenizer = load_tokenizer(paths.vocabulary) if images.kind == "captions" else None
+    tokenizer = Tokenizer.load(paths.vocabulary) if images.kind == "captions" else None
     earlier = open_start(paths, config.start_from) if config.start_from else None
     bundle = starting_bundle(config, tokenizer, images.classes, earlier, paths.root)
     bundle = bundle.with_pixel_range(images.pixel_range)

@@ -18,6 +18,11 @@ from capsight.evaluation.interpolation import inherited_weights, interpolate
 from capsight.inference.bundle import Bundle
 from capsight.inference.bundle_header import read_header
 from capsight.models.hardware import choose_hardware
+from capsight.pipeline.contexts import workspace_context
+from capsight.pipeline.paths import WorkspacePaths
+from capsight.pipeline.run_state import RunState
+from capsight.pipeline.streaming import remote_checkpoints, training_shards
+from capsight.pipeline.sweeps.pruning import Pruner, Pruning
 from capsight.steps.pretrain.start import starting_weights, warn_of_mistakes, with_micro_batch
 from capsight.tracking.event_log import EventLog
 from capsight.tracking.record import WEIGHTS_TAG, as_text
@@ -37,11 +42,6 @@ from capsight.training.remote_checkpoints import RemoteCheckpoints
 from capsight.training.trainer import Callback, Job, train
 from capsight.utils.files import flush_to_disk, write_atomically, write_json
 from capsight.utils.terminal import Report
-from capsight.workspace.contexts import workspace_context
-from capsight.workspace.paths import WorkspacePaths
-from capsight.workspace.pruning import Pruner, Pruning
-from capsight.workspace.run_state import RunState
-from capsight.workspace.streaming import remote_checkpoints, training_shards
 
 
 @dataclass(frozen=True)

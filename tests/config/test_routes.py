@@ -13,7 +13,7 @@ from capsight.config.loading import (
 from capsight.config.params_writer import render_params
 from capsight.config.sweep_file import Sweep, listed_trials
 from capsight.errors import CapsightError
-from capsight.workspace.paths import WorkspacePaths
+from capsight.pipeline.paths import WorkspacePaths
 from support import params_of_a_run
 
 CHANGES = [

@@ -3,7 +3,7 @@ import pytest
 from capsight.config.loading import config_from_presets, merged, resolve
 from capsight.config.sweep_file import load_sweep, shipped_sweeps
 from capsight.errors import CapsightError
-from capsight.workspace.sweep_trials import (
+from capsight.pipeline.sweeps.trials import (
     best_trial,
     checked_trials,
     direction,

@@ -160,7 +160,7 @@ def test_a_model_without_a_range_takes_that_of_the_type():
 
 
 def test_a_model_maps_every_kind_of_input_as_it_was_trained_to(corpus, tmp_path):
-    from capsight.tracking.pyfunc import _load_pyfunc
+    from capsight.serving.mlflow_model import _load_pyfunc
 
     corpus.bundle().with_pixel_range(TWELVE_BITS).save(tmp_path / "model")
     assert read_json(tmp_path / "model/bundle.json")["format_version"] == 5

@@ -5,8 +5,7 @@ import pytest
 from capsight.config.schema import VocabularyConfig
 from capsight.config.tokens import END, START, UNKNOWN
 from capsight.data.text.normalization import mirror_caption, normalize_caption
-from capsight.data.text.sentence_piece import train_tokenizer
-from capsight.data.text.tokenizer import load_tokenizer
+from capsight.data.text.tokenizer import Tokenizer, train_tokenizer
 from capsight.errors import CapsightError
 
 CAPTIONS = ["A dog on the left", "Two cats, one ball", "the dog's bright ball"]
@@ -36,7 +35,7 @@ def test_truncation_keeps_the_end_token():
 
 def test_every_script_survives_a_round_trip(tmp_path):
     train_tokenizer(OTHER_SCRIPTS, VocabularyConfig(pieces=70)).save(tmp_path)
-    tokenizer = load_tokenizer(tmp_path)
+    tokenizer = Tokenizer.load(tmp_path)
     assert [tokenizer.decode(tokenizer.encode(text, 99)) for text in OTHER_SCRIPTS] == OTHER_SCRIPTS
 
 

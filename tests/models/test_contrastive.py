@@ -3,9 +3,9 @@ import torch
 from open_clip.loss import ClipLoss, SigLipLoss
 from torch.nn.functional import cross_entropy, normalize, softplus
 
-from capsight.models.objectives import contrastive_loss
-from capsight.models.objectives.base import Annotation
-from capsight.models.objectives.contrastive_loss import sigmoid_loss, softmax_loss
+from capsight.models.dual_encoder import losses as contrastive_loss
+from capsight.models.dual_encoder.losses import sigmoid_loss, softmax_loss
+from capsight.models.objective import Annotation
 from support import tiny_config
 
 

@@ -5,9 +5,9 @@ import torch
 
 from capsight.config.sections.model import HeadConfig
 from capsight.config.tokens import END, START
-from capsight.models.text.decoding import beam_search, draw_from_nucleus, nucleus_sampling
-from capsight.models.text.heads import TextHead
-from capsight.models.text.packing import pack
+from capsight.models.virtex.decoding import beam_search, draw_from_nucleus, nucleus_sampling
+from capsight.models.virtex.heads import TextHead
+from capsight.models.virtex.packing import pack
 
 WORDS, MAX_LENGTH = (4, 5, 6), 6
 

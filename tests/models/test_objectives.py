@@ -6,13 +6,13 @@ from torch import nn
 
 from capsight.config.sections.model import HeadConfig, MaskingConfig
 from capsight.config.tokens import END, MASK, START
-from capsight.models.objectives.base import Annotation
-from capsight.models.objectives.classification import MultilabelClassification
-from capsight.models.objectives.masked_lm import corrupt, masked_targets
-from capsight.models.text.attention_maps import attention_maps
-from capsight.models.text.heads import TextHead
-from capsight.models.text.packing import pack
-from capsight.models.text.transformer import Decoder
+from capsight.models.classifier.objectives import MultilabelClassification
+from capsight.models.objective import Annotation
+from capsight.models.virtex.attention_maps import attention_maps
+from capsight.models.virtex.heads import TextHead
+from capsight.models.virtex.masked_lm import corrupt, masked_targets
+from capsight.models.virtex.packing import pack
+from capsight.models.virtex.transformer import Decoder
 from support import loss_on, targets_of, tiny_config
 
 

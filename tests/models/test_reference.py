@@ -11,8 +11,8 @@ from capsight.config.tokens import MASK
 from capsight.inference.bundle import Bundle
 from capsight.models.cuda_settings import cuda_kernels
 from capsight.models.hardware import choose_hardware, to_device
-from capsight.models.objectives.base import Annotation
-from capsight.models.objectives.masked_lm import masked_targets
+from capsight.models.objective import Annotation
+from capsight.models.virtex.masked_lm import masked_targets
 from capsight.training.optim.optimizer import Optimizer
 from capsight.training.step import training_step
 from reference_cases import CASES

@@ -11,7 +11,7 @@ from mlflow import MlflowClient
 import capsight
 from capsight.config.documents import flatten, read_document
 from capsight.config.params_writer import render_params
-from capsight.data.text.tokenizer import load_tokenizer
+from capsight.data.text.tokenizer import Tokenizer
 from support import commit_all, copy_checkout, sh, tiny_config
 
 pytestmark = [pytest.mark.pipeline, pytest.mark.xdist_group("dvc")]
@@ -207,7 +207,7 @@ def test_a_parameter_belongs_to_its_own_stages(root, change, stale):
 def test_a_new_vocabulary_size_is_not_answered_from_the_run_cache(root):
     set_params(root, {"vocabulary.pieces": 80})
     assert repro(root, "vocabulary") == {"vocabulary"}
-    assert len(load_tokenizer(root / "artifacts/vocabulary")) == 80
+    assert len(Tokenizer.load(root / "artifacts/vocabulary")) == 80
 
 
 def test_an_experiment_is_a_new_run_and_version_and_going_back_moves_the_alias(root):

@@ -7,7 +7,7 @@ import pytest
 from mlflow import MlflowClient
 
 from capsight.inference.bundle import Bundle
-from capsight.workspace.processes import stop_with_descendants, tool_environment
+from capsight.utils.subprocesses import stop_with_descendants, tool_environment
 from running import are_gone
 from support import TINY, set_flags, sh
 

@@ -10,11 +10,11 @@ import capsight
 from capsight.cli.main import main
 from capsight.config.loading import load_config
 from capsight.data.shards import Shards
-from capsight.data.text.tokenizer import load_tokenizer
+from capsight.data.text.tokenizer import Tokenizer
 from capsight.errors import CapsightError
-from capsight.workspace.paths import WorkspacePaths
-from capsight.workspace.runs.execution import executing
-from capsight.workspace.runs.submission import Snapshot, submit
+from capsight.pipeline.paths import WorkspacePaths
+from capsight.pipeline.runs.execution import executing
+from capsight.pipeline.runs.submission import Snapshot, submit
 from support import TINY, prepare_from, run_stages, serving_folder, set_flags, sh, write_image
 from writers import CAPTIONED, table
 
@@ -91,7 +91,7 @@ def test_long_captions_are_whole_and_no_image_is_flipped(tmp_path, dvc_repositor
     run_stages(root, "prepare", "vocabulary", "tokenize")
     tokens, tokenizer = (
         Shards(root / "artifacts/tokens", "train"),
-        load_tokenizer(root / "artifacts/vocabulary"),
+        Tokenizer.load(root / "artifacts/vocabulary"),
     )
     kept = [tokenizer.decode(tokens.value(row, "tokens")[0]) for row in range(len(tokens))]
     assert kept == [

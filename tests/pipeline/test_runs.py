@@ -14,10 +14,10 @@ from capsight.api.pipeline import run_pipeline
 from capsight.cli.main import main
 from capsight.config.documents import read_document
 from capsight.errors import CapsightError, TransientError
+from capsight.pipeline.paths import WorkspacePaths
+from capsight.pipeline.runs.execution import executing
+from capsight.pipeline.runs.submission import Snapshot, submit
 from capsight.utils.files import folder_digest
-from capsight.workspace.paths import WorkspacePaths
-from capsight.workspace.runs.execution import executing
-from capsight.workspace.runs.submission import Snapshot, submit
 from support import ODD_NAME, TINY, edit_params, sh, write_image
 
 UP_TO_DATE = {"code": ["always changed"]}

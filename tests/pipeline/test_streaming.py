@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from capsight.inference.bundle import Bundle
-from capsight.workspace.processes import tool_environment
+from capsight.utils.subprocesses import tool_environment
 from support import TINY, commit_all, edit_params, run_stages, set_flags, sh
 from team_servers import free_ports
 

@@ -13,8 +13,8 @@ import pytest
 from mlflow import MlflowClient
 
 from capsight.config.params_writer import render_params
+from capsight.pipeline.dvc.locks import RWLOCK
 from capsight.utils.files import folder_digest
-from capsight.workspace.dvc.locks import RWLOCK
 from capsight.workspace.servers.local import is_listening
 from running import STAGE, are_gone, copy_of, held_still, only_run, running, until
 from support import TINY, set_flags, sh, tiny_config

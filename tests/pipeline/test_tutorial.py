@@ -9,7 +9,7 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
-from capsight.workspace.processes import tool_environment
+from capsight.utils.subprocesses import tool_environment
 from support import CHECKOUT, sh, shell_blocks
 from team_servers import free_ports
 

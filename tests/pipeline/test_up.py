@@ -18,9 +18,9 @@ import pytest
 import capsight
 from capsight.api.retraining import has_new_files
 from capsight.config.loading import load_config
+from capsight.pipeline.paths import WorkspacePaths
 from capsight.utils.files import folder_digest
-from capsight.workspace.paths import WorkspacePaths
-from capsight.workspace.processes import stop_with_descendants, tool_environment
+from capsight.utils.subprocesses import stop_with_descendants, tool_environment
 from running import are_gone, listeners, running, until
 from support import CHECKOUT, ODD_NAME, TINY, commit_all, set_flags, sh
 from team_servers import call

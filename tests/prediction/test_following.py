@@ -12,7 +12,8 @@ import capsight
 from capsight.api.session import Session
 from capsight.data.io.locations import Location
 from capsight.errors import CapsightError
-from capsight.prediction import index, parquet_store
+from capsight.prediction import parquet_store
+from capsight.search import index
 from capsight.utils.files import folder_digest
 from support import tiny_config
 from writers import write_tar

@@ -7,8 +7,8 @@ import pytest
 
 from capsight.api.session import Session
 from capsight.errors import CapsightError
-from capsight.prediction import index
-from capsight.prediction.index_tuning import unit
+from capsight.search import index
+from capsight.search.tuning import unit
 from support import write_image
 from tiny_models import config_for, started
 

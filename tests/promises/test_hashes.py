@@ -9,9 +9,9 @@ from capsight.config.fingerprint import fingerprint
 from capsight.config.loading import config_from_presets
 from capsight.config.sections.tasks import KnnTask
 from capsight.evaluation.signature import signature
-from capsight.workspace.paths import WorkspacePaths
-from capsight.workspace.run_state import RunState, identity
-from capsight.workspace.sweep_trials import trial_key
+from capsight.pipeline.paths import WorkspacePaths
+from capsight.pipeline.run_state import RunState, identity
+from capsight.pipeline.sweeps.trials import trial_key
 from support import FIXTURES, context
 
 RELEASED = json.loads((FIXTURES / "released/hashes.json").read_text())

@@ -41,6 +41,6 @@ def test_every_flow_takes_its_parameters_in_their_order(name):
 def test_names_stored_in_users_files_resolve():
     (script,) = entry_points(group="console_scripts", name="capsight")
     assert script.value == "capsight.cli.main:main"
-    assert callable(resolve_name("capsight.tracking.pyfunc:_load_pyfunc"))
+    assert callable(resolve_name("capsight.serving.mlflow_model:_load_pyfunc"))
     assert set(RELEASED["presets"]) <= set(preset_names())
     assert set(RELEASED["sweeps"]) <= set(shipped_sweeps())

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from mlflow.exceptions import MlflowException
 
-from capsight.tracking import pyfunc
+from capsight.serving import mlflow_model as pyfunc
 from running import until
 from tiny_models import config_for, started
 

@@ -13,13 +13,13 @@ from capsight.data.shards import Shards
 from capsight.errors import CapsightError, Paused
 from capsight.inference.bundle import Bundle
 from capsight.models.weights import read_safetensors
+from capsight.pipeline.paths import WorkspacePaths
+from capsight.pipeline.run_state import RunState, identity
 from capsight.steps.pretrain.start import keep_whole
 from capsight.training.checkpoint_manager import CheckpointManager, Limits
 from capsight.training.checkpoints import CheckpointWriter, newest_first
 from capsight.training.distributed.world import SINGLE_PROCESS
 from capsight.utils.interrupts import STOP_SIGNALS, interrupt_once
-from capsight.workspace.paths import WorkspacePaths
-from capsight.workspace.run_state import RunState, identity
 from support import FIXTURES, prepare_from, tiny_config, write_image
 from tiny_models import contrastive
 
@@ -205,7 +205,7 @@ def test_a_run_is_known_by_what_decides_its_result(tmp_path):
 
 
 def test_two_processes_cannot_train_one_run(tmp_path, monkeypatch):
-    monkeypatch.setattr("capsight.workspace.run_state._SECONDS_FOR_THE_LOCK", 0)
+    monkeypatch.setattr("capsight.pipeline.run_state._SECONDS_FOR_THE_LOCK", 0)
     state, message = RunState(tmp_path), f"process {os.getpid()} on .* is already training this run"
     with state.held({}), pytest.raises(CapsightError, match=message), state.held({}):
         pass

@@ -6,7 +6,7 @@ import pytest
 
 from capsight.errors import CapsightError, Paused, ResourceError, TransientError
 from capsight.utils.outcomes import KilledError
-from capsight.workspace.processes import Command
+from capsight.utils.subprocesses import Command
 
 # The shell stands for DVC, which replaces its child's exit status.
 BETWEEN = ["sh", "-c", '"$@" || exit 255', "sh"]

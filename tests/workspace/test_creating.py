@@ -4,7 +4,7 @@ from capsight.api import creation
 from capsight.cli.main import main
 from capsight.config.loading import config_from_presets, load_config
 from capsight.config.params_writer import render_params
-from capsight.data.text.tokenizer import load_tokenizer
+from capsight.data.text.tokenizer import Tokenizer
 from capsight.workspace.scaffold import template
 from support import CHECKOUT, run_stages, sh, write_image
 from writers import write_tree
@@ -105,7 +105,7 @@ def test_the_vocabulary_fits_whatever_images_turn_out_to_be_unusable(tmp_path):
     assert main(["init", str(root), "--data", str(data)]) == 0
     run_stages(root, "prepare", "vocabulary")
     pieces = load_config(root / "params.yaml").vocabulary.pieces
-    assert len(load_tokenizer(root / "artifacts/vocabulary")) == pieces
+    assert len(Tokenizer.load(root / "artifacts/vocabulary")) == pieces
 
 
 def test_one_table_gives_the_captions_and_the_probe(tmp_path, capsys):

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from capsight.workspace.dvc.locks import RWLOCK, clear_stale_lock
+from capsight.pipeline.dvc.locks import RWLOCK, clear_stale_lock
 
 OURS = json.dumps({"read": {"data": [{"pid": os.getpid(), "cmd": "dvc repro"}]}})
 

@@ -1,8 +1,8 @@
 import pytest
 from dvc.utils.serialize import load_yaml
 
-from capsight.workspace.overrides import current_config
-from capsight.workspace.paths import WorkspacePaths
+from capsight.pipeline.overrides import current_config
+from capsight.pipeline.paths import WorkspacePaths
 from support import params_of_a_run
 
 PARAMS = b"# mine\r\ntrain:\r\n    steps: 5   # few\r\n    seed: 1\r\n"

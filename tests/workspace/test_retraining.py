@@ -7,7 +7,7 @@ from filelock import FileLock
 
 from capsight.api import retraining
 from capsight.api.retraining import begin_retraining, end_retraining, has_new_files
-from capsight.workspace.paths import WorkspacePaths
+from capsight.pipeline.paths import WorkspacePaths
 from support import tiny_config, write_image
 
 CONFIG = tiny_config({"data.path": "photos"})

@@ -1,7 +1,7 @@
 import pytest
 
+from capsight.pipeline.lineage_files import lineage_files
 from capsight.utils.secrets import without_secrets
-from capsight.workspace.lineage_files import lineage_files
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 
 from capsight.config.sections.runtime import RuntimeConfig
-from capsight.workspace.runs.shares import core_share, own_gpus, usual_jobs
+from capsight.pipeline.runs.shares import core_share, reserved_gpus, usual_jobs
 from support import sh
 
 
@@ -36,13 +36,13 @@ def test_each_run_has_gpus_of_its_own_or_waits():
     waits, third = threading.Event(), []
 
     def run():
-        with own_gpus(RuntimeConfig(), lambda _: waits.set()) as own:
+        with reserved_gpus(RuntimeConfig(), lambda _: waits.set()) as own:
             third.append(own)
 
-    with own_gpus(RuntimeConfig(), print) as first:
+    with reserved_gpus(RuntimeConfig(), print) as first:
         with ExitStack() as stack:
-            second = stack.enter_context(own_gpus(RuntimeConfig(devices=2), print))
-            assert stack.enter_context(own_gpus(RuntimeConfig(device="cpu"), print)) == {}
+            second = stack.enter_context(reserved_gpus(RuntimeConfig(devices=2), print))
+            assert stack.enter_context(reserved_gpus(RuntimeConfig(device="cpu"), print)) == {}
             (thread := threading.Thread(target=run)).start()
             assert waits.wait(30)
         thread.join()
@@ -56,7 +56,7 @@ import torch
 touched = []
 for name in ("is_available", "device_count", "init", "current_device", "get_device_capability"):
     setattr(torch.cuda, name, lambda *_, name=name: touched.append(name))
-from capsight.workspace.runs import forking
+from capsight.pipeline.runs import forking
 forking.import_stages()
 assert forking.run_forked(["capsight", "stage", "register", "--help"], {}) == 0
 assert touched == [], touched

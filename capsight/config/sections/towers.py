@@ -8,7 +8,7 @@ from capsight.config.base import Count, PluginSettings, Section, Text, with_plug
 from capsight.plugins import BACKBONES
 
 RESNET_FAMILY = ("cifar_resnet", "imagenet_resnet")
-OWN, PAIRED = "own", "paired"
+FROM_SCRATCH, PAIRED = "own", "paired"
 PINS = {"revision": None, "folder": None, "sha256": None}
 """The keys that say which weights a name means, unset."""
 FULLY_TRAINED = {"frozen": False, "trained_blocks": None, "lora_rank": None}
@@ -104,12 +104,13 @@ class BackboneConfig(TowerConfig, _BackboneChoice):
 
 class TextTowerConfig(TowerConfig):
     name: Text = Field(
-        default=OWN, description="own (trained here), paired (the backbone's), or OWNER/MODEL"
+        default=FROM_SCRATCH,
+        description="own (trained here), paired (the backbone's), or OWNER/MODEL",
     )
 
     @model_validator(mode="after")
     def _has_weights_to_keep(self) -> Self:
-        if self.name == OWN and (self.frozen or self.is_partly_trained):
+        if self.name == FROM_SCRATCH and (self.frozen or self.is_partly_trained):
             raise ValueError(
                 "the text tower `own` starts from random weights, so all of it is trained. "
                 "Unset frozen, trained_blocks and lora_rank"
@@ -123,4 +124,4 @@ class TextTowerConfig(TowerConfig):
     @property
     def is_named(self) -> bool:
         """It is published apart from the backbone."""
-        return self.name not in (OWN, PAIRED)
+        return self.name not in (FROM_SCRATCH, PAIRED)

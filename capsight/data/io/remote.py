@@ -24,6 +24,7 @@ from capsight.data.io.file_errors import (
 )
 from capsight.errors import CapsightError, causes
 from capsight.utils.extras import install_command
+from capsight.utils.retries import Backoff
 
 ATTEMPTS, FIRST_PAUSE, LONGEST_PAUSE = 6, 0.25, 120
 # No total: a large file takes as long as it takes, while its bytes keep coming.
@@ -56,7 +57,7 @@ def file_system(url: str) -> tuple[Any, str]:
         remedy = "Check it, and install the fsspec package for its protocol, such as gcsfs."
         if isinstance(error, ImportError) and url.startswith("s3://"):
             remedy = f"Run {install_command('team')}."
-        raise _own_cause(error) or CapsightError(
+        raise _capsight_cause(error) or CapsightError(
             f"{url}: this URL cannot be opened ({error}). {remedy}"
         ) from error
 
@@ -71,7 +72,7 @@ async def _retrying(
 ) -> aiohttp.ClientResponse:
     """Raises errors of our own, since fsspec takes any of aiohttp's for a missing file."""
     host, name = _hosts[str(request.url.origin())], str(request.url.with_query(None))
-    failures, answers = 0, host.answers
+    backoff, answers = Backoff(ATTEMPTS, FIRST_PAUSE), host.answers
     while True:
         # A pause that one request was told to make holds for all.
         while (wait := host.not_before - time.monotonic()) > 0:
@@ -96,12 +97,12 @@ async def _retrying(
         if asked > LONGEST_PAUSE:
             raise UnreachableFileError(name, f"{cause}, and asks to wait {asked:,.0f} s")
         # A host that answers others meanwhile is throttling, and will get to this one.
-        failures, answers = failures + 1 if host.answers == answers else 1, host.answers
+        pause, answers = backoff.after_failure(host.answers != answers), host.answers
         host.not_before = max(host.not_before, time.monotonic() + asked)
         # fsspec follows a failed HEAD with a GET, which is then the one to be repeated.
-        if failures >= ATTEMPTS or request.method == "HEAD":
+        if pause is None or request.method == "HEAD":
             raise UnreachableFileError(name, cause)
-        await asyncio.sleep(FIRST_PAUSE * 2 ** (failures - 1))
+        await asyncio.sleep(pause)
 
 
 def _lasting_or_cause(name: str, status: int, who: str) -> str:
@@ -120,7 +121,7 @@ def _lasting_or_cause(name: str, status: int, who: str) -> str:
 
 def explained(name: str, error: Exception) -> CapsightError:
     """Each remote file system has exceptions of its own."""
-    if own := _own_cause(error):
+    if own := _capsight_cause(error):
         return own
     if isinstance(error, aiohttp.ClientPayloadError | aiohttp.ClientConnectionError | TimeoutError):
         return CutOffError(name, "the connection broke off")
@@ -137,5 +138,5 @@ def explained(name: str, error: Exception) -> CapsightError:
     return UnreadableFileError(name, cause or type(error).__name__)
 
 
-def _own_cause(error: Exception) -> CapsightError | None:
+def _capsight_cause(error: Exception) -> CapsightError | None:
     return error.__cause__ if isinstance(error.__cause__, UnreadableFileError) else None

@@ -10,7 +10,7 @@ from capsight.config.schema import VocabularyConfig
 from capsight.config.tokens import UNKNOWN
 from capsight.data.prepare.pipeline import first_problems
 from capsight.data.shards import Shards, read_manifest
-from capsight.data.text.sentence_piece import largest_tokenizer
+from capsight.data.text.tokenizer import largest_tokenizer
 from capsight.data.text.words import count_words
 from capsight.reporting.contact_sheet import contact_sheet
 from capsight.reporting.pages import fitted, write_page

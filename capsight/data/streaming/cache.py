@@ -9,10 +9,10 @@ from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from filelock import FileLock, Timeout
 
 from capsight.data.streaming.store import PARTIAL, Digest, Store
 from capsight.errors import CapsightError, ResourceError
+from capsight.utils.locks import LockHeldError, locked
 from capsight.utils.terminal import as_size
 
 _FETCHES_NOW, _FETCHES_AHEAD = 8, 2
@@ -75,24 +75,24 @@ class ShardCache:
         return True
 
     def _fetch_unless_taken(self, file: RemoteFile) -> None:
-        with suppress(Timeout):
+        with suppress(LockHeldError):
             self._fetch(file, is_ahead=False, patience=0)
 
     def _fetch_ahead(self, file: RemoteFile) -> None:
         # A fault is told once the shard is needed, if it is still there then.
-        with suppress(Timeout, CapsightError):
+        with suppress(CapsightError):
             if file.key in self._kept(is_ahead=True):
                 self._fetch(file, is_ahead=True, patience=0)
 
     def _fetch(self, file: RemoteFile, is_ahead: bool, patience: float = -1) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
         # By a prefix, so that there are never more than 4,096 lock files.
-        with FileLock(self._locks / file.key[:3], patience):
+        with locked(self._locks / file.key[:3], patience):
             if self._touch(file):
                 return
             reservation = self._folder / f"{file.key}{PARTIAL}"
             try:
-                with FileLock(self._locks / "room"):
+                with locked(self._locks / "room"):
                     self._make_room(self._kept(is_ahead))
                     reservation.touch()
                 self._store.fetch(file.name, self._folder / file.key, Digest("md5", file.md5))

@@ -19,6 +19,8 @@ from fsspec.callbacks import Callback
 from capsight.data.io.file_errors import MissingFileError, RefusedFileError
 from capsight.data.io.remote import explained, file_system
 from capsight.errors import CapsightError, TransientError, explained_os_error
+from capsight.utils.files import replacing
+from capsight.utils.retries import Backoff
 from capsight.utils.signed_urls import signed
 
 ATTEMPTS, FIRST_PAUSE = 5, 0.5
@@ -84,15 +86,11 @@ class Store:
         """`to` is whole and right, or absent."""
 
         def once(system: Any) -> None:
-            # A name of its own, since an abandoned attempt may still be writing.
-            draft = to.with_name(f"{to.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
-            try:
+            # Each attempt has its draft, since an abandoned one may still be writing.
+            with replacing(to, f"{to.name}.{uuid.uuid4().hex[:8]}{PARTIAL}") as draft:
                 self._download(system, self._path(name), draft)
                 if digest and not digest.matches(draft):
                     raise _CorruptError
-                draft.replace(to)
-            finally:
-                draft.unlink(missing_ok=True)
 
         self._retried(name, once)
 
@@ -147,15 +145,17 @@ class Store:
 
     def _retried(self, name: str, action: Callable[[Any], Result]) -> Result:
         place, tried = posixpath.join(self.url, name), f"in {ATTEMPTS} tries"
-        for attempt in range(ATTEMPTS):
-            time.sleep(attempt and FIRST_PAUSE * 2 ** (attempt - 1))
+        backoff = Backoff(ATTEMPTS, FIRST_PAUSE)
+        while True:
             try:
                 return action(pickle.loads(self.pickled))
             except _CorruptError:
                 failure = CapsightError(f"{place} did not match its digest {tried}. {self.remedy}")
             except Exception as error:  # Each file system has exceptions of its own.
                 failure = self._failure(place, tried, error)
-        raise failure
+            if (pause := backoff.after_failure()) is None:
+                raise failure
+            time.sleep(pause)
 
     def _failure(self, place: str, tried: str, error: Exception) -> CapsightError:
         """Raises those that another try would not mend."""

@@ -16,7 +16,7 @@ from capsight.evaluation.metrics.words import scoring_words
 from capsight.evaluation.tasks.loss import Loss
 from capsight.inference.bundle import Bundle
 from capsight.inference.model import Batch, write_captions
-from capsight.models.objectives.base import Annotations
+from capsight.models.objective import Annotations
 from capsight.utils.files import write_json
 
 _CAPTIONS_COUNTED, _CAPTIONS_TRIED = 100_000, 8

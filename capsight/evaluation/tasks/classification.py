@@ -12,7 +12,7 @@ from capsight.evaluation.metrics.classes import Ids, best_five, class_metrics, c
 from capsight.evaluation.tasks.loss import Loss
 from capsight.inference.bundle import Bundle
 from capsight.inference.model import Batch
-from capsight.models.objectives.base import Annotations
+from capsight.models.objective import Annotations
 
 
 class Classification(Loss):

@@ -16,7 +16,7 @@ from capsight.inference.bundle import Bundle
 from capsight.inference.features import bytes_per_image, text_features
 from capsight.inference.model import Batch
 from capsight.models.hardware import to_device
-from capsight.models.objectives.base import Annotation, Annotations, WholeBatchObjective
+from capsight.models.objective import Annotation, Annotations, WholeBatchObjective
 
 
 def annotations(bundle: Bundle, shards: Shards, row: int) -> list[Annotation]:
@@ -51,7 +51,7 @@ class Loss(Task[Any]):
         if (
             tower := network.towers.text
         ) and network.architecture.model.contrastive.text_tower.frozen:
-            captions = (part.shards.value(row, "captions") for row in self._context.own_rows(part))
+            captions = (part.shards.value(row, "captions") for row in self._context.rank_rows(part))
             texts = text_features(self._context.features, tower, chain.from_iterable(captions))
         for rows, batch in self._batches(model):
             notes = [annotations(model, part.shards, row) for row in rows]

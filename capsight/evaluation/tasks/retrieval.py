@@ -17,7 +17,7 @@ from capsight.evaluation.tasks.loss import annotations
 from capsight.inference.bundle import Bundle
 from capsight.inference.joint_space import cut_texts, image_embeddings, text_embeddings
 from capsight.models.hardware import to_device
-from capsight.models.objectives.captioning import Captioning
+from capsight.models.virtex.captioning import Captioning
 
 _CAPTIONS_AT_A_TIME, _MANY_PAIRS = 256, 100_000
 # Likelihoods nearer than this differ by rounding alone.

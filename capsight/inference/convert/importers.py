@@ -8,7 +8,7 @@ from typing import Any
 from capsight.config.loading import config_from_presets
 from capsight.config.schema import Config
 from capsight.config.sections.towers import BackboneConfig
-from capsight.data.text.sentence_piece import SentencePiece
+from capsight.data.text.tokenizer import Tokenizer
 from capsight.inference.bundle import Bundle, check_tokenizer_fits
 from capsight.inference.convert.checkpoint_files import read_checkpoint
 from capsight.inference.convert.original_names import WORDS, check_shared, to_original
@@ -81,7 +81,7 @@ def _with_tokenizer(
     if path is None:
         note("With no --tokenizer, this bundle can embed and be exported, but not caption.")
         return bundle
-    tokenizer = SentencePiece.from_model_file(path, config.vocabulary.strip_accents)
+    tokenizer = Tokenizer.from_model_file(path, config.vocabulary.strip_accents)
     check_tokenizer_fits(tokenizer, bundle.network.architecture, path)
     return replace(bundle, tokenizer=tokenizer)
 
@@ -97,7 +97,7 @@ def _import_backbone(path: Path, state: State, settings: dict[str, Any]) -> Bund
     bundle = Bundle.blank(
         config_from_presets([], defaults, settings, {_NAME: name}),
         0,
-        own_pooling=kind.library == "timm",
+        publisher_pooling=kind.library == "timm",
     )
     backbone = bundle.network.eval().backbone
     module = backbone.library_module

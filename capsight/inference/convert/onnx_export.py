@@ -15,9 +15,9 @@ from capsight.config.tokens import END, START
 from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle
 from capsight.models.backbones.base import PoolingBackbone
+from capsight.models.dual_encoder.objectives import Contrastive
 from capsight.models.network import Network
-from capsight.models.objectives.base import Annotation
-from capsight.models.objectives.contrastive import Contrastive
+from capsight.models.objective import Annotation
 from capsight.utils.extras import install_command
 from capsight.utils.files import write_json
 from capsight.utils.process import without_logging
@@ -75,7 +75,7 @@ def weights_file(path: Path) -> Path:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing_model(path: Path) -> Iterator[Path]:
     """A draft of the same name, since a model names its weights' file. Once whole, both move."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
@@ -128,7 +128,7 @@ def export_onnx(bundle: Bundle, path: Path) -> dict[str, Path]:
         described |= {"text": _save_tokenizer(bundle, files["tokenizer"])}
         described["logit_scale"] = network.contrastive.log_scale.exp().item()
     for name, traced in programs.items():
-        with replacing(files[name]) as draft:
+        with replacing_model(files[name]) as draft:
             weights = (
                 value.const_value.nbytes for value in traced.model.graph.initializers.values()
             )

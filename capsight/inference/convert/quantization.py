@@ -15,7 +15,12 @@ from capsight.data.images import image_paths, open_image
 from capsight.data.transforms.preprocessing import stack_pixels
 from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle
-from capsight.inference.convert.onnx_export import beside, replacing, text_inputs, weights_file
+from capsight.inference.convert.onnx_export import (
+    beside,
+    replacing_model,
+    text_inputs,
+    weights_file,
+)
 from capsight.utils.extras import install_command
 from capsight.utils.process import without_logging
 
@@ -98,7 +103,11 @@ def _quantize(source: Path, target: Path, calibration: list[Feed]) -> None:
     # Weights get 7 bits: without VNNI, a CPU sums pairs of products in 16, and 8 would saturate.
     options = {"per_channel": True, "reduce_range": True}
     options["use_external_data_format"] = is_large = weights_file(source).exists()
-    with without_logging(), tempfile.TemporaryDirectory() as scratch, replacing(target) as draft:
+    with (
+        without_logging(),
+        tempfile.TemporaryDirectory() as scratch,
+        replacing_model(target) as draft,
+    ):
         onnx.save(model, plain := Path(scratch, "plain.onnx"), save_as_external_data=is_large)
         if is_convnet:
             unsigned = quantization.QuantType.QUInt8

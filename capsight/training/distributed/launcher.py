@@ -19,7 +19,7 @@ from capsight.models.hardware import choose_hardware
 from capsight.training.distributed.world import joined, require_gpus
 from capsight.training.faults import TRAINING_MEMORY, explained_faults
 from capsight.training.loading.data_loader import end_stray_workers
-from capsight.utils.interrupts import as_soon_as, interrupt_once, uninterrupted
+from capsight.utils.interrupts import as_soon_as, end_with_parent, interrupt_once, uninterrupted
 from capsight.utils.outcomes import KilledError, RankLostError, recorded_error, recording_outcome
 from capsight.utils.parallel import usable_cores
 from capsight.utils.process import claim_process, scoped_environment, without_logging
@@ -130,9 +130,9 @@ def _root_cause(errors: list[BaseException], failures: dict[int, Any]) -> BaseEx
     return [*own, *killed, *stopped, CapsightError("A rank failed. Its own message is above.")][0]
 
 
-def _be_a_rank(scratch: Path, parent: int) -> None:
+def _run_as_rank(scratch: Path, parent: int) -> None:
     claim_process()
-    as_soon_as(lambda: os.getppid() != parent, lambda: os._exit(1))
+    end_with_parent(parent)
     work, runtime = pickle.loads((scratch / "work").read_bytes())
     interrupt_once()
     as_soon_as((scratch / STOP_FILE).exists, lambda: os.kill(os.getpid(), signal.SIGTERM))
@@ -146,4 +146,4 @@ def _be_a_rank(scratch: Path, parent: int) -> None:
 
 
 if __name__ == "__main__":
-    _be_a_rank(Path(sys.argv[1]), int(sys.argv[2]))
+    _run_as_rank(Path(sys.argv[1]), int(sys.argv[2]))

@@ -15,7 +15,7 @@ from capsight.data.transforms.device_decoding import EncodedPixels
 from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle
 from capsight.models.hardware import to_device
-from capsight.models.objectives.base import Annotation
+from capsight.models.objective import Annotation
 from capsight.training.distributed.world import SINGLE_PROCESS, World
 from capsight.training.loading.frozen_features import Frozen, fixed_view
 from capsight.training.optim.schedules import resolution_at, total_steps

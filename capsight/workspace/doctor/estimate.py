@@ -9,13 +9,13 @@ import psutil
 from capsight.config.schema import Config
 from capsight.errors import CapsightError
 from capsight.models.hardware import Hardware
+from capsight.pipeline.paths import WorkspacePaths
 from capsight.training.faults import TRAINING_MEMORY, OutOfMemoryError
 from capsight.training.loading.batches import count_micro_batches
 from capsight.training.loading.data_loader import choose_workers
 from capsight.training.optim.schedules import total_steps
 from capsight.utils.parallel import WorkerDiedError, in_processes
 from capsight.workspace.doctor.timing import run_trial
-from capsight.workspace.paths import WorkspacePaths
 
 _BATCHES_AHEAD = 2
 _SECONDS_OF_WATCHING, _MOST_BUSY = 0.5, 0.7

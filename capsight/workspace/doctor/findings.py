@@ -16,6 +16,10 @@ from capsight.config.schema import Config
 from capsight.config.sections.runtime import RayConfig
 from capsight.errors import CapsightError
 from capsight.models.hardware import Hardware, choose_hardware
+from capsight.pipeline import checks
+from capsight.pipeline.dvc.locks import RWLOCK, has_stale_lock
+from capsight.pipeline.paths import WorkspacePaths
+from capsight.pipeline.run_state import all_states
 from capsight.ray_cluster import named_cluster
 from capsight.tracking.address import StoreAddress
 from capsight.training.checkpoints import newest_first, step_of
@@ -25,12 +29,8 @@ from capsight.utils.extras import install_command
 from capsight.utils.parallel import usable_cores
 from capsight.utils.secrets import without_credentials
 from capsight.utils.terminal import as_clock, as_size
-from capsight.workspace import checks
 from capsight.workspace.doctor.estimate import Estimate, estimate
 from capsight.workspace.doctor.weights import Weights, needed_weights
-from capsight.workspace.dvc.locks import RWLOCK, has_stale_lock
-from capsight.workspace.paths import WorkspacePaths
-from capsight.workspace.run_state import all_states
 from capsight.workspace.servers.local import is_listening
 
 _SHARED_MEMORY = Path("/dev/shm")

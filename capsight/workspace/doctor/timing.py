@@ -29,17 +29,17 @@ from capsight.inference.features import bytes_per_image
 from capsight.models.adaptation import adapt
 from capsight.models.backbones.base import Features
 from capsight.models.hardware import choose_hardware, to_device
-from capsight.models.objectives.base import Annotation
+from capsight.models.objective import Annotation
 from capsight.models.published.towers import NO_TOWERS, has_published_text, published_sources
 from capsight.models.weights import distinct_weights, on_host
+from capsight.pipeline.paths import WorkspacePaths
+from capsight.pipeline.pinned import open_start
 from capsight.plugins import OBJECTIVES
 from capsight.training.execution import executing
 from capsight.training.faults import TRAINING_MEMORY, explained_faults
 from capsight.training.loading.frozen_features import fixed_view
 from capsight.training.optim.optimizer import Optimizer
 from capsight.training.step import training_step
-from capsight.workspace.paths import WorkspacePaths
-from capsight.workspace.pinned import open_start
 
 _SAMPLES, _FROZEN_SAMPLES, _MOST_COUNTED = 32, 8, 50_000
 _SECONDS_OF_TIMING, _FEWEST_ROUNDS, _MOST_ROUNDS = 2, 2, 20

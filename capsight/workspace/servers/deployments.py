@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from capsight.config.documents import dump_yaml, read_document
+from capsight.pipeline.paths import WorkspacePaths
 from capsight.utils.files import read_if_sound, write_atomically, write_json
-from capsight.workspace.paths import WorkspacePaths
 
 FORMAT_VERSION = 1
 USUAL_POOL = "capsight"
@@ -51,7 +51,7 @@ def write_deployments(paths: WorkspacePaths, names: Names) -> Path:
     return renamed
 
 
-def _claim_pool(paths: WorkspacePaths, is_own_server: bool, jobs: int) -> str:
+def _claim_pool(paths: WorkspacePaths, is_embedded_server: bool, jobs: int) -> str:
     """The usual name goes to the first workspace that asks: the server allows one pool of it."""
     from prefect.client.orchestration import get_client
     from prefect.client.schemas.actions import WorkPoolCreate, WorkPoolUpdate
@@ -81,7 +81,7 @@ def _claim_pool(paths: WorkspacePaths, is_own_server: bool, jobs: int) -> str:
                 was_ours = (
                     not theirs and name == USUAL_POOL and (paths.state / "worker.log").exists()
                 )
-                if not (theirs == description or was_ours or is_own_server):
+                if not (theirs == description or was_ours or is_embedded_server):
                     continue
                 client.update_work_pool(name, WorkPoolUpdate(description=description))
             break

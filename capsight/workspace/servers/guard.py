@@ -1,21 +1,23 @@
-"""Runs a server until its standard input closes, as it does even when the parent is killed."""
+"""Runs a server, and stops it when the process that started this one ends or is killed."""
 
-import select
 import subprocess
 import sys
+import threading
 
-from capsight.utils.interrupts import ignore_interrupts
-from capsight.workspace.processes import stop_with_descendants
+from capsight.utils.interrupts import end_with_parent, ignore_interrupts
+from capsight.utils.subprocesses import stop_with_descendants
 
 
-def _guard(command: list[str]) -> int:
-    server = subprocess.Popen(command, stdin=subprocess.DEVNULL)
-    ignore_interrupts()  # Whoever stops this tells the server too.
-    while server.poll() is None and not select.select([sys.stdin], [], [], 0.1)[0]:
+def _guard(parent: int, command: list[str]) -> int:
+    server = subprocess.Popen(command)
+    ignore_interrupts()  # Whoever stops this process tells the server too.
+    is_orphan = threading.Event()
+    end_with_parent(parent, is_orphan.set)
+    while server.poll() is None and not is_orphan.wait(0.1):
         pass
     stop_with_descendants(server)
     return server.returncode or 0
 
 
 if __name__ == "__main__":
-    sys.exit(_guard(sys.argv[1:]))
+    sys.exit(_guard(int(sys.argv[1]), sys.argv[2:]))

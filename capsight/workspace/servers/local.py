@@ -12,14 +12,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from capsight.errors import CapsightError, TransientError
+from capsight.pipeline.paths import WorkspacePaths
+from capsight.pipeline.runs.shares import usual_jobs
 from capsight.utils.files import read_json, write_json
+from capsight.utils.locks import is_held, locked
 from capsight.utils.secrets import without_credentials
-from capsight.workspace.paths import WorkspacePaths
-from capsight.workspace.processes import run_tool, stop_with_descendants, tool_environment
-from capsight.workspace.runs.shares import usual_jobs
+from capsight.utils.subprocesses import run_tool, stop_with_descendants, tool_environment
 from capsight.workspace.servers import deployments
 
 _HOST = "127.0.0.1"
@@ -47,13 +46,8 @@ class Addresses:
 
 def running_servers(root: Path) -> Addresses | None:
     """Those of a `capsight up` that is running in this workspace now."""
-    if not (root / _ADDRESSES).exists():
-        return None
-    try:
-        with FileLock(root / _LOCK, timeout=0):
-            return None
-    except Timeout:
-        return Addresses(**read_json(root / _ADDRESSES))
+    is_up = (root / _ADDRESSES).exists() and is_held(root / _LOCK)
+    return Addresses(**read_json(root / _ADDRESSES)) if is_up else None
 
 
 def mlflow_page(paths: WorkspacePaths, route: str) -> str:
@@ -85,14 +79,8 @@ class Servers:
         self, prefect_port: int | None, mlflow_port: int | None, jobs: int | None = None
     ) -> Iterator[Addresses]:
         """A server that the environment names is used, not started."""
-        (self._paths.state).mkdir(exist_ok=True)
-        with contextlib.ExitStack() as stack:
-            try:
-                stack.enter_context(FileLock(self._root / _LOCK, timeout=1))
-            except Timeout as error:
-                raise CapsightError(
-                    f"`capsight up` is running in {self._root} already. Use that one, or stop it."
-                ) from error
+        busy = f"`capsight up` is running in {self._root} already. Use that one, or stop it."
+        with locked(self._root / _LOCK, 1, busy), contextlib.ExitStack() as stack:
             (self._root / _ADDRESSES).unlink(missing_ok=True)
             stack.callback(self.stop)
             stack.callback((self._root / _ADDRESSES).unlink, missing_ok=True)
@@ -112,7 +100,7 @@ class Servers:
 
         address = f"http://{_HOST}:{port}/api"
         # Two servers must not both migrate the database.
-        with FileLock(self._paths.lock_file("prefect")):
+        with locked(self._paths.lock_file("prefect")):
             self._start("prefect", *_PREFECT_SERVER, str(port), "--api-alone")
             yield address, lambda: self._await(f"{address}/health")
 
@@ -167,10 +155,10 @@ class Servers:
     def _start(self, name: str, *command: str) -> None:
         with self._log(name).open("wb") as log:
             self._children[name] = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.guard", *command],
+                [sys.executable, "-P", "-m", f"{__package__}.guard", str(os.getpid()), *command],
                 cwd=self._root,
                 env=tool_environment() | self._environment,
-                stdin=subprocess.PIPE,
+                stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 # Out of Ctrl-C's reach, so that the worker can be stopped before its server.

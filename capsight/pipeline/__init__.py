@@ -1,0 +1,1 @@
+"""The pipeline: its stages, DVC, isolated runs and sweeps."""

@@ -1,0 +1,107 @@
+"""Digests of the data that a stage reads and that dvc.yaml does not list among its deps.
+
+These are the images that a table names, and the data of the checks during training.
+"""
+
+import hashlib
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from capsight.config.fingerprint import fingerprint
+from capsight.config.schema import Config
+from capsight.config.sections.data import SourceConfig, is_url
+from capsight.config.sections.tasks import TaskConfig
+from capsight.data.fingerprints import data_fingerprint, stamps_digest
+from capsight.data.io.locations import Location
+from capsight.data.prepare.source_paths import files_outside
+from capsight.data.shards import is_prepared
+from capsight.errors import CapsightError, TransientError
+from capsight.pipeline.dvc.dependencies import IMAGES
+from capsight.pipeline.paths import WorkspacePaths
+from capsight.utils.files import file_digest, original_base, read_if_sound, read_text, write_json
+
+FORMAT_VERSION = 1
+
+
+def unwatched_data(paths: WorkspacePaths, config: Config) -> dict[str, dict[str, str]]:
+    """By DVC's name for a stage: a digest for each key of params.yaml that leads to such data."""
+
+    def of_task(task: TaskConfig, is_dep: bool) -> str:
+        if Path(task.data) == WorkspacePaths.prepared:
+            return ""
+        if _is_generated(config, task.data):
+            return "" if is_dep else fingerprint(config.generate["scenes"])
+        reading = task.reading or SourceConfig()
+        return _digest(paths, task.data, reading, not task.needs_captions, is_dep)
+
+    data, checks = config.data, config.train.checks.tasks
+    is_listed = bool(data.images) and IMAGES in read_text(paths.pipeline)
+    are_images_watched = is_listed or _is_generated(config, data.path)
+    found = {
+        "prepare": {} if are_images_watched else {"data": _digest(paths, data.path, data)},
+        "pretrain": {f"train.checks.tasks.{n}": of_task(task, False) for n, task in checks.items()},
+    }
+    for name, task in config.evaluate.items():
+        found[f"evaluate@{name}"] = {f"evaluate.{name}": of_task(task, True)}
+    return {stage: {k: v for k, v in digests.items() if v} for stage, digests in found.items()}
+
+
+def _is_generated(config: Config, place: str) -> bool:
+    return bool(config.generate) and Path(place).is_relative_to(WorkspacePaths.scenes)
+
+
+def _digest(
+    paths: WorkspacePaths,
+    place: str,
+    reading: SourceConfig,
+    labelled: bool = False,
+    is_dep: bool = True,
+) -> str:
+    """Empty if there is nothing to watch. By content, so that a clone has the same digest."""
+    if is_url(place):
+        return "" if is_dep else data_fingerprint(place, reading, paths.home)
+    base = original_base(paths.root, paths.home, place, reading.images)
+    name = ascii((str(base), place, fingerprint(reading), labelled, is_dep)).encode()
+    memo = paths.shared_cache / "digests" / f"{hashlib.sha256(name).hexdigest()[:32]}.json"
+    known = read_if_sound(memo, FORMAT_VERSION, "source", "files", "stamps", "digest") or {}
+    try:
+        source = data_fingerprint(place, reading, base, strict=True)
+        is_listed = known.get("source") == source and all(map(os.path.exists, known["files"]))
+        files = known["files"] if is_listed else _files(place, reading, labelled, is_dep, base)
+    except TransientError:
+        raise
+    except CapsightError:
+        return ""  # The stage that reads this data says what is wrong with it.
+    stamps = stamps_digest(files)
+    digest = known["digest"] if known.get("stamps") == stamps else _content_digest(files)
+    found = {"source": source, "files": files, "stamps": stamps, "digest": digest}
+    if (found := {"format_version": FORMAT_VERSION} | found) != known:
+        write_json(memo, found, indent=None)
+    return digest
+
+
+def _files(
+    place: str, reading: SourceConfig, labelled: bool, is_dep: bool, base: Path
+) -> list[str]:
+    from capsight.data.readers import open_source  # Only here, since it is slow to import.
+
+    location = Location.of(place, base)
+    top = os.path.abspath(location.on_disk)
+    inside = [top]
+    if location.is_dir():
+        walked = () if is_dep else location.walk()
+        inside = [os.path.join(top, prefix + name) for prefix, names in walked for name in names]
+    if is_prepared(Path(top)):
+        return inside
+    outside = files_outside(open_source(place, reading, labelled, base), [location])
+    return outside if is_dep else inside + outside
+
+
+def _content_digest(files: list[str]) -> str:
+    digest = hashlib.sha256()
+    for path in map(Path, files):
+        digest.update(os.fsencode(path.name))
+        with suppress(CapsightError):
+            digest.update(file_digest(path).encode() if path.is_file() else b"")
+    return digest.hexdigest() if files else ""

@@ -1,0 +1,113 @@
+"""Everything that depends on where a workspace is. The outputs match dvc.yaml."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from capsight.errors import CapsightError
+from capsight.tracking.address import StoreAddress, sqlite_uri
+
+RUN_FOLDER = "CAPSIGHT_RUN_FOLDER"
+"""The variable that tells a stage which run it belongs to."""
+
+
+@dataclass(frozen=True)
+class _Place:
+    """A path in the workspace. Read from the class, it is relative."""
+
+    name: str
+
+    def __get__(self, paths: "WorkspacePaths | None", owner: type) -> Path:
+        return paths.root / self.name if paths else Path(self.name)
+
+
+@dataclass(frozen=True)
+class WorkspacePaths:
+    root: Path
+    original: Path | None = None
+    """The user's workspace, if this is a run's folder, or that of `dvc exp run --temp`."""
+    run: Path | None = None
+    """Where the run's header is, if capsight started it."""
+
+    params, pipeline, lock = _Place("params.yaml"), _Place("dvc.yaml"), _Place("dvc.lock")
+    scenes = _Place("data/scenes")
+    artifacts = _Place("artifacts")
+    survey = _Place("artifacts/survey.json")
+    prepared = _Place("artifacts/prepared")
+    prepare_metrics = _Place("artifacts/prepare.json")
+    data_report = _Place("artifacts/data_report")
+    vocabulary = _Place("artifacts/vocabulary")
+    tokens = _Place("artifacts/tokens")
+    model = _Place("artifacts/model")
+    training = _Place("artifacts/training")
+    lineage = _Place("artifacts/training/lineage")
+    checkpoints = _Place("artifacts/training/checkpoints")
+    pretrain_metrics = _Place("artifacts/pretrain.json")
+    evaluation = _Place("artifacts/evaluation")
+    receipt = _Place("artifacts/registered.json")
+    code = _Place("artifacts/code")
+    # Outside the outputs, which DVC deletes before it runs a stage.
+    state = _Place(".capsight")
+    work = _Place(".capsight/work")
+    unrecorded = _Place(".capsight/unrecorded")
+    cache = _Place(".capsight/cache")
+
+    @classmethod
+    def around(cls, folder: Path) -> "WorkspacePaths | None":
+        start = folder.resolve()
+        roots = (own for own in (start, *start.parents) if (own / cls.pipeline).is_file())
+        return next((cls(own) for own in roots if (own / cls.params).is_file()), None)
+
+    @classmethod
+    def find(cls, folder: Path) -> "WorkspacePaths":
+        if found := cls.around(folder):
+            return found
+        raise CapsightError(
+            f"{folder.resolve()} is not in a workspace: there is no dvc.yaml and params.yaml here "
+            "or above. Change to one, or make one with `capsight init`."
+        )
+
+    @classmethod
+    def of_this_stage(cls) -> "WorkspacePaths":
+        if run := os.environ.get(RUN_FOLDER):
+            return cls(cls.find(Path()).root, Path(run).parents[len(cls.work.parts)], Path(run))
+        dvc_root = os.environ.get("DVC_ROOT")
+        return cls(cls.find(Path()).root, cls.find(Path(dvc_root)).root if dvc_root else None)
+
+    @property
+    def home(self) -> Path:
+        return self.original or self.root
+
+    @property
+    def runs(self) -> Path:
+        return self.home / ".capsight/runs"
+
+    @property
+    def preparing(self) -> Path:
+        return self.home / ".capsight/preparing"
+
+    @property
+    def interrupted(self) -> Path:
+        return self.home / ".capsight/interrupted"
+
+    @property
+    def shared_cache(self) -> Path:
+        return self.home / WorkspacePaths.cache
+
+    @property
+    def store(self) -> StoreAddress:
+        return StoreAddress(self.home)
+
+    def lock_file(self, name: str) -> Path:
+        """A lock that all the workspace's runs share."""
+        return self.home / WorkspacePaths.state / "locks" / name
+
+    def task_metrics(self, task: str) -> Path:
+        return self.evaluation / f"{task}.json"
+
+    def prefect_environment(self) -> dict[str, str]:
+        """For the embedded server, and its clients."""
+        (folder := self.state / "prefect").mkdir(parents=True, exist_ok=True)
+        database = sqlite_uri(folder / "prefect.db", "sqlite+aiosqlite")
+        own = {"PREFECT_SERVER_DATABASE_CONNECTION_URL": database}
+        return {"PREFECT_HOME": str(folder)} | (own if "%" in database else {})

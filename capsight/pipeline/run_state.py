@@ -1,0 +1,153 @@
+"""What a training run keeps between attempts. It lies outside the outputs, which DVC deletes."""
+
+import hashlib
+import json
+import os
+import shutil
+import socket
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from capsight.config.documents import flatten
+from capsight.config.fingerprint import fingerprint
+from capsight.config.schema import Config
+from capsight.errors import CapsightError, TransientError
+from capsight.pipeline.dvc.stage import locked_stages
+from capsight.pipeline.paths import WorkspacePaths
+from capsight.utils.files import (
+    flush_to_disk,
+    read_if_sound,
+    read_json,
+    read_text,
+    write_json,
+)
+from capsight.utils.locks import LockHeldError, is_held, locked
+from capsight.utils.terminal import report
+
+FORMAT_VERSION = 1
+_HEADER, _RETIRED = "run.json", "retired-"
+_TRAINING_SECTIONS = {"start_from", "tokenize", "images", "model", "optimizer", "train"}
+# Long enough for a stopped attempt to write its last checkpoint.
+_SECONDS_FOR_THE_LOCK = 30
+
+
+def identity(config: Config, data_digests: Mapping[str, str]) -> dict[str, Any]:
+    """What decides a run's result."""
+    ignored = Config.model_fields.keys() - _TRAINING_SECTIONS
+    settings = json.loads(fingerprint(config, *ignored, old_defaults=False))
+    return flatten(settings) | {f"the data ({name})": own for name, own in data_digests.items()}
+
+
+@dataclass(frozen=True)
+class RunState:
+    folder: Path
+
+    @classmethod
+    def of(cls, paths: WorkspacePaths, identity: Mapping[str, Any]) -> "RunState":
+        name = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:20]
+        return cls(paths.runs / name)
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.folder / "checkpoints"
+
+    @property
+    def best(self) -> Path:
+        return self.folder / "best"
+
+    @property
+    def versions(self) -> Path:
+        """The bundles of `train.checkpoint_every`."""
+        return self.folder / "versions"
+
+    @property
+    def event_log(self) -> Path:
+        return self.folder / "spool"
+
+    @property
+    def micro_batch(self) -> Path:
+        """The size that a trial found. Later attempts keep it, since batch norm sees it."""
+        return self.folder / "micro_batch.json"
+
+    @property
+    def model(self) -> Path:
+        return self.folder / "model"
+
+    @property
+    def summary(self) -> Path:
+        """Written last: with it, the run is finished."""
+        return self.folder / "summary.json"
+
+    @property
+    def is_finished(self) -> bool:
+        try:
+            return isinstance(read_json(self.summary), dict)
+        except CapsightError:
+            if self.summary.exists():
+                report(f"warning: {self.summary} is damaged, so this run counts as unfinished.")
+            return False
+
+    @property
+    def is_held(self) -> bool:
+        return is_held(self.folder / "lock")
+
+    @property
+    def is_retired(self) -> bool:
+        return self.folder.name.startswith(_RETIRED)
+
+    def differences(self, identity: Mapping[str, Any]) -> list[str]:
+        if not (header := read_if_sound(self.folder / _HEADER, FORMAT_VERSION, "identity")):
+            return [f"what its damaged {_HEADER} no longer says"]
+        own = header["identity"]
+        return sorted(key for key in {*own, *identity} if own.get(key) != identity.get(key))
+
+    @contextmanager
+    def held(self, identity: Mapping[str, Any]) -> Iterator[None]:
+        holder = self.folder / "holder.txt"
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(locked(self.folder / "lock", _SECONDS_FOR_THE_LOCK))
+            except LockHeldError as error:
+                raise TransientError(
+                    f"{self.folder}: {read_text(holder)} is already training this run. "
+                    "Wait for it, or stop it."
+                ) from error
+            holder.write_text(f"process {os.getpid()} on {socket.gethostname()}")
+            if not read_if_sound(header := self.folder / _HEADER, FORMAT_VERSION, "identity"):
+                # The folder's name is the identity's digest, so the header can be written again.
+                if header.exists():
+                    report(f"warning: {header} was damaged, and is written again.")
+                write_json(header, {"format_version": FORMAT_VERSION, "identity": identity})
+                flush_to_disk(header)
+            yield
+
+
+def all_states(paths: WorkspacePaths) -> list[RunState]:
+    """The latest first."""
+    times: dict[RunState, float] = {}
+    for header in paths.runs.glob(f"*/{_HEADER}"):
+        with suppress(FileNotFoundError):  # Another run may be retiring it.
+            times[RunState(header.parent)] = header.stat().st_mtime
+    return sorted(times, key=times.__getitem__, reverse=True)
+
+
+def retire_recorded(paths: WorkspacePaths) -> None:
+    """A finished run is kept until DVC has recorded it, since DVC too may be killed.
+
+    Only its event log stays then, in case MLflow has not had all of it.
+    """
+    stage = locked_stages(paths).get("pretrain", {})
+    recorded = {entry.get("md5") for entry in stage.get("outs", [])}
+    with locked(paths.lock_file("states")):
+        for state in all_states(paths):
+            if state.is_retired or not state.summary.exists() or state.is_held:
+                continue
+            summary = hashlib.md5(state.summary.read_bytes(), usedforsecurity=False)
+            if summary.hexdigest() in recorded:
+                folder = state.folder.rename(state.folder.with_name(_RETIRED + uuid.uuid4().hex))
+                for part in (state.checkpoints, state.best, state.versions, state.model):
+                    shutil.rmtree(folder / part.name, ignore_errors=True)

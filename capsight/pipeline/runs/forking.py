@@ -1,0 +1,70 @@
+"""Runs a stage in a fork of this process, so that torch and MLflow are imported once for a run."""
+
+import multiprocessing
+import os
+import pkgutil
+import sys
+from collections.abc import Mapping, Sequence
+
+from setproctitle import getproctitle, setproctitle
+
+from capsight.utils.process import import_quickly
+
+_FORKED = ("pretrain", "evaluate", "register")
+ASKS_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
+"""With it, a plug-in that asks for a GPU as it is imported does not spoil CUDA for a fork."""
+# Imported while the first of them runs.
+_USED_LATER = (
+    "capsight.steps.evaluate",
+    "capsight.evaluation.tasks.frozen",
+    "capsight.steps.register",
+    "mlflow.store.tracking.sqlalchemy_store",
+    "mlflow.store.model_registry.sqlalchemy_store",
+)
+
+
+getproctitle()  # It finds the title's place only while the environment is as it was.
+
+
+def can_fork(stage: str) -> bool:
+    """Other systems' libraries are not safe across a fork, and nor is CUDA."""
+    torch = sys.modules.get("torch")
+    return (
+        stage in _FORKED and sys.platform == "linux" and not (torch and torch.cuda.is_initialized())
+    )
+
+
+def import_stages() -> None:
+    """Nothing here may start CUDA or OpenMP's threads, which a fork would lose."""
+    if can_fork("pretrain"):
+        import_quickly("capsight.steps.pretrain")
+
+
+def run_forked(command: Sequence[str], environment: Mapping[str, str]) -> int:
+    """As a shell would run that `capsight` command. Gives its exit status."""
+    import_quickly(f"capsight.steps.{command[2]}")
+    child = multiprocessing.get_context("fork").Process(
+        target=_run_command, args=(command, environment)
+    )
+    child.start()
+    try:
+        for name in _USED_LATER:
+            import_quickly(name)
+        child.join()
+    except KeyboardInterrupt:
+        child.terminate()  # It saves a checkpoint first.
+        child.join()
+        raise
+    return child.exitcode or 0
+
+
+def _run_command(command: Sequence[str], environment: Mapping[str, str]) -> None:
+    os.environ.update(environment)
+    os.environ.pop(ASKS_NVML, None)
+    setproctitle(" ".join(command))
+    sys.argv[:] = command
+    try:
+        sys.exit(pkgutil.resolve_name("capsight.cli.main:main")())
+    finally:
+        # A fork runs no exit handlers, and would wait for ever for a failed run's loader.
+        pkgutil.resolve_name("capsight.training.loading.data_loader:end_stray_workers")()

@@ -1,0 +1,1 @@
+"""Sweeps: their trials, Optuna's search and pruning."""

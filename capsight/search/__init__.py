@@ -1,0 +1,1 @@
+"""Search by text or image, in a folder or in an index."""

@@ -1,0 +1,263 @@
+"""A LanceDB table of a source's embeddings, which knows the model that made them."""
+
+import hashlib
+import math
+import os
+import posixpath
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from capsight.config.sections.data import is_url
+from capsight.errors import CapsightError, printable
+from capsight.prediction.rows import Row
+from capsight.search.tuning import TOP, Vectors, cluster, search, tuned, unit
+from capsight.utils.files import file_checksum, read_versioned, write_json
+from capsight.utils.terminal import Report
+
+FORMAT_VERSION = 2
+"""Version 1 has no checksums and no `relative_root`, and was tuned on its own images alone."""
+HEADER, LOCK = "index.json", "index.lock"
+APPROXIMATE_FROM = 50_000
+"""Below so many images, a scan is quick enough."""
+# Compacting writes the whole table anew, so small updates wait for one another.
+_CHANGED_SHARE, _MOST_VERSIONS = 0.05, 100
+_NAMES_TRIED = 50
+_REMEDY = "Delete the folder, and run `capsight index` again."
+
+
+def is_index(folder: Path) -> bool:
+    return ((folder / HEADER).is_file() and (folder / LOCK).exists()) or any(
+        folder.glob("images-*.lance")
+    )
+
+
+@contextmanager
+def explained_damage(folder: Path) -> Iterator[None]:
+    """LanceDB's errors have no types of their own, so they are known by where they were raised."""
+    try:
+        yield
+    except CapsightError:
+        raise
+    except Exception as error:
+        files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+        # Its streams of batches raise from within pyarrow.
+        if not any("lancedb" in Path(file).parts or file.endswith("ipc.pxi") for file in files):
+            raise
+        cause = printable(str(error).partition(", /")[0][:200])
+        raise CapsightError(
+            f"The index {folder} is damaged, or its disk is full ({cause}). {_REMEDY}"
+        ) from error
+
+
+def _connect(folder: Path) -> Any:
+    os.environ.setdefault("LANCEDB_LOG", "off")
+    import lancedb
+
+    return lancedb.connect(folder.absolute())
+
+
+def _header(folder: Path) -> dict[str, Any]:
+    if not (folder / HEADER).exists():
+        raise CapsightError(f"The index {folder} is damaged: it has no {HEADER}. {_REMEDY}")
+    header = read_versioned(folder / HEADER, FORMAT_VERSION, remedy=_REMEDY)
+    keys = ("table", "model", "model_digest", "source", "root", "tuning") if len(header) > 1 else ()
+    return read_versioned(folder / HEADER, FORMAT_VERSION, *keys, remedy=_REMEDY)
+
+
+def _verify(folder: Path, header: dict[str, Any]) -> None:
+    """LanceDB never changes a file, but it does delete those that it has compacted."""
+    for name, checksum in header.get("checksums", {}).items():
+        with suppress(FileNotFoundError):
+            if file_checksum(folder / name) != checksum:
+                raise CapsightError(
+                    f"The index {folder} is damaged in {printable(name)}. {_REMEDY}"
+                )
+
+
+def _names(table: Any, count: int | None = None) -> Iterator[str]:
+    for batch in table.search().select(["image"]).limit(count).to_batches():
+        yield from batch["image"].to_pylist()
+
+
+def _roots(folder: Path, header: dict[str, Any]) -> list[str]:
+    """Where the images are if they moved with the index, and where they were."""
+    relative = header.get("relative_root")
+    moved = [os.path.normpath(folder.absolute() / relative)] if relative else []
+    return [*moved, header["root"]]
+
+
+def _found_under(root: str, names: list[str]) -> int:
+    # A name inside an archive leads through a file.
+    tops = ((name, name.partition("/")[0]) for name in names)
+    return sum(os.path.exists(f"{root}/{n}") or os.path.isfile(f"{root}/{top}") for n, top in tops)
+
+
+def check_source(folder: Path, source: str, root: str) -> None:
+    """Following another source would delete all of this one's rows. A moved one is the same."""
+    header = _header(folder) if (folder / HEADER).exists() else {}
+    if (stored := header.get("source", source)) == source:
+        return
+    if not is_url(stored) and (root in _roots(folder, header)[:-1] or not os.path.exists(stored)):
+        is_alike = os.path.relpath(stored, header["root"]) == os.path.relpath(source, root)
+        names = list(_names(_connect(folder).open_table(header["table"]), _NAMES_TRIED))
+        if is_alike and 2 * _found_under(root, names) > len(names):
+            return
+    raise CapsightError(f"{folder} is the index of {printable(stored)}. Give another --out.")
+
+
+def _id(image: str) -> int:
+    """Rows are deleted by number, so that no name is ever part of a query."""
+    return int.from_bytes(hashlib.sha256(image.encode()).digest()[:8]) >> 1
+
+
+class IndexStore:
+    """Each model fills a table of its own. Searches use the earlier one until `finish`."""
+
+    def __init__(self, folder: Path, digest: str, width: int) -> None:
+        self._folder, self._digest, self._name = folder, digest, f"images-{digest[:12]}"
+        if not (folder / HEADER).exists():
+            write_json(folder / HEADER, {"format_version": FORMAT_VERSION})
+        self._stored = _header(folder)
+        self.is_replacement = self._stored.get("table", self._name) != self._name
+        columns = {"id": pa.int64(), "image": pa.string(), "stamp": pa.string()}
+        self._schema = pa.schema(columns | {"vector": pa.list_(pa.float32(), width)})
+        self._database, self._width = _connect(folder), width
+        if not self.is_replacement:
+            _verify(folder, self._stored)
+        if self._stored.get("table") == self._name:
+            self._table = self._database.open_table(self._name)  # Missing, it is damaged.
+        else:
+            self._table = self._database.create_table(self._name, None, self._schema, exist_ok=True)
+        self._changed_rows = 0
+
+    def replaced(self) -> Iterator[str]:
+        """The images in the table of the earlier model."""
+        if self.is_replacement:
+            yield from _names(self._database.open_table(self._stored["table"]))
+
+    def known(self) -> Iterator[tuple[str, str | None, int]]:
+        for batch in self._table.search().select(["image", "stamp", "id"]).limit(None).to_batches():
+            yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)
+
+    def remove(self, rows: list[tuple[str, int]]) -> None:
+        if rows:
+            self._table.delete(f"id IN ({', '.join(str(int(number)) for _, number in rows)})")
+            self._changed_rows += len(rows)
+
+    def restamp(self, rows: list[tuple[str, str, int]]) -> None:
+        if rows:
+            _, stamps, ids = zip(*rows, strict=True)
+            changes = pa.table({"id": pa.array(ids, pa.int64()), "stamp": stamps})
+            self._table.merge_insert("id").when_matched_update_all().execute(changes)
+            self._changed_rows += len(rows)
+
+    def add(self, rows: list[Row]) -> None:
+        """An unreadable image is left out, and so is tried again by the next call."""
+        if rows := [row for row in rows if "error" not in row]:
+            images, stamps = ([row[key] for row in rows] for key in ("image", "stamp"))
+            vectors = unit(np.stack([row["embedding"] for row in rows]))
+            listed = pa.FixedSizeListArray.from_arrays(vectors.ravel(), self._width)
+            self._table.add(
+                pa.table([list(map(_id, images)), images, stamps, listed], schema=self._schema)
+            )
+            self._changed_rows += len(rows)
+
+    def finish(
+        self, facts: dict[str, Any], report: Report, text_queries: Callable[[], Vectors | None]
+    ) -> None:
+        """`text_queries` gives embeddings of short texts, if the model has any."""
+        table, rows = self._table, self._table.count_rows()
+        stored = {} if self.is_replacement else self._stored
+        tuning, changed = stored.get("tuning"), stored.get("changed_rows", 0) + self._changed_rows
+        tuning = tuning if tuning and "clusters" in tuning and rows >= APPROXIMATE_FROM else None
+        is_outgrown = rows >= APPROXIMATE_FROM and not (tuning and rows < 2 * tuning["rows"])
+        is_due = changed > _CHANGED_SHARE * rows or len(table.list_versions()) > _MOST_VERSIONS
+        if is_outgrown:
+            report(f"Clustering {rows:,} embeddings")
+            tuning = {"rows": rows, "clusters": cluster(table)}
+        if is_due or is_outgrown:
+            with warnings.catch_warnings(action="ignore"):
+                table.optimize(cleanup_older_than=timedelta(0))
+            changed = 0
+            if tuning:
+                tuning |= tuned(table, tuning["clusters"], text_queries())
+                shares = (f"{share:.1%} for {kind}" for kind, share in tuning["recall"].items())
+                report(f"Of the exact ten nearest, it finds {' and '.join(shares)}.")
+        root = facts["root"]
+        state = {
+            "relative_root": None if is_url(root) else os.path.relpath(root or ".", self._folder),
+            "model_digest": self._digest,
+            "table": self._name,
+            "tuning": tuning,
+            "changed_rows": changed,
+            "checksums": self._checksums(stored.get("checksums", {})),
+        }
+        write_json(self._folder / HEADER, {"format_version": FORMAT_VERSION, **facts, **state})
+        for other in self._folder.glob("images-*.lance"):
+            if other.stem != self._name:
+                self._database.drop_table(other.stem)
+
+    def _checksums(self, verified: dict[str, int]) -> dict[str, int]:
+        top = self._folder / f"{self._name}.lance"
+        paths = (*top.glob("data/*"), *top.glob("_indices/*/*"), *top.glob("_deletions/*"))
+        names = sorted(path.relative_to(self._folder).as_posix() for path in paths)
+        return {name: verified.get(name) or file_checksum(self._folder / name) for name in names}
+
+
+class Index:
+    def __init__(self, folder: Path, digest: str) -> None:
+        """`digest` is that of the model whose queries it is to answer."""
+        self._folder, self._header = folder, (header := _header(folder))
+        if "table" not in header:
+            raise CapsightError(
+                f"The index {folder} is unfinished. Run `capsight index` again to resume."
+            )
+        if header["model_digest"] != digest:
+            raise CapsightError(
+                f"The index {folder} was made by {printable(header['model'])}, whose embeddings "
+                "do not compare with this model's. Search with that one, or index with this."
+            )
+        if not header["tuning"]:  # A scan reads all of it anyway.
+            _verify(folder, header)
+        with explained_damage(folder):
+            self._table = _connect(folder).open_table(header["table"])
+
+    def nearest(
+        self, query: Vectors, top: int, kind: str = "images", exact: bool = False
+    ) -> list[tuple[str, float]]:
+        """Names and cosines. `kind` says what the query is: `images` or `texts`."""
+        with explained_damage(self._folder):
+            try:
+                found = self._search(unit(query), top, None if exact else self._probes(kind, top))
+            except Exception:  # An update may have just compacted the files away.
+                self._table.checkout_latest()
+                found = self._search(unit(query), top, None)
+        return [(row["image"], 1 - row["_distance"]) for row in found.to_pylist()]
+
+    def located(self, names: list[str]) -> list[str]:
+        """The images' paths or URLs."""
+        roots = _roots(self._folder, self._header)
+        root = max(roots, key=lambda root: _found_under(root, names[:_NAMES_TRIED]))
+        root = root if _found_under(root, names[:_NAMES_TRIED]) else roots[-1]
+        return [name if is_url(name) else posixpath.join(root, name) for name in names]
+
+    def _probes(self, kind: str, top: int) -> int | None:
+        """None for an exact scan, as on an index that was not tuned for such queries."""
+        tuning = self._header["tuning"] or {}
+        if "clusters" not in tuning or not (probes := tuning["probes"].get(kind)):
+            return None
+        probes = math.ceil(probes * max(1, top / TOP))
+        return probes if probes < tuning["clusters"] else None
+
+    def _search(self, query: Vectors, top: int, probes: int | None) -> pa.Table:
+        top = min(top, self._table.count_rows()) or 1
+        found = search(self._table, query, top, probes)
+        return search(self._table, query, top, None) if probes and len(found) < top else found

@@ -1,0 +1,1 @@
+"""Serving a bundle as an MLflow model."""

@@ -1,0 +1,1 @@
+"""The classifier family: a linear head on a backbone's pooled features."""

@@ -1,0 +1,173 @@
+"""Images and texts in one space (CLIP, SigLIP): alone, or beside captioning (as in CoCa)."""
+
+import hashlib
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+from torch.nn.utils.rnn import pad_sequence
+
+from capsight.config.schema import TrainConfig
+from capsight.config.sections.model import ContrastiveConfig
+from capsight.config.sections.towers import PAIRED
+from capsight.models.backbones.base import Features
+from capsight.models.dual_encoder.losses import sigmoid_loss, softmax_loss
+from capsight.models.dual_encoder.text_encoder import TextEncoder
+from capsight.models.network import Network
+from capsight.models.objective import Annotation, Annotations, Ids, WholeBatchObjective
+from capsight.models.published.text_tower import Logits
+from capsight.models.virtex.captioning import Captioning
+
+_FIRST_BIAS = -10.0
+"""SigLIP's: most pairs are negatives."""
+
+
+class Texts(NamedTuple):
+    """In the one form that the text tower at hand reads."""
+
+    features: Tensor | None = None
+    strings: Sequence[str] = ()
+    tokens: Tensor | None = None
+    is_real: Tensor | None = None
+
+
+class PairTargets(NamedTuple):
+    texts: Texts
+    ids: Tensor
+    """Equal for equal captions."""
+    counts: Tensor
+    """Of each image's captions."""
+    terms: int
+    captions: Any = None
+
+
+class Projection(nn.Module):
+    """A linear layer, with an MLP beside it. For a pair, they start at zero, and are residual."""
+
+    def __init__(self, inputs: int, config: ContrastiveConfig) -> None:
+        super().__init__()
+        self._is_residual = config.text_tower.name == PAIRED
+        outputs = inputs if self._is_residual else config.width
+        self.dropout = nn.Dropout(config.dropout)
+        self.linear = nn.Linear(inputs, outputs)
+        self.mlp = None
+        if config.hidden:
+            self.mlp = nn.Sequential(
+                nn.Linear(inputs, config.hidden),
+                nn.GELU(),
+                nn.Dropout(config.dropout),
+                nn.Linear(config.hidden, outputs, bias=False),
+            )
+            nn.init.zeros_(self.mlp.get_parameter("3.weight"))
+        for parameter in self.linear.parameters() if self._is_residual else ():
+            nn.init.zeros_(parameter)
+
+    def forward(self, features: Tensor) -> Tensor:
+        # To unit variance, so that one rate suits any tower.
+        features = normalize(features.float()) * math.sqrt(features.shape[1])
+        dropped = self.dropout(features)
+        projected = self.linear(dropped).float() + (self.mlp(dropped) if self.mlp else 0)
+        return normalize(features + projected if self._is_residual else projected)
+
+
+class ContrastiveHead(nn.Module):
+    def __init__(
+        self, config: ContrastiveConfig, widths: tuple[int, int], own: Logits | None
+    ) -> None:
+        super().__init__()
+        self.image, self.text = (Projection(width, config) for width in widths)
+        self.width = self.image.linear.out_features
+        log_scale, bias = own or (-math.log(config.temperature), None)
+        self.log_scale = nn.Parameter(torch.tensor(log_scale))
+        if config.loss == "sigmoid":
+            self.bias = nn.Parameter(torch.tensor(_FIRST_BIAS if bias is None else bias))
+
+
+class Contrastive(WholeBatchObjective):
+    embeds_text = True
+    reads_map = False
+
+    @property
+    def _config(self) -> ContrastiveConfig:
+        return self.architecture.model.contrastive
+
+    def heads(self, width: int) -> dict[str, nn.Module]:
+        pooled_width, text_width, logits = self.inputs
+        own = {} if text_width else {"text_encoder": TextEncoder(self.architecture)}
+        widths = (pooled_width, text_width or self.architecture.model.head.width)
+        return {**own, "contrastive": ContrastiveHead(self._config, widths, logits)}
+
+    def texts(self, notes: Sequence[Annotation]) -> Texts:
+        if cached := [note.text_features for note in notes if note.text_features is not None]:
+            return Texts(features=torch.stack(cached))
+        if self.inputs.text_width:
+            return Texts(strings=[note.text for note in notes])
+        tokens = pad_sequence([torch.tensor(note.tokens) for note in notes], True, -1)
+        return Texts(tokens=tokens.clamp(min=0), is_real=tokens >= 0)
+
+    def targets(self, annotations: Annotations) -> PairTargets:
+        notes = [note for own in annotations for note in own]
+        ids, counts = list(map(_caption_id, notes)), list(map(len, annotations))
+        return PairTargets(self.texts(notes), torch.tensor(ids), torch.tensor(counts), len(counts))
+
+    def embed_texts(self, network: Network, texts: Texts) -> Tensor:
+        features = texts.features
+        if features is None and self.inputs.text_width:
+            features = network.text_tower(texts.strings)
+        elif features is None:
+            features = network.text_encoder(texts.tokens, texts.is_real)
+        return network.contrastive.text(features)
+
+    def embeddings(self, network: Network, features: Features, targets: Any) -> dict[str, Tensor]:
+        head = network.contrastive
+        images = head.image(features.pooled) * head.log_scale.exp()
+        rows = {"images": images, "texts": self.embed_texts(network, targets.texts)}
+        if self._config.loss == "sigmoid":
+            rows["bias"] = head.bias.expand(len(images))
+        return rows | {"ids": targets.ids, "counts": targets.counts}
+
+    def batch_loss(self, embeddings: dict[str, Tensor]) -> dict[str, Tensor]:
+        loss = sigmoid_loss if self._config.loss == "sigmoid" else softmax_loss
+        # At a scale near 100, half precision would round the logits by tenths.
+        with torch.autocast(embeddings["images"].device.type, enabled=False):
+            return {"contrastive": self._config.weight * loss(embeddings)}
+
+
+class ContrastiveCaptioning(Contrastive, Captioning):
+    """Both losses, from one pass of the backbone."""
+
+    reads_map = True
+
+    def heads(self, width: int) -> dict[str, nn.Module]:
+        return Captioning.heads(self, width) | Contrastive.heads(self, width)
+
+    def targets(self, annotations: Annotations) -> Any:
+        return self._both(partial(Captioning.targets, self), annotations)
+
+    def training_targets(
+        self, config: TrainConfig, some_captions: Callable[[], Sequence[Ids]]
+    ) -> Callable[[Annotations], Any]:
+        return partial(self._both, Captioning.training_targets(self, config, some_captions))
+
+    def _both(
+        self, captioning: Callable[[Annotations], Any], annotations: Annotations
+    ) -> PairTargets:
+        captions = captioning(annotations)
+        return Contrastive.targets(self, annotations)._replace(
+            captions=captions, terms=captions.terms
+        )
+
+    def separable_sums(
+        self, network: Network, features: Features, targets: Any
+    ) -> dict[str, Tensor]:
+        return Captioning.loss_sums(self, network, features, targets.captions)
+
+
+def _caption_id(note: Annotation) -> int:
+    """Case, spacing and a full stop make no other caption."""
+    text = " ".join(note.text.casefold().split()).rstrip(" .") or str(list(note.tokens))
+    return int.from_bytes(hashlib.sha256(text.encode(errors="replace")).digest()[:7])

@@ -1,1 +1,0 @@
-"""The transformer head, and decoding with it."""

@@ -1,0 +1,1 @@
+"""The VirTex family: a backbone with a transformer that predicts its captions."""

@@ -1,0 +1,81 @@
+"""The heads: a transformer over text and image, or a linear layer on pooled features."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
+
+from capsight.config.sections.model import ClassifierConfig, HeadConfig
+from capsight.models.architecture import Architecture
+from capsight.models.virtex.transformer import Decoder, new_linear
+
+NO_LABEL = -100
+"""`cross_entropy` leaves such a row out."""
+
+
+class TokenEmbedding(nn.Module):
+    def __init__(self, config: HeadConfig, vocabulary_size: int, max_length: int) -> None:
+        super().__init__()
+        self.words = nn.Embedding(vocabulary_size, config.width)
+        self.positions = nn.Embedding(max_length, config.width)
+        self.layer_norm = nn.LayerNorm(config.width, eps=1e-8)
+        self.dropout = nn.Dropout(config.dropout)
+        nn.init.normal_(self.words.weight, std=config.init_std)
+        nn.init.normal_(self.positions.weight, std=config.init_std)
+
+    def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        return self.dropout(self.layer_norm(self.words(tokens) + self.positions(positions)))
+
+
+class TextHead(nn.Module):
+    def __init__(
+        self, config: HeadConfig, feature_size: int, vocabulary_size: int, max_length: int
+    ) -> None:
+        super().__init__()
+        self.visual_projection = new_linear(feature_size, config.width, config.init_std)
+        self.embedding = TokenEmbedding(config, vocabulary_size, max_length)
+        self.transformer = Decoder(config)
+        self.output = new_linear(config.width, vocabulary_size, config.init_std)
+        self.output.weight = self.embedding.words.weight
+
+    @classmethod
+    def of(cls, shape: Architecture, feature_size: int) -> "TextHead":
+        return cls(shape.model.head, feature_size, shape.vocabulary_size, shape.max_length)
+
+    def project(self, feature_map: Tensor) -> Tensor:
+        """(images, positions, width). From a channels-last map, the reshaping copies nothing."""
+        return self.visual_projection(feature_map.permute(0, 2, 3, 1).flatten(1, 2))
+
+    def loss_sum(
+        self, hidden: Tensor, labels: Tensor, smoothing: float, chunk_size: int | None = None
+    ) -> Tensor:
+        """In chunks, logits are not kept: the backward pass computes each chunk's again."""
+
+        def of(rows: Tensor, own: Tensor) -> Tensor:
+            return cross_entropy(self.output(rows), own, reduction="sum", label_smoothing=smoothing)
+
+        if not chunk_size:
+            return of(hidden, labels)
+        chunks = zip(hidden.split(chunk_size), labels.split(chunk_size), strict=True)
+        sums = [
+            checkpoint(of, *own, use_reentrant=False, preserve_rng_state=False) for own in chunks
+        ]
+        return torch.stack(sums).sum()
+
+    def bag_logits(self, pooled: Tensor) -> Tensor:
+        """Through the projection and the embedding, so that the model needs no further weights."""
+        return self.visual_projection(pooled) @ self.embedding.words.weight.T
+
+
+class LinearHead(nn.Module):
+    def __init__(self, config: ClassifierConfig, feature_size: int, outputs: int) -> None:
+        super().__init__()
+        self.dropout = nn.Dropout(config.dropout)
+        self.dense = nn.Linear(feature_size, config.hidden) if config.hidden else None
+        self.norm = nn.BatchNorm1d(config.hidden) if config.hidden else nn.Identity()
+        self.output = nn.Linear(config.hidden or feature_size, outputs)
+
+    def forward(self, pooled: Tensor) -> Tensor:
+        if self.dense:
+            pooled = self.norm(self.dense(self.dropout(pooled))).relu()
+        return self.output(self.dropout(pooled))
