@@ -19,7 +19,8 @@ from typing import Any
 import torch
 
 from capsight.config.documents import flatten, read_document
-from capsight.config.loading import load_config, preset_overrides
+from capsight.config.loading import load_config
+from capsight.config.preset_files import preset_overrides
 from capsight.data.sampler import ExampleStream
 from capsight.data.shards import Shards
 from capsight.data.text.tokenizer import Tokenizer

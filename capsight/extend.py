@@ -10,8 +10,9 @@ from capsight.evaluation.context import EvalContext, TaskData
 from capsight.evaluation.evaluator import Baseline, Step, Task
 from capsight.inference.bundle import Bundle
 from capsight.models.backbones.base import Backbone, Features
+from capsight.models.family import Annotations
 from capsight.models.network import Network
-from capsight.models.objective import Annotations, Objective, WholeBatchObjective
+from capsight.models.objective import Objective, WholeBatchObjective
 
 __all__ = [
     "Annotations",

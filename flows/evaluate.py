@@ -1,58 +1,36 @@
 """The evaluate flow: this workspace's tasks, on any models."""
 
-import json
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from prefect import flow
 from prefect.runtime import flow_run
 
-from capsight.flows.support import (
-    Retries,
-    fail_on_user_error,
-    log,
-    publish_summary,
-    result_of,
-    run_route,
-    run_task,
-    set_flags,
-)
-from capsight.pipeline.overrides import current_config, outputs_locked
+from capsight.api.workspace import Workspace
+from capsight.config.loading import load_config
+from capsight.flows.actions import described_flow, run_action
+from capsight.flows.support import Retries, log, publish_summary, run_route
+from capsight.pipeline.overrides import outputs_locked
 from capsight.pipeline.paths import WorkspacePaths
-from capsight.utils.subprocesses import Command
 
 
-@flow(name="evaluate-flow", persist_result=False)
-@fail_on_user_error
+@described_flow("evaluate", Workspace.evaluate, "out")
 def evaluate_flow(
-    models: list[str] | None = None,
-    tasks: list[str] | None = None,
-    overrides: dict[str, Any] | None = None,
+    models: Annotated[Sequence[str], "bundles or addresses; default: the candidate"] = (),
     retries: Retries = 3,
+    **options: Any,
 ) -> dict[str, Any]:
-    """Scores models, and keeps the results in an MLflow run of their own.
-
-    Args:
-        models: Bundle folders or registry addresses. By default, the candidate.
-        tasks: Names under `evaluate` in params.yaml. By default, all.
-        overrides: Values for this run only, by their key in params.yaml.
-        retries: After a transient error, such as a server that is down.
-    """
+    """Scores models, and keeps the results in an MLflow run."""
     from capsight.tracking.runs import log_evaluations
     from capsight.tracking.store import open_experiment
 
     paths = WorkspacePaths.find(Path())
     out = paths.state / "evaluations" / str(flow_run.id)
-    config = current_config(paths, overrides)
+    config = load_config(paths.params, options.get("overrides"))
     with outputs_locked(paths, log):
-        flags = ["--json", f"--out={out}", *(f"--task={task}" for task in tasks or ())]
-        flags += set_flags(overrides)
-        models = models or [f"models:/{config.registry.name}@candidate"]
-        command = Command(
-            ["capsight", "evaluate", *flags, "--", *models], paths.root, has_result=True
-        )
-        results = json.loads(result_of(run_task("evaluate", command.run, retries)))
+        results = run_action(Workspace.evaluate, retries, models=models, out=out, **options)
+
     with open_experiment(paths.store, config.runtime.experiment) as (client, experiment_id):
         run_id = log_evaluations(client, experiment_id, results, out)
     route = run_route({"experiment_id": experiment_id, "run_id": run_id})

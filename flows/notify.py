@@ -1,29 +1,26 @@
 """The notify flow. A trigger in prefect.yaml can run a deployment, but cannot use a block."""
 
+from typing import Annotated
+
 import prefect.blocks.notifications  # noqa: F401  (`Block.load` finds only imported kinds)
-from prefect import flow
 from prefect.blocks.abstract import NotificationBlock
 from prefect.blocks.core import Block
 
 from capsight.errors import CapsightError, TransientError
-from capsight.flows.support import Retries, fail_on_user_error, run_task
+from capsight.flows.actions import described_flow
+from capsight.flows.support import Retries, run_task
 from capsight.utils.secrets import without_secrets
 from capsight.utils.terminal import Report
 
 
-@flow(name="notify-flow", persist_result=False)
-@fail_on_user_error
+@described_flow("notify")
 def notify_flow(
-    block: str, subject: str = "capsight", body: str = "A test.", retries: Retries = 3
+    block: Annotated[str, "the block's kind and name, such as slack-webhook/capsight"],
+    subject: Annotated[str, "the message's title"] = "capsight",
+    body: Annotated[str, "its text"] = "A test.",
+    retries: Retries = 3,
 ) -> None:
-    """Sends a message through a notification block.
-
-    Args:
-        block: Its kind and name, such as slack-webhook/capsight.
-        subject: The message's title.
-        body: Its text.
-        retries: After the receiver has failed.
-    """
+    """Sends a message through a notification block."""
     try:
         receiver = Block.load(block)
     except (ValueError, KeyError):

@@ -1,118 +1,72 @@
 """The predict, index and monitor flows."""
 
-import json
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from prefect import flow
-
+from capsight.api.parameters import ImageSource
+from capsight.api.workspace import Workspace
+from capsight.config.loading import load_config
+from capsight.config.schema import Config
 from capsight.flows import events
+from capsight.flows.actions import described_flow, run_action
 from capsight.flows.deployed import announce
-from capsight.flows.support import (
-    Retries,
-    fail_on_user_error,
-    publish_summary,
-    result_of,
-    run_route,
-    run_task,
-    set_flags,
-)
-from capsight.pipeline.overrides import current_config
+from capsight.flows.support import Retries, publish_summary, run_route
 from capsight.pipeline.paths import WorkspacePaths
 from capsight.reporting.markdown import as_markdown
-from capsight.utils.subprocesses import Command
 
 _WHERE_IMAGES_ARE = {"files", "format", "images", "image_column"}
 
 
-@flow(name="predict-flow", persist_result=False)
-@fail_on_user_error
-def predict_flow(
-    source: str,
-    out: str,
-    model: str | None = None,
-    caption: bool = False,
-    label: bool = False,
-    labels: list[str] | None = None,
-    replace: bool = False,
-    ray: bool = False,
-    reading: dict[str, Any] | None = None,
-    retries: Retries = 3,
-) -> dict[str, Any]:
-    """Writes Parquet rows for a source's new and changed images.
+Champion = Annotated[str | None, "an address or a bundle folder; default: the champion"]
 
-    Args:
-        source: A folder of images or a dataset, by its path or URL.
-        out: A folder for the Parquet files.
-        model: A registry address or a bundle folder. By default, the champion.
-        caption: Add each image's caption.
-        label: Add a classifier's own class.
-        labels: Add the likeliest of these.
-        replace: Discard rows that another model wrote.
-        ray: Predict on Ray.
-        reading: Values of the section `data` that say how to read the source.
-        retries: After a transient error, such as a server that is down.
-    """
-    switches = {"caption": caption, "label": label, "replace": replace, "ray": ray}
-    flags = [f"--out={out}", *(f"--{name}" for name, is_on in switches.items() if is_on)]
-    if labels:
-        flags.append("--labels=" + ",".join('"' + own.replace('"', '""') + '"' for own in labels))
-    done = _command("predict", model, source, reading, flags, retries)
+
+def _config() -> Config:
+    return load_config(WorkspacePaths.find(Path()).params)
+
+
+def _or_champion(model: str | None) -> str:
+    return model or f"models:/{_config().registry.name}@champion"
+
+
+@described_flow("predict", Workspace.predict)
+def predict_flow(
+    source: ImageSource,
+    out: Annotated[str, "a folder for the Parquet files"],
+    model: Champion = None,
+    retries: Retries = 3,
+    **options: Any,
+) -> dict[str, Any]:
+    """Writes Parquet rows for a source's new and changed images."""
+    options |= {"model": _or_champion(model), "source": source, "out": out}
+    done = run_action(Workspace.predict, retries, **options)
     announce("predicted", f"{done['predicted']:,} of {done['images']:,} images were new or changed")
     return done
 
 
-@flow(name="index-flow", persist_result=False)
-@fail_on_user_error
+@described_flow("index", Workspace.index)
 def index_flow(
-    source: str | None = None,
-    out: str = "index",
-    model: str | None = None,
-    ray: bool = False,
-    reading: dict[str, Any] | None = None,
+    source: Annotated[str | None, "a folder of images or a dataset; default: data.path"] = None,
+    model: Champion = None,
     retries: Retries = 3,
+    **options: Any,
 ) -> dict[str, Any]:
-    """Brings an index up to date with its source and its model.
-
-    Args:
-        source: A folder of images or a dataset. By default, data.path.
-        out: The index's folder.
-        model: A registry address or a bundle folder. By default, the champion.
-        ray: Embed on Ray.
-        reading: Values of the section `data` that say how to read the source.
-        retries: After a transient error, such as a server that is down.
-    """
+    """Brings an index up to date with its source and its model."""
     if source is None:
-        data = current_config(WorkspacePaths.find(Path()), None).data
-        source = data.path
-        reading = data.model_dump(mode="json", include=_WHERE_IMAGES_ARE, exclude_defaults=True) | (
-            reading or {}
-        )
-    done = _command("index", model, source, reading, [f"--out={out}", *["--ray"] * ray], retries)
+        data = _config().data
+        places = data.model_dump(mode="json", include=_WHERE_IMAGES_ARE, exclude_defaults=True)
+        source, options["reading"] = data.path, places | (options.get("reading") or {})
+    done = run_action(Workspace.index, retries, model=_or_champion(model), source=source, **options)
     announce("indexed", f"{done['out']} has {done['images']:,} images by {done['model']}")
     return done
 
 
-@flow(name="monitor-flow", persist_result=False)
-@fail_on_user_error
+@described_flow("monitor", Workspace.monitor)
 def monitor_flow(
-    source: str,
-    model: str | None = None,
-    alpha: float = 0.01,
-    reading: dict[str, Any] | None = None,
-    retries: Retries = 3,
+    source: ImageSource, model: Champion = None, retries: Retries = 3, **options: Any
 ) -> dict[str, Any]:
-    """Emits capsight.drift.detected if images have drifted from a model's data.
-
-    Args:
-        source: A folder of images or a dataset, by its path or URL.
-        model: A registry address. By default, the champion.
-        alpha: The share of false alarms.
-        reading: Values of the section `data` that say how to read the source.
-        retries: After a transient error, such as a server that is down.
-    """
-    found = _command("monitor", model, source, reading, [f"--alpha={alpha}"], retries)
+    """Emits capsight.drift.detected if images have drifted from a model's data."""
+    options |= {"model": _or_champion(model), "source": source}
+    found = run_action(Workspace.monitor, retries, **options)
     verdict = "have drifted" if found["drifted"] else "show no drift"
     subject = f"{found['tested']:,} new images {verdict} from the data of {found['model']}"
     message = f"{subject}: p = {found['p_value']:.4f}."
@@ -128,19 +82,3 @@ def monitor_flow(
         )
     announce("monitored", message)
     return found
-
-
-def _command(
-    name: str,
-    model: str | None,
-    source: str,
-    reading: Mapping[str, Any] | None,
-    flags: list[str],
-    retries: int,
-) -> dict[str, Any]:
-    paths = WorkspacePaths.find(Path())
-    model = model or f"models:/{current_config(paths, None).registry.name}@champion"
-    words = ["capsight", name, "--json", *flags, *set_flags(reading), "--", model, source]
-    return json.loads(
-        result_of(run_task(name, Command(words, paths.root, has_result=True).run, retries))
-    )

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from prefect import State, flow
 
+from capsight.api.parameters import RunOverrides
 from capsight.api.pipeline import Work, run_pipeline
 from capsight.api.results import RunResult
+from capsight.flows.actions import described_flow
 from capsight.flows.deployed import announce, machine_share
 from capsight.flows.from_git import push_outputs
 from capsight.flows.support import (
@@ -26,20 +28,13 @@ from capsight.reporting.headlines import headlines
 from capsight.utils.terminal import Report
 
 
-@flow(name="pretrain-flow", persist_result=False)
-@fail_on_user_error
+@described_flow("pretrain")
 def pretrain_flow(
-    overrides: dict[str, Any] | None = None,
+    overrides: RunOverrides = None,
     retries: Retries = 3,
-    run_tags: dict[str, str] | None = None,
+    run_tags: Annotated[dict[str, str] | None, "tags for the MLflow run, if one is started"] = None,
 ) -> dict[str, Any]:
-    """Captioned images in; an evaluated and registered backbone out.
-
-    Args:
-        overrides: Values for this run only, by their key in params.yaml: {"train.steps": 500}.
-        retries: For each stage, after a transient error, such as a server that is down.
-        run_tags: For the MLflow run, if one is started.
-    """
+    """Captioned images in; an evaluated and registered backbone out."""
     snapshot = Snapshot.of(WorkspacePaths.find(Path()))
     submission = submit(snapshot, overrides or {}, tags=run_tags or {})
     with machine_share() as jobs, executing(submission, log, jobs) as execution:

@@ -2,11 +2,12 @@
 
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from prefect import State, flow
+from prefect import State
 from prefect.states import Completed
 
+from capsight.api.parameters import RunOverrides
 from capsight.api.retraining import (
     begin_retraining,
     champion_as_start,
@@ -15,39 +16,34 @@ from capsight.api.retraining import (
     reason_not_to_retrain,
     running_run,
 )
+from capsight.config.loading import load_config
 from capsight.flows import events
+from capsight.flows.actions import described_flow
 from capsight.flows.deployed import announce
 from capsight.flows.pretrain import pretrain_flow
-from capsight.flows.support import Retries, fail_on_user_error, log, result_of, run_task
-from capsight.pipeline.overrides import current_config
+from capsight.flows.support import Retries, log, result_of, run_task
 from capsight.pipeline.paths import WorkspacePaths
 from capsight.pipeline.runs.submission import Snapshot
 from capsight.utils.locks import LockHeldError, locked
 
 
-@flow(name="watch-flow", persist_result=False)
-@fail_on_user_error
+@described_flow("watch")
 def watch_flow() -> bool:
     """Emits capsight.data.changed if data.path has changed since a retraining last ended well."""
     paths = WorkspacePaths.find(Path())
-    if has_changed := has_new_files(paths, current_config(paths, None)):
+    if has_changed := has_new_files(paths, load_config(paths.params)):
         events.emit(events.DATA_CHANGED)
     log("The data has changed." if has_changed else "The data is as it was.")
     return has_changed
 
 
-@flow(name="retrain-flow", persist_result=False)
-@fail_on_user_error
+@described_flow("retrain")
 def retrain_flow(
-    from_champion: bool = False, overrides: dict[str, Any] | None = None, retries: Retries = 3
+    from_champion: Annotated[bool, "start from the champion's weights"] = False,
+    overrides: RunOverrides = None,
+    retries: Retries = 3,
 ) -> dict[str, Any] | State[Any]:
-    """Runs the pretrain flow if the labelled data is new and no run is under way.
-
-    Args:
-        from_champion: Start from the champion's weights.
-        overrides: Values for this run only, by their key in params.yaml.
-        retries: For each stage, after a transient error, such as a server that is down.
-    """
+    """Runs the pretrain flow if the labelled data is new and no run is under way."""
     paths, changes = WorkspacePaths.find(Path()), overrides or {}
     with ExitStack() as stack:
         try:

@@ -1,6 +1,5 @@
 """What the flows share: tasks with retries, failures without tracebacks, and summaries."""
 
-import json
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from typing import Annotated, Any, ParamSpec
@@ -9,19 +8,16 @@ from prefect import State, get_run_logger, task
 from prefect.artifacts import create_markdown_artifact
 from prefect.cache_policies import NO_CACHE
 from prefect.states import Completed, Failed
-from pydantic import Field
 
-from capsight.config.documents import flatten
 from capsight.errors import CapsightError, TransientError
 from capsight.flows.deployed import announce
-from capsight.pipeline.overrides import plain
 from capsight.pipeline.paths import WorkspacePaths
 from capsight.reporting.markdown import as_markdown
 from capsight.utils.process import library_call
 from capsight.utils.terminal import Report, is_debugging
 from capsight.workspace.servers.local import mlflow_page
 
-Retries = Annotated[int, Field(ge=0, le=5)]
+Retries = Annotated[int, "for each task, after a transient error, such as a server that is down"]
 Parameters = ParamSpec("Parameters")
 _SECONDS_BEFORE_RETRIES = [5 * 4.0**tries for tries in range(5)]
 
@@ -88,8 +84,3 @@ def publish_summary(paths: WorkspacePaths, key: str, markdown: str, routes: dict
         f"[{as_markdown(k)} in MLflow]({mlflow_page(paths, own)})" for k, own in routes.items()
     ]
     create_markdown_artifact("\n\n".join([*links, markdown]), f"{key}-summary")
-
-
-def set_flags(overrides: Mapping[str, Any] | None) -> list[str]:
-    changes = plain(flatten(overrides or {}))
-    return [f"--set={key}={json.dumps(own, ensure_ascii=False)}" for key, own in changes.items()]

@@ -9,7 +9,7 @@ from capsight.config.sections.model import ModelConfig
 class Architecture(Section):
     model: ModelConfig
     vocabulary_size: int
-    """The head's outputs: pieces, or classes. 0 for a backbone with no head."""
+    """The number of pieces or classes. 1 for a head with neither, and 0 for no head."""
     max_length: int
     image_size: int
 

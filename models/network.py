@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d
 
 from capsight.config.sections.towers import TowerConfig
-from capsight.errors import CapsightError
 from capsight.models.adaptation import keep_frozen_statistics
 from capsight.models.architecture import Architecture
 from capsight.models.backbones.base import Backbone, Features, PoolingBackbone
@@ -17,8 +16,8 @@ from capsight.models.backbones.catalog import build_backbone
 from capsight.models.cuda_settings import cuda_kernels
 from capsight.models.hardware import place
 from capsight.models.objective import HeadInputs, Objective
+from capsight.models.published.text_tower import TextTower
 from capsight.models.published.towers import NO_TOWERS, Towers
-from capsight.models.virtex.heads import TextHead
 from capsight.plugins import OBJECTIVES
 
 
@@ -33,7 +32,9 @@ class Network(nn.Module):
             backbone.pools_itself = architecture.pooling == "own"
         feature_map, pooled = backbone.measure(architecture.image_size)
         self.feature_size, self.pooled_size = feature_map.shape[1], pooled.shape[1]
-        self.map_shape = tuple(self.on_grid(feature_map).shape[1:])
+        # The shape of the map that the heads read, if they read one.
+        map_shape = tuple(self.on_grid(feature_map).shape[1:])
+        self.map_shape = map_shape if self.objective.reads_map else None
         self.visual = nn.ModuleDict({"cnn": backbone.requires_grad_(not config.backbone.frozen)})
         if text := towers.text:
             self.text_tower = text.requires_grad_(not config.contrastive.text_tower.frozen)
@@ -55,16 +56,9 @@ class Network(nn.Module):
         return cast(Backbone, self.visual["cnn"])
 
     @property
-    def captioner(self) -> TextHead:
-        if self.has_head and self.objective.writes_captions:
-            return self.textual
-        objective = self.architecture.model.objective
-        kind = f"trained by {objective}" if self.has_head else "a backbone alone"
-        raise CapsightError(f"This model is {kind}, so it writes no captions. It can embed images.")
-
-    @property
-    def embeds_text(self) -> bool:
-        return self.has_head and self.objective.embeds_text
+    def frozen_text_tower(self) -> TextTower | None:
+        """The published text tower, if it is frozen, so that its outputs can be cached."""
+        return self.towers.text if self.architecture.model.contrastive.text_tower.frozen else None
 
     def configured_towers(self) -> list[tuple[nn.Module, TowerConfig]]:
         """The backbone and any published text tower, each with its settings."""

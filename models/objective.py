@@ -1,15 +1,21 @@
-"""What every objective offers. Everything else asks it, and never compares its name."""
+"""What every training objective offers. Other modules call it, and never test its name."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from capsight.config.base import Section
+from capsight.config.preset_files import PRESETS_FOR
+from capsight.config.sections.data import DataConfig
+from capsight.config.sections.model import ModelConfig
+from capsight.config.sections.towers import FULLY_TRAINED, TextTowerConfig
+from capsight.errors import CapsightError
+from capsight.models.family import Annotations, Family
 
 if TYPE_CHECKING:
     from capsight.config.schema import TrainConfig
@@ -21,23 +27,6 @@ if TYPE_CHECKING:
 Ids = Sequence[int]
 
 
-class Annotation(NamedTuple):
-    """One caption of an image, or its labels."""
-
-    tokens: Ids
-    labels: Ids
-    seed: Ids
-    """For whatever the objective draws: `numpy.random.default_rng(seed)`."""
-    text: str = ""
-    """The caption as it was written, for an objective that `embeds_text`."""
-    text_features: Tensor | None = None
-    """What a frozen text tower makes of it, if that is cached."""
-
-
-Annotations = Sequence[Sequence[Annotation]]
-"""Those of each image of a batch."""
-
-
 class HeadInputs(NamedTuple):
     """What a network has found out about its towers."""
 
@@ -47,28 +36,68 @@ class HeadInputs(NamedTuple):
 
 
 class Objective(ABC):
-    """It holds no weights, and is copied to the loader's workers."""
+    """A training objective: builds targets and computes the loss.
+
+    It has no weights, so loader workers can copy it.
+    """
 
     Settings: ClassVar[type[Section]] = Section
+    family: ClassVar[type[Family]] = Family
+    """The methods of a model that this objective trained."""
     learns_from: ClassVar[tuple[str, ...]] = ("captions",)
-    """Kinds of dataset: `captions`, `classes` or `objects`."""
+    """The kinds of dataset that it takes: `captions`, `classes` or `objects`."""
     uses_labels: ClassVar[bool] = False
-    """Its outputs are the data's classes, and it has no tokenizer."""
-    has_text_head: ClassVar[bool] = False
-    """Its head `textual` is a `TextHead`."""
-    writes_captions: ClassVar[bool] = False
-    classifies: ClassVar[bool] = False
-    """Its head `textual` gives one class for each image's pooled features."""
+    """Whether its outputs are the data's classes. If so, it has no tokenizer."""
     reads_map: ClassVar[bool] = True
-    """Else pooled features alone: `heads` gets their width, and no map is cached."""
-    embeds_text: ClassVar[bool] = False
-    """It is a `Contrastive`, which puts images and texts in one space."""
+    """Whether the heads read the feature map. If false, they read pooled features."""
+    train_options: ClassVar[tuple[str, ...]] = ()
+    """The keys of `config.schema.OBJECTIVE_OPTIONS` that it understands."""
+    fixed_settings: ClassVar[tuple[str, ...]] = ()
+    """Keys of `model` that change what the head's weights mean, but not their shapes."""
+    original_head: ClassVar[Literal["transformer", "none"] | None] = None
+    """What the original VirTex calls its textual head, if that code has this objective."""
+
     inputs: HeadInputs
-    """Set before `heads` is called."""
+    """The towers' output sizes. The network sets them before it calls `heads`."""
 
     def __init__(self, architecture: Architecture) -> None:
         self.architecture = architecture
         self.settings: Any = self.Settings(**architecture.model.settings)
+
+    @classmethod
+    def needs_vocabulary(cls, model: ModelConfig) -> bool:
+        """Whether a vocabulary must be learned, and the captions tokenized with it."""
+        return not cls.uses_labels
+
+    @classmethod
+    def output_size(cls, model: ModelConfig, pieces: int, classes: int) -> int:
+        """The value of `Architecture.vocabulary_size`."""
+        return classes if cls.uses_labels else pieces if cls.needs_vocabulary(model) else 1
+
+    @classmethod
+    def text_tower(cls, model: ModelConfig) -> TextTowerConfig | None:
+        """The settings of its published text tower, if it has one."""
+        return None
+
+    @classmethod
+    def check_data(cls, name: str, data: DataConfig, kind: str | None) -> None:
+        """Refuses data that it cannot learn from. `kind` is the source's, if that is known."""
+        if cls.uses_labels and "captions" in cls.learns_from and not data.labels:
+            raise CapsightError(f"model.objective {name} needs labels. Set data.labels to true.")
+        if kind and kind not in cls.learns_from:
+            raise CapsightError(
+                f"{data.path} holds {kind}, which model.objective {name} cannot learn from. "
+                f"Give other data, or start from a preset such as {PRESETS_FOR[kind][-1]}."
+            )
+
+    def as_published(self) -> tuple[ModelConfig, int]:
+        """The model and output size of the download that this one is adapted from."""
+        backbone = self.architecture.model.backbone.model_copy(update=FULLY_TRAINED)
+        return ModelConfig(backbone=backbone), 0
+
+    def published_modules(self) -> tuple[str, ...]:
+        """The modules that begin as they were published, and not with random weights."""
+        return ("visual", "text_tower")
 
     @abstractmethod
     def heads(self, width: int) -> dict[str, nn.Module]:
@@ -87,6 +116,19 @@ class Objective(ABC):
     @abstractmethod
     def loss_sums(self, network: Network, features: Features, targets: Any) -> dict[str, Tensor]:
         """Sums, to be divided by `targets.terms`: any split of a batch gives the same loss."""
+
+    def embeddings(self, network: Network, features: Features, targets: Any) -> dict[str, Tensor]:
+        """Rows for `batch_loss`. Only a `WholeBatchObjective` has any."""
+        return {}
+
+    def batch_loss(self, embeddings: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {}
+
+    def separable_sums(
+        self, network: Network, features: Features, targets: Any
+    ) -> dict[str, Tensor]:
+        """The part of `loss_sums` that compares nothing across the batch."""
+        return self.loss_sums(network, features, targets)
 
     def describe(
         self,
@@ -122,10 +164,12 @@ class WholeBatchObjective(Objective):
     def loss_sums(self, network: Network, features: Features, targets: Any) -> dict[str, Tensor]:
         if isinstance(targets, CachedGradients):
             rows = self.embeddings(network, features, targets.targets)
-            slope = sum((rows[name] * own).sum() for name, own in targets.gradients.items())
+            surrogate_loss = sum(
+                (rows[name] * own).sum() for name, own in targets.gradients.items()
+            )
             sums = {name: loss * targets.terms for name, loss in targets.losses.items()}
-            # Its value is the whole batch's, and its gradient is this micro-batch's part.
-            sums[next(iter(sums))] += slope - torch.as_tensor(slope).detach()
+            # The sum keeps the whole batch's value, and gets this micro-batch's gradient.
+            sums[next(iter(sums))] += surrogate_loss - torch.as_tensor(surrogate_loss).detach()
             return sums | self.separable_sums(network, features, targets.targets)
         losses = self.batch_loss(self.embeddings(network, features, targets))
         sums = {name: loss * targets.terms for name, loss in losses.items()}

@@ -1,25 +1,27 @@
 """Writes the reference of commands, parameters and the Python API from the code: `make docs`."""
 
-import argparse
 import dataclasses
 import inspect
 import json
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
 
 import capsight
 from capsight.api import results
-from capsight.cli.parser import build_parser
+from capsight.api.parameters import ActionParameter, parameters_of
+from capsight.cli.command import flag_name, is_variadic
+from capsight.cli.main import COMMANDS
 from capsight.config.base import types_in
-from capsight.config.params_layout import laid_out
+from capsight.config.params_writer import SECTIONS
 from capsight.config.schema import Config, ScenesConfig
 from capsight.config.sections.data import SourceConfig
 from capsight.config.sections.promotion import Gate
 from capsight.config.sections.tasks import TaskConfig
+from capsight.config.stage_names import Stage
 from capsight.inference.model import Model
 from capsight.plugins import TASKS
 
@@ -46,37 +48,40 @@ def commands() -> Iterator[str]:
         "With `--json`, standard output is [one JSON document](stability.md#json-output), and "
         "all else goes to standard error."
     )
-    (own,) = (a for a in build_parser()._actions if isinstance(a, argparse._SubParsersAction))
-    for name, command in own.choices.items():
+    for name, command in COMMANDS.items():
         yield f"## {name}"
-        yield f"{command.description[0].upper()}{command.description[1:]}."
-        actions = [a for a in command._actions if a.dest not in ("help", "debug")]
-        yield table(
-            ["argument", "meaning"],
-            (
-                [f"`{_usage(a)}`", a.help + " (required)" * bool(a.required and a.option_strings)]
-                for a in actions
-            ),
-        )
+        yield str(command.action.__doc__)
+        yield table(["argument", "meaning"], map(_described, command.flags()))
 
 
-def _usage(action: argparse.Action) -> str:
-    value = "{" + ",".join(action.choices) + "}" if action.choices else action.metavar
-    value = "" if action.nargs == 0 else str(value or action.dest.upper())
-    value += "..." * (action.nargs in ("+", "*"))
-    return " ".join(
-        [*action.option_strings, f"[{value}]" if action.nargs in ("?", "*") else value]
-    ).strip()
+def _described(flag: ActionParameter) -> list[str]:
+    kinds = get_args(flag.type) if type(None) in get_args(flag.type) else [flag.type]
+    choices = (
+        list(kinds[0])
+        if kinds[0] is Stage
+        else get_origin(kinds[0]) is Literal and get_args(kinds[0])
+    )
+    value = "{" + ",".join(choices) + "}" if choices else flag.name.upper()
+    is_required, notes = flag.default is inspect.Parameter.empty, ""
+    if flag.kind is inspect.Parameter.KEYWORD_ONLY:
+        value = "KEY=VALUE" if flag.name == "set" else value if choices else "VALUE"
+        usage = flag_name(flag) + f" {value}" * (flag.type is not bool)
+        notes = " (required)" * is_required + " (repeatable)" * (flag.type == list[str])
+    else:
+        usage = f"{value}..." if is_variadic(flag) else value if is_required else f"[{value}]"
+    default = f"; default: {flag.default}" if flag.default and not is_required else ""
+    return [f"`{usage}`", flag.help + default + notes]
 
 
 def parameters() -> Iterator[str]:
     yield "# Parameters"
     yield (
-        "Every key of `params.yaml`. The defaults are the published VirTex recipe; a "
+        "Every key of `params.yaml`. The file shows those that matter for its model; add any "
+        "other. The defaults train a small captioner from scratch, and a "
         "[preset](models.md#presets) changes some of them."
     )
     header = ["key", "default", "meaning"]
-    for key, _ in laid_out(Config):
+    for key in SECTIONS:
         field = Config.model_fields[key]
         yield f"## {key}"
         yield str(field.description)
@@ -105,7 +110,7 @@ def _inside(key: str, annotation: Any) -> Iterator[list[str]]:
 
 
 def _rows(prefix: str, section: type[BaseModel], but: Iterable[str] = ()) -> Iterator[list[str]]:
-    for key in (own for own, _ in laid_out(section) if own not in but):
+    for key in (own for own in section.model_fields if own not in but):
         field = section.model_fields[key]
         assert field.description, f"{section.__name__}.{key} has no description"
         has_none = field.is_required() or isinstance(field.default, BaseModel)
@@ -179,6 +184,8 @@ def _documented(name: str, member: Any) -> Iterator[str]:
             + f" → `{re.sub(r'[a-z_.]+[.]', '', result)}`" * (result != "None")
         )
     yield inspect.cleandoc(member.__doc__).replace("``", "`")
+    if not isinstance(member, property) and (described := parameters_of(member)):
+        yield table(["argument", "meaning"], ([f"`{p.name}`", p.help] for p in described))
 
 
 def pages() -> dict[Path, str]:

@@ -10,7 +10,7 @@ from capsight.evaluation.signature import SIGNATURE_FILE, signature
 from capsight.evaluation.starting_scores import starting_scores
 from capsight.inference.bundle import Bundle
 from capsight.pipeline.contexts import workspace_context
-from capsight.pipeline.dvc.stage import Stage
+from capsight.pipeline.dvc.stage import StageRun
 from capsight.pipeline.pinned import open_start
 from capsight.reporting.headlines import beside_start
 from capsight.utils.files import write_json
@@ -18,7 +18,7 @@ from capsight.utils.process import tune_allocator
 from capsight.utils.terminal import report
 
 
-def run(stage: Stage) -> None:
+def run(stage: StageRun) -> None:
     paths, config, name = stage.paths, stage.config, stage.task
     if name not in config.evaluate:
         raise CapsightError(f"evaluate has no task {name}. {suggestion(name, config.evaluate)}")

@@ -2,11 +2,11 @@
 
 from capsight.data.scenes import generate_scenes
 from capsight.pipeline import checks
-from capsight.pipeline.dvc.stage import Stage
+from capsight.pipeline.dvc.stage import StageRun
 from capsight.utils.terminal import report
 
 
-def run(stage: Stage) -> None:
+def run(stage: StageRun) -> None:
     paths, config = stage.paths, stage.config
     checks.check_source(paths.root, config)
     for scenes in config.generate.values():

@@ -11,14 +11,14 @@ from capsight.data.shards import Shards
 from capsight.errors import printable
 from capsight.pipeline import checks
 from capsight.pipeline.dvc.earlier_data import changes_in_reading
-from capsight.pipeline.dvc.stage import Stage
+from capsight.pipeline.dvc.stage import StageRun
 from capsight.pipeline.pinned import choose_tokenizer
 from capsight.utils.files import original_base, write_json
 from capsight.utils.locks import waiting_for
 from capsight.utils.terminal import report
 
 
-def run(stage: Stage) -> None:
+def run(stage: StageRun) -> None:
     paths, config = stage.paths, stage.config
     checks.check_training_and_evaluation(paths.root, config)
     data = config.data
@@ -30,7 +30,7 @@ def run(stage: Stage) -> None:
     report("\n".join(map(printable, labelled_lines(facts))))
     # A trial, which takes seconds: packing the images can take hours. Only a small dataset can
     # be too small for its vocabulary.
-    captions, are_all = first_captions(source)
+    captions, are_all = first_captions(source) if config.model.needs_vocabulary else ([], False)
     if captions and are_all:
         choose_tokenizer(paths, config.vocabulary, config.start_from, captions)
 

@@ -13,7 +13,7 @@ from capsight.evaluation.signature import SIGNATURE_FILE
 from capsight.inference.bundle import Bundle
 from capsight.models.hardware import choose_hardware
 from capsight.pipeline.contexts import workspace_context
-from capsight.pipeline.dvc.stage import Stage
+from capsight.pipeline.dvc.stage import StageRun
 from capsight.pipeline.paths import WorkspacePaths
 from capsight.pipeline.provenance import evaluation_data_tags, git_tags
 from capsight.pipeline.run_state import all_states, retire_recorded
@@ -41,7 +41,7 @@ from capsight.utils.locks import locked
 from capsight.utils.terminal import report
 
 
-def run(stage: Stage) -> None:
+def run(stage: StageRun) -> None:
     paths, config = stage.paths, stage.config
     paths.receipt.unlink(missing_ok=True)
     record, name = TrainingRecord.load(paths.training), config.registry.name
@@ -118,14 +118,14 @@ def run(stage: Stage) -> None:
     )
 
 
-def _reference(stage: Stage) -> Features:
+def _reference(stage: StageRun) -> Features:
     # A frozen backbone's are in the cache. No GPU is held for this stage.
     context = workspace_context(stage.paths, stage.config, report, choose_hardware("cpu"))
     return reference_features(Bundle.load(stage.paths.model), stage.paths.prepared, context)
 
 
 def _datasets(
-    stage: Stage, record: TrainingRecord, tags: dict[str, str]
+    stage: StageRun, record: TrainingRecord, tags: dict[str, str]
 ) -> tuple[Dataset, dict[str, Dataset]]:
     """What it was trained on, and by task what it was scored on."""
     paths, source = stage.paths, record.parameters["data.path"]

@@ -1,15 +1,14 @@
 """Turns the training captions into token ids."""
 
-from capsight.data.shards import Shards
 from capsight.data.text.token_shards import tokenize
-from capsight.data.text.tokenizer import Tokenizer
-from capsight.pipeline.dvc.stage import Stage
+from capsight.data.text.tokenizer import MODEL_FILE, Tokenizer
+from capsight.pipeline.dvc.stage import StageRun
 from capsight.steps import leave_empty
 
 
-def run(stage: Stage) -> None:
+def run(stage: StageRun) -> None:
     paths, config = stage.paths, stage.config
-    if Shards(paths.prepared, "train").kind != "captions":
+    if not (paths.vocabulary / MODEL_FILE).exists():
         leave_empty(paths.tokens)
         return
     tokenizer = Tokenizer.load(paths.vocabulary)

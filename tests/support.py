@@ -147,7 +147,7 @@ def validation_loss(bundle, prepared):
 
 def targets_of(network, *images):
     """Each image is a list of captions."""
-    from capsight.models.objective import Annotation
+    from capsight.models.family import Annotation
 
     return network.objective.targets([[Annotation(c, [], [0]) for c in own] for own in images])
 

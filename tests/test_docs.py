@@ -10,10 +10,10 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from capsight.cli.parser import build_parser
 from capsight.config.documents import flatten, parse_assignments, parse_yaml
-from capsight.config.loading import config_from_presets, preset_names
+from capsight.config.loading import config_from_presets
 from capsight.config.params_writer import render_params
+from capsight.config.preset_files import preset_names
 from capsight.errors import CapsightError
 from capsight.pipeline.sweeps.pruning import import_optuna
 from capsight.utils.extras import EXTRAS

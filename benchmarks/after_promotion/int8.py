@@ -13,7 +13,7 @@ from capsight.data.images import open_image
 from capsight.data.text.tokenizer import train_tokenizer
 from capsight.data.transforms.preprocessing import stack_pixels
 from capsight.inference.bundle import Bundle
-from capsight.inference.convert.onnx_export import text_inputs
+from capsight.models.dual_encoder.texts import text_inputs
 from capsight.training.initial_weights import starting_bundle
 from commands import imported_resnet18
 

@@ -11,8 +11,8 @@ import numpy as np
 from capsight.config.loading import config_from_presets
 from capsight.data.text.tokenizer import train_tokenizer
 from capsight.inference.model import Model
+from capsight.inference.sample_texts import SHORT_TEXTS
 from capsight.search.index import Index, IndexStore
-from capsight.search.sample_texts import SHORT_TEXTS
 from capsight.search.tuning import unit
 from capsight.training.initial_weights import starting_bundle
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from mlflow import MlflowClient
 
+from capsight.config.loading import load_config
 from capsight.errors import CapsightError
-from capsight.pipeline.overrides import current_config
 from capsight.pipeline.paths import WorkspacePaths
 from capsight.release.comparison import Comparison, Entry, named_run, newest_runs
 from capsight.release.data_differences import data_differences
@@ -24,7 +24,7 @@ def compare(
     report: Report,
 ) -> Comparison:
     is_shared = paths and not paths.store.database
-    model = current_config(paths).registry.name if paths and is_shared else None
+    model = load_config(paths.params).registry.name if paths and is_shared else None
     runs = (
         trial_runs(client, sweep, model) if sweep else [] if names else newest_runs(client, model)
     )

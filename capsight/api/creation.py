@@ -19,7 +19,8 @@ from capsight.api.source_settings import (
     read_data,
     without_flips,
 )
-from capsight.config.loading import config_from_presets, file_overrides, preset_overrides, resolve
+from capsight.config.loading import config_from_presets, file_overrides, resolve
+from capsight.config.preset_files import PRESETS_FOR, preset_overrides
 from capsight.config.schema import Config, Pinned
 from capsight.config.sections.data import SourceConfig, is_url
 from capsight.config.sections.tasks import CaptionsTask, ProbeTask, TaskConfig
@@ -29,7 +30,7 @@ from capsight.data.prepare.splits import with_splits
 from capsight.data.readers import open_source
 from capsight.data.samples import Source
 from capsight.errors import CapsightError
-from capsight.pipeline.checks import PRESETS_FOR, check_apart, check_objective
+from capsight.pipeline.checks import check_apart, check_objective
 from capsight.pipeline.overrides import unsigned_overrides
 from capsight.tracking.address import StoreAddress, is_registry_address
 from capsight.utils.files import file_digest, folder_digest
@@ -91,7 +92,7 @@ def create(
     if source and not config_file and _FOR_ANY_DATA & set(presets):
         wanted = config_from_presets(presets, implied, given)
         implied |= without_flips(wanted)
-        if source.kind == "captions":
+        if source.kind == "captions" and wanted.model.needs_vocabulary:
             # The length of a starting model's captions is part of its shape.
             kept = {key: implied[key] for key in implied.keys() & {"tokenize.max_length"}}
             implied |= fitting_text_settings(source, wanted) | kept
@@ -118,7 +119,8 @@ def create(
     check_free(root)
     if "registry.name" not in given and os.environ.get("MLFLOW_TRACKING_URI"):
         config = _with_free_name(config, root, report)
-    is_committed = create_workspace(root, config, with_ci=bool(ci))
+    chosen = [key for name in presets for key in preset_overrides(name)] + [*given]
+    is_committed = create_workspace(root, config, bool(ci), chosen)
     report(f"Made a workspace in {root}.")
     if ci:
         report("Its workflow in .github/workflows begins with the secrets that it needs.")
@@ -177,11 +179,8 @@ def _starting_from(model: str, root: Path, new_head: bool, source: Source | None
     with bundle_folder(model, StoreAddress(None)) as folder:
         bundle, digest = Bundle.load(folder), folder_digest(folder)
     architecture = bundle.network.architecture
-    is_classifier = bundle.network.objective.classifies
-    if source and source.kind != "captions":
-        head_fits = is_classifier and bundle.classes == tuple(source.classes)
-    else:
-        head_fits = bundle.tokenizer is not None
+    kind, classes = (source.kind, source.classes) if source else ("captions", [])
+    head_fits = not bundle.family.head_mismatch(kind, classes)
     backbone_only = new_head or not head_fits
     path = str(model) if is_registry_address(model) else as_parameter(absolute(model), root)
     shape = architecture.model.model_dump(mode="json")

@@ -16,14 +16,10 @@ from capsight.evaluation.evaluator import Evaluator, Task
 from capsight.evaluation.factory import build_task
 from capsight.inference.bundle import Bundle
 from capsight.models.hardware import choose_hardware
-from capsight.pipeline.paths import WorkspacePaths
+from capsight.pipeline.paths import WorkspacePaths, cache_folder
 from capsight.reporting.headlines import markdown_table
-from capsight.utils.files import user_cache, write_atomically, write_json
+from capsight.utils.files import write_atomically, write_json
 from capsight.utils.terminal import Report
-
-
-def cache_folder(paths: WorkspacePaths | None, given: str | os.PathLike[str] | None) -> Path:
-    return Path(given or (paths.cache if paths else user_cache()))
 
 
 def task_settings(

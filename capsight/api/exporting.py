@@ -1,7 +1,9 @@
 """Writes a model for another library."""
 
 from pathlib import Path
+from typing import get_args
 
+from capsight.api.parameters import ExportFormat
 from capsight.api.results import Export
 from capsight.errors import CapsightError, suggestion
 from capsight.inference.convert import exporters, onnx_export, quantization
@@ -9,9 +11,9 @@ from capsight.inference.convert.hub_export import export_for_the_hub
 from capsight.reporting.markdown import as_markdown
 from capsight.tracking.address import StoreAddress
 from capsight.tracking.model_uri import Identified
-from capsight.utils.files import replacing
+from capsight.utils.files import check_empty, replacing
 
-_FORMATS = ("torchvision", "detectron2", "virtex", "onnx", "hf")
+_FORMATS = get_args(ExportFormat)
 
 
 def export(
@@ -39,8 +41,7 @@ def export(
 
 
 def _for_the_hub(model: Identified, out: Path, store: StoreAddress) -> list[Path]:
-    if out.is_file() or any(out.glob("*")):
-        raise CapsightError(f"{out} exists and is not an empty folder. Give another --out.")
+    check_empty(out)
     with replacing(out.absolute()) as draft:
         draft.mkdir()
         export_for_the_hub(model.bundle, draft, _card(model, store))

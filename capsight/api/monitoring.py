@@ -9,59 +9,56 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from capsight.api.predicting import shown
+from capsight.api.predicting import BatchJob
 from capsight.api.results import Monitoring
 from capsight.data.images import open_image
 from capsight.data.samples import stable_fraction
 from capsight.errors import CapsightError
+from capsight.inference.predictor import BATCH_SIZE, PredictionRequest
 from capsight.prediction import drift
-from capsight.prediction.rows import Asked, Predictor, Task
-from capsight.prediction.sources import Images, Item
+from capsight.prediction.rows import PendingImage
+from capsight.prediction.sources import Item
 from capsight.reporting.pages import write_page
 from capsight.tracking.address import StoreAddress
 from capsight.tracking.model_uri import Identified
 from capsight.utils.files import write_atomically
-from capsight.utils.terminal import Report
 
 _SHOWN = 24
 
 
-class Sample(NamedTuple):
+class DriftSample(NamedTuple):
     items: list[Item]
     features: drift.Features
     total: int
 
 
-def sample_of(
-    model: Identified, source: str, images: Images, device: str, report: Report
-) -> Sample:
-    """Chosen by name alone, so that the same source gives the same answer."""
+def sample_of(job: BatchJob, device: str) -> DriftSample:
+    """The images are chosen by name alone, so that the same source gives the same answer."""
     total = 0
 
     def counted() -> Iterator[Item]:
         nonlocal total
-        for total, item in enumerate(images.items, 1):  # noqa: B007
+        for total, item in enumerate(job.images.items, 1):  # noqa: B007
             yield item
 
     chosen = heapq.nsmallest(
         drift.MOST_IMAGES, counted(), key=lambda own: stable_fraction(own.name)
     )
-    report(f"Embedding {len(chosen):,} of the {total:,} images of {shown(source)}")
-    batches = Predictor(model.bundle, Asked(pooled=True), device, 32).rows(map(Task, chosen))
-    rows = (row for batch in batches for row in batch)
+    job.report(f"Embedding {len(chosen):,} of the {total:,} images of {job.source}")
+    rows = job.rows(PredictionRequest(pooled=True), device, BATCH_SIZE)(map(PendingImage, chosen))
     read = [
         (item, row["embedding"])
         for item, row in zip(chosen, rows, strict=True)
         if "error" not in row
     ]
     if len(read) < len(chosen):
-        report(f"warning: {len(chosen) - len(read):,} of them could not be read.")
+        job.report(f"warning: {len(chosen) - len(read):,} of them could not be read.")
     if len(read) < drift.FEWEST_IMAGES:
         raise CapsightError(
-            f"{shown(source)} has {len(read)} readable images, "
+            f"{job.source} has {len(read)} readable images, "
             f"and the test needs {drift.FEWEST_IMAGES}. Gather more."
         )
-    return Sample([item for item, _ in read], np.stack([own for _, own in read]), total)
+    return DriftSample([item for item, _ in read], np.stack([own for _, own in read]), total)
 
 
 def reference_of(model: Identified, store: StoreAddress) -> drift.Features:
@@ -79,15 +76,15 @@ def reference_of(model: Identified, store: StoreAddress) -> drift.Features:
 
 
 def monitor(
-    model: Identified,
-    source: str,
+    job: BatchJob,
     reference: drift.Features,
-    new: Sample,
+    device: str,
     alpha: float,
     out: Path | None,
     record: tuple[StoreAddress, str] | None,
 ) -> Monitoring:
     """`record` is the store and the experiment to log to."""
+    model, new = job.model, sample_of(job, device)
     found = drift.two_sample_test(reference, new.features)
     distances, usual = drift.unfamiliarity(reference, new.features)
     strangest = [(new.items[at], float(distances[at])) for at in np.argsort(-distances)[:_SHOWN]]
@@ -105,14 +102,15 @@ def monitor(
             page := Path(scratch, "drift.html"),
             "drift",
             **facts,
-            source=shown(source),
+            source=job.source,
             usual=usual,
             pictures=pictures,
         )
         if out:
             write_atomically(out, page.read_bytes())
+            job.report(f"Report: {out}")
         if record:
-            ids = _log(model, source, new, facts, page.parent, *record)
+            ids = _log(job, new, facts, page.parent, *record)
     listed = [{"image": item.name, "distance": own} for item, own in strangest]
     return Monitoring(**facts, **ids, least_familiar=listed)
 
@@ -124,9 +122,8 @@ def _opened(item: Item, model: Identified) -> Any:
 
 
 def _log(
-    model: Identified,
-    source: str,
-    new: Sample,
+    job: BatchJob,
+    new: DriftSample,
     facts: dict[str, Any],
     pages: Path,
     store: StoreAddress,
@@ -136,9 +133,11 @@ def _log(
     from capsight.tracking.monitoring import log_drift
     from capsight.tracking.store import open_experiment
 
-    data = dataset(shown(source), hashlib.sha256(new.features.tobytes()).hexdigest()[:32])
-    parameters = {"model": model.name, "source": shown(source), "alpha": str(facts["alpha"])}
+    data = dataset(job.source, hashlib.sha256(new.features.tobytes()).hexdigest()[:32])
+    parameters = {"model": job.model.name, "source": job.source, "alpha": str(facts["alpha"])}
     metrics = {key: float(facts[key]) for key in ("drifted", "p_value", "mmd", "images")}
     with open_experiment(store, experiment) as (client, experiment_id):
-        run_id = log_drift(client, experiment_id, parameters, metrics, model.model_id, data, pages)
+        run_id = log_drift(
+            client, experiment_id, parameters, metrics, job.model.model_id, data, pages
+        )
     return {"run_id": run_id, "experiment_id": experiment_id}

@@ -1,5 +1,6 @@
 """What the API gives. `as_json` is what the command of the same name prints with --json."""
 
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
@@ -25,6 +26,19 @@ class Result:
     def as_json(self) -> dict[str, Any]:
         shown = {own.name for own in fields(self) if own.repr}
         return {key: value for key, value in asdict(self).items() if key in shown}
+
+    def failure(self) -> str:
+        """Why the command or flow fails although it has this result, if it does."""
+        return ""
+
+
+def as_json(result: Any) -> Any:
+    """Any action's result as JSON's values."""
+    if isinstance(result, Result):
+        return result.as_json()
+    if isinstance(result, list | Iterator):
+        return list(map(as_json, result))
+    return result._asdict() if isinstance(result, tuple) and hasattr(result, "_asdict") else result
 
 
 @dataclass(frozen=True)
@@ -86,6 +100,13 @@ class SweepResult(Result):
     def failed(self) -> list[dict[str, Any]]:
         return [trial for trial in self.trials if "error" in trial]
 
+    def failure(self) -> str:
+        listed = "".join(f"\n  {trial['name']}: {trial['error']}" for trial in self.failed)
+        return (
+            listed
+            and f"{len(self.failed)} of the trials failed. A new run tries only those.{listed}"
+        )
+
 
 @dataclass(frozen=True)
 class Comparison(Result):
@@ -115,6 +136,12 @@ class Promotion(Rollback):
     @property
     def refused(self) -> bool:
         return self.decision.endswith("refused")
+
+    def failure(self) -> str:
+        failed = ", ".join(dict.fromkeys(g["gate"] for g in self.gates if not g["passed"]))
+        remedy = "To overrule that, give --force --reason TEXT."
+        remedy = "Register a whole one." if failed == "artifact" else remedy
+        return f"{self.model} is not promoted: it fails {failed}. {remedy}" * self.refused
 
 
 @dataclass(frozen=True)
@@ -186,3 +213,6 @@ class Diagnosis(Result):
     @property
     def failed(self) -> list[str]:
         return [check["name"] for check in self.checks if check["status"] == "error"]
+
+    def failure(self) -> str:
+        return f"A run would fail here: see {', '.join(self.failed)}." if self.failed else ""

@@ -10,6 +10,7 @@ from typing import Any
 from capsight.api.runs import list_runs
 from capsight.config.documents import flatten
 from capsight.config.schema import Config
+from capsight.config.stage_names import Stage
 from capsight.data.fingerprints import data_fingerprint
 from capsight.errors import CapsightError
 from capsight.pipeline.dvc.stage import locked_stages
@@ -73,7 +74,7 @@ def reason_not_to_retrain(
         # DVC's run cache then spares the real run these stages.
         with executing(submission, report) as execution:
             stages = list(execution.ask(report, "plan"))
-            for stage in stages[: stages.index("prepare") + 1]:
+            for stage in stages[: stages.index(Stage.PREPARE) + 1]:
                 execution.ask(report, "reproduce", stage)
             now = _marks(submission.run.paths)
         versions = _versions(paths, submission.config)
@@ -110,7 +111,7 @@ def _examined(paths: WorkspacePaths) -> dict[str, Any]:
 
 def _marks(paths: WorkspacePaths) -> set[tuple[str, str]]:
     """Tags, either of which says that a version had this data. Early versions have only DVC's."""
-    outputs = locked_stages(paths)["prepare"]["outs"]
+    outputs = locked_stages(paths)[Stage.PREPARE]["outs"]
     hashes = (own["md5"] for own in outputs if own["path"] == WorkspacePaths.prepared.as_posix())
     return {(CONTENT_TAG, labelled_content(paths)), *(("data.prepared.md5", own) for own in hashes)}
 

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from capsight.api.results import ModelAddress, RunInfo
+from capsight.config.stage_names import Stage
 from capsight.errors import CapsightError
 from capsight.pipeline.dvc.stage import locked_stages
 from capsight.pipeline.overrides import outputs_locked
@@ -105,7 +106,7 @@ def _info(run: RunFolder, applied: dict[str, Any]) -> RunInfo:
 
 def _outputs_of(paths: WorkspacePaths, only: dict[str, Any] | None = None) -> dict[str, Any]:
     stages = locked_stages(paths).items()
-    return {k: v.get("outs") for k, v in stages if k != "register" and (not only or k in only)}
+    return {k: v.get("outs") for k, v in stages if k != Stage.REGISTER and (not only or k in only)}
 
 
 def _model(run: RunFolder) -> str | None:

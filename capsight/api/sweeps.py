@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from capsight.api.results import ModelAddress, SweepResult
-from capsight.config.loading import merged, resolve
+from capsight.config.loading import load_config, merged, resolve
 from capsight.config.sweep_file import Trial, load_sweep
 from capsight.errors import CapsightError, Pruned
-from capsight.pipeline.overrides import current_config, outputs_locked
+from capsight.pipeline.overrides import outputs_locked
 from capsight.pipeline.paths import WorkspacePaths
 from capsight.pipeline.runs.execution import Execution, apply_outputs, executing
 from capsight.pipeline.runs.folder import RunFolder
@@ -46,7 +46,7 @@ def sweep_path(file: str) -> str:
 
 def plan_sweep(paths: WorkspacePaths, file: str) -> dict[str, dict[str, Any]]:
     """Each trial's overrides, checked."""
-    base = current_config(paths)
+    base = load_config(paths.params)
     trials = checked_trials(base, load_sweep(file, paths.root))
     return {trial.name: merged(base, *trial.layers) for trial in trials}
 

@@ -1,7 +1,5 @@
 """`capsight.Workspace`."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -9,10 +7,19 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
+from capsight.api.parameters import (
+    DATASET,
+    Jobs,
+    Overrides,
+    PathLike,
+    RunOverrides,
+    SweepFile,
+    as_tuple,
+)
 from capsight.api.results import Promotion, RunInfo, RunResult, SweepResult
-from capsight.api.session import Overrides, PathLike, Session
+from capsight.api.session import Session
 from capsight.errors import CapsightError
 from capsight.pipeline.paths import WorkspacePaths
 from capsight.utils.process import library_call
@@ -20,6 +27,13 @@ from capsight.utils.terminal import Report, report
 
 if TYPE_CHECKING:
     from capsight.pipeline.runs.execution import Execution
+
+
+_PRESETS = (
+    "from published weights: search, search_small, caption or adapt; from scratch: scenes (the "
+    "default without data), small, fast, flickr8k, coco, resnet20, resnet50_imagenet or vgg; a "
+    "second one adds an ablation, such as masked_lm"
+)
 
 
 class Workspace(Session):
@@ -49,33 +63,35 @@ class Workspace(Session):
     @classmethod
     def create(
         cls,
-        folder: PathLike,
+        folder: Annotated[PathLike, "the new workspace"],
         *,
-        data: PathLike | None = None,
-        presets: Sequence[str] = (),
-        probe: PathLike | None = None,
-        config: PathLike | None = None,
-        start_from: PathLike | None = None,
-        overrides: Overrides | None = None,
-        ci: str | None = None,
+        data: Annotated[PathLike | None, DATASET] = None,
+        presets: Annotated[Sequence[str], _PRESETS] = (),
+        probe: Annotated[PathLike | None, "labelled images for the linear probe"] = None,
+        config: Annotated[PathLike | None, "an original VirTex config, or a params.yaml"] = None,
+        start_from: Annotated[PathLike | None, "fine-tune this bundle or model version"] = None,
+        overrides: Annotated[Overrides | None, "write this value to params.yaml"] = None,
+        ci: Annotated[
+            Literal["github"] | None, "also write a CI workflow that compares with the champion"
+        ] = None,
         report: Report = report,
-    ) -> Workspace:
-        """Create a workspace, as `capsight init` does. Without data, it uses generated scenes."""
+    ) -> "Workspace":
+        """Create a workspace: a folder with git, DVC and params.yaml."""
         with library_call():
             from capsight.api.creation import create
 
-            names = [presets] if isinstance(presets, str) else list(presets)
             source, labelled, file, start = (
-                os.fspath(own) if own else None for own in (data, probe, config, start_from)
+                os.fspath(place) if place else None for place in (data, probe, config, start_from)
             )
+            names, given = list(as_tuple(presets)), overrides or {}
             root = create(
-                os.fspath(folder), names, overrides or {}, report, source, labelled, file, start, ci
+                os.fspath(folder), names, given, report, source, labelled, file, start, ci
             )
         return cls(root, report=report)
 
     @library_call()
     def run(
-        self, overrides: Overrides | None = None, *, tags: Mapping[str, str] | None = None
+        self, overrides: RunOverrides = None, *, tags: Mapping[str, str] | None = None
     ) -> RunResult:
         """Run every stale stage. Overrides last for this run; tags go to a new MLflow run."""
         from capsight.api.pipeline import run_pipeline
@@ -108,12 +124,12 @@ class Workspace(Session):
         return remove_run(self._paths, name, self._report)
 
     @library_call()
-    def sweep(self, file: PathLike, *, jobs: int = 1) -> SweepResult:
+    def sweep(self, file: SweepFile, *, jobs: Jobs = 1) -> SweepResult:
         """Run a sweep's unfinished trials, `jobs` at a time. Failures are listed in `failed`."""
         from capsight.api.pipeline import run_pipeline
         from capsight.api.sweeps import Runner, run_sweep, sweep_path
 
-        def run(execution: Execution, name: str) -> dict[str, Any]:
+        def run(execution: "Execution", name: str) -> dict[str, Any]:
             def log(line: str) -> None:
                 self._report(f"{name}: {line}" if jobs > 1 else line)
 
@@ -127,9 +143,15 @@ class Workspace(Session):
 
     @library_call()
     def promote(
-        self, model: str | None = None, *, dry_run: bool = False, force_reason: str | None = None
+        self,
+        model: Annotated[str | None, "a model version; default: the candidate"] = None,
+        *,
+        dry_run: Annotated[bool, "check the gates, and change nothing"] = False,
+        force_reason: Annotated[
+            str | None, "promote it even if a metric fails, for this reason"
+        ] = None,
     ) -> Promotion:
-        """Make a version, by default the candidate, the champion unless it is `refused`."""
+        """Make a version the champion, unless the gates in params.yaml refuse it."""
         from capsight.pipeline.contexts import workspace_context
         from capsight.pipeline.overrides import outputs_locked
         from capsight.pipeline.pinned import open_start

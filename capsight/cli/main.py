@@ -1,58 +1,79 @@
-"""Runs a command, and turns its error into a message and an exit status."""
+"""The commands. Nothing heavy is imported, so that --help answers at once."""
 
-import io
-import os
 import sys
-import traceback
 from collections.abc import Sequence
-from pathlib import Path
+from functools import partial
 
-from capsight.cli.parser import build_parser
-from capsight.errors import CapsightError
-from capsight.utils.interrupts import interrupt_once
-from capsight.utils.outcomes import OUTCOME_FILE, recording_outcome
-from capsight.utils.process import claim_process, import_quickly, library_call, scoped_environment
+import cyclopts
+
+from capsight import __version__
+from capsight.api import files
+from capsight.api.session import Session
+from capsight.api.workspace import Workspace
+from capsight.cli import flags, pipeline_commands, text
+from capsight.cli.command import Subcommand
+from capsight.utils.exit_status import exit_status
 from capsight.utils.secrets import without_secrets
-from capsight.utils.terminal import DEBUG, is_debugging
 
-# Imported only when called.
-_MODULES = {
-    "data_commands": ("inspect", "download", "init"),
-    "workspace_commands": ("run", "runs", "sweep", "doctor", "up"),
-    "stage_command": ("stage",),
-    "model_commands": ("caption", "embed", "search", "classify", "evaluate", "import", "export"),
-    "prediction_commands": ("predict", "index", "monitor"),
-    "release_commands": ("compare", "promote", "rollback", "lineage"),
+_WITH_DATA_FLAGS = {"overrides": flags.data_overrides}
+_SAMPLING = ("beam_size", "nucleus_size")
+_HERE = Session.here
+COMMANDS = {
+    "inspect": Subcommand(files.inspect_data, text.inspection, converters=_WITH_DATA_FLAGS),
+    "download": Subcommand(files.download, "The dataset is in {path}.".format_map),
+    "init": Subcommand(
+        Workspace.create,
+        text.created,
+        has_json=False,
+        defaults={"folder": ".", "report": print},
+        converters=_WITH_DATA_FLAGS,
+    ),
+    "run": Subcommand(pipeline_commands.run),
+    "runs": Subcommand(pipeline_commands.runs),
+    "up": Subcommand(pipeline_commands.up, None, has_json=False),
+    "doctor": Subcommand(Session.doctor, text.diagnosis, _HERE),
+    "stage": Subcommand(pipeline_commands.stage, None, has_json=False),
+    "caption": Subcommand(files.caption, text.captions, exclusive=_SAMPLING),
+    "embed": Subcommand(files.embed, text.embedded),
+    "search": Subcommand(Session.search, text.matches, _HERE, exclusive=("text", "image")),
+    "classify": Subcommand(files.classify, text.classified),
+    "evaluate": Subcommand(Session.evaluate, receiver=_HERE),
+    "import": Subcommand(files.import_weights, text.imported),
+    "export": Subcommand(Session.export, text.exported, _HERE),
+    "sweep": Subcommand(pipeline_commands.sweep),
+    "compare": Subcommand(Session.compare, receiver=_HERE, defaults={"out": "comparison.html"}),
+    "promote": Subcommand(Workspace.promote, text.promoted, Workspace),
+    "rollback": Subcommand(Session.rollback, text.rolled_back, _HERE),
+    "lineage": Subcommand(Session.lineage, text.lineage, _HERE),
+    "predict": Subcommand(Session.predict, text.predictions, _HERE, exclusive=_SAMPLING),
+    "index": Subcommand(Session.index, text.predictions, _HERE),
+    "monitor": Subcommand(Session.monitor, text.monitored, _HERE, defaults={"out": "drift.html"}),
 }
 
 
+def build_app() -> cyclopts.App:
+    app = cyclopts.App(
+        "capsight",
+        "Turn captioned images into an evaluated, registered, traceable vision model.",
+        version=f"capsight {__version__}",
+        help_format="plaintext",
+        help_epilogue="With any command, --debug shows an error's traceback and its causes.",
+    )
+    for place, (name, command) in enumerate(COMMANDS.items()):
+        app.command(command.for_cyclopts(), name, sort_key=place)
+    return app
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments, outcome = build_parser().parse_args(argv), None
-    if argv is None:  # A program that calls this keeps its own signals and allocator.
-        claim_process()
-        interrupt_once()
-        outcome = os.environ.pop(OUTCOME_FILE, None)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # A caption must not end the command because the terminal lacks its script.
-        sys.stdout.reconfigure(errors="backslashreplace")
-    name = next(name for name, commands in _MODULES.items() if arguments.command in commands)
-    debug = {DEBUG: "1"} if "debug" in arguments or is_debugging() else {}
+    words = list(sys.argv[1:] if argv is None else argv)
+    options = words[: words.index("--")] if "--" in words else words
+    if debug := "--debug" in options:
+        words.remove("--debug")
     try:
-        with (
-            recording_outcome(Path(outcome) if outcome else None),
-            library_call(),
-            scoped_environment(debug),
-        ):
-            getattr(import_quickly(f"capsight.cli.{name}"), f"run_{arguments.command}")(arguments)
-    except CapsightError as error:
-        trace = "".join(traceback.format_exception(error)) if debug else ""
-        print(without_secrets(f"{trace}error: {error}"), file=sys.stderr)
-        return 1
-    except BrokenPipeError:
-        # The reader, such as `head`, has had enough. Python must not flush to it again at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        return 130
-    return 0
+        command, given, _ = build_app().parse_args(words, exit_on_error=False, print_error=False)
+    except cyclopts.CycloptsError as error:
+        error.verbose = False
+        print(without_secrets(f"error: {error} See --help."), file=sys.stderr)
+        return 2
+    status = exit_status(partial(command, *given.args, **given.kwargs), argv is None, debug)
+    return status if words else 2

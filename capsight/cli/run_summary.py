@@ -10,7 +10,7 @@ from typing import Any
 
 from capsight.api.results import RunInfo
 from capsight.config.metrics import Metric, starting_metrics
-from capsight.config.sections.tasks import Declared
+from capsight.config.sections.tasks import TaskConfig
 from capsight.errors import printable
 from capsight.pipeline.paths import WorkspacePaths
 from capsight.reporting.headlines import beside_start, headlines
@@ -22,12 +22,14 @@ from capsight.workspace.servers.local import running_servers
 _SHOWN = 3
 
 
-def run_summary(paths: WorkspacePaths, declared: Declared, results: dict[str, Any]) -> str:
+def run_summary(
+    paths: WorkspacePaths, tasks: Mapping[str, TaskConfig], results: dict[str, Any]
+) -> str:
     lines = ["", f"{results['model']} is version {results['version']}.", ""]
     samples = []
     for task, metrics in results["evaluate"].items():
         folder = Path(os.path.relpath(paths.evaluation)) / task
-        lines += _scores(task, declared[task], metrics)
+        lines += _scores(task, tasks[task].metrics, metrics)
         if "cider_d" in metrics:
             lines += _captions(read_json(folder / "predictions.json"))
         if (folder / "queries.json").exists():

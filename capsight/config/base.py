@@ -71,7 +71,7 @@ def types_in(annotation: Any) -> set[Any]:
 PluginSettings = Annotated[
     dict[str, Any], Field(description="the plug-in's own settings", exclude_if=lambda own: not own)
 ]
-"""Left out while empty, so that the built-in choices are stored as they always were."""
+"""A plug-in's settings. They are left out of files while empty."""
 
 
 def with_plugin_settings(section: Any, registry: Registry, name: Any) -> Any:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from capsight.config.schema import Config
 from capsight.config.sections.tasks import TaskConfig
 from capsight.config.sections.towers import PAIRED, backbone_family
-from capsight.plugins import BACKBONES, OBJECTIVES, READERS, TASKS
+from capsight.config.stage_names import Stage
+from capsight.plugins import READERS, TASKS
 
 Code = dict[str, str]
 """Digests by plug-in, and reasons by revision."""
@@ -15,7 +16,7 @@ Code = dict[str, str]
 class Revision(NamedTuple):
     """A change to capsight after which a stage gives another result for the same inputs."""
 
-    stage: str
+    stage: Stage
     why: str
     affects: Callable[[Config], bool] | None = None
     """If it changes only some settings' results."""
@@ -48,36 +49,36 @@ def _has_default_retrieval_limit(task: TaskConfig) -> bool:
 
 REVISIONS: list[Revision] = [
     Revision(
-        "evaluate",
+        Stage.EVALUATE,
         "captions without spaces, such as Chinese ones, are scored by character",
         _has_users_data,
         lambda task: task.kind == "captions",
         changes_signature=False,
     ),
     Revision(
-        "evaluate",
+        Stage.EVALUATE,
         "a detector's boxes are not rounded to half precision",
         affects_task=lambda task: task.kind == "detection",
     ),
     Revision(
-        "prepare",
+        Stage.PREPARE,
         "image URLs keep their query and lose their signature, and more encodings are read right",
         _has_users_data,
     ),
     Revision(
-        "pretrain",
+        Stage.PRETRAIN,
         "texts are lower-cased and prompted as the text tower's publisher did it",
         _may_need_text_preprocessing,
     ),
-    Revision("pretrain", "LoRA also trains layers that timm reads directly", _has_lora_on_timm),
+    Revision(Stage.PRETRAIN, "LoRA also trains layers that timm reads directly", _has_lora_on_timm),
     Revision(
-        "evaluate",
+        Stage.EVALUATE,
         "retrieval scores all images unless step_limit is set",
         affects_task=_has_default_retrieval_limit,
         changes_signature=False,
     ),
     Revision(
-        "pretrain",
+        Stage.PRETRAIN,
         "a retrieval check scores all images unless step_limit is set",
         lambda config: any(map(_has_default_retrieval_limit, config.train.checks.tasks.values())),
     ),
@@ -92,7 +93,7 @@ def _revisions(is_wanted: Callable[[Revision], bool]) -> Code:
     return {f"{_REVISION} {n}": revision.why for n, revision in numbered if is_wanted(revision)}
 
 
-def revised(stage: str, config: Config | None = None, task: TaskConfig | None = None) -> Code:
+def revised(stage: Stage, config: Config | None = None, task: TaskConfig | None = None) -> Code:
     """The revisions of a stage; with a config or a task, only those that affect it."""
     return _revisions(
         lambda revision: (
@@ -106,7 +107,7 @@ def revised(stage: str, config: Config | None = None, task: TaskConfig | None = 
 def revised_scores(task: TaskConfig) -> Code:
     """The revisions that go into a task's signature."""
     signed = _revisions(lambda revision: revision.changes_signature)
-    return {name: why for name, why in revised("evaluate", task=task).items() if name in signed}
+    return {name: why for name, why in revised(Stage.EVALUATE, task=task).items() if name in signed}
 
 
 def without_revisions(code: Code) -> Code:
@@ -117,28 +118,6 @@ def code_of_task(task: TaskConfig) -> Code:
     return TASKS.code_of(task.kind) | READERS.code_of(
         task.reading.format if task.reading else "auto"
     )
-
-
-def code_of_stage(config: Config, stage: str, task: str = "") -> Code:
-    code = revised(stage, config, config.evaluate.get(task))
-    if stage == "prepare":
-        code |= READERS.code_of(config.data.format)
-    if stage in ("pretrain", "evaluate"):
-        code |= BACKBONES.code_of(backbone_family(config.model.backbone.name))
-        code |= OBJECTIVES.code_of(config.model.objective)
-    if stage == "pretrain":
-        for check in config.train.checks.tasks.values():
-            code |= TASKS.code_of(check.kind)
-    if stage == "evaluate" and task in config.evaluate:
-        code |= code_of_task(config.evaluate[task])
-    return code
-
-
-def code_by_stage(config: Config) -> dict[str, Code]:
-    """By DVC's names for the stages."""
-    names = ["generate", "prepare", "vocabulary", "tokenize", "pretrain"]
-    names += [f"evaluate@{task}" for task in config.evaluate]
-    return {name: code_of_stage(config, *name.split("@")) for name in names}
 
 
 def code_changes(before: Mapping[str, str], now: Code) -> list[str]:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from capsight.config.schema import unused_options
 from capsight.config.sections.towers import FROM_SCRATCH, FULLY_TRAINED, PINS, RESNET_FAMILY
-from capsight.plugins import OBJECTIVES
 
 _SCHEDULE = "optimizer.schedule"
 _BACKBONE, _TEXT_TOWER = "model.backbone", "model.contrastive.text_tower"
@@ -30,8 +30,6 @@ _EXCLUDED = [
     ),
 ]
 _OF_MOMENTUM = {"optimizer.nesterov": False, "optimizer.dampening": 0.0}
-_OF_CAPTIONING = {"train.token_term": 0.0, "train.parallel_share": 0.0}
-_OF_SEVERAL_CAPTIONS = {"train.captions_per_image": 1}
 _PLUGIN_SETTINGS = {
     "model.objective": "model.settings",
     "model.backbone.name": "model.backbone.settings",
@@ -70,8 +68,6 @@ def _ruled_out(given: Mapping[str, Any], current: Mapping[str, Any]) -> Iterator
             yield {f"{tower}.{pin}": unset for pin, unset in PINS.items()}
     if given.get(f"{_TEXT_TOWER}.name") == FROM_SCRATCH:
         yield {f"{_TEXT_TOWER}.{key}": plain for key, plain in FULLY_TRAINED.items()}
-    extras, name = _OF_CAPTIONING | _OF_SEVERAL_CAPTIONS, str(given.get("model.objective"))
-    # Only then is the objective imported, and torch with it.
-    has_extras = any(current.get(key, plain) != plain for key, plain in extras.items())
-    if has_extras and name in OBJECTIVES and not (kind := OBJECTIVES.load(name)).writes_captions:
-        yield _OF_CAPTIONING if kind.embeds_text else extras
+    train = {key.removeprefix("train."): value for key, value in current.items()}
+    unused = unused_options(str(given.get("model.objective")), train)
+    yield {f"train.{key}": default for key, default in unused.items()}

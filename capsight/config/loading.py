@@ -6,31 +6,18 @@ from typing import Any
 
 from capsight.config.documents import apply_overrides, flatten, read_document
 from capsight.config.exclusive_keys import displaced
+from capsight.config.migration import migrated, with_current_keys
 from capsight.config.original import from_original_file, is_original
+from capsight.config.preset_files import PUBLISHED_RECIPE, preset_overrides
 from capsight.config.schema import Config
 from capsight.config.validation import validate_as
-from capsight.errors import CapsightError, suggestion
-
-_PRESETS = Path(__file__).parent / "presets"
-
-
-def preset_names() -> list[str]:
-    return sorted(path.stem for path in _PRESETS.glob("*.yaml"))
-
-
-def preset_overrides(name: str) -> dict[str, Any]:
-    """A preset's differences as dotted keys, after those of the preset that it `extends`."""
-    if name not in preset_names():
-        raise CapsightError(f"There is no preset {name}. {suggestion(name, preset_names())}")
-    document = read_document(_PRESETS / f"{name}.yaml")
-    base = document.pop("extends", None)
-    return (preset_overrides(base) if base else {}) | flatten(document)
+from capsight.errors import CapsightError
 
 
 def merged(base: Config, *layers: Mapping[str, Any]) -> dict[str, Any]:
     """The layers as one set of dotted keys, with what each of them displaces."""
     document, changes = base.model_dump(mode="json"), dict[str, Any]()
-    for given in map(flatten, layers):
+    for given in map(with_current_keys, layers):
         layer = displaced(given, flatten(document)) | given
         apply_overrides(document, layer)
         # In the order of their last change, which matters where one key holds another.
@@ -67,16 +54,17 @@ def resolve(base: Config, *layers: Mapping[str, Any], source: str | Path = "Over
 
 
 def config_from_presets(presets: Iterable[str], *overrides: Mapping[str, Any]) -> Config:
-    return resolve(Config(), *map(preset_overrides, presets), *overrides, source="--set")
+    layers = (preset_overrides(name, not place) for place, name in enumerate(presets))
+    return resolve(Config(), *layers, *overrides, source="--set")
 
 
 def file_overrides(path: Path) -> dict[str, Any]:
     """What a params.yaml, or an original VirTex config, sets: checked, and as dotted keys."""
     document = read_document(path, keep_comments=True)
     if not is_original(document):
-        validate_as(Config, document, path)
-        return flatten(read_document(path))
-    overrides = from_original_file(path)
+        validate_as(Config, migrated(document, path), path)
+        return flatten(migrated(read_document(path), path))
+    overrides = preset_overrides(PUBLISHED_RECIPE) | from_original_file(path)
     resolve(Config(), overrides, source=path)
     return overrides
 
@@ -91,5 +79,5 @@ def load_config(
             f"{path}: this is an original VirTex config, whose keys DVC's stages do not know. "
             "Make a workspace from it with `capsight init DIR --config FILE`."
         )
-    config = validate_as(Config, document, path)
+    config = validate_as(Config, migrated(document, path), path)
     return resolve(config, overrides) if overrides else config

@@ -42,17 +42,21 @@ TRAINING = (
 """Under `train/` and `val/`."""
 
 
-START = "_start"
+START_SUFFIX = "_start"
 """The ending of a metric of the model that a run started from."""
 
 
 def starting_metrics(metrics: Mapping[str, float]) -> dict[str, float]:
     """The starting model's, under their plain names."""
-    return {name.removesuffix(START): own for name, own in metrics.items() if name.endswith(START)}
+    return {
+        name.removesuffix(START_SUFFIX): own
+        for name, own in metrics.items()
+        if name.endswith(START_SUFFIX)
+    }
 
 
 def declared(metrics: Sequence[Metric], name: str) -> Metric | None:
-    spellings = (name, re.sub(f"(_low|_high)?({START})?$", "", name))
+    spellings = (name, re.sub(f"(_low|_high)?({START_SUFFIX})?$", "", name))
     return next((m for own in spellings for m in metrics if re.fullmatch(m.pattern, own)), None)
 
 

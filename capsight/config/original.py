@@ -7,6 +7,7 @@ from typing import Any
 
 from capsight.config.documents import apply_overrides, flatten, parse_yaml, read_document
 from capsight.config.schema import Config
+from capsight.config.sections.model import ModelConfig
 from capsight.config.tokens import END, MASK, START, UNKNOWN
 from capsight.errors import CapsightError, suggestion
 from capsight.plugins import OBJECTIVES
@@ -14,7 +15,7 @@ from capsight.plugins import OBJECTIVES
 _DECODING = "evaluate.captions.decoding"
 _RENAMED = {
     "RANDOM_SEED": "train.seed",
-    "CUDNN_DETERMINISTIC": "train.cudnn_deterministic",
+    "CUDNN_DETERMINISTIC": "train.deterministic",
     "CUDNN_BENCHMARK": "train.cudnn_benchmark",
     "DATA.ROOT": "data.path",
     "DATA.VOCAB_SIZE": "vocabulary.pieces",
@@ -81,7 +82,7 @@ def is_original(document: Mapping[str, Any]) -> bool:
 
 
 def from_original_file(path: Path) -> dict[str, Any]:
-    """The file and its bases, as overrides of our defaults."""
+    """The file and its bases, as overrides of the published recipe."""
     given = _read_with_bases(path, ())
     overrides: dict[str, Any] = {"vocabulary.strip_accents": "all"}
     for key, (value, source) in given.items():
@@ -95,9 +96,9 @@ def from_original_file(path: Path) -> dict[str, Any]:
     objective = str(overrides.get("model.objective", "bicaptioning"))
     head, source = given.get("MODEL.TEXTUAL.NAME", (None, path))
     kind = OBJECTIVES.load(objective)
-    if head == "none" and kind.has_text_head:
+    if head == "none" and kind.original_head == "transformer":
         raise CapsightError(f"{source}: MODEL.TEXTUAL.NAME is none, but {objective} needs a head.")
-    if kind.uses_labels:
+    if not kind.needs_vocabulary(ModelConfig()):
         # There it counts categories, which we find in the data.
         overrides.pop("vocabulary.pieces", None)
         overrides |= {"data.labels": True, "vocabulary.pad": True}
@@ -174,7 +175,7 @@ def to_original_document(config: Config, feature_size: int) -> dict[str, Any]:
             "MODEL.VISUAL.NAME": _TORCHVISION + model.backbone.name,
             "MODEL.VISUAL.FEATURE_SIZE": feature_size,
             "MODEL.TEXTUAL.NAME": text_head
-            if OBJECTIVES.load(model.objective).has_text_head
+            if OBJECTIVES.load(model.objective).original_head == "transformer"
             else "none",
             # Label smoothing is a matter of training, not of the weights.
             **{k: ours[_RENAMED[k]] for k in wanted if k != "MODEL.LABEL_SMOOTHING"},

@@ -1,13 +1,14 @@
-"""Every setting, with the published recipe as its default.
+"""Every setting. The defaults train a small captioner from scratch.
 
 Descriptions become the comments in params.yaml. Each top-level section belongs to the stages
-that list it in dvc.yaml; `runtime` belongs to none.
+that list it in `pipeline/stages.py`; `runtime` belongs to none.
 
 No key may be named `size` or `nfiles`: DVC's run cache ignores those at any depth, and would
 answer a changed value with the old outputs.
 """
 
-from typing import Annotated, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -24,6 +25,8 @@ from capsight.plugins import OBJECTIVES
 
 AccentRule = Literal["latin", "all", "none"]
 _USUAL_MICRO_BATCH = 32
+OBJECTIVE_OPTIONS = ("captions_per_image", "token_term", "parallel_share")
+"""Keys of `train` that only some objectives understand."""
 
 
 class Pinned(Section):
@@ -58,7 +61,7 @@ class ScenesConfig(Section):
 
 class VocabularyConfig(Section):
     pieces: int = Field(
-        default=10000, ge=5, description="vocabulary size, including four special tokens"
+        default=2000, ge=5, description="vocabulary size, including four special tokens"
     )
     pad: bool = Field(default=False, description="add unused tokens if the captions cannot fill it")
     strip_accents: AccentRule = Field(
@@ -75,7 +78,7 @@ class TokenizeConfig(Section):
     )
 
 
-class PoolingConfig(Section):
+class LengthBucketingConfig(Section):
     enabled: bool = Field(default=False, description="batch captions of similar length together")
     batches: Count = Field(default=1000, description="batches that are sorted at a time")
 
@@ -90,12 +93,12 @@ class StreamingOrderConfig(Section):
 
 class TrainConfig(Section):
     steps: Count | None = Field(
-        default=500000, description="optimiser updates; null to count in epochs"
+        default=2000, description="optimiser updates; null to count in epochs"
     )
     epochs: Positive | None = Field(
         default=None, description="passes over the data, instead of steps"
     )
-    batch_size: int = Field(default=256, ge=2, description="images per update, over all devices")
+    batch_size: int = Field(default=32, ge=2, description="images per update, over all devices")
     micro_batch_size: Annotated[int, Field(ge=2)] | Literal["auto"] = Field(
         default=_USUAL_MICRO_BATCH,
         description="images per forward pass, or auto; a larger batch uses gradient accumulation",
@@ -104,9 +107,6 @@ class TrainConfig(Section):
     precision: Precision = Field(default="auto", description="auto, fp32, tf32, bf16 or fp16")
     deterministic: bool = Field(
         default=False, description="deterministic GPU kernels, to resume bit for bit"
-    )
-    cudnn_deterministic: bool = Field(
-        default=False, description="the same for convolutions and attention only"
     )
     cudnn_benchmark: bool = Field(
         default=True, description="let cuDNN time its kernels and pick the fastest"
@@ -129,8 +129,8 @@ class TrainConfig(Section):
     percentage: float = Field(
         default=100.0, gt=0, le=100, description="train on this percentage of the images"
     )
-    pooling: PoolingConfig = Field(
-        default=PoolingConfig(), description="batching by caption length"
+    length_bucketing: LengthBucketingConfig = Field(
+        default=LengthBucketingConfig(), description="batching by caption length"
     )
     streaming: StreamingOrderConfig = Field(
         default=StreamingOrderConfig(),
@@ -171,8 +171,10 @@ class TrainConfig(Section):
             raise ValueError("interpolation is chosen by a metric. Name it in checks.keep_best")
         if self.cuda_graphs and not self.compile:
             raise ValueError("cuda_graphs replays compiled code. Set compile to all")
-        if self.streaming.enabled and (self.pooling.enabled or self.percentage < 100):
-            raise ValueError("pooling and percentage need a full shuffle. Unset them, or streaming")
+        if self.streaming.enabled and (self.length_bucketing.enabled or self.percentage < 100):
+            raise ValueError(
+                "length_bucketing and percentage need a full shuffle. Unset them, or streaming"
+            )
         if self.streaming.lanes > self.batch_size:
             raise ValueError("each lane needs a place in the batch. Lower streaming.lanes")
         return self
@@ -181,6 +183,17 @@ class TrainConfig(Section):
     def images_per_pass(self) -> int:
         """`auto` is the default size wherever no trial on a GPU has replaced it."""
         return _USUAL_MICRO_BATCH if self.micro_batch_size == "auto" else self.micro_batch_size
+
+
+def unused_options(objective: str, train: Mapping[str, Any]) -> dict[str, Any]:
+    """The defaults of the `OBJECTIVE_OPTIONS` that are set, but that this objective ignores."""
+    defaults = {key: TrainConfig.model_fields[key].default for key in OBJECTIVE_OPTIONS}
+    changed = {key: value for key, value in defaults.items() if train.get(key, value) != value}
+    # Only if need be is the objective imported, and torch with it.
+    if not changed or objective == ModelConfig().objective or objective not in OBJECTIVES:
+        return {}
+    understood = OBJECTIVES.load(objective).train_options
+    return {key: value for key, value in changed.items() if key not in understood}
 
 
 class RegisterConfig(Section):
@@ -241,15 +254,11 @@ class Config(Section):
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
         train = self.train
-        has_extras = train.token_term or train.parallel_share
-        if (has_extras or train.captions_per_image != 1) and not self.model.is_default_objective:
-            objective = OBJECTIVES.load(self.model.objective)
-            if not objective.writes_captions and (has_extras or not objective.embeds_text):
-                raise ValueError(
-                    "train.captions_per_image, token_term and parallel_share are for the "
-                    "captioning objectives, and the first for contrastive ones too. "
-                    "Set them to 1, 0 and 0"
-                )
+        if unused := unused_options(self.model.objective, train.model_dump()):
+            raise ValueError(
+                f"model.objective {self.model.objective} does not use train.{next(iter(unused))}. "
+                f"Set it to {next(iter(unused.values()))}"
+            )
         if self.runtime.streaming.url and not train.streaming.enabled:
             raise ValueError(
                 "runtime.streaming.url needs the streaming order. Turn on train.streaming.enabled"

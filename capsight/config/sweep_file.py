@@ -10,8 +10,8 @@ from pydantic import Field, model_validator
 
 from capsight.config.base import Count, Name, Section, Seed, Text
 from capsight.config.documents import flatten, read_document
-from capsight.config.loading import preset_overrides
 from capsight.config.metrics import Direction
+from capsight.config.preset_files import preset_overrides
 from capsight.config.validation import validate_as
 from capsight.errors import CapsightError, suggestion
 

@@ -21,7 +21,7 @@ from capsight.data.text.normalization import mirror_caption
 from capsight.data.transforms.augmentation import View, augment
 from capsight.data.transforms.device_decoding import EncodedView, leave_encoded
 
-_ORDER, _EXAMPLE, _SUBSET, _CAPTION, _OBJECTIVE, _POOL = range(6)
+_ORDER, _EXAMPLE, _SUBSET, _CAPTION, _OBJECTIVE, _BUCKET = range(6)
 
 Rows = NDArray[np.int64]
 
@@ -30,6 +30,7 @@ class Example(NamedTuple):
     row: int
     view: View | EncodedView | None
     captions: list[list[int]]
+    """The token ids of the captions drawn. Each is empty for a model without a vocabulary."""
     labels: list[int]
     seed: tuple[int, ...]
     """For whatever the objective draws."""
@@ -37,7 +38,7 @@ class Example(NamedTuple):
     """Those captions as they were written."""
 
 
-class _Pool(NamedTuple):
+class _Bucket(NamedTuple):
     place: tuple[int, int]
     """The epoch, and the offset in it."""
     rows: Rows
@@ -52,8 +53,9 @@ class ExampleStream:
     ) -> None:
         self.images, self._tokens, self.config, self._train = images, tokens, config, train
         self.epoch_size = max(1, round(len(images) * train.percentage / 100))
+        self._has_captions = images.kind == "captions"
         self._ordered_epoch, self._order = -1, np.empty(0, np.int64)
-        self._pool = _Pool((-1, -1), self._order, self._order)
+        self._bucket = _Bucket((-1, -1), self._order, self._order)
         self._streaming = StreamingOrder(images.starts, train) if train.streaming.enabled else None
         self._expected: tuple[int, set[Window]] | None = None
 
@@ -73,18 +75,20 @@ class ExampleStream:
         position: int,
         resolution: int | None = None,
         with_view: bool = True,
-        with_texts: bool = False,
     ) -> Example:
         epoch, offset = divmod(position, self.epoch_size)
         row, caption = self._row_and_caption(epoch, offset)
         random = self._random(_EXAMPLE, epoch, row)
         config = self.config.at(resolution) if resolution else self.config
         view = self._view(row, config, random) if with_view else None
-        is_mirrored, captions, drawn = view and view.mirrored, [], []
-        if self._tokens:
-            captions = (is_mirrored and self._tokens.value(row, "mirrored")) or self._tokens.value(
+        is_mirrored, drawn = view and view.mirrored, []
+        written = self.images.value(row, "captions") if self._has_captions else []
+        captions: list[list[int]] = [[] for _ in written]
+        if tokens := self._tokens:
+            captions = (is_mirrored and tokens.value(row, "mirrored")) or tokens.value(
                 row, "tokens"
             )
+        if captions:
             if self._train.single_caption:
                 caption = self._fixed_caption(row, len(captions))
             numbers = list(range(len(captions)))
@@ -92,8 +96,7 @@ class ExampleStream:
             if (wanted := self._train.captions_per_image) != 1:
                 others = [numbers[place] for place in random.permutation(len(numbers))]
                 drawn += others if wanted == "all" else others[: wanted - 1]
-        written = self.images.value(row, "captions") if with_texts else []
-        texts = [written[number] for number in drawn if with_texts]
+        texts = [written[number] for number in drawn]
         return Example(
             row,
             view,
@@ -134,18 +137,20 @@ class ExampleStream:
             return self._streaming.row(epoch * self.epoch_size + offset), None
         if epoch != self._ordered_epoch:
             self._order, self._ordered_epoch = self._shuffled(epoch), epoch
-        # Batches run on across epochs. Only those that lie whole in this one are pooled.
+        # Batches run on across epochs. Only those that lie whole in this one are bucketed.
         size = self._train.batch_size
         first = -epoch * self.epoch_size % size
         end = first + (self.epoch_size - first) // size * size
-        if not (self._train.pooling.enabled and self._tokens and first <= offset < end):
+        if not (
+            self._train.length_bucketing.enabled and self._has_captions and first <= offset < end
+        ):
             return int(self._order[offset]), None
-        pool_size = size * self._train.pooling.batches
-        start = offset - (offset - first) % pool_size
-        if self._pool.place != (epoch, start):
-            rows = self._order[start : min(start + pool_size, end)]
-            self._pool = self._pooled((epoch, start), rows, self._tokens)
-        return int(self._pool.rows[offset - start]), int(self._pool.captions[offset - start])
+        bucket_size = size * self._train.length_bucketing.batches
+        start = offset - (offset - first) % bucket_size
+        if self._bucket.place != (epoch, start):
+            rows = self._order[start : min(start + bucket_size, end)]
+            self._bucket = self._sorted_by_length((epoch, start), rows)
+        return int(self._bucket.rows[offset - start]), int(self._bucket.captions[offset - start])
 
     def _shuffled(self, epoch: int) -> Rows:
         rows = np.arange(len(self.images))
@@ -155,15 +160,20 @@ class ExampleStream:
         self._random(_ORDER, epoch, 0).shuffle(rows)
         return rows
 
-    def _pooled(self, place: tuple[int, int], rows: Rows, tokens: Shards) -> _Pool:
+    def _sorted_by_length(self, place: tuple[int, int], rows: Rows) -> _Bucket:
         """Draw the captions, sort by their length, cut into batches, and shuffle those."""
-        random, counts = self._random(_POOL, *place), tokens.list_sizes("tokens", rows)
+        random, counts = self._random(_BUCKET, *place), self.images.list_sizes("captions", rows)
         captions = random.integers(counts)
         if self._train.single_caption:
             captions = np.fromiter(map(self._fixed_caption, rows.tolist(), counts), np.int64)
-        by_length = np.argsort(tokens.list_sizes("tokens", rows, captions), kind="stable")
+        if self._tokens:
+            lengths = self._tokens.list_sizes("tokens", rows, captions)
+        else:
+            pairs = zip(rows.tolist(), captions.tolist(), strict=True)
+            lengths = np.array([len(self.images.value(row, "captions")[n]) for row, n in pairs])
+        by_length = np.argsort(lengths, kind="stable")
         order = random.permutation(by_length.reshape(-1, self._train.batch_size)).ravel()
-        return _Pool(place, rows[order], captions[order])
+        return _Bucket(place, rows[order], captions[order])
 
     def _fixed_caption(self, row: int, count: int) -> int:
         return int(self._random(_CAPTION, 0, row).integers(count))

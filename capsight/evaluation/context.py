@@ -16,6 +16,7 @@ from capsight.config.fingerprint import fingerprint
 from capsight.config.sections.data import SourceConfig, is_url
 from capsight.config.sections.runtime import RuntimeConfig
 from capsight.config.sections.tasks import IMAGES_PER_STEP, TaskConfig
+from capsight.config.stage_names import Stage
 from capsight.data.fingerprints import data_fingerprint, stamps_digest
 from capsight.data.io.locations import Location
 from capsight.data.io.tars import is_tar
@@ -30,7 +31,7 @@ from capsight.inference.feature_cache import FeatureCache
 from capsight.models.hardware import Hardware
 from capsight.plugins import READERS
 from capsight.training.distributed.world import World, current_world
-from capsight.training.loading.frozen_features import pixel_batches
+from capsight.training.loading.frozen_features import shard_batches
 from capsight.utils.files import original_base
 from capsight.utils.locks import locked
 
@@ -75,9 +76,9 @@ class EvalContext:
     ) -> Iterator[tuple[Sequence[int], Tensor]]:
         """This rank's share of the rows, in order, with their normalised images on the device."""
         rows, size = self.rank_rows(part) if rows is None else rows, self.batch_size(part)
-        return pixel_batches(
-            part.shards, rows, preprocessing, size, self.runtime.workers, self.hardware.device
-        )
+        device, places = self.hardware.device, range(len(rows))
+        for batch in shard_batches(part.shards, rows, preprocessing, size, device, places):
+            yield [rows[place] for place in batch.keys], batch.images
 
 
 @dataclass(frozen=True)
@@ -170,7 +171,7 @@ def _version(path: str, config: SourceConfig, labelled: bool) -> str:
     elif place.is_file() and not is_tar(place):
         path, config = hashable(path, config, open_source(path, config, labelled))
     stamps = [data_fingerprint(path, config, strict=True), stamps_digest(apart)]
-    return _digest(ascii([*stamps, *revised("prepare")]))
+    return _digest(ascii([*stamps, *revised(Stage.PREPARE)]))
 
 
 def _digest(text: str) -> str:

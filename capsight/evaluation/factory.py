@@ -10,7 +10,7 @@ from capsight.errors import CapsightError
 from capsight.evaluation.best_checkpoint import BestCheckpoint
 from capsight.evaluation.context import EvalContext
 from capsight.evaluation.evaluator import Evaluator, Metrics, Task, by_full_name
-from capsight.evaluation.tasks.classification import Classification
+from capsight.evaluation.tasks.classification import Accuracy
 from capsight.evaluation.tasks.loss import Loss
 from capsight.inference.bundle import Bundle
 from capsight.training.distributed.world import all_gather
@@ -31,7 +31,7 @@ def suited_task(key: str, config: TaskConfig, context: EvalContext, bundle: Bund
 
 
 def _validation(bundle: Bundle, prepared: Path, context: EvalContext) -> dict[str, Task[Any]]:
-    kind = Classification if bundle.network.objective.classifies else Loss
+    kind = Accuracy if bundle.family.offers("classify") else Loss
     return {"val": kind(CaptionsTask(data=str(prepared)), context)}
 
 

@@ -1,22 +1,31 @@
 """A split's features, through the cache: one pass, shared by all tasks that need them."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
+
+from torch import Tensor
 
 from capsight.data.transforms.preprocessing import Preprocessing
 from capsight.evaluation.context import EvalContext, Part
 from capsight.inference.bundle import Bundle
 from capsight.models.backbones.base import Features
 from capsight.training.loading.frozen_features import row_features
+from capsight.utils.batching import batched
 
 
 def feature_batches(
-    bundle: Bundle, view: Preprocessing, part: Part, context: EvalContext, with_maps: bool = False
+    bundle: Bundle, view: Preprocessing, part: Part, context: EvalContext, for_heads: bool = False
 ) -> Iterator[tuple[Sequence[int], Features]]:
     """This rank's share of the rows, in order, with their features on the host."""
     network, rows = bundle.network.place(context.hardware.device).eval(), context.rank_rows(part)
-    load, size = partial(context.batches, part, view), context.batch_size(part)
-    cached = row_features(context.features, network, view, part.shards, rows, load, with_maps)
-    for start in range(0, len(rows), size):
-        own = rows[start : start + size]
-        yield own, cached.of(list(map(part.shards.image_key, own)))
+    size, device = context.batch_size(part), context.hardware.device
+    cached = row_features(
+        context.features, network, view, part.shards, rows, size, device, for_heads
+    )
+    for chunk in batched(rows, size):
+        yield chunk, cached.of(list(map(part.shards.image_key, chunk)))
+
+
+def embedding_batches(bundle: Bundle, part: Part, context: EvalContext) -> Iterator[Tensor]:
+    """This rank's share of the images' embeddings, in order, on the host."""
+    for _, features in feature_batches(bundle, bundle.preprocessing, part, context):
+        yield bundle.family.encode_image(features.pooled).cpu()

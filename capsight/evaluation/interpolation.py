@@ -7,7 +7,6 @@ from torch import Tensor
 
 from capsight.config.metrics import main_metric
 from capsight.config.schema import TrainConfig
-from capsight.config.sections.towers import PAIRED
 from capsight.evaluation.evaluator import Evaluator, Metrics, Task, by_full_name
 from capsight.inference.bundle import Bundle
 from capsight.models.adaptation import LORA
@@ -21,11 +20,9 @@ _OF_THE_LIMIT = 0.5
 
 def inherited_weights(bundle: Bundle) -> dict[str, Tensor]:
     """A copy of those that training will change, without any that are random."""
-    parts = ["visual.", "text_tower."]
+    parts = [f"{name}." for name in bundle.network.objective.published_modules()]
     if bundle.start_from and not bundle.start_from.backbone_only:
         parts = [""]
-    elif bundle.network.architecture.model.contrastive.text_tower.name == PAIRED:
-        parts.append("contrastive.")
     # LoRA adds B @ A, with B zero at first: B alone moves the merged weights in a straight line.
     return on_host(
         {
@@ -51,7 +48,7 @@ def interpolate(
     trained = on_host({name: live[name] for name in start}, copy=True)
 
     def move_to(share: float) -> None:
-        # Asked for anew, since a task may have moved the network to its device.
+        # PredictionRequest for anew, since a task may have moved the network to its device.
         for name, own in changing_weights(bundle.network).items():
             if name in start:
                 own.copy_(start[name].lerp(trained[name], share))

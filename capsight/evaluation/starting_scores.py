@@ -7,11 +7,11 @@ from pathlib import Path
 
 from capsight.config.code import revised
 from capsight.config.fingerprint import fingerprint
-from capsight.config.metrics import START, declared
+from capsight.config.metrics import START_SUFFIX, declared
 from capsight.config.schema import StartConfig
-from capsight.config.sections.model import ContrastiveConfig, ModelConfig
 from capsight.config.sections.tasks import TaskConfig
-from capsight.config.sections.towers import FULLY_TRAINED, PAIRED, TextTowerConfig, backbone_family
+from capsight.config.sections.towers import backbone_family
+from capsight.config.stage_names import Stage
 from capsight.evaluation.context import EvalContext
 from capsight.evaluation.evaluator import Evaluator, Metrics
 from capsight.evaluation.factory import build_task
@@ -38,7 +38,7 @@ def starting_scores(
     start, shape = bundle.start_from, _as_published(bundle)
     known_by = start.sha256 if start else fingerprint(shape) + fingerprint(bundle.preprocessing)
     known_by += "".join(BACKBONES.code_of(backbone_family(shape.model.backbone.name)).values())
-    known_by += "".join(revised("pretrain"))  # They may change how a tower is read.
+    known_by += "".join(revised(Stage.PRETRAIN))  # They may change how a tower is read.
     name = hashlib.sha256((known_by + signature(task, context)).encode()).hexdigest()[:32]
     path = (context.shared or context.cache) / "starting_scores" / f"{name}.json"
     if stored := read_if_sound(path, FORMAT_VERSION, "scores"):
@@ -52,23 +52,15 @@ def starting_scores(
         for key, value in Evaluator({"": built}).evaluate(model)[""].items():
             # Its losses would be under another vocabulary or objective.
             if (known := declared(task.metrics, key)) and not known.is_loss:
-                scores[key + START] = value
+                scores[key + START_SUFFIX] = value
     write_json(path, {"format_version": FORMAT_VERSION, "scores": scores})
     return scores
 
 
 def _as_published(bundle: Bundle) -> Architecture:
-    """A pair whose projections change nothing yet, or else a backbone alone."""
-    own = bundle.network.architecture
-    is_pair = bundle.network.embeds_text and own.model.contrastive.text_tower.name == PAIRED
-    model = ModelConfig(
-        objective="contrastive",
-        backbone=own.model.backbone.model_copy(update=FULLY_TRAINED),
-        contrastive=ContrastiveConfig(text_tower=TextTowerConfig(name=PAIRED))
-        if is_pair
-        else ContrastiveConfig(),
-    )
-    return own.model_copy(update={"model": model, "vocabulary_size": int(is_pair), "max_length": 0})
+    model, outputs = bundle.network.objective.as_published()
+    changes = {"model": model, "vocabulary_size": outputs, "max_length": 0}
+    return bundle.network.architecture.model_copy(update=changes)
 
 
 def _published(bundle: Bundle, shape: Architecture, base: Path) -> Bundle:

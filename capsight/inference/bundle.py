@@ -14,10 +14,11 @@ from capsight.data.pixel_range import PixelRange
 from capsight.data.text.tokenizer import Tokenizer
 from capsight.data.transforms.preprocessing import PerPixel, Preprocessing
 from capsight.errors import CapsightError
-from capsight.inference.bundle_header import Header, read_header, write_header
+from capsight.inference.bundle_header import BundleHeader, read_header, write_header
 from capsight.models.adaptation import has_lora, merge_lora
 from capsight.models.architecture import Architecture
 from capsight.models.backbones.base import IMAGENET, PixelStatistics, View
+from capsight.models.family import Family
 from capsight.models.network import Network, build_network, seeded
 from capsight.models.published.towers import NO_TOWERS, Towers
 from capsight.models.weights import (
@@ -56,10 +57,17 @@ class Bundle:
         classes: Sequence[str] = (),
         **options: Any,
     ) -> "Bundle":
-        if OBJECTIVES.load(config.model.objective).uses_labels:
-            return replace(cls.blank(config, len(classes), **options), classes=tuple(classes))
-        assert tokenizer is not None
-        return replace(cls.blank(config, len(tokenizer), **options), tokenizer=tokenizer)
+        objective, model = OBJECTIVES.load(config.model.objective), config.model
+        tokenizer = tokenizer if objective.needs_vocabulary(model) else None
+        outputs = objective.output_size(model, len(tokenizer or ()), len(classes))
+        bundle = cls.blank(config, outputs, **options)
+        return replace(bundle, tokenizer=tokenizer, classes=() if tokenizer else tuple(classes))
+
+    @property
+    def family(self) -> Family:
+        """The model's methods: `encode_image`, and whichever others it has."""
+        family = self.network.objective.family if self.network.has_head else Family
+        return family(self.network, self.tokenizer, self.classes)
 
     @classmethod
     def blank(
@@ -140,13 +148,6 @@ class Bundle:
             found["text_tower"] = (text_tower if text_tower.is_named else model.backbone).source
         return found
 
-    def require_tokenizer(self) -> Tokenizer:
-        if self.tokenizer is None:
-            raise CapsightError(
-                "This model has no tokenizer. Import its checkpoint again, with --tokenizer."
-            )
-        return self.tokenizer
-
     def save(self, folder: Path) -> None:
         """The header goes last: a folder without it is not taken for a bundle."""
         whole = self.merged()
@@ -189,7 +190,7 @@ class Bundle:
             self.tokenizer.save(folder)
         if self.optimizer_state:
             write_safetensors(self.optimizer_state, folder / _OPTIMIZER)
-        header = Header(
+        header = BundleHeader(
             architecture=self.network.architecture,
             preprocessing=self.preprocessing,
             seed=self.seed,
@@ -198,10 +199,7 @@ class Bundle:
             start_from=self.start_from,
             is_partial=is_partial,
         )
-        text = self.network.towers.text
-        write_header(
-            header, folder, bool(text and (text.reading.lower_case or text.reading.prompt))
-        )
+        write_header(header, folder)
 
     @classmethod
     def load(cls, folder: Path) -> "Bundle":

@@ -12,13 +12,15 @@ from capsight.config.sections.towers import FULLY_TRAINED, PINS, backbone_family
 from capsight.data.digests import content_digest
 from capsight.data.transforms.preprocessing import Preprocessing
 from capsight.inference.feature_cache import FeatureCache, Table
+from capsight.inference.pixels import PixelBatch
 from capsight.models.backbones.base import Features
 from capsight.models.network import Network
 from capsight.models.published.text_tower import TextTower
 from capsight.plugins import BACKBONES
+from capsight.utils.batching import batched
 
-Batches = Callable[[list[int]], Iterator[tuple[Sequence[int], Tensor]]]
-"""From some images' places, to batches: their places, and their normalised pixels on the device."""
+Batches = Callable[[list[int]], Iterator[PixelBatch[int]]]
+"""A function from the places of some images to their pixels, with those places as the keys."""
 _TEXTS_AT_A_TIME = 32
 
 
@@ -40,7 +42,7 @@ class TextFeatures(NamedTuple):
 
 def bytes_per_image(network: Network) -> int:
     """Of what its heads read."""
-    return 4 * (network.pooled_size + network.objective.reads_map * math.prod(network.map_shape))
+    return 4 * (network.pooled_size + math.prod(network.map_shape or [0]))
 
 
 def image_features(
@@ -49,21 +51,27 @@ def image_features(
     view: Preprocessing,
     keys: Sequence[int],
     batches: Batches,
-    with_maps: bool = False,
+    for_heads: bool = False,
 ) -> ImageFeatures:
     """In fp32. The network is on its device, and its backbone in evaluation mode."""
+    with_maps = bool(for_heads and network.map_shape)
 
     @torch.no_grad()
     def compute(places: list[int]) -> Iterator[tuple[Sequence[int], Sequence[Tensor]]]:
-        for own, images in batches(places):
-            feature_map, pooled = network.features(images)
+        for batch in (batch for batch in batches(places) if batch.read):
+            feature_map, pooled = network.features(batch.images)
             # A copy, or a class token would keep all its image's tokens in memory.
-            yield own, [pooled.clone(), feature_map][: 1 + with_maps]
+            yield batch.read, [pooled.clone(), feature_map][: 1 + with_maps]
 
     shape = network.architecture
     backbone = fingerprint(shape.model.backbone, "pretrained", *FULLY_TRAINED, *PINS)
     backbone += "".join(BACKBONES.code_of(backbone_family(shape.model.backbone.name)).values())
-    pooled = (backbone, shape.pooling, cache.weights_digest(network.backbone), fingerprint(view))
+    pooled = (
+        backbone,
+        shape.pooling,
+        cache.weights_digest(network.backbone),
+        view.model_dump_json(exclude_defaults=True),
+    )
     identities = [pooled, (*pooled, network.map_shape)][: 1 + with_maps]
     return ImageFeatures(*cache.filled(identities, keys, compute, "images"))
 
@@ -74,11 +82,10 @@ def text_features(cache: FeatureCache, tower: TextTower, texts: Iterable[str]) -
 
     @torch.no_grad()
     def compute(places: list[int]) -> Iterator[tuple[Sequence[int], Sequence[Tensor]]]:
-        for start in range(0, len(places), _TEXTS_AT_A_TIME):
-            own = places[start : start + _TEXTS_AT_A_TIME]
+        for own in batched(places, _TEXTS_AT_A_TIME):
             yield own, [tower([distinct[place] for place in own]).clone()]
 
-    identity = (cache.weights_digest(tower), fingerprint(tower.reading))
+    identity = (cache.weights_digest(tower), tower.reading.model_dump_json(exclude_defaults=True))
     return TextFeatures(*cache.filled([identity], list(map(_text_key, distinct)), compute, "texts"))
 
 

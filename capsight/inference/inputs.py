@@ -1,4 +1,4 @@
-"""Whatever a caller gives as images, one PIL image after another."""
+"""Flattens whatever a caller gives as images into paths, bytes and PIL images."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -20,10 +20,13 @@ _CHANNELS = (1, 3, 4)
 _FAR_ABOVE_ONE = 16
 
 
-def each_image(given: Images, pixel_range: PixelRange | None = None) -> Iterator[Image.Image]:
+def each_image(given: Images, pixel_range: PixelRange | None = None) -> Iterator[ImageInput]:
     if isinstance(given, str | os.PathLike):
-        yield from (open_image(path, None, pixel_range) for path in image_paths([given]))
-    elif isinstance(given, bytes | Image.Image):
+        yield from image_paths([given])
+    elif isinstance(given, bytes):
+        yield given
+    elif isinstance(given, Image.Image):
+        # Here, since Pillow cannot load one image in two threads.
         yield open_image(given, None, pixel_range)
     elif isinstance(given, Tensor):
         pixels = given.detach().cpu()

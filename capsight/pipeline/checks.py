@@ -11,12 +11,6 @@ from capsight.plugins import OBJECTIVES
 from capsight.tracking.address import is_registry_address
 from capsight.utils.signed_urls import signed
 
-PRESETS_FOR = {
-    "captions": ["small"],
-    "classes": ["small_supervised"],
-    "objects": ["small", "multilabel_classification"],
-}
-
 
 def check_run(paths: WorkspacePaths, config: Config) -> None:
     check_source(paths.root, config)
@@ -31,18 +25,10 @@ def check_source(root: Path, config: Config) -> None:
 
 
 def check_objective(config: Config, kind: str | None = None) -> None:
-    """`kind` is that of the source."""
-    if config.model.is_default_objective and kind in (None, "captions"):
-        return
-    name = config.model.objective
-    objective = OBJECTIVES.load(name)
-    if objective.uses_labels and "captions" in objective.learns_from and not config.data.labels:
-        raise CapsightError(f"model.objective {name} needs labels. Set data.labels to true.")
-    if kind and kind not in objective.learns_from:
-        raise CapsightError(
-            f"{config.data.path} holds {kind}, which model.objective {name} cannot learn from. "
-            f"Give other data, or start from a preset such as {PRESETS_FOR[kind][-1]}."
-        )
+    """`kind` is the source's, if that is known."""
+    if not (config.model.is_default_objective and kind in (None, "captions")):
+        name = config.model.objective
+        OBJECTIVES.load(name).check_data(name, config.data, kind)
 
 
 def check_training_and_evaluation(root: Path, config: Config) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from capsight.errors import CapsightError
 from capsight.tracking.address import StoreAddress, sqlite_uri
+from capsight.utils.files import user_cache
 
 RUN_FOLDER = "CAPSIGHT_RUN_FOLDER"
 """The variable that tells a stage which run it belongs to."""
@@ -111,3 +112,7 @@ class WorkspacePaths:
         database = sqlite_uri(folder / "prefect.db", "sqlite+aiosqlite")
         own = {"PREFECT_SERVER_DATABASE_CONNECTION_URL": database}
         return {"PREFECT_HOME": str(folder)} | (own if "%" in database else {})
+
+
+def cache_folder(paths: WorkspacePaths | None, given: str | os.PathLike[str] | None) -> Path:
+    return Path(given or (paths.cache if paths else user_cache()))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from capsight.config.sections.data import DataConfig
 from capsight.config.sections.tasks import TaskConfig
+from capsight.config.stage_names import Stage
 from capsight.errors import CapsightError
 from capsight.pipeline.dvc.stage import locked_stages
 from capsight.pipeline.paths import WorkspacePaths
@@ -22,14 +23,14 @@ CONTENT_TAG = "data.prepared.content"
 def provenance_tags(paths: WorkspacePaths, source: DataConfig) -> dict[str, str]:
     """All but git's."""
     data: dict[str, tuple[str, str | Path]] = {
-        "source": ("prepare", source.path),
-        "survey": ("prepare", WorkspacePaths.survey),
-        "prepared": ("prepare", WorkspacePaths.prepared),
-        "vocabulary": ("vocabulary", WorkspacePaths.vocabulary),
-        "tokens": ("tokenize", WorkspacePaths.tokens),
+        "source": (Stage.PREPARE, source.path),
+        "survey": (Stage.PREPARE, WorkspacePaths.survey),
+        "prepared": (Stage.PREPARE, WorkspacePaths.prepared),
+        "vocabulary": (Stage.VOCABULARY, WorkspacePaths.vocabulary),
+        "tokens": (Stage.TOKENIZE, WorkspacePaths.tokens),
     }
     if source.images:
-        data["images"] = ("prepare", source.images)
+        data["images"] = (Stage.PREPARE, source.images)
     packages = {f"package.{name}": version(name) for name in PACKAGES_THAT_MATTER}
     return _hash_tags(paths, data) | packages
 
@@ -42,7 +43,7 @@ def labelled_content(paths: WorkspacePaths) -> str:
 
 
 def evaluation_data_tags(paths: WorkspacePaths, tasks: Mapping[str, TaskConfig]) -> dict[str, str]:
-    data = {f"eval.{name}": (f"evaluate@{name}", t.data) for name, t in tasks.items()}
+    data = {f"eval.{name}": (Stage.EVALUATE.of_task(name), t.data) for name, t in tasks.items()}
     return _hash_tags(paths, data)
 
 

@@ -13,8 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from capsight.config.documents import flatten
-from capsight.config.fingerprint import fingerprint
+from capsight.config.migration import with_current_keys
+from capsight.config.preset_files import PUBLISHED_RECIPE, preset_overrides
 from capsight.config.schema import Config
+from capsight.config.stage_names import Stage
 from capsight.errors import CapsightError, TransientError
 from capsight.pipeline.dvc.stage import locked_stages
 from capsight.pipeline.paths import WorkspacePaths
@@ -28,18 +30,24 @@ from capsight.utils.files import (
 from capsight.utils.locks import LockHeldError, is_held, locked
 from capsight.utils.terminal import report
 
-FORMAT_VERSION = 1
-_HEADER, _RETIRED = "run.json", "retired-"
+FORMAT_VERSION = 2
+"""Version 1 left out the settings that had the defaults of its time."""
+_HEADER, _RETIRED, _DATA = "run.json", "retired-", "the data"
 _TRAINING_SECTIONS = {"start_from", "tokenize", "images", "model", "optimizer", "train"}
 # Long enough for a stopped attempt to write its last checkpoint.
 _SECONDS_FOR_THE_LOCK = 30
 
 
 def identity(config: Config, data_digests: Mapping[str, str]) -> dict[str, Any]:
-    """What decides a run's result."""
-    ignored = Config.model_fields.keys() - _TRAINING_SECTIONS
-    settings = json.loads(fingerprint(config, *ignored, old_defaults=False))
-    return flatten(settings) | {f"the data ({name})": own for name, own in data_digests.items()}
+    """All that decides a run's result."""
+    settings = flatten(config.model_dump(mode="json", include=_TRAINING_SECTIONS))
+    return settings | {f"{_DATA} ({name})": digest for name, digest in data_digests.items()}
+
+
+def changed_settings(config: Config) -> set[str]:
+    """The keys of `identity` that are not at their defaults."""
+    changed = config.model_dump(mode="json", include=_TRAINING_SECTIONS, exclude_defaults=True)
+    return {key for key, value in flatten(changed).items() if value != {}}
 
 
 @dataclass(frozen=True)
@@ -47,9 +55,14 @@ class RunState:
     folder: Path
 
     @classmethod
-    def of(cls, paths: WorkspacePaths, identity: Mapping[str, Any]) -> "RunState":
+    def of(cls, paths: WorkspacePaths, identity: Mapping[str, Any], config: Config) -> "RunState":
+        """The state of this run, which a release with other keys may have begun."""
         name = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:20]
-        return cls(paths.runs / name)
+        begun = (
+            s for s in all_states(paths) if not (s.is_retired or s.differences(identity, config))
+        )
+        named = cls(paths.runs / name)
+        return named if named.folder.exists() else next(begun, named)
 
     @property
     def checkpoints(self) -> Path:
@@ -99,11 +112,16 @@ class RunState:
     def is_retired(self) -> bool:
         return self.folder.name.startswith(_RETIRED)
 
-    def differences(self, identity: Mapping[str, Any]) -> list[str]:
+    def differences(self, identity: Mapping[str, Any], config: Config) -> list[str]:
+        """A setting that the stored identity lacks had its default."""
         if not (header := read_if_sound(self.folder / _HEADER, FORMAT_VERSION, "identity")):
             return [f"what its damaged {_HEADER} no longer says"]
-        own = header["identity"]
-        return sorted(key for key in {*own, *identity} if own.get(key) != identity.get(key))
+        stored = header["identity"]
+        if header["format_version"] == 1:
+            stored = _from_version_1(stored, identity)
+        settings = flatten(config.model_dump(mode="json"))
+        keys = {*stored, *changed_settings(config), *(identity.keys() - settings.keys())}
+        return sorted(key for key in keys if stored.get(key) != identity.get(key))
 
     @contextmanager
     def held(self, identity: Mapping[str, Any]) -> Iterator[None]:
@@ -126,6 +144,16 @@ class RunState:
             yield
 
 
+def _from_version_1(stored: Mapping[str, Any], identity: Mapping[str, Any]) -> dict[str, Any]:
+    """It also had digests of data that is no input now, such as an unused vocabulary."""
+    earlier = preset_overrides(PUBLISHED_RECIPE) | with_current_keys(stored)
+    return {
+        key: value
+        for key, value in earlier.items()
+        if value != {} and (key in identity or (key in stored and not key.startswith(_DATA)))
+    }
+
+
 def all_states(paths: WorkspacePaths) -> list[RunState]:
     """The latest first."""
     times: dict[RunState, float] = {}
@@ -140,7 +168,7 @@ def retire_recorded(paths: WorkspacePaths) -> None:
 
     Only its event log stays then, in case MLflow has not had all of it.
     """
-    stage = locked_stages(paths).get("pretrain", {})
+    stage = locked_stages(paths).get(Stage.PRETRAIN, {})
     recorded = {entry.get("md5") for entry in stage.get("outs", [])}
     with locked(paths.lock_file("states")):
         for state in all_states(paths):

@@ -49,9 +49,9 @@ def catalog_of(paths: WorkspacePaths, runtime: RuntimeConfig) -> Catalog | None:
 
 
 def training_shards(
-    paths: WorkspacePaths, runtime: RuntimeConfig, catalog: Catalog | None
+    paths: WorkspacePaths, runtime: RuntimeConfig, catalog: Catalog | None, has_tokens: bool
 ) -> tuple[Shards, Shards | None]:
-    """The images, and their tokens if they have captions."""
+    """The training images, and their tokens if the model has a vocabulary."""
     settings, cache = runtime.streaming, None
     if catalog and settings.url:
         remedy = "Run `dvc push`." if catalog.by_content else "Copy artifacts/ there again."
@@ -66,7 +66,7 @@ def training_shards(
         return Shards(folder, "train", runtime.cache == "ram")
 
     images = opened(paths.prepared)
-    return images, opened(paths.tokens) if images.kind == "captions" else None
+    return images, opened(paths.tokens) if has_tokens else None
 
 
 def remote_checkpoints(

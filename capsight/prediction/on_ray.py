@@ -4,7 +4,7 @@ import logging
 import pickle
 import tempfile
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,10 @@ import numpy as np
 from capsight.config.sections.runtime import RayConfig
 from capsight.errors import CapsightError, TransientError
 from capsight.inference.bundle import Bundle
-from capsight.prediction.rows import Asked, Predictor, Row, Task
+from capsight.inference.predictor import PredictionRequest, PredictionRow, Predictor
+from capsight.prediction.rows import PendingImage, predicted_rows
 from capsight.ray_cluster import connected
+from capsight.utils.batching import batched
 from capsight.utils.process import claim_process
 
 # A round is listed in this process's memory, and starts its workers anew.
@@ -22,7 +24,9 @@ _IMAGES_IN_A_ROUND, _BYTES_IN_A_ROUND, _BATCHES_IN_A_BLOCK = 200_000, 2**30, 8
 
 
 class _Worker:
-    def __init__(self, files: list[Any], asked: Asked, device: str, batch_size: int) -> None:
+    def __init__(
+        self, files: list[Any], request: PredictionRequest, device: str, batch_size: int
+    ) -> None:
         import ray
 
         claim_process()
@@ -30,22 +34,23 @@ class _Worker:
         for name, content in ray.get(files[0]).items():
             (path := Path(self._folder.name, name)).parent.mkdir(exist_ok=True)
             path.write_bytes(content)
-        self._predictor = Predictor(Bundle.load(Path(self._folder.name)), asked, device, batch_size)
+        predictor = Predictor(Bundle.load(Path(self._folder.name)), device)
+        self._rows = partial(predicted_rows, predictor, request, batch_size)
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
         (tasks,) = batch["tasks"]
-        rows = [row for own in self._predictor.rows(pickle.loads(tasks)) for row in own]
+        rows = list(self._rows(pickle.loads(tasks)))
         return {"rows": np.array([pickle.dumps(rows)], dtype=object)}
 
 
 def rows_on_ray(
-    tasks: Iterable[Task],
     bundle: Bundle,
-    asked: Asked,
+    request: PredictionRequest,
     device: str,
     batch_size: int,
     address: str | None,
-) -> Iterator[list[Row]]:
+    tasks: Iterable[PendingImage],
+) -> Iterator[PredictionRow]:
     with connected(RayConfig(enabled=True, address=address)) as ray:
         from ray import data
 
@@ -64,13 +69,15 @@ def rows_on_ray(
             done = listed.map_batches(
                 _Worker,
                 batch_size=1,
-                fn_constructor_args=([files], asked, "cuda" if on_gpus else "cpu", batch_size),
+                fn_constructor_args=([files], request, "cuda" if on_gpus else "cpu", batch_size),
                 compute=data.ActorPoolStrategy(min_size=1, max_size=min(workers, len(blocks))),
                 num_cpus=1,
                 num_gpus=int(on_gpus),
             )
             try:
-                yield from (pickle.loads(own["rows"]) for own in done.iter_rows())
+                yield from (
+                    row for block in done.iter_rows() for row in pickle.loads(block["rows"])
+                )
             except ray.exceptions.RayError as error:
                 cause = str(error).strip().splitlines()[-1]
                 raise TransientError(
@@ -88,9 +95,9 @@ def _files_of(bundle: Bundle) -> dict[str, bytes]:
         }
 
 
-def _rounds(tasks: Iterable[Task], block_size: int) -> Iterator[list[bytes]]:
-    remaining, blocks, size = iter(tasks), list[bytes](), 0
-    while block := list(islice(remaining, block_size)):
+def _rounds(tasks: Iterable[PendingImage], block_size: int) -> Iterator[list[bytes]]:
+    blocks, size = list[bytes](), 0
+    for block in batched(tasks, block_size):
         blocks.append(pickle.dumps(block))
         size += len(blocks[-1])
         if len(blocks) * block_size >= _IMAGES_IN_A_ROUND or size >= _BYTES_IN_A_ROUND:

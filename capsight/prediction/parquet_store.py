@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from capsight.errors import CapsightError
-from capsight.prediction.rows import Asked, Row
+from capsight.inference.predictor import PredictionRequest, PredictionRow
 from capsight.utils.files import flush_to_disk, read_versioned, replacing, write_json
 from capsight.utils.interrupts import uninterrupted
 
@@ -30,12 +30,12 @@ _DIFFERENT = {
 
 
 class ParquetStore:
-    def __init__(self, folder: Path, asked: Asked, constants: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, request: PredictionRequest, constants: dict[str, Any]) -> None:
         """`constants` are the model's columns."""
-        self._folder, self._asked, self._constants = folder, asked, constants
+        self._folder, self._request, self._constants = folder, request, constants
         columns = {"image": pa.string(), "embedding": pa.list_(pa.float32())}
-        columns |= {"caption": pa.string()} if asked.decoding else {}
-        columns |= {} if asked.labels is None else {"label": pa.string(), "score": pa.float32()}
+        columns |= {"caption": pa.string()} if request.decoding else {}
+        columns |= {} if request.labels is None else {"label": pa.string(), "score": pa.float32()}
         columns |= {"error": pa.string(), "model": pa.string(), "model_version": pa.int64()}
         self._schema = pa.schema(columns | {"model_digest": pa.string(), "stamp": pa.string()})
         self._finish_replacing()
@@ -58,7 +58,7 @@ class ParquetStore:
 
     def replacement(self, facts: dict[str, Any]) -> "ParquetStore":
         """A store to fill beside this one. It goes on from an earlier try with the same facts."""
-        store = ParquetStore(self._folder / _FILLING, self._asked, self._constants)
+        store = ParquetStore(self._folder / _FILLING, self._request, self._constants)
         if store.differences(facts):
             shutil.rmtree(self._folder / _FILLING)
         store.claim(facts)
@@ -108,7 +108,7 @@ class ParquetStore:
             place = table.schema.get_field_index("stamp")
             self._write(number, table.set_column(place, "stamp", pa.array(column, pa.string())))
 
-    def add(self, rows: list[Row]) -> None:
+    def add(self, rows: list[PredictionRow]) -> None:
         if rows:
             filled = [row | self._constants for row in rows]
             self._write(self._next, pa.Table.from_pylist(filled, self._schema))

@@ -15,12 +15,13 @@ from typing import Protocol
 
 from capsight.config.sections.data import is_url
 from capsight.data.io.locations import Location
-from capsight.prediction.rows import DELETED, SAME, UNREACHABLE, Row, Task
+from capsight.inference.predictor import PredictionRow
+from capsight.prediction.rows import DELETED, SAME, UNREACHABLE, PendingImage
 from capsight.prediction.sources import Images, Item, has_version, looks_unmounted
 from capsight.utils.interrupts import uninterrupted
 from capsight.utils.terminal import Report
 
-Predict = Callable[[Iterable[Task]], Iterator[list[Row]]]
+Predict = Callable[[Iterable[PendingImage]], Iterator[PredictionRow]]
 ROWS_AT_A_TIME = 4096
 _SECONDS_BETWEEN_WRITES, _SECONDS_BETWEEN_REPORTS = 10, 5
 _TABLES = """
@@ -38,7 +39,7 @@ class Store(Protocol):
 
     def remove(self, rows: list[tuple[str, int]]) -> None: ...
 
-    def add(self, rows: list[Row]) -> None: ...
+    def add(self, rows: list[PredictionRow]) -> None: ...
 
     def restamp(self, rows: list[tuple[str, str, int]]) -> None:
         """Gives these rows, as `known` lists them, those stamps."""
@@ -91,12 +92,13 @@ class _Update:
         self._started = self._shown = time.monotonic()
 
     def predict(self, items: Iterator[Item], predict: Predict) -> None:
-        waiting, written = list[Row](), time.monotonic()
+        waiting, written = list[PredictionRow](), time.monotonic()
         try:
-            for rows in predict(self._tasks(items)):
-                self.counts.failed += sum("error" in row for row in rows)
-                self.counts.predicted += sum("embedding" in row for row in rows)
-                waiting += [row for row in rows if not self._hold_back(row)]
+            for row in predict(self._tasks(items)):
+                self.counts.failed += "error" in row
+                self.counts.predicted += "embedding" in row
+                if not self._hold_back(row):
+                    waiting.append(row)
                 self._show_progress()
                 is_due = time.monotonic() - written > _SECONDS_BETWEEN_WRITES
                 if len(waiting) >= ROWS_AT_A_TIME or is_due:
@@ -135,7 +137,7 @@ class _Update:
         query = "SELECT stamp, place FROM known WHERE image = ?"
         return self._ledger.execute(query, (image,)).fetchone() or (None, None)
 
-    def _hold_back(self, row: Row) -> bool:
+    def _hold_back(self, row: PredictionRow) -> bool:
         """A file that was not read must not take a good row's place, unless it was deleted."""
         if not (DELETED in row or UNREACHABLE in row):
             return False
@@ -151,7 +153,7 @@ class _Update:
             self.counts.keep(image)
         return True
 
-    def _write(self, rows: list[Row]) -> None:
+    def _write(self, rows: list[PredictionRow]) -> None:
         """Empties the list."""
         places = ((row, self._known(row["image"])[1]) for row in rows)
         stored = [(row, place) for row, place in places if place is not None]
@@ -162,11 +164,11 @@ class _Update:
             self._store.add([row for row in rows if SAME not in row])
             rows.clear()
 
-    def _tasks(self, items: Iterator[Item]) -> Iterator[Task]:
+    def _tasks(self, items: Iterator[Item]) -> Iterator[PendingImage]:
         ledger = self._ledger
         for item in items:
             is_local = not (isinstance(item.image, Location) and item.image.fs)
-            version = item.version() if is_local else ""  # A server is asked by the threads.
+            version = item.version() if is_local else ""  # A server is request by the threads.
             query = "SELECT version FROM seen WHERE image = ?"
             earlier = ledger.execute(query, (item.name,)).fetchone()
             if earlier and earlier[0] != version and isinstance(item.image, bytes):
@@ -177,7 +179,7 @@ class _Update:
             self.counts.images += 1
             self._show_progress()
             if not has_version(stamp := self._known(item.name)[0], version):
-                yield Task(item, stamp)
+                yield PendingImage(item, stamp)
 
     def _show_progress(self) -> None:
         if (now := time.monotonic()) - self._shown >= _SECONDS_BETWEEN_REPORTS:

@@ -1,4 +1,4 @@
-"""The line of champions, and the audit trail. Both survive a kill between any two writes.
+"""The promotion history, and the audit trail. Both survive a kill between any two writes.
 
 A move is announced in tags, then made, then recorded. Whoever comes next finishes an announced
 move if the alias is at its target, and else forgets it.
@@ -20,9 +20,9 @@ from capsight.tracking.store import every
 
 Entry = dict[str, Any]
 
-_LINE, _EARLIER, _ANNOUNCED, _AUDIT = "champions", "earlier_champions", "announced.", "audit."
+_HISTORY, _EARLIER, _ANNOUNCED, _AUDIT = "champions", "earlier_champions", "announced.", "audit."
 _PROMOTING_ACTIONS = ("promoted", "forced", "restored")
-_LONGEST_TAG, _LONGEST_LINE = 5000, 400
+_LONGEST_TAG, _LONGEST_HISTORY = 5000, 400
 
 
 def audit_entry(action: str, **details: Any) -> Entry:
@@ -48,7 +48,7 @@ def audit_trail(version: ModelVersion, model: RegisteredModel | None = None) -> 
 
 
 class Champions:
-    """Only while the model's lock is held."""
+    """A registered model's champions, oldest first. Use it only while the model's lock is held."""
 
     def __init__(self, client: MlflowClient, name: str, check_lock: Callable[[], None]) -> None:
         self._client, self._name, self._check_lock = client, name, check_lock
@@ -56,30 +56,36 @@ class Champions:
         self.current = _champion(model)
         versions = every(client.search_model_versions, f"name = {model.name!r}")
         self._existing = {str(own.version): own for own in versions}
-        self.line: list[str] = (
-            json.loads(model.tags[_LINE]) if _LINE in model.tags else self._first_line(model)
+        self.history: list[str] = (
+            json.loads(model.tags[_HISTORY])
+            if _HISTORY in model.tags
+            else self._history_from_audit(model)
         )
         self._record(_made(model))
         self._forget(_announced(model))
-        if self.current and self.line[-1:] != [self.current]:
+        if self.current and self.history[-1:] != [self.current]:
             audit(
                 client,
                 name,
                 self.current,
                 audit_entry("found as champion", reason="moved outside capsight"),
             )
-            self._store([*self.line, self.current])
+            self._store([*self.history, self.current])
 
     def before(self) -> str | None:
         """The last champion before this one that has not been deleted."""
         return next(
-            (own for own in reversed(self.line) if own != self.current and own in self._existing),
+            (
+                own
+                for own in reversed(self.history)
+                if own != self.current and own in self._existing
+            ),
             None,
         )
 
     def move(self, to: str, arrival: Entry, departure: Entry) -> None:
         entries = {self.current: departure, to: arrival} if self.current else {to: arrival}
-        self._store(self.line)
+        self._store(self.history)
         for number, entry in entries.items():
             self._client.set_registered_model_tag(
                 self._name, _ANNOUNCED + number, json.dumps(entry)
@@ -96,34 +102,33 @@ class Champions:
             return
         for number in entries.keys() & self._existing.keys():
             audit(self._client, self._name, number, entries[number])
-        line = list(self.line)
+        history = list(self.history)
         while (
             entries[self.current]["action"] == "restored"
-            and self.current in line[:-1]
-            and line[-1] != self.current
+            and self.current in history[:-1]
+            and history[-1] != self.current
         ):
-            line.pop()
-        self._store(line if line[-1:] == [self.current] else [*line, self.current])
+            history.pop()
+        self._store(history if history[-1:] == [self.current] else [*history, self.current])
 
     def _forget(self, entries: dict[str, Entry]) -> None:
         for number in entries:
             self._client.delete_registered_model_tag(self._name, _ANNOUNCED + number)
 
-    def _store(self, line: list[str]) -> None:
-        self.line = line[-_LONGEST_LINE:]
-        for tag, numbers in ((_LINE, self.line), (_EARLIER, self.line[:-1])):
-            self._client.set_registered_model_tag(self._name, tag, json.dumps(numbers))
+    def _store(self, history: list[str]) -> None:
+        self.history = history[-_LONGEST_HISTORY:]
+        self._client.set_registered_model_tag(self._name, _HISTORY, json.dumps(self.history))
 
-    def _first_line(self, model: RegisteredModel) -> list[str]:
+    def _history_from_audit(self, model: RegisteredModel) -> list[str]:
         """The first release kept the earlier champions only. The audit trail has the last."""
-        line = json.loads(model.tags.get(_EARLIER, "[]"))
-        crowned = sorted(
+        history = json.loads(model.tags.get(_EARLIER, "[]"))
+        promoted = sorted(
             (entry["time"], number)
             for number, version in self._existing.items()
             for entry in audit_trail(version)
             if entry["action"] in _PROMOTING_ACTIONS
         )
-        return line + [number for _, number in crowned[-1:] if line[-1:] != [number]]
+        return history + [number for _, number in promoted[-1:] if history[-1:] != [number]]
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Run
 
 from capsight.config.metrics import Metric
+from capsight.config.migration import with_current_keys
 from capsight.errors import CapsightError, printable
 from capsight.plugins import TASKS
 from capsight.reporting.headlines import headlines
@@ -38,7 +39,12 @@ class Entry:
         data, version = run.data, run.data.tags.get("registered_as", "").rpartition("/")[2]
         name = f"v{version} {run.info.run_name}" if version else str(run.info.run_name)
         return cls(
-            name, data.params, data.tags, data.metrics, run.info.run_id, training_profile(run)
+            name,
+            with_current_keys(data.params),
+            data.tags,
+            data.metrics,
+            run.info.run_id,
+            training_profile(run),
         )
 
     @property

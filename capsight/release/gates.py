@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from capsight.config.metrics import (
-    START,
+    START_SUFFIX,
     Metric,
     declared,
     headline_metrics,
@@ -69,7 +69,7 @@ def against_start(
             f"{value:.6g} against the starting model's {start[key]:.6g}; tolerance {tolerance:.3g}"
         )
         yield Verdict(
-            gate + START, round(main.behind(start[key], value) - tolerance, 9) <= 0, finding
+            gate + START_SUFFIX, round(main.behind(start[key], value) - tolerance, 9) <= 0, finding
         )
 
 

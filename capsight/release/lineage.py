@@ -10,6 +10,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Run
 
 from capsight.config.documents import apply_overrides, parse_yaml
+from capsight.config.migration import migrated
 from capsight.config.params_writer import render_params
 from capsight.config.schema import Config
 from capsight.config.validation import validate_as
@@ -67,11 +68,9 @@ def _files(client: MlflowClient, run: Run) -> dict[str, str]:
         document: dict[str, Any] = {}
         given = {key: _value(text) for key, text in run.data.params.items()}
         apply_overrides(document, given)
-        return {
-            WorkspacePaths.params.name: render_params(
-                validate_as(Config, document, f"run {run.info.run_id}")
-            )
-        }
+        source = f"run {run.info.run_id}"
+        config = validate_as(Config, migrated(document, source), source)
+        return {WorkspacePaths.params.name: render_params(config)}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(client.download_artifacts(run.info.run_id, "lineage", scratch))
         return {path.name: path.read_bytes().decode() for path in folder.iterdir()}

@@ -241,6 +241,5 @@ def _loss_means(bundle: Bundle) -> tuple[Any, ...]:
         model.masking,
         model.settings,
         (model.contrastive.loss, model.contrastive.weight),
-        architecture.max_length,
-        tokenizer and tokenizer.files(),
+        model.needs_vocabulary and (architecture.max_length, tokenizer and tokenizer.files()),
     )

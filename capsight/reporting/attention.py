@@ -1,6 +1,6 @@
 """Draws where the model looked for each word of a caption."""
 
-from collections.abc import Sequence
+from typing import Any
 
 import torch
 from PIL import Image
@@ -12,19 +12,9 @@ _SIDE = 192
 _DIMMEST = 0.12
 
 
-def maps_by_word(pieces: Sequence[str], maps: Tensor) -> list[tuple[str, Tensor]]:
-    """A word's map is the mean of its pieces'."""
-    words: list[list[int]] = []
-    for index, piece in enumerate(pieces):
-        if piece.startswith(" ") or not words:
-            words.append([])
-        words[-1].append(index)
-    return [("".join(pieces[i] for i in own).strip(), maps[own].mean(dim=0)) for own in words]
-
-
-def draw_attention(crop: Image.Image, caption: str, words: list[tuple[str, Tensor]]) -> Image.Image:
+def draw_attention(pixels: Any, caption: str, words: list[tuple[str, Tensor]]) -> Image.Image:
     """The image as the model saw it, then once per word, lit where the attention is."""
-    crop = crop.resize((_SIDE, _SIDE), Image.Resampling.BICUBIC)
+    crop = Image.fromarray(pixels).resize((_SIDE, _SIDE), Image.Resampling.BICUBIC)
     tiles, dark = [(crop, caption)], Image.new("RGB", crop.size)
     for word, weights in words:
         light = _DIMMEST + (1 - _DIMMEST) * weights / weights.max()

@@ -1,7 +1,8 @@
 """The images of a folder that are nearest to a text, or to another image."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,14 +12,12 @@ from torch.nn.functional import normalize
 
 from capsight.data.digests import image_key
 from capsight.data.images import UnreadableImageError, open_image
-from capsight.data.transforms.preprocessing import stack_pixels
 from capsight.errors import CapsightError, printable
 from capsight.inference.bundle import Bundle
 from capsight.inference.feature_cache import FeatureCache
 from capsight.inference.features import image_features
-from capsight.inference.joint_space import image_embeddings
-
-_BATCH_SIZE = 32
+from capsight.inference.pixels import Loaded, pixel_batches
+from capsight.inference.predictor import BATCH_SIZE
 
 
 class Match(NamedTuple):
@@ -27,6 +26,7 @@ class Match(NamedTuple):
     """The cosine."""
 
 
+@torch.no_grad()
 def nearest(
     bundle: Bundle,
     paths: Sequence[Path],
@@ -42,15 +42,13 @@ def nearest(
             keys[path] = image_key(path.read_bytes())
     files = list(keys)
 
-    def batches(places: list[int]) -> Iterator[tuple[Sequence[int], Tensor]]:
-        for start in range(0, len(places), _BATCH_SIZE):
-            crops = {}
-            for place in places[start : start + _BATCH_SIZE]:
-                with suppress(UnreadableImageError):
-                    crops[place] = view.resize(open_image(files[place], None, view.pixel_range))
-            if crops:
-                yield list(crops), view.normalize(stack_pixels(list(crops.values())), device)
+    def load(place: int) -> Loaded[int]:
+        try:
+            return place, open_image(files[place], None, view.pixel_range)
+        except UnreadableImageError:
+            return place, None
 
+    batches = partial(pixel_batches, load=load, view=view, size=BATCH_SIZE, device=device)
     table = image_features(cache, bundle.network, view, list(keys.values()), batches).pooled
     read = {path: key for path, key in keys.items() if key in table}
     if unread := [printable(str(path)) for path in paths if path not in read]:
@@ -60,7 +58,7 @@ def nearest(
             f"warning: {len(unread):,} of {len(paths):,} images could not be read, "
             f"such as {unread[0]}."
         )
-    rows = normalize(image_embeddings(bundle, table.rows(list(read.values()))))
+    rows = normalize(bundle.family.encode_image(table.rows(list(read.values()))).cpu())
     scores, order = (rows @ normalize(query, dim=0)).sort(descending=True, stable=True)
     names = list(map(str, read))
     return [

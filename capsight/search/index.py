@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from capsight.config.sections.data import is_url
 from capsight.errors import CapsightError, printable
-from capsight.prediction.rows import Row
+from capsight.inference.predictor import PredictionRow
 from capsight.search.tuning import TOP, Vectors, cluster, search, tuned, unit
 from capsight.utils.files import file_checksum, read_versioned, write_json
 from capsight.utils.terminal import Report
@@ -159,7 +159,7 @@ class IndexStore:
             self._table.merge_insert("id").when_matched_update_all().execute(changes)
             self._changed_rows += len(rows)
 
-    def add(self, rows: list[Row]) -> None:
+    def add(self, rows: list[PredictionRow]) -> None:
         """An unreadable image is left out, and so is tried again by the next call."""
         if rows := [row for row in rows if "error" not in row]:
             images, stamps = ([row[key] for row in rows] for key in ("image", "stamp"))

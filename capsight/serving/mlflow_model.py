@@ -6,9 +6,10 @@ import re
 import shutil
 import tempfile
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -22,7 +23,6 @@ from mlflow.entities import LoggedModel
 from mlflow.models import Model, ModelSignature
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 from mlflow.types.schema import Array, DataType, Map
-from PIL import Image
 
 from capsight.config.sections.tasks import DEFAULT_TEMPLATE, DecodingConfig
 from capsight.data.images import open_image
@@ -30,19 +30,21 @@ from capsight.data.pixel_range import PixelRange
 from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle
 from capsight.inference.bundle_header import read_header
-from capsight.inference.joint_space import checked_texts, classifier, image_embeddings
-from capsight.inference.model import Model as LoadedModel
-from capsight.inference.model import decoding_config, encode_images, write_captions
+from capsight.inference.pixels import Loaded
+from capsight.inference.predictor import (
+    PredictionRequest,
+    PredictionRow,
+    Predictor,
+    decoding_config,
+)
 from capsight.models.backbones.catalog import backbone_class
-from capsight.models.hardware import choose_hardware
-from capsight.models.objective import Objective
+from capsight.models.family import Family
 from capsight.models.published.towers import has_published_text
 from capsight.plugins import OBJECTIVES
 from capsight.serving.request_limits import DATA_URI, guard_requests, refusal
 from capsight.serving.version_folder import DIGEST_TAG, VERSION_FILE, checked_bundle
 from capsight.utils.files import folder_digest
 from capsight.utils.limits import MAX_REQUEST_ROWS, MAX_SERVED_BEAM_SIZE, MAX_SERVED_PROMPTS
-from capsight.utils.terminal import warn
 
 _CAPTION = [ColSpec(DataType.string, "caption"), ColSpec(DataType.double, "log_prob")]
 _OUTPUT = ParamSpec("output", DataType.string, "all")
@@ -51,7 +53,6 @@ _DECODING = [
     ParamSpec("prompt", DataType.string, ""),
 ]
 _IS_SERVED = "_MLFLOW_IS_IN_SERVING_ENVIRONMENT"
-_BATCH_SIZE = 32
 _LIBRARIES = (
     "chardet",
     "filelock",
@@ -69,21 +70,15 @@ _LIBRARIES = (
 )
 
 
-class _Predictor:
+class _ServedModel:
     def __init__(self, folder: str, identity: dict[str, Any]) -> None:
-        # Requests queue for one thread, a batch at a time, so that a large one holds up no other.
-        # A tokenizer cannot be shared, and torch uses every core.
         self.identity, self._queues = identity, dict[int, ThreadPoolExecutor]()
-        self._bundle, self._device = Bundle.load(Path(folder)), choose_hardware().device
-        self._bundle.network.place(self._device).eval()
-        self._model = LoadedModel(self._bundle, warn=warn)
+        self._predictor = Predictor(Bundle.load(Path(folder)), in_turn=self._in_turn)
 
-    def get_raw_model(self) -> "_Predictor":
+    def get_raw_model(self) -> "_ServedModel":
         return self
 
     def predict(self, model_input: pd.DataFrame, params: Any = None) -> pd.DataFrame:
-        if len(model_input) > MAX_REQUEST_ROWS and _IS_SERVED in os.environ:
-            raise refusal(f"The request has over {MAX_REQUEST_ROWS:,} rows. Send fewer at a time.")
         try:
             answer = self._answer(model_input, params or {})
         except CapsightError as error:
@@ -92,92 +87,72 @@ class _Predictor:
         return answer
 
     def _in_turn(self, work: Callable[..., Any], *arguments: Any) -> Any:
-        queue = self._queues.setdefault(
-            os.getpid(), ThreadPoolExecutor(1)
-        )  # A fork has no threads.
+        """Requests queue for one thread, a batch at a time, so that a large one holds up no other.
+
+        A tokenizer cannot be shared, and torch uses every core. A fork needs a new thread.
+        """
+        queue = self._queues.setdefault(os.getpid(), ThreadPoolExecutor(1))
         return queue.submit(work, *arguments).result()
 
-    def _in_turns(self, work: Callable[..., Any], rows: list[Any], *arguments: Any) -> list[Any]:
-        starts = range(0, len(rows) or 1, _BATCH_SIZE)
-        return [self._in_turn(work, rows[at : at + _BATCH_SIZE], *arguments) for at in starts]
-
-    def _answer(self, model_input: pd.DataFrame, params: dict[str, Any]) -> pd.DataFrame:
-        embeds_text = self._bundle.network.embeds_text
-        has_images, has_texts = (name in model_input for name in ("image", "text"))
-        if not (has_images or has_texts):
-            raise refusal("Send a column image, a column text, or both.")
-        labels = list(params.get("labels", ()))
-        templates = list(params.get("templates", [DEFAULT_TEMPLATE]))
-        if len(labels) * len(templates) > MAX_SERVED_PROMPTS and _IS_SERVED in os.environ:
-            raise refusal(
-                f"{len(labels):,} labels by {len(templates):,} templates are over the limit of "
-                f"{MAX_SERVED_PROMPTS:,} prompts. Send fewer templates."
-            )
+    def _answer(self, inputs: pd.DataFrame, params: dict[str, Any]) -> pd.DataFrame:
+        request, columns = self._request(params)
+        _check_limits(len(inputs), request)
+        if "image" not in inputs and (request.labels or "text" not in inputs):
+            raise refusal("Send a column image, a column text, or both. labels need images.")
         answer = pd.DataFrame()
-        if has_images:
-            parts = self._in_turns(self._of_images, list(enumerate(model_input["image"])), params)
-            answer = pd.concat(parts, ignore_index=True)
-        if embeds_text and has_texts:
-            parts = self._in_turns(self._model.embed_text, checked_texts(list(model_input["text"])))
-            answer["text_embedding"] = list(np.concatenate(parts))
+        if "image" in inputs:
+            load = partial(_decoded, self._predictor.bundle.preprocessing.pixel_range)
+            rows = self._predictor.rows(enumerate(inputs["image"]), request, load)
+            answer = pd.DataFrame(list(rows), columns=columns)
+        if "text" in inputs:
+            answer["text_embedding"] = list(self._predictor.embed_texts(inputs["text"]).numpy())
         if {"embedding", "text_embedding"} <= set(answer):
             answer["similarity"] = list(map(np.dot, answer["embedding"], answer["text_embedding"]))
-        if embeds_text and labels:
-            if "embedding" not in answer:
-                raise refusal("labels need a column image, and an output with embeddings.")
-            embeddings = np.array(list(answer["embedding"]), np.float32)
-            found = classifier(self._bundle, labels, templates, warn, self._in_turn)(embeddings)
-            answer["label"], answer["scores"] = (
-                [own.label for own in found],
-                [own.scores for own in found],
-            )
         return answer
 
-    def _of_images(self, images: Iterable[tuple[int, Any]], params: dict[str, Any]) -> pd.DataFrame:
-        bundle, output = self._bundle, params.get("output", "all")
+    def _request(self, params: dict[str, Any]) -> tuple[PredictionRequest, list[str]]:
+        """The predictor's request, and the columns to answer with."""
+        outputs = {"embedding": ["embedding"]}
+        if self._predictor.bundle.family.offers("generate"):
+            outputs = {"caption": ["caption", "log_prob"]} | outputs
+        outputs = {"all": [name for names in outputs.values() for name in names]} | outputs
+        if not (columns := outputs.get(output := params.get("output", "all"))):
+            raise refusal(f"output cannot be {output!r}. Choose from: {', '.join(outputs)}.")
         decoding = decoding_config(**{key: params.get(key) for key in ("beam_size", "prompt")})
         if decoding.beam_size > MAX_SERVED_BEAM_SIZE:
             raise refusal(f"beam_size is over the limit of {MAX_SERVED_BEAM_SIZE}. Lower it.")
-        writes_captions = bundle.network.objective.writes_captions
-        if output not in (known := ("all", "embedding", *["caption"] * writes_captions)):
-            raise refusal(f"output cannot be {output!r}. Choose from: {', '.join(known)}.")
-        wants_captions = writes_captions and output != "embedding"
-        columns = ["caption", "log_prob"] * wants_captions + ["embedding"] * (output != "caption")
-        rows: list[dict[str, Any]] = []
-        for batch in encode_images(
-            bundle, _decoded(images, bundle.preprocessing.pixel_range), _BATCH_SIZE, self._device
-        ):
-            embeddings = image_embeddings(bundle, batch.features.pooled).cpu().numpy()
-            own: list[dict[str, Any]] = [{"embedding": values} for values in embeddings.copy()]
-            if wants_captions:
-                decoded = write_captions(bundle, batch, decoding)
-                for row, (tokens, log_prob) in zip(own, decoded, strict=True):
-                    row |= {
-                        "caption": bundle.require_tokenizer().decode(tokens),
-                        "log_prob": log_prob,
-                    }
-            rows += own
-        return pd.DataFrame(rows, columns=columns)
+        labels = tuple(params.get("labels", ())) or None
+        templates = tuple(params.get("templates", [DEFAULT_TEMPLATE]))
+        request = PredictionRequest(decoding if "caption" in columns else None, labels, templates)
+        return request, columns + ["label", "scores"] * bool(labels)
 
 
-def _decoded(
-    images: Iterable[tuple[int, Any]], pixel_range: PixelRange | None
-) -> Iterator[Image.Image]:
-    """From bytes only: a request must never name a file on the server."""
-    for number, content in images:
-        if not isinstance(content, bytes | bytearray):
-            raise refusal(f"image {number} is missing. Send each as its file's bytes, in base 64.")
-        # MLflow decodes base 64 for some forms of request only. No image file is valid as it.
-        content = re.sub(b"^" + DATA_URI, b"", content)
-        with suppress(ValueError):
-            content = base64.b64decode(content.replace(b"\n", b""), validate=True)
-        try:
-            yield open_image(bytes(content), f"image {number}", pixel_range)
-        except CapsightError as error:
-            raise refusal(str(error)) from error
+def _check_limits(rows: int, request: PredictionRequest) -> None:
+    if _IS_SERVED not in os.environ:
+        return
+    if rows > MAX_REQUEST_ROWS:
+        raise refusal(f"The request has over {MAX_REQUEST_ROWS:,} rows. Send fewer at a time.")
+    labels, templates = len(request.labels or ()), len(request.templates)
+    if labels * templates > MAX_SERVED_PROMPTS:
+        raise refusal(
+            f"{labels:,} labels by {templates:,} templates are over the limit of "
+            f"{MAX_SERVED_PROMPTS:,} prompts. Send fewer templates."
+        )
 
 
-def _load_pyfunc(data_path: str) -> _Predictor:
+def _decoded(pixel_range: PixelRange | None, numbered: tuple[int, Any]) -> Loaded[PredictionRow]:
+    """Opens bytes only: a request must never name a file on the server."""
+    number, content = numbered
+    if not isinstance(content, bytes | bytearray):
+        raise refusal(f"image {number} is missing. Send each as its file's bytes, in base 64.")
+    # MLflow decodes base 64 for some forms of request only. No image file is valid as it.
+    content = re.sub(b"^" + DATA_URI, b"", content)
+    with suppress(ValueError):
+        content = base64.b64decode(content.replace(b"\n", b""), validate=True)
+    return {}, open_image(bytes(content), f"image {number}", pixel_range)
+
+
+def _load_pyfunc(data_path: str) -> _ServedModel:
     """MLflow's entry point. Registered versions name this module, so it must not move."""
     root = Path(data_path).parent.parent
     if (root / "MLmodel").is_file():
@@ -185,7 +160,7 @@ def _load_pyfunc(data_path: str) -> _Predictor:
     address = (root / VERSION_FILE).read_text() if (root / VERSION_FILE).is_file() else None
     identity = {"name": address, "version": address and int(address.rpartition("/")[2])}
     guard_requests()
-    return _Predictor(data_path, identity | {"digest": folder_digest(Path(data_path))})
+    return _ServedModel(data_path, identity | {"digest": folder_digest(Path(data_path))})
 
 
 def save_as_model(bundle: Path, digest: str, logged: LoggedModel, folder: Path) -> None:
@@ -209,16 +184,17 @@ def save_as_model(bundle: Path, digest: str, logged: LoggedModel, folder: Path) 
             loader_module=__name__,
             data_path=str(bundle),
             code_paths=[str(_copy_package(Path(scratch)))],
-            signature=_signature(OBJECTIVES.load(model.objective)),
+            signature=_signature(OBJECTIVES.load(model.objective).family),
             pip_requirements=[f"{name}=={version(name).split('+')[0]}" for name in libraries],
         )
 
 
-def _signature(objective: type[Objective]) -> ModelSignature:
-    vector, has_text = Array(DataType.float), objective.embeds_text
+def _signature(family: type[Family]) -> ModelSignature:
+    vector = Array(DataType.float)
+    has_text, has_captions = family.offers("encode_text"), family.offers("generate")
     inputs = [ColSpec(DataType.binary, "image", required=not has_text)]
-    outputs = [*_CAPTION * objective.writes_captions, ColSpec(vector, "embedding", not has_text)]
-    parameters = [_OUTPUT, *_DECODING * objective.writes_captions]
+    outputs = [*_CAPTION * has_captions, ColSpec(vector, "embedding", not has_text)]
+    parameters = [_OUTPUT, *_DECODING * has_captions]
     if has_text:
         inputs.append(ColSpec(DataType.string, "text", required=False))
         outputs += [

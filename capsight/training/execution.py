@@ -7,7 +7,6 @@ from typing import Any, cast
 
 import torch
 from torch import nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from capsight.config.schema import TrainConfig
@@ -48,13 +47,9 @@ def _chosen_kernels(config: TrainConfig, hardware: Hardware) -> Iterator[None]:
     """A check that trains inside a deterministic run is deterministic too."""
     cudnn, was_exact = torch.backends.cudnn, torch.are_deterministic_algorithms_enabled()
     is_exact = config.deterministic or was_exact
-    is_repeatable = is_exact or config.cudnn_deterministic or cudnn.deterministic
     # Benchmarking may pick other kernels on another run.
-    flags = {
-        "deterministic": is_repeatable,
-        "benchmark": config.cudnn_benchmark and not is_repeatable,
-    }
-    has_fixed_shapes = config.compile == "all" and not is_repeatable
+    flags = {"deterministic": is_exact, "benchmark": config.cudnn_benchmark and not is_exact}
+    has_fixed_shapes = config.compile == "all" and not is_exact
     with ExitStack() as stack:
         for flag, value in flags.items():
             stack.callback(setattr, cudnn, flag, getattr(cudnn, flag))
@@ -65,9 +60,6 @@ def _chosen_kernels(config: TrainConfig, hardware: Hardware) -> Iterator[None]:
             stack.enter_context(scoped_environment({"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}))
             stack.callback(torch.use_deterministic_algorithms, False)
             torch.use_deterministic_algorithms(True)
-        elif is_repeatable and not is_exact and hardware.device.type == "cuda":
-            # The fused kernels' backward passes add in no fixed order.
-            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         yield
 
 

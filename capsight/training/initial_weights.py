@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
@@ -102,12 +103,9 @@ def continue_from(start: Bundle, bundle: Bundle, config: StartConfig) -> Bundle:
         earlier.backbone.shortcut or "A",
         new.backbone.shortcut or "A",
     )
-    if not config.backbone_only and bundle.network.objective.has_text_head:
-        kept["model.head.heads"] = (str(earlier.head.heads), str(new.head.heads))
-    if not config.backbone_only and bundle.network.embeds_text:
-        towers = earlier.contrastive.text_tower, new.contrastive.text_tower
-        kept["model.contrastive.text_tower.name"] = (towers[0].name, towers[1].name)
     if not config.backbone_only:
+        for key in bundle.network.objective.fixed_settings:
+            kept[f"model.{key}"] = (attrgetter(key)(earlier), attrgetter(key)(new))
         kept["the list of classes"] = (", ".join(start.classes), ", ".join(bundle.classes))
     for key, (before, now) in kept.items():
         if before != now:

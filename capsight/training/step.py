@@ -96,6 +96,6 @@ def _cache_gradients(
     values = {name: loss.detach() for name, loss in losses.items()}
     gradients = [{k: v.grad for k, v in part.items() if v.grad is not None} for part in leaves]
     return [
-        (inputs, CachedGradients(targets, targets.terms, values, slopes))
-        for (inputs, targets), slopes in zip(micro_batches, gradients, strict=True)
+        (inputs, CachedGradients(targets, targets.terms, values, gradient))
+        for (inputs, targets), gradient in zip(micro_batches, gradients, strict=True)
     ]

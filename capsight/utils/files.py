@@ -185,3 +185,8 @@ def replace_keeping_backup(path: Path, content: bytes, backup: Path) -> Path | N
         write_atomically(kept, before)
     write_atomically(path, content)
     return kept
+
+
+def check_empty(out: Path) -> None:
+    if out.is_file() or any(out.glob("*")):
+        raise CapsightError(f"{out} exists and is not an empty folder. Give another --out.")

@@ -83,9 +83,9 @@ def uninterrupted() -> Iterator[list[int]]:
 
 @contextmanager
 def starting_workers() -> Iterator[None]:
-    """Ctrl-C reaches them too, so they are born deaf to it: it would cut their imports short.
+    """Starts workers with Ctrl-C blocked, since it would cut their imports short.
 
-    Our own request to stop waits, or it could leave a lock held that a fork has taken.
+    A request to stop this process waits, or it could leave a lock held that a fork has taken.
     """
     with uninterrupted(), ExitStack() as stack:
         if hasattr(signal, "pthread_sigmask"):
@@ -99,7 +99,7 @@ def starting_workers() -> Iterator[None]:
 
 
 def as_soon_as(has_happened: Callable[[], bool], act: Callable[[], object]) -> None:
-    """Asked again and again, in the background: a process that is killed can tell nobody."""
+    """PredictionRequest again and again, in the background: a process that is killed can tell nobody."""
 
     def watch() -> None:
         while not has_happened():

@@ -89,10 +89,9 @@ class Command:
                 status = child.wait()
             finally:
                 stop_with_descendants(child)
-            result.seek(0)
-            # A refused promotion exits 1, and has a result all the same.
-            if (output := result.read()) or not status:
-                return output
+            if not status:
+                result.seek(0)
+                return result.read()
             error = recorded_error(outcome)
         silent = KilledError() if status == -_SIGKILL else CapsightError("\n".join(last_lines))
         raise as_parent_sees(error or silent)

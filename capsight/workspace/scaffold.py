@@ -1,32 +1,35 @@
 """Makes a workspace: git, DVC and the three YAML files."""
 
 import json
+from collections.abc import Iterable
 from itertools import count
 from pathlib import Path
 
 from capsight.config.params_writer import render_params
 from capsight.config.schema import Config
 from capsight.errors import CapsightError
-from capsight.pipeline.dvc.dependencies import watching
+from capsight.pipeline.dvc.pipeline_file import render_pipeline
 from capsight.pipeline.paths import WorkspacePaths
+from capsight.utils.files import write_atomically
 from capsight.utils.subprocesses import run_tool
 
-_COPIED = ("dvc.yaml", "prefect.yaml")
+_FILES = (str(WorkspacePaths.pipeline), "prefect.yaml", str(WorkspacePaths.params))
 _STAND_IN_IDENTITY = ("-c", "user.name=capsight", "-c", "user.email=capsight@localhost")
 
 
 def template(name: str) -> bytes:
-    # Under another name, because DVC loads every dvc.yaml that it finds below its root.
     return (Path(__file__).parent / "templates" / f"{name}.template").read_bytes()
 
 
 def check_free(root: Path) -> None:
-    for name in (*_COPIED, WorkspacePaths.params):
+    for name in _FILES:
         if (root / name).exists():
             raise CapsightError(f"{root / name} exists already. Choose another folder.")
 
 
-def create_workspace(root: Path, config: Config, with_ci: bool = False) -> bool:
+def create_workspace(
+    root: Path, config: Config, with_ci: bool = False, chosen: Iterable[str] = ()
+) -> bool:
     """Gives whether the files were committed, which is only done in a repository made here."""
     root.mkdir(parents=True, exist_ok=True)
 
@@ -39,22 +42,16 @@ def create_workspace(root: Path, config: Config, with_ci: bool = False) -> bool:
     for setting in ("core.analytics", "core.check_update"):
         run_tool("dvc", "config", setting, "false", folder=root)
 
-    for name in _COPIED:
-        text = template(name).decode()
-        if "captions" not in config.evaluate and "test" in config.evaluate:
-            text = text.replace("captions/samples.png", "test/confusion.png")
-        elif "captions" not in config.evaluate and "retrieval" in config.evaluate:
-            text = text.replace("captions/samples.png", "retrieval/samples.png")
-        text = watching(text, config.data)
-        (root / name).write_text(text, encoding="utf-8", newline="")
-    (root / WorkspacePaths.params).write_text(render_params(config), encoding="utf-8")
+    write_atomically(root / WorkspacePaths.pipeline, render_pipeline(config).encode())
+    write_atomically(root / WorkspacePaths.params, render_params(config, chosen).encode())
+    write_atomically(root / "prefect.yaml", template("prefect.yaml"))
     with (root / ".gitignore").open("ab") as ignored:
         ignored.write(b"\n" * (ignored.tell() > 0) + template("gitignore"))
 
     workflows = [str(_write_workflow(root))] if with_ci else []
     if needs_git:
         # `dvc exp run` and the record in MLflow both need a commit.
-        ours = (*_COPIED, str(WorkspacePaths.params), ".gitignore", ".dvc", ".dvcignore")
+        ours = (*_FILES, ".gitignore", ".dvc", ".dvcignore")
         run_tool("git", "add", *ours, *workflows, folder=root)
         identity = () if _git_agrees(root, "var", "GIT_AUTHOR_IDENT") else _STAND_IN_IDENTITY
         run_tool("git", *identity, "commit", "-qm", "Start a capsight workspace", folder=root)

@@ -9,9 +9,10 @@ from torch.nn.functional import cross_entropy
 
 from capsight.config.tokens import SPECIAL_PIECES
 from capsight.models.backbones.base import Features
+from capsight.models.classifier.family import Classifier, LinearHead
+from capsight.models.family import Annotations
 from capsight.models.network import Network
-from capsight.models.objective import Annotations, Ids, Objective, joined
-from capsight.models.virtex.heads import LinearHead
+from capsight.models.objective import Ids, Objective, joined
 
 _LABELS_SHOWN = 3
 
@@ -24,7 +25,7 @@ class ClassTargets(NamedTuple):
     terms: int
 
 
-class _Classifier(Objective):
+class _PooledClassification(Objective):
     reads_map = False
     first_scored: ClassVar[int] = 0
 
@@ -64,16 +65,19 @@ class _Classifier(Objective):
         return [", ".join(as_text([label]).strip() for label in labels) for labels in likeliest]
 
 
-class Classification(_Classifier):
+class Classification(_PooledClassification):
     learns_from = ("classes",)
-    uses_labels = classifies = True
+    family = Classifier
+    uses_labels = True
 
 
-class MultilabelClassification(_Classifier):
+class MultilabelClassification(_PooledClassification):
     learns_from = ("captions", "objects")
     uses_labels = True
+    original_head = "none"
     first_scored = 1  # Class 0 is the background.
 
 
-class TokenClassification(_Classifier):
+class TokenClassification(_PooledClassification):
+    original_head = "none"
     first_scored = len(SPECIAL_PIECES)

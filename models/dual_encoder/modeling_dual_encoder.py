@@ -32,13 +32,13 @@ class DualEncoderOutput(ModelOutput):  # type: ignore[misc]
     text_embeds: Tensor | None = None
 
 
-class DualEncoder(transformers.PreTrainedModel):  # type: ignore[misc]
+class DualEncoderModel(transformers.PreTrainedModel):  # type: ignore[misc]
     """Each tower lies in a folder of its own, so that only its own class reads its weights."""
 
     config_class = DualEncoderConfig
 
     @classmethod
-    def from_pretrained(cls, place: str | Path, *_: Any, **options: Any) -> "DualEncoder":
+    def from_pretrained(cls, place: str | Path, *_: Any, **options: Any) -> "DualEncoderModel":
         on_hub: dict[str, Any] = {
             key: options.get(key) for key in ("revision", "token", "cache_dir")
         }

@@ -4,35 +4,28 @@ import hashlib
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
-from torch.nn.utils.rnn import pad_sequence
 
 from capsight.config.schema import TrainConfig
-from capsight.config.sections.model import ContrastiveConfig
-from capsight.config.sections.towers import PAIRED
+from capsight.config.sections.model import ContrastiveConfig, ModelConfig
+from capsight.config.sections.towers import FROM_SCRATCH, PAIRED, TextTowerConfig
 from capsight.models.backbones.base import Features
+from capsight.models.dual_encoder.family import CaptioningDualEncoder, DualEncoder
 from capsight.models.dual_encoder.losses import sigmoid_loss, softmax_loss
 from capsight.models.dual_encoder.text_encoder import TextEncoder
+from capsight.models.dual_encoder.texts import Texts, embed_texts, text_inputs
+from capsight.models.family import Annotation, Annotations, Family
 from capsight.models.network import Network
-from capsight.models.objective import Annotation, Annotations, Ids, WholeBatchObjective
+from capsight.models.objective import Ids, WholeBatchObjective
 from capsight.models.published.text_tower import Logits
 from capsight.models.virtex.captioning import Captioning
 
 _FIRST_BIAS = -10.0
 """SigLIP's: most pairs are negatives."""
-
-
-class Texts(NamedTuple):
-    """In the one form that the text tower at hand reads."""
-
-    features: Tensor | None = None
-    strings: Sequence[str] = ()
-    tokens: Tensor | None = None
-    is_real: Tensor | None = None
 
 
 class PairTargets(NamedTuple):
@@ -88,8 +81,31 @@ class ContrastiveHead(nn.Module):
 
 
 class Contrastive(WholeBatchObjective):
-    embeds_text = True
+    family: ClassVar[type[Family]] = DualEncoder
     reads_map = False
+    train_options: ClassVar[tuple[str, ...]] = ("captions_per_image",)
+    fixed_settings: ClassVar[tuple[str, ...]] = ("contrastive.text_tower.name",)
+
+    @classmethod
+    def text_tower(cls, model: ModelConfig) -> TextTowerConfig | None:
+        tower = model.contrastive.text_tower
+        return None if tower.name == FROM_SCRATCH else tower
+
+    @classmethod
+    def needs_vocabulary(cls, model: ModelConfig) -> bool:
+        return cls.text_tower(model) is None
+
+    def as_published(self) -> tuple[ModelConfig, int]:
+        """A published pair keeps both towers, with projections that change nothing yet."""
+        model, outputs = super().as_published()
+        if self._config.text_tower.name != PAIRED:
+            return model, outputs
+        paired = ContrastiveConfig(text_tower=TextTowerConfig(name=PAIRED))
+        return model.model_copy(update={"objective": "contrastive", "contrastive": paired}), 1
+
+    def published_modules(self) -> tuple[str, ...]:
+        is_paired = self._config.text_tower.name == PAIRED
+        return (*super().published_modules(), *["contrastive"] * is_paired)
 
     @property
     def _config(self) -> ContrastiveConfig:
@@ -101,31 +117,20 @@ class Contrastive(WholeBatchObjective):
         widths = (pooled_width, text_width or self.architecture.model.head.width)
         return {**own, "contrastive": ContrastiveHead(self._config, widths, logits)}
 
-    def texts(self, notes: Sequence[Annotation]) -> Texts:
-        if cached := [note.text_features for note in notes if note.text_features is not None]:
-            return Texts(features=torch.stack(cached))
-        if self.inputs.text_width:
-            return Texts(strings=[note.text for note in notes])
-        tokens = pad_sequence([torch.tensor(note.tokens) for note in notes], True, -1)
-        return Texts(tokens=tokens.clamp(min=0), is_real=tokens >= 0)
-
     def targets(self, annotations: Annotations) -> PairTargets:
         notes = [note for own in annotations for note in own]
         ids, counts = list(map(_caption_id, notes)), list(map(len, annotations))
-        return PairTargets(self.texts(notes), torch.tensor(ids), torch.tensor(counts), len(counts))
-
-    def embed_texts(self, network: Network, texts: Texts) -> Tensor:
-        features = texts.features
-        if features is None and self.inputs.text_width:
-            features = network.text_tower(texts.strings)
-        elif features is None:
-            features = network.text_encoder(texts.tokens, texts.is_real)
-        return network.contrastive.text(features)
+        return PairTargets(
+            text_inputs(notes, bool(self.inputs.text_width)),
+            torch.tensor(ids),
+            torch.tensor(counts),
+            len(counts),
+        )
 
     def embeddings(self, network: Network, features: Features, targets: Any) -> dict[str, Tensor]:
         head = network.contrastive
         images = head.image(features.pooled) * head.log_scale.exp()
-        rows = {"images": images, "texts": self.embed_texts(network, targets.texts)}
+        rows = {"images": images, "texts": embed_texts(network, targets.texts)}
         if self._config.loss == "sigmoid":
             rows["bias"] = head.bias.expand(len(images))
         return rows | {"ids": targets.ids, "counts": targets.counts}
@@ -140,7 +145,15 @@ class Contrastive(WholeBatchObjective):
 class ContrastiveCaptioning(Contrastive, Captioning):
     """Both losses, from one pass of the backbone."""
 
+    family = CaptioningDualEncoder
     reads_map = True
+    train_options = Captioning.train_options
+    fixed_settings = (*Captioning.fixed_settings, *Contrastive.fixed_settings)
+    original_head = None
+
+    @classmethod
+    def needs_vocabulary(cls, model: ModelConfig) -> bool:
+        return True
 
     def heads(self, width: int) -> dict[str, nn.Module]:
         return Captioning.heads(self, width) | Contrastive.heads(self, width)

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from capsight.config.sections.model import ModelConfig
-from capsight.config.sections.towers import FROM_SCRATCH, PAIRED, backbone_family
+from capsight.config.sections.towers import PAIRED, backbone_family
 from capsight.models.backbones.hugging_face import HuggingFaceBackbone
 from capsight.models.published.sources import BACKBONE, TEXT_TOWER, Source
 from capsight.models.published.text_tower import TextTower
@@ -15,10 +15,7 @@ _IMAGE, _TEXT = "image_tower", "text_tower"
 
 
 def has_published_text(model: ModelConfig) -> bool:
-    return (
-        model.contrastive.text_tower.name != FROM_SCRATCH
-        and OBJECTIVES.load(model.objective).embeds_text
-    )
+    return OBJECTIVES.load(model.objective).text_tower(model) is not None
 
 
 def published_sources(model: ModelConfig, base: Path, with_text: bool = True) -> list[Source]:

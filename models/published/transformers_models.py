@@ -5,6 +5,7 @@ its loader follows that. No code from the hub is run.
 """
 
 import copy
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -135,3 +136,13 @@ def _library() -> Iterator[Any]:
     finally:
         if had_bars:
             transformers.logging.enable_progress_bar()
+
+
+def loading_options(model: Any) -> dict[str, Any]:
+    """The class of transformers that loads this model again, and that class's options."""
+    can_pool = "add_pooling_layer" in inspect.signature(type(model).__init__).parameters
+    # Else a random pooler would be added to a model that has none.
+    options = (
+        {"add_pooling_layer": False} if can_pool and getattr(model, "pooler", None) is None else {}
+    )
+    return {"class": type(model).__name__, "options": options}

@@ -13,6 +13,16 @@ from capsight.models.virtex.packing import pack
 from capsight.models.virtex.transformer import ImageAttention
 
 
+def maps_by_word(pieces: Sequence[str], maps: Tensor) -> list[tuple[str, Tensor]]:
+    """A word's map is the mean of its pieces' maps."""
+    words: list[list[int]] = []
+    for index, piece in enumerate(pieces):
+        if piece.startswith(" ") or not words:
+            words.append([])
+        words[-1].append(index)
+    return [("".join(pieces[i] for i in word).strip(), maps[word].mean(dim=0)) for word in words]
+
+
 @torch.no_grad()
 def attention_maps(head: TextHead, feature_map: Tensor, tokens: Sequence[int]) -> Tensor:
     """(tokens, height, width) for one image's (channels, height, width): the last layer's."""

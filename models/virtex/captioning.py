@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from capsight.config.schema import TrainConfig
+from capsight.config.schema import OBJECTIVE_OPTIONS, TrainConfig
 from capsight.config.tokens import MASK, SPECIAL_PIECES
 from capsight.models.backbones.base import Features
+from capsight.models.family import Annotations, Family
 from capsight.models.network import Network
-from capsight.models.objective import Annotations, Ids, Objective, joined
+from capsight.models.objective import Ids, Objective, joined
+from capsight.models.virtex.family import Captioner
 from capsight.models.virtex.heads import NO_LABEL, TextHead
 from capsight.models.virtex.packing import Grid, Packed, filled, pack
 from capsight.models.virtex.transformer import Decoder
@@ -41,7 +43,10 @@ class CaptionTargets(NamedTuple):
 
 
 class Captioning(Objective):
-    has_text_head = writes_captions = True
+    family: ClassVar[type[Family]] = Captioner
+    train_options: ClassVar[tuple[str, ...]] = tuple(OBJECTIVE_OPTIONS)
+    fixed_settings: ClassVar[tuple[str, ...]] = ("head.heads",)
+    original_head: ClassVar[Literal["transformer", "none"] | None] = "transformer"
     directions: ClassVar[tuple[str, ...]] = ("captioning_forward",)
 
     def heads(self, width: int) -> dict[str, nn.Module]:
@@ -75,7 +80,9 @@ class Captioning(Objective):
         if config.token_term:
             targets = targets._replace(bags=token_bags(annotations, rarity, config.token_term))
         if config.compile == "all":
-            layout = targets.layout.bucketed(self.architecture.max_length, config.pooling.enabled)
+            layout = targets.layout.bucketed(
+                self.architecture.max_length, config.length_bucketing.enabled
+            )
             rows = len(layout.captions.slots)
             inputs, labels = (
                 filled(targets.inputs, rows, MASK),

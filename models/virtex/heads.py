@@ -1,11 +1,11 @@
-"""The heads: a transformer over text and image, or a linear layer on pooled features."""
+"""The textual head: a transformer over a caption's tokens and the image's feature map."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
-from capsight.config.sections.model import ClassifierConfig, HeadConfig
+from capsight.config.sections.model import HeadConfig
 from capsight.models.architecture import Architecture
 from capsight.models.virtex.transformer import Decoder, new_linear
 
@@ -65,17 +65,3 @@ class TextHead(nn.Module):
     def bag_logits(self, pooled: Tensor) -> Tensor:
         """Through the projection and the embedding, so that the model needs no further weights."""
         return self.visual_projection(pooled) @ self.embedding.words.weight.T
-
-
-class LinearHead(nn.Module):
-    def __init__(self, config: ClassifierConfig, feature_size: int, outputs: int) -> None:
-        super().__init__()
-        self.dropout = nn.Dropout(config.dropout)
-        self.dense = nn.Linear(feature_size, config.hidden) if config.hidden else None
-        self.norm = nn.BatchNorm1d(config.hidden) if config.hidden else nn.Identity()
-        self.output = nn.Linear(config.hidden or feature_size, outputs)
-
-    def forward(self, pooled: Tensor) -> Tensor:
-        if self.dense:
-            pooled = self.norm(self.dense(self.dropout(pooled))).relu()
-        return self.output(self.dropout(pooled))

@@ -12,9 +12,10 @@ from capsight.config.schema import TrainConfig
 from capsight.config.sections.model import MaskingConfig
 from capsight.config.tokens import MASK, SPECIAL_PIECES
 from capsight.models.backbones.base import Features
+from capsight.models.family import Annotations
 from capsight.models.hardware import to_device
 from capsight.models.network import Network
-from capsight.models.objective import Annotations, Ids, Objective, joined
+from capsight.models.objective import Ids, Objective, joined
 from capsight.models.virtex.heads import NO_LABEL, TextHead
 from capsight.models.virtex.packing import Packed, filled, pack
 
@@ -30,7 +31,8 @@ class MaskedTargets(NamedTuple):
 
 
 class MaskedLanguageModel(Objective):
-    has_text_head = True
+    fixed_settings = ("head.heads",)
+    original_head = "transformer"
 
     def heads(self, width: int) -> dict[str, nn.Module]:
         return {"textual": TextHead.of(self.architecture, width)}
@@ -51,7 +53,9 @@ class MaskedLanguageModel(Objective):
         targets = self.targets(annotations)._replace(loss_chunk_size=config.loss_chunk_size)
         if config.compile != "all":
             return targets
-        layout = targets.layout.bucketed(self.architecture.max_length, config.pooling.enabled)
+        layout = targets.layout.bucketed(
+            self.architecture.max_length, config.length_bucketing.enabled
+        )
         rows, proportion = len(layout.captions.slots), self.architecture.model.masking.proportion
         # Each caption's count is rounded up.
         most_scored = math.ceil(proportion * rows) + len(layout.captions.is_real)

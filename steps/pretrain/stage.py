@@ -5,6 +5,7 @@ import shutil
 import time
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from capsight.config.schema import Config
 from capsight.data.shards import Shards
@@ -14,14 +15,13 @@ from capsight.evaluation.signature import signature
 from capsight.models.hardware import choose_hardware
 from capsight.pipeline import checks
 from capsight.pipeline.contexts import workspace_context
-from capsight.pipeline.dvc.stage import Stage
+from capsight.pipeline.dvc.stage import StageRun
 from capsight.pipeline.lineage_files import lineage_files, uncommitted_patch
 from capsight.pipeline.paths import WorkspacePaths
 from capsight.pipeline.provenance import CONTENT_TAG, git_tags, labelled_content, provenance_tags
 from capsight.pipeline.run_state import RunState, all_states, identity, retire_recorded
 from capsight.pipeline.runs.folder import RunFolder, header_of
 from capsight.pipeline.streaming import catalog_of, recorded_inputs, remote_checkpoints
-from capsight.plugins import OBJECTIVES
 from capsight.steps.pretrain.start import keep_whole
 from capsight.steps.pretrain.training_run import TrainingRun, pretrain
 from capsight.tracking.event_log import EventLog
@@ -42,7 +42,7 @@ from capsight.utils.files import folder_digest, link_or_copy, write_atomically
 from capsight.utils.terminal import report
 
 
-def run(stage: Stage) -> None:
+def run(stage: StageRun) -> None:
     paths, config = stage.paths, stage.config
     with explained_faults(TRAINING_MEMORY):
         if not is_launched():
@@ -57,16 +57,14 @@ def run(stage: Stage) -> None:
                 pretrain(replace(training, paths=paths, state=state), report)
 
 
-def _lead(stage: Stage, launched: World | None) -> None:
+def _lead(stage: StageRun, launched: World | None) -> None:
     """`launched` is this process's rank, if torchrun gave it one."""
     paths, config, started = stage.paths, stage.config, time.time()
     checks.check_training_and_evaluation(paths.root, config)
     retire_recorded(paths)
     known_by, header = identity(config, data_digests(paths, config)) | stage.code, header_of(paths)
-    state, patch = (
-        RunState.of(paths, known_by),
-        header.patch if header else uncommitted_patch(paths, config),
-    )
+    state = RunState.of(paths, known_by, config)
+    patch = header.patch if header else uncommitted_patch(paths, config)
     files = lineage_files(stage.params_text, patch)
     if paths.run:
         RunFolder(paths.run).note(state=state.folder.name)
@@ -77,7 +75,7 @@ def _lead(stage: Stage, launched: World | None) -> None:
             if newest_first(other.checkpoints) and not other.is_held
         )
         if other := next(stopped, None):
-            differences = ", ".join(other.differences(known_by))
+            differences = ", ".join(other.differences(known_by, config))
             report(f"A new run: the stopped one in {other.folder} differs in {differences}.")
     with state.held(known_by):
         event_log, is_finished = EventLog(state.event_log), state.is_finished
@@ -101,18 +99,17 @@ def data_digests(paths: WorkspacePaths, config: Config) -> dict[str, str]:
     if config.train.streaming.enabled:
         digests = recorded_inputs(paths)
     else:
-        digests = _content_digests(
-            paths, images, OBJECTIVES.load(config.model.objective).uses_labels
-        )
+        digests = _content_digests(paths, images, config.model.needs_vocabulary)
     context = workspace_context(paths, config, report, choose_hardware("cpu"))
     for name, task in config.train.checks.tasks.items():
-        digests[f"check {name}"] = signature(task.model_copy(update={"split": "val"}), context)
+        if Path(task.data) != WorkspacePaths.prepared:
+            digests[f"check {name}"] = signature(task.model_copy(update={"split": "val"}), context)
     return digests
 
 
-def _content_digests(paths: WorkspacePaths, images: Shards, uses_labels: bool) -> dict[str, str]:
+def _content_digests(paths: WorkspacePaths, images: Shards, has_vocabulary: bool) -> dict[str, str]:
     digests = {"prepared": images.content_digest()}
-    if not uses_labels:
+    if has_vocabulary:
         tokens = Shards(paths.tokens, "train")
         tokens.check_tokens(len(Tokenizer.load(paths.vocabulary)))
         digests["tokens"] = tokens.content_digest()

@@ -9,7 +9,7 @@ from capsight.data.shards import Shards
 from capsight.data.text.tokenizer import Tokenizer
 from capsight.inference.bundle import Bundle
 from capsight.inference.bundle_header import read_header
-from capsight.inference.joint_space import cut_texts
+from capsight.inference.texts import cut_texts
 from capsight.models.hardware import Hardware
 from capsight.models.published.towers import published_sources
 from capsight.pipeline.paths import WorkspacePaths
@@ -45,7 +45,7 @@ def starting_weights(
         if source.repository and not source.folder and not source.is_at_hand():
             report(f"Downloading {source.tower.source}")
     images = Shards(paths.prepared, "train")
-    tokenizer = Tokenizer.load(paths.vocabulary) if images.kind == "captions" else None
+    tokenizer = Tokenizer.load(paths.vocabulary) if config.model.needs_vocabulary else None
     earlier = open_start(paths, config.start_from) if config.start_from else None
     bundle = starting_bundle(config, tokenizer, images.classes, earlier, paths.root)
     bundle = bundle.with_pixel_range(images.pixel_range)
@@ -73,11 +73,10 @@ def warn_of_mistakes(
             f"warning: the image processor of {config.model.backbone.name} does more than resize, "
             "crop and normalise, so its features here will differ from its publisher's."
         )
-    if bundle.tokenizer and not bundle.network.objective.uses_labels:
-        captions = list(islice(images.captions(), _CAPTIONS_MEASURED))
-        if warning := cut_texts(bundle, captions, "training captions"):
-            remedy = "" if bundle.network.towers.text else " Raise tokenize.max_length to keep it."
-            report(f"warning: {warning}{remedy}")
+    captions = list(islice(images.captions(), _CAPTIONS_MEASURED))
+    if captions and (warning := cut_texts(bundle, captions, "training captions")):
+        remedy = " Raise tokenize.max_length to keep it." if bundle.tokenizer else ""
+        report(f"warning: {warning}{remedy}")
     for name, task in config.evaluate.items() if config.train.interpolation else ():
         if task.general_knowledge and name not in config.train.checks.tasks:
             report(

@@ -70,7 +70,7 @@ def pretrain(run: TrainingRun, report: Report) -> None:
     report = report if is_first else lambda _: None
     hardware = choose_hardware(runtime.device, config.train.precision)
     context = workspace_context(paths, config, report, hardware)
-    images, tokens = training_shards(paths, runtime, run.catalog)
+    images, tokens = training_shards(paths, runtime, run.catalog, config.model.needs_vocabulary)
     uploaded = remote_checkpoints(paths, runtime, state)
     checkpoint = _last_checkpoint(state, uploaded, world, report)
     bundle, inherited = _opened(run, checkpoint, report)

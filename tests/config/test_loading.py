@@ -2,8 +2,9 @@ import pytest
 from dvc_data.hashfile.meta import Meta
 
 from capsight.config.documents import parse_assignments
-from capsight.config.loading import config_from_presets, load_config, preset_names
+from capsight.config.loading import config_from_presets, load_config
 from capsight.config.params_writer import render_params
+from capsight.config.preset_files import preset_names
 from capsight.config.schema import Config
 from capsight.errors import CapsightError
 

@@ -8,7 +8,8 @@ from PIL import Image
 
 import capsight
 from capsight.cli.main import main
-from capsight.reporting.attention import draw_attention, maps_by_word
+from capsight.models.virtex.attention_maps import maps_by_word
+from capsight.reporting.attention import draw_attention
 from support import sh
 
 

@@ -5,7 +5,7 @@ from torch.nn.functional import cross_entropy, normalize, softplus
 
 from capsight.models.dual_encoder import losses as contrastive_loss
 from capsight.models.dual_encoder.losses import sigmoid_loss, softmax_loss
-from capsight.models.objective import Annotation
+from capsight.models.family import Annotation
 from support import tiny_config
 
 

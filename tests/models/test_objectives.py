@@ -7,7 +7,7 @@ from torch import nn
 from capsight.config.sections.model import HeadConfig, MaskingConfig
 from capsight.config.tokens import END, MASK, START
 from capsight.models.classifier.objectives import MultilabelClassification
-from capsight.models.objective import Annotation
+from capsight.models.family import Annotation
 from capsight.models.virtex.attention_maps import attention_maps
 from capsight.models.virtex.heads import TextHead
 from capsight.models.virtex.masked_lm import corrupt, masked_targets

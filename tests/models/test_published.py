@@ -16,7 +16,7 @@ from capsight.config.loading import config_from_presets
 from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle
 from capsight.inference.convert.importers import import_checkpoint
-from capsight.inference.model import Model, encode_images
+from capsight.inference.model import Model
 from capsight.models.published.sources import BACKBONE, TEXT_TOWER, Source
 from capsight.models.published.text_tower import TextTower
 from capsight.training.initial_weights import differs_from_its_processor

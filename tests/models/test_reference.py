@@ -10,8 +10,8 @@ from capsight.config.loading import config_from_presets, file_overrides
 from capsight.config.tokens import MASK
 from capsight.inference.bundle import Bundle
 from capsight.models.cuda_settings import cuda_kernels
+from capsight.models.family import Annotation
 from capsight.models.hardware import choose_hardware, to_device
-from capsight.models.objective import Annotation
 from capsight.models.virtex.masked_lm import masked_targets
 from capsight.training.optim.optimizer import Optimizer
 from capsight.training.step import training_step

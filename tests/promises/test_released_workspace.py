@@ -15,12 +15,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from json_keys import with_released_keys
 from mlflow import MlflowClient
 
 import capsight
 from capsight.cli.main import main
 from capsight.tracking.address import sqlite_uri
-from json_keys import with_released_keys
 from support import CHECKOUT, ODD_NAME, TINY, install, serving_folder, set_flags, sh
 
 pytestmark = [pytest.mark.pipeline, pytest.mark.xdist_group("released")]

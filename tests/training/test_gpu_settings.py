@@ -172,7 +172,7 @@ def test_a_gpu_that_torch_has_no_kernels_for_is_not_chosen(monkeypatch, capsys):
 def test_flops_are_three_times_those_published_for_a_forward_pass():
     from capsight.config.loading import config_from_presets
     from capsight.inference.bundle import Bundle
-    from capsight.models.objective import Annotation
+    from capsight.models.family import Annotation
 
     config = config_from_presets(
         [], {"model": {"objective": "classification", "backbone.name": "resnet18"}}

@@ -8,8 +8,8 @@ from capsight.config.sections.optimizer import OptimizerConfig
 from capsight.config.tokens import MASK
 from capsight.errors import CapsightError
 from capsight.models.backbones.base import Features
+from capsight.models.family import Annotation
 from capsight.models.hardware import choose_hardware
-from capsight.models.objective import Annotation
 from capsight.models.virtex.captioning import inverse_frequencies, token_bags
 from capsight.training.loading.batches import TrainingBatches
 from capsight.training.optim.ema import EMA

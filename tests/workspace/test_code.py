@@ -6,8 +6,8 @@ import sys
 import pytest
 
 import capsight
-from capsight.config.code import code_by_stage
 from capsight.config.loading import config_from_presets
+from capsight.pipeline.stages import code_by_stage
 from capsight.utils.source_digest import source_digest
 from support import TINY, sh, tiny_config, write_image
 

@@ -1,7 +1,7 @@
 import pytest
 from dvc.utils.serialize import load_yaml
 
-from capsight.pipeline.overrides import current_config
+from capsight.config.loading import load_config
 from capsight.pipeline.paths import WorkspacePaths
 from support import params_of_a_run
 
@@ -16,7 +16,7 @@ def test_overrides_that_the_first_release_left_behind_are_taken_out(tmp_path, se
     (paths.state / "params.before.yaml").write_bytes(PARAMS)
     (paths.state / "params.during.yaml").write_bytes(OVERRIDDEN)
     paths.params.write_bytes(OVERRIDDEN.replace(b"seed: 1", b"seed: %d" % seed))
-    config = current_config(paths)
+    config = load_config(paths.params)
     assert (config.train.steps, config.train.seed, config.images.resolution) == (5, seed, 224)
     assert (paths.params.read_bytes() == PARAMS) == (seed == 1)
     assert list(paths.state.iterdir()) == []

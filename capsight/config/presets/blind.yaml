@@ -1,3 +1,4 @@
 # The language-only control.
+ablates: virtex
 model:
   backbone: {name: blind}

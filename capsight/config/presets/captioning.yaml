@@ -1,3 +1,4 @@
 # Task ablation: the forward decoder alone.
+ablates: virtex
 model:
   objective: captioning

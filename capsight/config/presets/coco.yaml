@@ -1,4 +1,5 @@
-# The published recipe on COCO 2017, which is the defaults.
+# The published recipe on COCO 2017.
+extends: virtex
 data:
   format: coco
 runtime:

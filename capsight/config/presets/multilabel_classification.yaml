@@ -1,4 +1,5 @@
 # Task ablation: predict the image's COCO categories.
+ablates: virtex
 model:
   objective: multilabel_classification
 data:

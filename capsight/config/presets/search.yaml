@@ -1,6 +1,4 @@
 # Search and zero-shot classification: SigLIP, frozen, with an adapter on each tower.
-vocabulary:
-  pieces: 1000
 images:
   train_transforms: [smallest_resize, center_crop, normalize]
 model:
@@ -28,10 +26,10 @@ train:
     every_epochs: 2
     patience: 3
     tasks:
-      retrieval: {kind: retrieval, step_limit: null}
+      retrieval: {kind: retrieval}
     keep_best: {metric: check/retrieval/mean_recall, better: higher}
 evaluate:
   captions: null
-  retrieval: {kind: retrieval, step_limit: null}
+  retrieval: {kind: retrieval}
 runtime:
   eval_batch_size: 16

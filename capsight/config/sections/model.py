@@ -16,15 +16,15 @@ class ClassifierConfig(Section):
 
 class HeadConfig(Section):
     layers: Count = Field(default=1, description="transformer layers")
-    width: Count = Field(default=2048, description="hidden size")
-    heads: Count = Field(default=32, description="attention heads; must divide the width")
-    feedforward: Count = Field(default=8192, description="size of the feed-forward layer")
+    width: Count = Field(default=192, description="hidden size")
+    heads: Count = Field(default=6, description="attention heads; must divide the width")
+    feedforward: Count = Field(default=512, description="size of the feed-forward layer")
     norm: Literal["post", "pre"] = Field(
         default="post", description="layer norm after (post) or before (pre) each block"
     )
     dropout: float = Field(default=0.1, ge=0, lt=1, description="dropout probability")
     init_std: float = Field(
-        default=0.02, gt=0, description="of the initial weights; about 1 / sqrt(width)"
+        default=0.07, gt=0, description="of the initial weights; about 1 / sqrt(width)"
     )
 
     grid: Count | None = Field(
@@ -100,3 +100,7 @@ class ModelConfig(Section):
     def is_default_objective(self) -> bool:
         """It suits any captions, so checks need not import it, and torch with it."""
         return self.objective == ModelConfig.model_fields["objective"].default
+
+    @property
+    def needs_vocabulary(self) -> bool:
+        return self.is_default_objective or OBJECTIVES.load(self.objective).needs_vocabulary(self)

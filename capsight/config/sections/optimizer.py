@@ -22,7 +22,7 @@ class ScheduleConfig(Section):
     name: Literal["cosine", "linear", "multistep", "none"] = Field(
         default="cosine", description="cosine, linear, multistep or none"
     )
-    warmup_steps: int = Field(default=10000, ge=0, description="steps of linear warm-up")
+    warmup_steps: int = Field(default=100, ge=0, description="steps of linear warm-up")
     warmup_epochs: Positive | None = Field(default=None, description="the same in epochs")
     max_lr: Positive | None = Field(
         default=None, description="warm up from lr to this, instead of from 0 to lr"
@@ -48,15 +48,15 @@ class ScheduleConfig(Section):
 
 
 class OptimizerConfig(Section):
-    name: Literal["sgd", "adamw", "muon"] = Field(default="sgd", description="sgd, adamw or muon")
+    name: Literal["sgd", "adamw", "muon"] = Field(default="adamw", description="sgd, adamw or muon")
     backbone_lr: Annotated[float, Field(ge=0)] | None = Field(
-        default=0.2, description="learning rate of the backbone; null: lr"
+        default=0.002, description="learning rate of the backbone; null: lr"
     )
     transformer_lr: Positive | None = Field(
         default=None, description="replaces backbone_lr for a backbone without batch norm"
     )
     lr: float = Field(
-        default=0.001, ge=0, description="learning rate of everything but the backbone"
+        default=0.003, ge=0, description="learning rate of everything but the backbone"
     )
     momentum: float = Field(
         default=0.9, ge=0, lt=1, description="SGD's momentum, and AdamW's beta1"
@@ -67,7 +67,7 @@ class OptimizerConfig(Section):
     muon_max_side: Count | None = Field(
         default=None, description="Muon only: larger matrices use AdamW"
     )
-    weight_decay: float = Field(default=1e-4, ge=0, description="weight decay")
+    weight_decay: float = Field(default=0.05, ge=0, description="weight decay")
     no_decay: str = Field(
         default=r".*textual.(embedding|transformer).*(norm.*|bias)",
         description="regex of parameter names without decay",

@@ -44,7 +44,9 @@ class TaskConfig(Section):
     needs_captions: ClassVar[bool] = False
     """Else labels."""
     is_fitted: ClassVar[bool] = False
-    """Its score depends on the training split too."""
+    """Whether its score depends on the training split too."""
+    picture: ClassVar[str] = ""
+    """A file among its details for `dvc plots` to show."""
 
     kind: str
     data: Place = Field(description="the dataset; artifacts/prepared is the training data")
@@ -78,6 +80,7 @@ class CaptionsTask(TaskConfig):
         *LOSSES,
     )
     needs_captions = True
+    picture = "samples.png"
 
     kind: Literal["captions"] = Field(
         default="captions", description="loss, CIDEr-D, BLEU, ROUGE-L"
@@ -100,6 +103,7 @@ class RetrievalTask(TaskConfig):
         Metric("(image_to_text|text_to_image)_r(1|10)", "higher"),
     )
     needs_captions = True
+    picture = "samples.png"
 
     kind: Literal["retrieval"] = "retrieval"
     data: Place = Field(
@@ -130,8 +134,9 @@ class ZeroShotTask(TaskConfig):
 
 
 class ClassificationTask(TaskConfig):
-    implementation = "capsight.evaluation.tasks.classification:Classification"
+    implementation = "capsight.evaluation.tasks.classification:Accuracy"
     metrics = (*ACCURACIES, *LOSSES)
+    picture = "confusion.png"
 
     kind: Literal["classification"] = Field(
         default="classification", description="accuracy of the model's own classifier"

@@ -23,11 +23,8 @@ def backbone_family(name: str) -> str:
     return family if family in BACKBONES else "hf" if slash else "torchvision"
 
 
-class _Named(Section):
+class TowerConfig(Section):
     name: str
-
-
-class TowerConfig(_Named):
     frozen: bool = Field(default=False, description="train none of it, and freeze its batch norm")
     trained_blocks: Count | None = Field(
         default=None, description="train only its last so many blocks"
@@ -63,9 +60,11 @@ class TowerConfig(_Named):
         return f"{self.name}@{self.revision}" if self.revision else self.name
 
 
-class _BackboneChoice(_Named):
-    """Apart, since stored hashes have these keys before the tower's."""
-
+class BackboneConfig(TowerConfig):
+    name: str = Field(
+        default="resnet18",
+        description="a torchvision CNN, timm/NAME, or OWNER/MODEL on Hugging Face",
+    )
     depth: Count | None = Field(
         default=None, description="layers of cifar_resnet or imagenet_resnet"
     )
@@ -73,13 +72,6 @@ class _BackboneChoice(_Named):
         default=None, description="their shortcut type: A, B or C"
     )
     pretrained: bool = Field(default=False, description="start from published weights")
-
-
-class BackboneConfig(TowerConfig, _BackboneChoice):
-    name: str = Field(
-        default="resnet50",
-        description="a torchvision CNN, timm/NAME, or OWNER/MODEL on Hugging Face",
-    )
     settings: PluginSettings = Field(default={})
 
     @model_validator(mode="before")

@@ -9,7 +9,6 @@ from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, NamedTuple
 
-
 from capsight.data.streaming.store import PARTIAL, Digest, Store
 from capsight.errors import CapsightError, ResourceError
 from capsight.utils.locks import LockHeldError, locked

@@ -16,7 +16,7 @@ from capsight.errors import CapsightError
 from capsight.utils.files import read_bytes, read_versioned, write_atomically
 
 FORMAT_VERSION = 1
-_MODEL, _SETTINGS = "tokenizer.model", "tokenizer.json"
+MODEL_FILE, _SETTINGS = "tokenizer.model", "tokenizer.json"
 _LONGEST_WORD, _MOST_WORDS = 1000, 250_000
 
 
@@ -55,7 +55,10 @@ class Tokenizer:
 
     def files(self) -> dict[str, bytes]:
         settings = {"format_version": FORMAT_VERSION, "strip_accents": self.strip_accents}
-        return {_MODEL: self.model_file, _SETTINGS: f"{json.dumps(settings, indent=2)}\n".encode()}
+        return {
+            MODEL_FILE: self.model_file,
+            _SETTINGS: f"{json.dumps(settings, indent=2)}\n".encode(),
+        }
 
     def save(self, folder: Path) -> None:
         for name, content in self.files().items():
@@ -64,7 +67,7 @@ class Tokenizer:
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer":
         settings = read_versioned(folder / _SETTINGS, FORMAT_VERSION, "strip_accents")
-        return cls.from_model_file(folder / _MODEL, settings["strip_accents"])
+        return cls.from_model_file(folder / MODEL_FILE, settings["strip_accents"])
 
     @classmethod
     def from_model_file(cls, path: Path, strip_accents: AccentRule) -> "Tokenizer":

@@ -13,10 +13,9 @@ from capsight.evaluation.evaluator import Baseline, Metrics
 from capsight.evaluation.metrics.bootstrap import mean_with_interval
 from capsight.evaluation.metrics.text import bleu, cider_d, rouge_l
 from capsight.evaluation.metrics.words import scoring_words
-from capsight.evaluation.tasks.loss import Loss
+from capsight.evaluation.tasks.loss import Batch, Loss
 from capsight.inference.bundle import Bundle
-from capsight.inference.model import Batch, write_captions
-from capsight.models.objective import Annotations
+from capsight.models.family import Annotations
 from capsight.utils.files import write_json
 
 _CAPTIONS_COUNTED, _CAPTIONS_TRIED = 100_000, 8
@@ -31,17 +30,12 @@ class Captions(Loss):
         self._needs_pixels = config.decoding.name == "nucleus_sampling"  # They are its seed.
 
     def unsuited(self, bundle: Bundle) -> str:
-        shards = self._part.shards
-        if bundle.network.has_head and bundle.network.objective.uses_labels:
-            return "" if bundle.classes == tuple(shards.classes) else "it predicts other labels"
-        if bundle.tokenizer is None:
-            return "it has no text head, or no tokenizer"
-        return "" if shards.kind == "captions" else "the data has no captions"
+        return bundle.family.head_mismatch(self._part.shards.kind, self._part.shards.classes)
 
     def baseline(self, bundle: Bundle) -> Baseline:
-        if not bundle.network.objective.writes_captions:
+        if bundle.family.lacks("generate"):
             return super().baseline(bundle)
-        normalize, part = bundle.require_tokenizer().normalize, self._part
+        normalize, part = bundle.family.tokenizer.normalize, self._part
         references = [
             [scoring_words(normalize(text)) for text in self._references(row)] for row in part.rows
         ]
@@ -53,12 +47,7 @@ class Captions(Loss):
         return Baseline("one training caption for every image", max(scores, default=0.0))
 
     def _predict(self, model: Bundle, batch: Batch, notes: Annotations) -> list[str]:
-        def as_text(ids: Sequence[int]) -> str:
-            return model.tokenizer.decode(ids) if model.tokenizer else model.classes[ids[0]]
-
-        if model.network.objective.writes_captions:
-            return [as_text(tokens) for tokens, _ in write_captions(model, batch, self._decoding)]
-        return model.network.objective.describe(model.network, batch.features, notes, as_text)
+        return model.family.describe(batch.features, batch.images, notes, self._decoding)
 
     def _score(self, model: Bundle, outputs: Sequence[list[str]], folder: Path | None) -> Metrics:
         shards, rows = self._part.shards, self._part.rows
@@ -77,7 +66,7 @@ class Captions(Loss):
             write_samples(
                 [(shards.image(rows[at]), predictions[at]) for at in spread(len(rows))], folder
             )
-        return _scores(model, predictions) if model.network.objective.writes_captions else {}
+        return _scores(model, predictions) if model.family.offers("generate") else {}
 
     def _references(self, row: int) -> list[str]:
         shards = self._part.shards
@@ -86,7 +75,7 @@ class Captions(Loss):
 
 
 def _scores(bundle: Bundle, predictions: Sequence[Prediction]) -> Metrics:
-    normalize = bundle.require_tokenizer().normalize
+    normalize = bundle.family.tokenizer.normalize
     candidates = [scoring_words(prediction.caption) for prediction in predictions]
     references = [[scoring_words(normalize(text)) for text in p.references] for p in predictions]
     return {

@@ -9,28 +9,27 @@ from capsight.config.sections.tasks import TaskConfig
 from capsight.evaluation.context import EvalContext
 from capsight.evaluation.evaluator import Baseline, Metrics
 from capsight.evaluation.metrics.classes import Ids, best_five, class_metrics, commonest_class
-from capsight.evaluation.tasks.loss import Loss
+from capsight.evaluation.tasks.loss import Batch, Loss
 from capsight.inference.bundle import Bundle
-from capsight.inference.model import Batch
-from capsight.models.objective import Annotations
+from capsight.models.family import Annotations
 
 
-class Classification(Loss):
+class Accuracy(Loss):
     def __init__(self, config: TaskConfig, context: EvalContext) -> None:
         super().__init__(config, context)
         self._data.require("classes")
 
     def unsuited(self, bundle: Bundle) -> str:
-        if not (bundle.network.has_head and bundle.network.objective.classifies):
-            return "it has no classifier of its own"
         is_alike = bundle.classes == tuple(self._part.shards.classes)
-        return "" if is_alike else "it was trained on other classes"
+        return bundle.family.lacks("classify") or (
+            "" if is_alike else "it was trained on other classes"
+        )
 
     def baseline(self, bundle: Bundle) -> Baseline:
         return commonest_class(self._part.labels())
 
     def _predict(self, model: Bundle, batch: Batch, notes: Annotations) -> Ids:
-        return best_five(model.network.textual(batch.features.pooled))
+        return best_five(model.family.classify(batch.features.pooled))
 
     def _score(self, model: Bundle, outputs: Sequence[Ids], folder: Path | None) -> Metrics:
         labels = np.array(self._part.labels())[:, 0]

@@ -16,7 +16,7 @@ from capsight.evaluation.best_checkpoint import BestCheckpoint
 from capsight.evaluation.context import EvalContext, TaskData
 from capsight.evaluation.evaluator import Baseline, Evaluator, Metrics, Step, Task, by_full_name
 from capsight.evaluation.metrics.classes import commonest_class
-from capsight.evaluation.tasks.classification import Classification
+from capsight.evaluation.tasks.classification import Accuracy
 from capsight.evaluation.tasks.recipes import History, recipe, train_for_task
 from capsight.evaluation.tasks.resuming import task_folder
 from capsight.inference.bundle import Bundle
@@ -38,7 +38,7 @@ class Finetuning(Task[Any]):
     def __init__(self, config: TunedTask, context: EvalContext) -> None:
         self._config, self._context = config, context
         self._data = TaskData(config, context).require("classes")
-        self._scoring = Classification(config, context)
+        self._scoring = Accuracy(config, context)
 
     def sub_model(self, bundle: Bundle) -> Tuned:
         config, context, folder = self._config, self._context, self._data.folder
@@ -64,7 +64,7 @@ class Finetuning(Task[Any]):
             best_checkpoint = BestCheckpoint(
                 own / "best", KeepBestConfig(metric="val/top1", better="higher")
             )
-            tasks = {"val": Classification(validation, replace(context, world=SINGLE_PROCESS))}
+            tasks = {"val": Accuracy(validation, replace(context, world=SINGLE_PROCESS))}
             evaluator = Evaluator(tasks, SINGLE_PROCESS, best_checkpoint)
             # Where the validation split is the one reported, only the last weights are offered.
             count = config.checks if self._data.scored.split == "test" else 1

@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from capsight.config.sections.tasks import TaskConfig
 from capsight.data.shards import Shards
@@ -14,21 +15,22 @@ from capsight.evaluation.evaluator import Baseline, Evaluator, Metrics, Step, Ta
 from capsight.evaluation.features import feature_batches
 from capsight.inference.bundle import Bundle
 from capsight.inference.features import bytes_per_image, text_features
-from capsight.inference.model import Batch
+from capsight.models.backbones.base import Features
+from capsight.models.family import Annotation, Annotations
 from capsight.models.hardware import to_device
-from capsight.models.objective import Annotation, Annotations, WholeBatchObjective
 
 
-def annotations(bundle: Bundle, shards: Shards, row: int) -> list[Annotation]:
-    """All that an image is scored on. Masks are fixed, so that any two runs can be compared."""
-    architecture = bundle.network.architecture
-    if bundle.network.objective.uses_labels:
-        return [Annotation([], shards.value(row, "labels"), (row,))]
-    tokenizer = bundle.require_tokenizer()
-    return [
-        Annotation(tokenizer.encode(caption, architecture.max_length), [], (row, number), caption)
-        for number, caption in enumerate(shards.value(row, "captions"))
-    ]
+class Batch(NamedTuple):
+    """Images that have been through the backbone."""
+
+    images: Tensor
+    """The pixels, or the pooled features where only those were cached."""
+    features: Features
+
+
+def row_annotations(bundle: Bundle, shards: Shards, row: int) -> list[Annotation]:
+    captions, labels = (shards.value(row, column) for column in ("captions", "labels"))
+    return bundle.family.annotations(captions, labels, row)
 
 
 class Loss(Task[Any]):
@@ -48,23 +50,18 @@ class Loss(Task[Any]):
         device, part = self._context.hardware.device, self._part
         network, objective = model.network.place(device), model.network.objective
         texts = None
-        if (
-            tower := network.towers.text
-        ) and network.architecture.model.contrastive.text_tower.frozen:
+        if tower := network.frozen_text_tower:
             captions = (part.shards.value(row, "captions") for row in self._context.rank_rows(part))
             texts = text_features(self._context.features, tower, chain.from_iterable(captions))
         for rows, batch in self._batches(model):
-            notes = [annotations(model, part.shards, row) for row in rows]
+            notes = [row_annotations(model, part.shards, row) for row in rows]
             if texts:
                 notes = [
                     [n._replace(text_features=texts.of([n.text])[0]) for n in own] for own in notes
                 ]
-            targets, embeddings = to_device(objective.targets(notes), device), {}
-            if isinstance(objective, WholeBatchObjective):
-                embeddings = objective.embeddings(network, batch.features, targets)
-                sums = objective.separable_sums(network, batch.features, targets)
-            else:
-                sums = network.loss_sums(batch.features, targets)
+            targets = to_device(objective.targets(notes), device)
+            embeddings = objective.embeddings(network, batch.features, targets)
+            sums = objective.separable_sums(network, batch.features, targets)
             output = (
                 self._predict(model, batch, notes),
                 {k: own.cpu() for k, own in embeddings.items()},
@@ -75,8 +72,7 @@ class Loss(Task[Any]):
         context, network, part = self._context, model.network, self._part
         is_cached = network.architecture.model.backbone.frozen and not self._needs_pixels
         if is_cached and context.features.has_room_for(len(part.rows) * bytes_per_image(network)):
-            view, with_maps = model.preprocessing, network.objective.reads_map
-            for rows, found in feature_batches(model, view, part, context, with_maps):
+            for rows, found in feature_batches(model, model.preprocessing, part, context, True):
                 yield rows, Batch(found.pooled, to_device(found, context.hardware.device))
         else:
             for rows, images in context.batches(part, model.preprocessing):
@@ -84,14 +80,10 @@ class Loss(Task[Any]):
 
     def reduce(self, model: Bundle, outputs: list[Any], folder: Path | None) -> Metrics:
         predictions, embeddings = zip(*outputs, strict=True)
-        losses, objective = Metrics(), model.network.objective
-        if isinstance(objective, WholeBatchObjective):
-            # The whole split is one batch, so that no batch size can change the result.
-            rows = {name: torch.cat([own[name] for own in embeddings]) for name in embeddings[0]}
-            losses = {
-                f"loss_{name}": own.item() for name, own in objective.batch_loss(rows).items()
-            }
-
+        # The whole split is one batch, so that no batch size can change the result.
+        rows = {name: torch.cat([batch[name] for batch in embeddings]) for name in embeddings[0]}
+        means = model.network.objective.batch_loss(rows)
+        losses = {f"loss_{name}": mean.item() for name, mean in means.items()}
         return losses | self._score(model, predictions, folder)
 
     def _predict(self, model: Bundle, batch: Batch, notes: Annotations) -> Any:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -10,16 +9,14 @@ from torch import Tensor
 from capsight.config.sections.tasks import RetrievalTask
 from capsight.evaluation.context import EvalContext, TaskData
 from capsight.evaluation.evaluator import Baseline, Metrics, Step, Task
-from capsight.evaluation.features import feature_batches
+from capsight.evaluation.features import embedding_batches
 from capsight.evaluation.metrics.recalls import RANKS, embedding_recalls, summary
 from capsight.evaluation.search_samples import write_search_samples
-from capsight.evaluation.tasks.loss import annotations
+from capsight.evaluation.tasks.loss import row_annotations
 from capsight.inference.bundle import Bundle
-from capsight.inference.joint_space import cut_texts, image_embeddings, text_embeddings
-from capsight.models.hardware import to_device
-from capsight.models.virtex.captioning import Captioning
+from capsight.inference.texts import cut_texts, text_embeddings
 
-_CAPTIONS_AT_A_TIME, _MANY_PAIRS = 256, 100_000
+_MANY_PAIRS = 100_000
 # Likelihoods nearer than this differ by rounding alone.
 _TIE = 1e-4
 
@@ -29,12 +26,8 @@ class Retrieval(Task[Tensor]):
         self._part, self._context = TaskData(config, context).require("captions").scored, context
 
     def unsuited(self, bundle: Bundle) -> str:
-        writes = bundle.tokenizer and bundle.network.objective.writes_captions
-        return (
-            ""
-            if writes or bundle.network.embeds_text
-            else "it writes no captions, and embeds no text"
-        )
+        can_rank = bundle.tokenizer and bundle.family.offers("generate")
+        return "" if can_rank else bundle.family.lacks("encode_text")
 
     def baseline(self, bundle: Bundle) -> Baseline:
         counts = [len(self._part.shards.value(row, "captions")) for row in self._part.rows]
@@ -44,42 +37,28 @@ class Retrieval(Task[Tensor]):
         return Baseline("ranking at random", tied["mean_recall"])
 
     def steps(self, model: Bundle) -> Iterator[Step[Tensor]]:
-        if not model.network.embeds_text:
-            yield from self._likelihoods(model)
-            return
-        for _, found in feature_batches(model, model.preprocessing, self._part, self._context):
-            yield Step(image_embeddings(model, found.pooled))
+        if model.family.offers("encode_text"):
+            return map(Step, embedding_batches(model, self._part, self._context))
+        return self._likelihoods(model)
 
     def _likelihoods(self, model: Bundle) -> Iterator[Step[Tensor]]:
         part, device = self._part, self._context.hardware.device
         network = model.network.place(device)
-        notes = [note for row in part.rows for note in annotations(model, part.shards, row)]
-        objective, starts = (
-            cast(Captioning, network.objective),
-            range(0, len(notes), _CAPTIONS_AT_A_TIME),
-        )
-        groups = [
-            objective.targets([notes[start : start + _CAPTIONS_AT_A_TIME]]) for start in starts
-        ]
-        groups = to_device(groups, device)
+        notes = [note for row in part.rows for note in row_annotations(model, part.shards, row)]
+        score = model.family.likelihood_scorer(notes)
         if (pairs := len(part.rows) * len(notes)) > _MANY_PAIRS:
             self._context.report(
                 f"A captioner ranks by likelihood, so retrieval decodes {pairs:,} pairs of an "
                 "image and a caption. For fewer, set this task's step_limit."
             )
         for _, images in self._context.batches(part, model.preprocessing):
-            for one_map in network.features(images).map:
-                yield Step(
-                    torch.cat(
-                        [objective.log_likelihoods(network, one_map, g) for g in groups]
-                    ).cpu()
-                )
+            yield from (Step(score(one_map).cpu()) for one_map in network.features(images).map)
 
     def reduce(self, model: Bundle, outputs: list[Tensor], folder: Path | None) -> Metrics:
         part, report = self._part, self._context.report
         captions = [part.shards.value(row, "captions") for row in part.rows]
         owners = torch.repeat_interleave(torch.tensor(list(map(len, captions))))
-        if not model.network.embeds_text:
+        if model.family.lacks("encode_text"):
             return recalls(torch.stack(outputs), owners)
         strings = [text for own in captions for text in own]
         images, texts = torch.cat(outputs), text_embeddings(model, strings, self._context.features)

@@ -10,10 +10,10 @@ from capsight.config.sections.tasks import ZeroShotTask
 from capsight.errors import CapsightError, printable, suggestion
 from capsight.evaluation.context import EvalContext, TaskData
 from capsight.evaluation.evaluator import Baseline, Metrics, Step, Task
-from capsight.evaluation.features import feature_batches
+from capsight.evaluation.features import embedding_batches
 from capsight.evaluation.metrics.classes import best_five, class_metrics, commonest_class
 from capsight.inference.bundle import Bundle
-from capsight.inference.joint_space import class_embeddings, cut_texts, image_embeddings, prompts
+from capsight.inference.texts import class_embeddings, cut_texts, prompts, text_embeddings
 
 
 class ZeroShot(Task[Tensor]):
@@ -28,21 +28,21 @@ class ZeroShot(Task[Tensor]):
         self._names = [config.class_names.get(name, name) for name in classes]
 
     def unsuited(self, bundle: Bundle) -> str:
-        return "" if bundle.network.embeds_text else "it embeds no text"
+        return bundle.family.lacks("encode_text")
 
     def baseline(self, bundle: Bundle) -> Baseline:
         return commonest_class(self._part.labels())
 
     def steps(self, model: Bundle) -> Iterator[Step[Tensor]]:
-        for _, found in feature_batches(model, model.preprocessing, self._part, self._context):
-            yield Step(image_embeddings(model, found.pooled))
+        return map(Step, embedding_batches(model, self._part, self._context))
 
     def reduce(self, model: Bundle, outputs: list[Tensor], folder: Path | None) -> Metrics:
-        if folder and (
-            warning := cut_texts(model, prompts(self._names, self._templates), "prompts")
-        ):
+        texts = prompts(self._names, self._templates)
+        if folder and (warning := cut_texts(model, texts, "prompts")):
             self._context.report(f"warning: {warning}")
-        classes = class_embeddings(model, self._names, self._templates, self._context.features)
+        classes = class_embeddings(
+            text_embeddings(model, texts, self._context.features), len(self._names)
+        )
         guesses = np.concatenate([best_five(images @ classes.T) for images in outputs])
         labels = np.array(self._part.labels())[:, 0]
         return class_metrics(guesses, labels, self._part.shards.classes, folder)

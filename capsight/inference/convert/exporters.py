@@ -83,10 +83,12 @@ def _virtex(bundle: Bundle, path: Path) -> Files:
     network, objective = bundle.network, bundle.network.architecture.model.objective
     if network.backbone.library != "torchvision" or not hasattr(network.backbone, "layer4"):
         raise _refuse(bundle, "The original VirTex")
-    is_new = (
-        network.objective.classifies or network.embeds_text or network.architecture.model.head.grid
-    )
-    if not network.has_head or is_new or OBJECTIVES.package_of(objective):
+    has_grid = network.architecture.model.head.grid
+    if (
+        not (network.has_head and network.objective.original_head)
+        or has_grid
+        or OBJECTIVES.package_of(objective)
+    ):
         raise CapsightError(
             "This model is a backbone alone, or has a head that the original lacks. "
             "Use --format torchvision."

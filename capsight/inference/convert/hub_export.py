@@ -1,8 +1,7 @@
 """A bundle as a folder that transformers or timm loads, with no capsight installed."""
 
-import inspect
-import shutil
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +9,13 @@ import torch
 from PIL import Image
 from torch import nn
 
-from capsight.config.sections.towers import PAIRED
 from capsight.data.transforms.preprocessing import Preprocessing
 from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle
+from capsight.models.family import ImageTowerExport
 from capsight.models.published import transformers_models
-from capsight.models.weights import distinct_weights, write_safetensors
 from capsight.utils.files import read_json, write_json
 
-_CODE = Path(__file__).with_name("modeling_dual_encoder.py")
 _WITH_TIMM = """\
 import timm
 from PIL import Image
@@ -34,18 +31,6 @@ model = {kind}.from_pretrained(FOLDER{options})
 processor = AutoImageProcessor.from_pretrained(FOLDER)
 pixels = processor(Image.open(IMAGE).convert("RGB"), return_tensors="pt")
 embedding = model(**pixels{arguments}).{output}"""
-_WITH_BOTH_TOWERS = """\
-from PIL import Image
-from transformers import AutoImageProcessor, AutoModel, AutoTokenizer
-
-model = AutoModel.from_pretrained(FOLDER, trust_remote_code=True)
-processor = AutoImageProcessor.from_pretrained(FOLDER, trust_remote_code=True)
-tokenizer = AutoTokenizer.from_pretrained(FOLDER, trust_remote_code=True)
-pixels = processor(Image.open(IMAGE).convert("RGB"), return_tensors="pt")
-embedding = model.get_image_features(**pixels)
-texts = ["a photo of a dog", "a red square"]
-tokens = tokenizer(texts, **model.config.tokenizer_arguments, return_tensors="pt")
-cosines = embedding @ model.get_text_features(**tokens).T"""
 
 
 def export_for_the_hub(bundle: Bundle, folder: Path, card: str) -> None:
@@ -55,19 +40,17 @@ def export_for_the_hub(bundle: Bundle, folder: Path, card: str) -> None:
         raise CapsightError(
             "No image processor supports this model's normalisation. Use --format onnx."
         )
-    if network.embeds_text:
-        library, usage = "transformers", _both_towers(bundle, folder)
-    elif network.towers.image:
-        library, usage = "transformers", _usage(bundle, _image_tower(bundle, folder))
-    else:
-        _image_tower(bundle, folder)
-        library, usage = "timm", _WITH_TIMM
-    task = "zero-shot-image-classification" if network.embeds_text else "image-feature-extraction"
-    notes = (
-        []
-        if network.embeds_text or not network.has_head
-        else ["This is the backbone, without the head that it was trained with."]
+    image_tower = ImageTowerExport(
+        partial(_image_tower, bundle), _image_arguments(bundle), _processing(view)
     )
+    library, notes = "transformers" if network.towers.image else "timm", list[str]()
+    if whole := bundle.family.export_to_hub(folder, image_tower):
+        library, (task, usage) = "transformers", whole
+    else:
+        task, loading = "image-feature-extraction", image_tower.save(folder)
+        usage = _usage(bundle, loading) if network.towers.image else _WITH_TIMM
+        if network.has_head:
+            notes.append("This is the backbone, without the head that it was trained with.")
     notes += [f"Deep images must first be mapped to 8 bits: {view.pixel_range}."] * bool(
         view.pixel_range
     )
@@ -85,7 +68,7 @@ def _image_tower(bundle: Bundle, folder: Path) -> dict[str, Any]:
         transformers_models.save(
             folder, tower.model, transformers.BitImageProcessor(**_processing(view))
         )
-        return _loading(tower.model)
+        return transformers_models.loading_options(tower.model)
     import timm
 
     name = bundle.network.architecture.model.backbone.name
@@ -127,15 +110,6 @@ def _gives_the_same(bundle: Bundle, model: nn.Module) -> bool:
     images = torch.randn(1, 3, size, size, generator=torch.Generator().manual_seed(0))
     theirs, ours = model.eval()(images), bundle.network.backbone.extract_features(images).pooled
     return theirs.shape == ours.shape and torch.allclose(theirs, ours, rtol=1e-3, atol=1e-4)
-
-
-def _loading(model: Any) -> dict[str, Any]:
-    can_pool = "add_pooling_layer" in inspect.signature(type(model).__init__).parameters
-    # Else a random pooler would be added to a model that has none.
-    options = (
-        {"add_pooling_layer": False} if can_pool and getattr(model, "pooler", None) is None else {}
-    )
-    return {"class": type(model).__name__, "options": options}
 
 
 def _processing(view: Preprocessing) -> dict[str, Any]:
@@ -182,37 +156,3 @@ def _usage(bundle: Bundle, loading: dict[str, Any]) -> str:
     return _WITH_TRANSFORMERS.format(
         kind=loading["class"], options=options, arguments=extra, output=output
     )
-
-
-def _both_towers(bundle: Bundle, folder: Path) -> str:
-    """No class of transformers has these projections, so the folder brings its own."""
-    import transformers
-
-    network = bundle.network
-    if not (text := network.towers.text):
-        raise CapsightError("This model's text tower is capsight's own. Use --format onnx.")
-    towers = {
-        "image_tower": _image_tower(bundle, folder / "image_tower"),
-        "text_tower": _loading(text.model),
-    }
-    text.save(folder / "text_tower")
-    write_safetensors(distinct_weights(network.contrastive), folder / "projections.safetensors")
-    shutil.copyfile(_CODE, folder / _CODE.name)
-    # A pipeline looks for these two at the top.
-    text.save_tokenizer(folder)
-    processor = transformers.BitImageProcessor(**_processing(bundle.preprocessing))
-    transformers_models.save(folder, processor)
-    classes = {"AutoConfig": "DualEncoderConfig", "AutoModel": "DualEncoder"}
-    classes["AutoModelForZeroShotImageClassification"] = "DualEncoder"
-    config = {
-        "model_type": "capsight_dual_encoder",
-        "auto_map": {auto: f"{_CODE.stem}.{own}" for auto, own in classes.items()},
-        "towers": towers,
-        "image_arguments": _image_arguments(bundle),
-        "text_pooling": text.reading.pooling,
-        "text_padding_id": text.pad_token_id,
-        "tokenizer_arguments": text.tokenizing,
-        "is_residual": network.architecture.model.contrastive.text_tower.name == PAIRED,
-    }
-    write_json(folder / "config.json", config)
-    return _WITH_BOTH_TOWERS

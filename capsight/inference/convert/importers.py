@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from capsight.config.loading import config_from_presets
+from capsight.config.preset_files import PUBLISHED_RECIPE
 from capsight.config.schema import Config
 from capsight.config.sections.towers import BackboneConfig
 from capsight.data.text.tokenizer import Tokenizer
@@ -57,7 +58,7 @@ def _import_whole(
                 k.removeprefix(_BACKBONE): v for k, v in state.items() if k.startswith(_BACKBONE)
             }
             settings[_NAME] = recognize_backbone(body, path)
-    config = config_from_presets([], settings, overrides)
+    config = config_from_presets([PUBLISHED_RECIPE], settings, overrides)
     sized = [state[name] for name in (WORDS, "textual.output.weight") if name in state]
     outputs = len(sized[0]) if sized and sized[0].ndim else config.vocabulary.pieces
     bundle = Bundle.blank(config, outputs)
@@ -67,9 +68,9 @@ def _import_whole(
     check_shared(network, state, path)
     load_strictly(network, {name: state[name] for name in distinct_weights(network)}, path)
     return (
-        bundle
-        if network.objective.uses_labels
-        else _with_tokenizer(bundle, config, tokenizer, note)
+        _with_tokenizer(bundle, config, tokenizer, note)
+        if config.model.needs_vocabulary
+        else bundle
     )
 
 
@@ -95,7 +96,7 @@ def _import_backbone(path: Path, state: State, settings: dict[str, Any]) -> Bund
     name = name or recognize_backbone(state, path)
     defaults = {"images.resolution": size} if (size := kind.published_size(name)) else {}
     bundle = Bundle.blank(
-        config_from_presets([], defaults, settings, {_NAME: name}),
+        config_from_presets([PUBLISHED_RECIPE], defaults, settings, {_NAME: name}),
         0,
         publisher_pooling=kind.library == "timm",
     )

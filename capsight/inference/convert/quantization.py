@@ -11,33 +11,19 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from capsight.data.images import image_paths, open_image
-from capsight.data.transforms.preprocessing import stack_pixels
+from capsight.data.images import image_paths
 from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle
-from capsight.inference.convert.onnx_export import (
-    beside,
-    replacing_model,
-    text_inputs,
-    weights_file,
-)
+from capsight.inference.convert.onnx_export import beside, replacing_model, weights_file
+from capsight.inference.pixels import opening, pixel_batches
+from capsight.inference.sample_texts import SHORT_TEXTS
+from capsight.utils.batching import batched
 from capsight.utils.extras import install_command
 from capsight.utils.process import without_logging
 
 Feed = dict[str, NDArray[Any]]
 _FEWEST_IMAGES, _MOST_IMAGES, _BATCH_SIZE = 16, 128, 8
 _CONVOLUTIONS_OF_A_CONVNET = 4
-_SUBJECTS = (
-    "a dog",
-    "two people",
-    "a red car",
-    "an aerial view of a river",
-    "a plate of food",
-    "a building",
-    "a child",
-    "some trees",
-)
-_SCENES = ("a photo of {}.", "{} in the snow", "{} next to a road at night", "a close-up of {}")
 
 
 def sample_batches(bundle: Bundle, folder: Path) -> list[Feed]:
@@ -48,15 +34,10 @@ def sample_batches(bundle: Bundle, folder: Path) -> list[Feed]:
         raise CapsightError(
             f"{folder} has {len(paths)} images, and int8 needs {_FEWEST_IMAGES}. Give more."
         )
-    chosen, view = (
-        np.random.default_rng(0).permutation(len(paths))[:_MOST_IMAGES],
-        bundle.preprocessing,
-    )
-    pixels = stack_pixels(
-        [view.resize(open_image(paths[at], None, view.pixel_range)) for at in chosen]
-    )
-    images = view.normalize(pixels, torch.device("cpu")).contiguous()
-    return [{"images": own.numpy()} for own in images.split(_BATCH_SIZE)]
+    chosen = [paths[at] for at in np.random.default_rng(0).permutation(len(paths))[:_MOST_IMAGES]]
+    view = bundle.preprocessing
+    batches = pixel_batches(chosen, opening(view), view, _BATCH_SIZE, torch.device("cpu"))
+    return [{"images": batch.images.contiguous().numpy()} for batch in batches]
 
 
 def quantize(
@@ -64,8 +45,8 @@ def quantize(
 ) -> tuple[list[Path], dict[str, Any]]:
     """Half of the images calibrate it, and the others measure it."""
     feeds = {"image": (images[::2], images[1::2])}
-    if "text" in files:
-        texts = (text_inputs(bundle, [scene.format(own) for own in _SUBJECTS]) for scene in _SCENES)
+    if graph := bundle.family.text_graph():
+        texts = map(graph.inputs, batched(SHORT_TEXTS[::4], _BATCH_SIZE))
         feeds["text"] = ([], [{key: own.numpy() for key, own in feed.items()} for feed in texts])
     written, measured = [], {}
     for tower, (calibration, unseen) in feeds.items():
@@ -130,7 +111,6 @@ def _embeddings(file: Path, feeds: list[Feed]) -> tuple[NDArray[np.float32], flo
     session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
     session.run(None, feeds[0])
     started = time.perf_counter()
-    rows = np.concatenate([session.run(None, feed)[-1] for feed in feeds])
+    rows = np.concatenate([session.run(None, feed)[0] for feed in feeds])
     seconds = time.perf_counter() - started
-    rows = rows.mean(axis=(2, 3)) if rows.ndim == 4 else rows
     return rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-12), seconds

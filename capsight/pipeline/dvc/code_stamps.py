@@ -7,12 +7,13 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
-from capsight.config.code import Code, code_by_stage, code_changes
+from capsight.config.code import Code, code_changes
 from capsight.config.schema import Config
 from capsight.pipeline.dvc.replaced_files import forget_replaced_files
 from capsight.pipeline.dvc.stage import locked_stages
 from capsight.pipeline.dvc.unwatched import unwatched_data
 from capsight.pipeline.paths import WorkspacePaths
+from capsight.pipeline.stages import code_by_stage
 from capsight.utils.files import read_if_sound, write_atomically
 from capsight.utils.terminal import report
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from capsight.config.stage_names import Stage
 from capsight.data.pixel_range import PixelRange
 from capsight.data.shards import MANIFEST, read_manifest
 from capsight.errors import CapsightError
@@ -15,7 +16,7 @@ from capsight.utils.files import read_json
 
 def changes_in_reading(paths: WorkspacePaths) -> list[str]:
     """None the first time, or where the earlier data is not in DVC's cache."""
-    outputs = locked_stages(paths).get("prepare", {}).get("outs", ())
+    outputs = locked_stages(paths).get(Stage.PREPARE, {}).get("outs", ())
     hashes = [own["md5"] for own in outputs if Path(own["path"]) == WorkspacePaths.prepared]
     if not hashes:
         return []

@@ -11,15 +11,16 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from capsight.config.code import code_of_stage
 from capsight.config.documents import flatten, read_document
 from capsight.config.loading import load_config
 from capsight.config.schema import Config
 from capsight.config.sections.data import SourceConfig
+from capsight.config.stage_names import Stage
 from capsight.data.fingerprints import data_fingerprint
 from capsight.errors import CapsightError
 from capsight.pipeline.overrides import unsigned_params
 from capsight.pipeline.paths import WorkspacePaths
+from capsight.pipeline.stages import STAGES, code_of_stage
 from capsight.utils.files import file_digest, replacing
 from capsight.utils.terminal import report
 
@@ -29,8 +30,8 @@ def locked_stages(paths: WorkspacePaths) -> dict[str, Any]:
     return read_document(paths.lock).get("stages", {}) if paths.lock.exists() else {}
 
 
-class Stage:
-    def __init__(self, paths: WorkspacePaths, name: str, task: str = "") -> None:
+class StageRun:
+    def __init__(self, paths: WorkspacePaths, name: Stage, task: str = "") -> None:
         self.paths, self.name, self.task = paths, name, task
         self.params_text = unsigned_params(paths, report)
         # Every section is checked by every stage, so the first one to run finds any mistake.
@@ -80,7 +81,7 @@ class Stage:
                 "is redone; with a parameter put back, the finished work is used."
             )
 
-    def run(self, work: Callable[["Stage"], None], keeps_its_own_work: bool) -> None:
+    def run(self, work: Callable[["StageRun"], None]) -> None:
         """Outputs that may not be recorded are put aside, until the same inputs come again."""
         aside = self.paths.unrecorded / f"{self.name}@{self.task}"
         kept = aside / hashlib.sha256(ascii(self._read | self.code).encode()).hexdigest()[:20]
@@ -94,7 +95,7 @@ class Stage:
         try:
             self.verify()
         except CapsightError:
-            if not keeps_its_own_work:
+            if not STAGES[self.name].keeps_its_work:
                 with replacing(kept) as draft:
                     draft.mkdir()
                     _move(self._outputs(draft))

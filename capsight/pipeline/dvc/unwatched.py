@@ -12,13 +12,14 @@ from capsight.config.fingerprint import fingerprint
 from capsight.config.schema import Config
 from capsight.config.sections.data import SourceConfig, is_url
 from capsight.config.sections.tasks import TaskConfig
+from capsight.config.stage_names import Stage
 from capsight.data.fingerprints import data_fingerprint, stamps_digest
 from capsight.data.io.locations import Location
 from capsight.data.prepare.source_paths import files_outside
 from capsight.data.shards import is_prepared
 from capsight.errors import CapsightError, TransientError
-from capsight.pipeline.dvc.dependencies import IMAGES
 from capsight.pipeline.paths import WorkspacePaths
+from capsight.pipeline.stages import IMAGES
 from capsight.utils.files import file_digest, original_base, read_if_sound, read_text, write_json
 
 FORMAT_VERSION = 1
@@ -38,13 +39,21 @@ def unwatched_data(paths: WorkspacePaths, config: Config) -> dict[str, dict[str,
     data, checks = config.data, config.train.checks.tasks
     is_listed = bool(data.images) and IMAGES in read_text(paths.pipeline)
     are_images_watched = is_listed or _is_generated(config, data.path)
-    found = {
-        "prepare": {} if are_images_watched else {"data": _digest(paths, data.path, data)},
-        "pretrain": {f"train.checks.tasks.{n}": of_task(task, False) for n, task in checks.items()},
+    found: dict[str, dict[str, str]] = {
+        Stage.VOCABULARY: vocabulary_stamp(config),
+        Stage.PREPARE: {} if are_images_watched else {"data": _digest(paths, data.path, data)},
+        Stage.PRETRAIN: {
+            f"train.checks.tasks.{n}": of_task(task, False) for n, task in checks.items()
+        },
     }
     for name, task in config.evaluate.items():
-        found[f"evaluate@{name}"] = {f"evaluate.{name}": of_task(task, True)}
+        found[Stage.EVALUATE.of_task(name)] = {f"evaluate.{name}": of_task(task, True)}
     return {stage: {k: v for k, v in digests.items() if v} for stage, digests in found.items()}
+
+
+def vocabulary_stamp(config: Config) -> dict[str, str]:
+    """The stage `vocabulary` depends on the model only by whether that needs one."""
+    return {} if config.model.needs_vocabulary else {"model": "needs no vocabulary"}
 
 
 def _is_generated(config: Config, place: str) -> bool:

@@ -6,8 +6,6 @@ A process, because DVC depends on the current folder and on process-wide state.
 import hashlib
 import json
 import os
-import re
-import shlex
 import sys
 import traceback
 from collections.abc import Iterable
@@ -23,6 +21,7 @@ from dvc.stage.cache import RunCacheNotFoundError
 
 from capsight.config.documents import flatten
 from capsight.config.loading import load_config
+from capsight.config.stage_names import Stage
 from capsight.errors import CapsightError, explained_os_error
 from capsight.pipeline.dvc.code_stamps import write_code_stamps
 from capsight.pipeline.dvc.errors import explained_dvc_error
@@ -43,6 +42,7 @@ from capsight.pipeline.runs.placing import (
 from capsight.pipeline.runs.repository import open_repository
 from capsight.pipeline.runs.shares import reserved_gpus
 from capsight.pipeline.runs.submission import input_fingerprint
+from capsight.pipeline.stages import STAGES, parse_command
 from capsight.tracking.candidate import candidate_version
 from capsight.utils.files import read_json
 from capsight.utils.interrupts import end_with_parent, interrupt_once
@@ -50,8 +50,6 @@ from capsight.utils.locks import waiting_for
 from capsight.utils.outcomes import OUTCOME_FILE, KilledError, recorded_error, recording_outcome
 from capsight.utils.process import claim_process
 from capsight.utils.terminal import is_debugging, report
-
-_CODE = "code"
 
 
 class Driver:
@@ -86,43 +84,30 @@ class Driver:
 
     def is_idle(self) -> bool:
         # What the stage `code` writes decides which of the others are stale.
-        for name in sorted(self.plan(), key=lambda name: name != _CODE):
-            with self._repo.lock:
-                if name == _CODE:
-                    self._write_code_stamps()
-                elif self._is_stale(self._stage(name)):
-                    return False
-            self._fresh.add(name)
-        return not self._must_register()
+        names = sorted(self.plan(), key=lambda name: name != Stage.CODE)
+        with self._repo.lock:
+            return not (any(map(self._is_stale, names)) or self._must_register())
 
     def warm_up(self) -> None:
         import_stages()
 
     def reproduce(self, name: str) -> None:
-        if name == _CODE:
-            if name not in self._fresh:
-                with self._repo.lock:
-                    self._write_code_stamps()
-            return
-        if name == "register":
+        if name == Stage.REGISTER:
             self._hold_the_workspace()
-        is_forced = name == "register" and self._must_register()
-        if name in self._fresh and not is_forced:
-            report(f"Stage '{name}' didn't change, skipping")
-            return
-        stage = self._stage(name)
+        is_forced = name == Stage.REGISTER and self._must_register()
         with self._repo.lock:
-            if not (self._is_stale(stage) or is_forced):
-                report(f"Stage '{name}' didn't change, skipping")
+            if not (is_forced or self._is_stale(name)):
+                if name != Stage.CODE:
+                    report(f"Stage '{name}' didn't change, skipping")
                 return
-            self._check_inputs(stage)
+            self._check_inputs(stage := self._repo.stage.load_one(name=name))
             lock = self._paths.lock_file(f"stage-{_known_by(stage)}")
             with waiting_for(lock, report, f"another run that is computing the same {name}"):
                 if not is_forced and self._restored(stage):
                     report(f"Stage '{name}' is cached - skipping run, checking out outputs")
                     self._record(stage)
-                    return
-                self._compute(stage)
+                else:
+                    self._compute(stage)
 
     def finish(self) -> None:
         try:
@@ -140,29 +125,24 @@ class Driver:
                     f"The run has finished, but its outputs are not in the workspace ({remedy})"
                 ) from error
 
-    def _stage(self, name: str) -> Any:
-        """Read anew, as dvc.lock has it now."""
-        return self._repo.stage.load_one(name=name)
-
-    def _is_stale(self, stage: Any) -> bool:
-        """If its inputs are as recorded, its outputs are fetched first."""
-        has_changed = stage.changed_stage() or stage.changed_deps()
+    def _is_stale(self, name: str) -> bool:
+        """DVC's verdict, once the outputs that dvc.lock records are in this run's folder."""
+        if name in self._fresh:
+            return False
+        stage = self._repo.stage.load_one(name=name)
         for out in stage.outs:
-            if has_changed and not (out.persist or stage.frozen):
-                continue
-            if not out.use_cache:
-                if not out.exists:
-                    copy_output(self._paths.home / os.path.relpath(out.fs_path), Path(out.fs_path))
-            elif out.hash_info and out.workspace_status():
+            if not (out.use_cache or out.exists):
+                copy_output(self._paths.home / os.path.relpath(out.fs_path), Path(out.fs_path))
+            elif out.use_cache and out.hash_info and out.workspace_status():
                 with suppress(CheckoutError):
                     out.checkout(force=True)
-        return bool(has_changed or stage.changed_outs())
-
-    def _write_code_stamps(self) -> None:
-        """Runs the stage `code` in this process: it is part of every run, and must be quick."""
-        self._is_stale(stage := self._stage(_CODE))  # Fetches the last stamps, to say what changed.
-        write_code_stamps(self._paths, self._config)
-        self._record(stage)
+        if name == Stage.CODE:  # It is part of every run, so it is not worth a process.
+            write_code_stamps(self._paths, self._config)
+            self._record(stage)
+        elif stage.changed():
+            return True
+        self._fresh.add(name)
+        return False
 
     def _check_inputs(self, stage: Any) -> None:
         read = {Path(dep.def_path) for dep in stage.deps}
@@ -196,12 +176,12 @@ class Driver:
         stage.dump(update_pipeline=False)
 
     def _compute(self, stage: Any) -> None:
-        outcome, words = Path(os.environ[OUTCOME_FILE]), _capsight_command(stage)
-        outcome.unlink(missing_ok=True)
-        if words[2:3] in (["pretrain"], ["evaluate"]) and self._gpus is None:
+        (outcome := Path(os.environ[OUTCOME_FILE])).unlink(missing_ok=True)
+        command = parse_command(stage.cmd) if stage.wdir == os.getcwd() else None
+        if command and STAGES[command[0]].uses_gpu and self._gpus is None:
             self._gpus = self._held.enter_context(reserved_gpus(self._config.runtime, report))
             os.environ.update(self._gpus)
-        if stage.frozen or not words or not can_fork(words[2]):
+        if stage.frozen or not (command and can_fork(command[0])):
             try:
                 with explained_dvc_error():
                     stage.reproduce(force=True)
@@ -212,7 +192,7 @@ class Driver:
         stage.remove_outs()
         stage.save_deps()  # So that a missing one is named before any work.
         report(f"Running stage '{stage.name}':")
-        if status := run_forked(words, {"DVC_STAGE": stage.name}):
+        if status := run_forked(*command, {"DVC_STAGE": stage.name}):
             raise recorded_error(outcome) or KilledError(f"It ended with status {status}.")
         self._record(stage)
 
@@ -236,14 +216,6 @@ class Driver:
             return candidate_version(home.store, name) != receipt["version"]
         except (CapsightError, KeyError, TypeError):
             return True
-
-
-def _capsight_command(stage: Any) -> list[str]:
-    """Its words, if it is one of capsight's stages, and needs no shell."""
-    is_plain = isinstance(stage.cmd, str) and stage.wdir == os.getcwd()
-    if is_plain and re.fullmatch(r'capsight stage \w+( "?[\w-]+"?)?', stage.cmd):
-        return shlex.split(stage.cmd)
-    return []
 
 
 def _known_by(stage: Any) -> str:

@@ -8,16 +8,16 @@ from collections.abc import Mapping, Sequence
 
 from setproctitle import getproctitle, setproctitle
 
+from capsight.config.stage_names import Stage
+from capsight.pipeline.stages import STAGES
 from capsight.utils.process import import_quickly
 
-_FORKED = ("pretrain", "evaluate", "register")
 ASKS_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
 """With it, a plug-in that asks for a GPU as it is imported does not spoil CUDA for a fork."""
 # Imported while the first of them runs.
 _USED_LATER = (
-    "capsight.steps.evaluate",
+    *(f"capsight.steps.{stage}" for stage, spec in STAGES.items() if spec.is_forked),
     "capsight.evaluation.tasks.frozen",
-    "capsight.steps.register",
     "mlflow.store.tracking.sqlalchemy_store",
     "mlflow.store.model_registry.sqlalchemy_store",
 )
@@ -26,23 +26,26 @@ _USED_LATER = (
 getproctitle()  # It finds the title's place only while the environment is as it was.
 
 
-def can_fork(stage: str) -> bool:
+def can_fork(stage: Stage) -> bool:
     """Other systems' libraries are not safe across a fork, and nor is CUDA."""
     torch = sys.modules.get("torch")
     return (
-        stage in _FORKED and sys.platform == "linux" and not (torch and torch.cuda.is_initialized())
+        STAGES[stage].is_forked
+        and sys.platform == "linux"
+        and not (torch and torch.cuda.is_initialized())
     )
 
 
 def import_stages() -> None:
     """Nothing here may start CUDA or OpenMP's threads, which a fork would lose."""
-    if can_fork("pretrain"):
-        import_quickly("capsight.steps.pretrain")
+    if can_fork(Stage.PRETRAIN):
+        import_quickly(f"capsight.steps.{Stage.PRETRAIN}")
 
 
-def run_forked(command: Sequence[str], environment: Mapping[str, str]) -> int:
-    """As a shell would run that `capsight` command. Gives its exit status."""
-    import_quickly(f"capsight.steps.{command[2]}")
+def run_forked(stage: Stage, task: str, environment: Mapping[str, str]) -> int:
+    """Runs `capsight stage` as a shell would, and returns its exit status."""
+    import_quickly(f"capsight.steps.{stage}")
+    command = ["capsight", "stage", str(stage), *filter(None, [task])]
     child = multiprocessing.get_context("fork").Process(
         target=_run_command, args=(command, environment)
     )

@@ -12,15 +12,16 @@ from dvc.rwlock import rwlock
 from dvc.stage import PipelineStage
 
 from capsight.config.documents import dump_yaml, read_document
-from capsight.errors import CapsightError, explained_os_error
+from capsight.config.stage_names import Stage
+from capsight.errors import CapsightError
 from capsight.pipeline.dvc.errors import explained_dvc_error
 from capsight.pipeline.dvc.locks import RWLOCK, clear_stale_lock
 from capsight.pipeline.dvc.stage import locked_stages
 from capsight.pipeline.paths import WorkspacePaths
 from capsight.pipeline.runs.folder import RunFolder
+from capsight.utils.exit_status import exit_status
 from capsight.utils.files import write_atomically
 from capsight.utils.interrupts import uninterrupted
-from capsight.utils.outcomes import OUTCOME_FILE, recording_outcome
 from capsight.utils.terminal import Report, report
 
 
@@ -108,14 +109,10 @@ def _make_relative(entry: dict[str, Any], root: Path) -> None:
 
 def _remove_other_tasks(home: WorkspacePaths, stages: set[str]) -> None:
     for kind, _, task in (name.partition("@") for name in stages):
-        if kind == "evaluate" and task.replace("-", "_").isidentifier():
+        if kind == Stage.EVALUATE and task.replace("-", "_").isidentifier():
             shutil.rmtree(home.evaluation / task, ignore_errors=True)
             home.task_metrics(task).unlink(missing_ok=True)
 
 
 if __name__ == "__main__":
-    try:
-        with recording_outcome(Path(os.environ[OUTCOME_FILE])), explained_os_error():
-            place_outputs(RunFolder(Path(sys.argv[1])), report)
-    except CapsightError:
-        sys.exit(1)
+    sys.exit(exit_status(lambda: place_outputs(RunFolder(Path(sys.argv[1])), report)))

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from capsight.config.code import code_by_stage
 from capsight.config.documents import flatten
 from capsight.config.fingerprint import fingerprint
 from capsight.config.loading import load_config, resolve
@@ -15,22 +14,17 @@ from capsight.config.schema import Config
 from capsight.config.sections.data import SourceConfig
 from capsight.data.fingerprints import data_fingerprint
 from capsight.pipeline import checks
-from capsight.pipeline.dvc.dependencies import watching_urls
+from capsight.pipeline.dvc.pipeline_file import with_survey
 from capsight.pipeline.dvc.replaced_files import data_places
 from capsight.pipeline.lineage_files import uncommitted_patch
 from capsight.pipeline.migration import add_code_dependencies
-from capsight.pipeline.overrides import (
-    finish_old_journal,
-    overridden,
-    plain,
-    unsigned_overrides,
-    unsigned_params,
-)
+from capsight.pipeline.overrides import overridden, plain, unsigned_overrides, unsigned_params
 from capsight.pipeline.paths import WorkspacePaths
 from capsight.pipeline.provenance import git_tags
 from capsight.pipeline.runs.experiments import tracked_tree
 from capsight.pipeline.runs.folder import Header, RunFolder
 from capsight.pipeline.runs.links import levels_above
+from capsight.pipeline.stages import code_by_stage
 from capsight.utils.files import read_text, write_atomically
 from capsight.utils.terminal import report
 
@@ -49,7 +43,6 @@ class Snapshot:
 
     @classmethod
     def of(cls, paths: WorkspacePaths) -> "Snapshot":
-        finish_old_journal(paths)
         params, root = unsigned_params(paths, report), paths.root
         config = load_config(paths.params, text=params)
         add_code_dependencies(paths, config)
@@ -101,7 +94,7 @@ def submit(snapshot: Snapshot, overrides: Mapping[str, Any], **options: Any) -> 
         **options,
     )
     run = RunFolder(paths.work / f"run-{digest[:8]}")
-    return Submission(run, config, header, params, watching_urls(snapshot.pipeline, config.data))
+    return Submission(run, config, header, params, with_survey(snapshot.pipeline, config.data))
 
 
 def input_fingerprint(home: WorkspacePaths, place: str) -> str:

@@ -8,7 +8,6 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from capsight.config.code import code_by_stage
 from capsight.config.fingerprint import fingerprint
 from capsight.config.loading import resolve
 from capsight.config.metrics import TRAINING, Direction, Metric, declared
@@ -20,6 +19,7 @@ from capsight.errors import CapsightError, suggestion
 from capsight.pipeline.checks import check_objective
 from capsight.pipeline.dvc.unwatched import unwatched_data
 from capsight.pipeline.paths import WorkspacePaths
+from capsight.pipeline.stages import code_by_stage
 from capsight.reporting.markdown import table
 
 

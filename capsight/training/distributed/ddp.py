@@ -29,7 +29,7 @@ def replicated(network: nn.Module, config: TrainConfig, world: World) -> Iterato
             if isinstance(module, _BatchNorm) and module.training:
                 stack.enter_context(in_training(module, partial(_synchronized_norm, module)))
         is_on_gpu = next(network.parameters()).is_cuda
-        is_exact = config.deterministic or config.cudnn_deterministic or not is_on_gpu
+        is_exact = config.deterministic or not is_on_gpu
         has_unused = any(
             isinstance(m, Backbone) and m.has_unused_weights for m in network.modules()
         )

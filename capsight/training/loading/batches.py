@@ -14,8 +14,8 @@ from capsight.data.transforms.augmentation import Pixels, View, finish
 from capsight.data.transforms.device_decoding import EncodedPixels
 from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle
+from capsight.models.family import Annotation
 from capsight.models.hardware import to_device
-from capsight.models.objective import Annotation
 from capsight.training.distributed.world import SINGLE_PROCESS, World
 from capsight.training.loading.frozen_features import Frozen, fixed_view
 from capsight.training.optim.schedules import resolution_at, total_steps
@@ -68,7 +68,7 @@ class TrainingBatches:
         world: World = SINGLE_PROCESS,
         frozen: Frozen | None = None,
     ) -> None:
-        self._frozen, self._with_texts = frozen or Frozen(), bundle.network.objective.embeds_text
+        self._frozen = frozen or Frozen()
         self._view = fixed_view(stream.config, bundle.preprocessing)
         self._preprocessing, self.epoch_size = bundle.preprocessing, stream.epoch_size
         self._stream, self._size = stream, config.batch_size
@@ -82,12 +82,7 @@ class TrainingBatches:
         resolution = resolution_at(self._stream.config, step, self._steps)
         positions = step * self._size + np.array(self._share)
         self._stream.expect(positions.tolist())
-        example = partial(
-            self._stream.example,
-            resolution=resolution,
-            with_view=not self._view,
-            with_texts=self._with_texts,
-        )
+        example = partial(self._stream.example, resolution=resolution, with_view=not self._view)
         parts = np.array_split(positions, self._micro_batches)
         return [self._micro_batch(list(map(example, part.tolist())), resolution) for part in parts]
 
@@ -105,7 +100,7 @@ class TrainingBatches:
         return MicroBatch(inputs, self._targets(list(map(self._annotations, examples))), rows)
 
     def _annotations(self, example: Example) -> list[Annotation]:
-        texts, cached = example.texts or [""] * len(example.captions), self._frozen.texts
+        texts, cached = example.texts, self._frozen.texts
         features = cached.of(texts) if cached else [None] * len(texts)
         return [
             Annotation(tokens, example.labels, example.seed, text, own)

@@ -1,18 +1,17 @@
 """One pass of the frozen towers over a split, after which only their features are read."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple, get_args
 
 import torch
-from torch import Tensor
 
 from capsight.config.sections.images import EvalTransform, ImagesConfig
 from capsight.config.sections.runtime import RuntimeConfig
 from capsight.data.sampler import ExampleStream
 from capsight.data.shards import Shards
 from capsight.data.text.normalization import mirror_caption
-from capsight.data.transforms.preprocessing import Preprocessing, stack_pixels
+from capsight.data.transforms.preprocessing import Preprocessing
 from capsight.inference.bundle import Bundle
 from capsight.inference.feature_cache import FeatureCache
 from capsight.inference.features import (
@@ -22,9 +21,9 @@ from capsight.inference.features import (
     image_features,
     text_features,
 )
+from capsight.inference.pixels import PixelBatch, pixel_batches
 from capsight.models.network import Network
 from capsight.training.distributed.world import World, wait_for_all
-from capsight.training.loading.data_loader import choose_workers, prefetch
 from capsight.utils.process import tune_allocator
 
 
@@ -42,26 +41,17 @@ def fixed_view(config: ImagesConfig, own: Preprocessing) -> Preprocessing | None
     return own.model_copy(update={"transforms": config.train_transforms})
 
 
-def pixel_batches(
+def shard_batches(
     shards: Shards,
     rows: Sequence[int],
     view: Preprocessing,
     size: int,
-    workers: int | None,
     device: torch.device,
-) -> Iterator[tuple[Sequence[int], Tensor]]:
-    """The rows, in order, with their normalised images on the device."""
-    batches = [rows[start : start + size] for start in range(0, len(rows), size)]
-    load = partial(_pixels, shards.seen_with(view.pixel_range), view, batches)
-    loaded = prefetch(load, range(len(batches)), choose_workers(workers, device), device)
-    for own, pixels in zip(batches, loaded, strict=True):
-        yield own, view.normalize(pixels, device)
-
-
-def _pixels(
-    shards: Shards, view: Preprocessing, batches: list[Sequence[int]], batch: int
-) -> Tensor:
-    return stack_pixels([view.resize(shards.image(row)) for row in batches[batch]])
+    places: Iterable[int],
+) -> Iterator[PixelBatch[int]]:
+    """The images at these places among the rows. The places are their keys."""
+    seen = shards.seen_with(view.pixel_range)
+    return pixel_batches(places, lambda at: (at, seen.image(rows[at])), view, size, device)
 
 
 def row_features(
@@ -70,21 +60,15 @@ def row_features(
     view: Preprocessing,
     shards: Shards,
     rows: Sequence[int],
-    load: Callable[[Sequence[int]], Iterator[tuple[Sequence[int], Tensor]]],
-    with_maps: bool = False,
+    batch_size: int,
+    device: torch.device,
+    for_heads: bool,
 ) -> ImageFeatures:
-    """`load` is `pixel_batches`, for the rows that the cache lacks."""
-    places = {row: place for place, row in enumerate(rows)}
-
-    def batches(missing: list[int]) -> Iterator[tuple[Sequence[int], Tensor]]:
-        for own, images in load([rows[place] for place in missing]):
-            yield [places[row] for row in own], images
-
-    # The data's own range decides the pixels where the model has none, so it is in the cache's key.
+    batches = partial(shard_batches, shards, rows, view, batch_size, device)
+    # The data's range decides the pixels where the model has none, so it is in the cache's key.
     view = view.model_copy(update={"pixel_range": view.pixel_range or shards.pixel_range})
-    return image_features(
-        cache, network, view, list(map(shards.image_key, rows)), batches, with_maps
-    )
+    keys = list(map(shards.image_key, rows))
+    return image_features(cache, network, view, keys, batches, for_heads)
 
 
 def frozen_features(
@@ -98,7 +82,7 @@ def frozen_features(
     """Of the training split, as far as the towers are frozen and the cache has room."""
     network, model = bundle.network.place(device).eval(), bundle.network.architecture.model
     view = fixed_view(stream.config, bundle.preprocessing) if model.backbone.frozen else None
-    tower = network.towers.text if model.contrastive.text_tower.frozen else None
+    tower = network.frozen_text_tower
     if not ((view or tower) and runtime.feature_cache_gb):
         return Frozen()
     shards, rows = stream.images, stream.rows()
@@ -119,19 +103,10 @@ def frozen_features(
         tune_allocator()
 
     def of(rows: Sequence[int], texts: Sequence[str]) -> Frozen:
-        images = None
-        if view:
-            load = partial(
-                pixel_batches,
-                shards,
-                view=view,
-                size=runtime.eval_batch_size,
-                workers=runtime.workers,
-                device=device,
-            )
-            images = row_features(
-                cache, network, view, shards, rows, load, network.objective.reads_map
-            )
+        size = runtime.eval_batch_size
+        images = (
+            row_features(cache, network, view, shards, rows, size, device, True) if view else None
+        )
         return Frozen(images, text_features(cache, tower, texts) if tower else None)
 
     if world.world_size > 1:

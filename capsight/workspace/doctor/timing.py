@@ -28,8 +28,8 @@ from capsight.inference.bundle import Bundle
 from capsight.inference.features import bytes_per_image
 from capsight.models.adaptation import adapt
 from capsight.models.backbones.base import Features
+from capsight.models.family import Annotation
 from capsight.models.hardware import choose_hardware, to_device
-from capsight.models.objective import Annotation
 from capsight.models.published.towers import NO_TOWERS, has_published_text, published_sources
 from capsight.models.weights import distinct_weights, on_host
 from capsight.pipeline.paths import WorkspacePaths
@@ -102,8 +102,10 @@ def _measure(paths: WorkspacePaths, config: Config, pass_size: int) -> Trial:
     loading = (time.perf_counter() - started) / pass_size
 
     hardware = choose_hardware(config.runtime.device, config.train.precision)
-    device, uses_labels = hardware.device, OBJECTIVES.load(config.model.objective).uses_labels
-    bundle = _stand_in(paths, config, data.classes if uses_labels else config.vocabulary.pieces)
+    device, objective = hardware.device, OBJECTIVES.load(config.model.objective)
+    bundle = _stand_in(
+        paths, config, objective.output_size(config.model, config.vocabulary.pieces, data.classes)
+    )
     network = bundle.network.place(device).train()
     most = None if config.train.captions_per_image == "all" else config.train.captions_per_image
     texts = [captions[:most] or [""] for _, captions in samples]
@@ -121,12 +123,12 @@ def _measure(paths: WorkspacePaths, config: Config, pass_size: int) -> Trial:
         passes.append(_timed(lambda: network.features(few).pooled).times(1 / len(few)))
         passes.append(Timing(loading, loading, loading))
         shapes = (
-            network.map_shape if network.objective.reads_map else (network.pooled_size, 1, 1),
+            network.map_shape or (network.pooled_size, 1, 1),
             (network.pooled_size,),
         )
         inputs = Features(*(torch.randn(pass_size, *own, device=device) for own in shapes))
         loading, cache_bytes = 0.0, bytes_per_image(network)
-    if has_cache and (tower := network.towers.text) and config.model.contrastive.text_tower.frozen:
+    if has_cache and (tower := network.frozen_text_tower):
         distinct = list({text: None for _, captions in data.samples for text in captions or [""]})
         each, some = data.texts_per_image, distinct[: 2 * _FROZEN_SAMPLES]
         passes.append(_timed(lambda: tower(some)).times(each / len(some)))

@@ -77,11 +77,7 @@ def _claim_pool(paths: WorkspacePaths, is_embedded_server: bool, jobs: int) -> s
                 client.create_work_pool(pool)
             except ObjectAlreadyExists:
                 theirs = client.read_work_pool(name).description
-                # The first release named no workspace, but left its worker's log in it.
-                was_ours = (
-                    not theirs and name == USUAL_POOL and (paths.state / "worker.log").exists()
-                )
-                if not (theirs == description or was_ours or is_embedded_server):
+                if not (theirs == description or is_embedded_server):
                     continue
                 client.update_work_pool(name, WorkPoolUpdate(description=description))
             break

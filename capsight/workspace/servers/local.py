@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import socket
 import subprocess
 import sys
@@ -18,7 +19,12 @@ from capsight.pipeline.runs.shares import usual_jobs
 from capsight.utils.files import read_json, write_json
 from capsight.utils.locks import is_held, locked
 from capsight.utils.secrets import without_credentials
-from capsight.utils.subprocesses import run_tool, stop_with_descendants, tool_environment
+from capsight.utils.subprocesses import (
+    run_tool,
+    scripts_folder,
+    stop_with_descendants,
+    tool_environment,
+)
 from capsight.workspace.servers import deployments
 
 _HOST = "127.0.0.1"
@@ -42,6 +48,20 @@ class Addresses:
     def mlflow_page(self, route: str) -> str:
         # Else the UI opens on its views for language models.
         return f"{self.mlflow_ui}/#{route}?workflowType=machine_learning"
+
+    def instructions(self) -> str:
+        return f"""
+Prefect  {without_credentials(self.prefect_ui)}
+MLflow   {self.mlflow_page("/experiments")}
+
+In a second terminal:
+
+  export PATH={shlex.quote(scripts_folder())}:"$PATH"
+  export PREFECT_API_URL={shlex.quote(without_credentials(self.prefect_api))} DO_NOT_TRACK=true
+  prefect deployment run pretrain-flow/{self.deployment} --watch
+
+To change values for one run, add: -p 'overrides={{"train.steps": 500}}'
+Ctrl-C stops everything."""
 
 
 def running_servers(root: Path) -> Addresses | None:

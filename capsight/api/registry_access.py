@@ -1,0 +1,87 @@
+"""Finds models and registries, from a workspace or from outside one."""
+
+from __future__ import annotations
+
+import os
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from capsight.api.parameters import Overrides, PathLike
+from capsight.api.results import ModelAddress
+from capsight.errors import CapsightError
+from capsight.pipeline.paths import WorkspacePaths
+from capsight.tracking.address import StoreAddress
+from capsight.tracking.ownership import Project, as_meant_here, check_owner
+from capsight.utils.process import library_call
+from capsight.utils.terminal import Report, report
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+    from capsight.config.schema import Config
+    from capsight.config.sections.runtime import RuntimeConfig
+    from capsight.inference.bundle import Bundle
+    from capsight.tracking.model_uri import Identified
+
+
+class RegistryAccess:
+    def __init__(self, paths: WorkspacePaths | None, report: Report = report) -> None:
+        self._paths, self._report = paths, report
+
+    def _store(self, model: object = None) -> StoreAddress:
+        own = model.home if isinstance(model, ModelAddress) else None
+        return StoreAddress(own or (self._paths.home if self._paths else None))
+
+    def _client(self, *models: object) -> AbstractContextManager[MlflowClient]:
+        from capsight.tracking.store import open_store
+
+        for model in models:
+            if isinstance(model, ModelAddress) and self._store(model).uri != self._store().uri:
+                raise CapsightError(
+                    f"{model} is in the registry of {model.home}. Use that workspace."
+                )
+        return open_store(self._store())
+
+    def _address(self, address: str) -> str:
+        return ModelAddress.of(address, self._store().home)
+
+    def _config(self, overrides: Overrides | None = None) -> Config:
+        from capsight.config.loading import load_config
+
+        return load_config((self._paths or WorkspacePaths.find(Path())).params, overrides)
+
+    def _runtime(self) -> RuntimeConfig:
+        from capsight.config.sections.runtime import RuntimeConfig
+
+        return self._config().runtime if self._paths else RuntimeConfig()
+
+    def _meant(self, model: PathLike) -> str:
+        """The model's folder or address, with this project's private name in place of the usual."""
+        address = os.fspath(model)
+        if not (self._paths and address.startswith("models:/capsight@")):
+            return address
+        if self._store(model).database:
+            return address
+        registry = self._config().registry
+        return as_meant_here(address, registry.name, registry.project)
+
+    def _check_owner(self, client: MlflowClient, name: str) -> None:
+        """Refuses to move the aliases of another project's model that has this one's name."""
+        from capsight.pipeline.provenance import git_tags
+
+        if not self._paths or self._store().database:
+            return
+        if name == (registry := self._config().registry).name:
+            check_owner(client, name, Project.of(registry.project, git_tags(self._paths)))
+
+    def _identified(self, model: PathLike) -> Identified:
+        from capsight.tracking.model_uri import open_identified
+
+        return open_identified(self._meant(model), self._store(model))
+
+    @library_call()
+    def open_bundle(self, model: PathLike) -> Bundle:
+        from capsight.tracking.model_uri import open_bundle
+
+        return open_bundle(self._meant(model), self._store(model))

@@ -1,0 +1,64 @@
+"""Flags that spell one parameter of an action in several parts, or in another form.
+
+Each function's parameters are the flags, and it returns the action's argument.
+"""
+
+import csv
+from collections.abc import Sequence
+from typing import Annotated, Any, TypedDict, Unpack
+
+from capsight.errors import CapsightError
+
+_Assignments = Annotated[Sequence[str], ""]
+_Images = Annotated[str | None, "the images' folder, if it is not beside the captions"]
+_Column = Annotated[str | None, "the table's column of that kind, if it is not detected"]
+_FORMATS = (
+    "coco, karpathy, flickr, csv, xlsx, jsonl, keyed_json, label_studio, parquet, webdataset, "
+    "sidecars, class_folders, coco_instances, lvis, voc, yolo, inaturalist, tiny_imagenet, "
+    "cifar10, sequence_files, or a plug-in's"
+)
+
+
+class ImageFlags(TypedDict, total=False):
+    images: _Images
+    image_column: _Column
+
+
+class DataFlags(ImageFlags, total=False):
+    caption_column: _Column
+    label_column: _Column
+    split_column: _Column
+    format: Annotated[str | None, f"the format, if it is not detected: {_FORMATS}"]
+    encoding: Annotated[str | None, "text encoding, such as cp1251; default: detected"]
+    sheet: Annotated[str | None, "the workbook's sheet to read"]
+
+
+def overrides(*, set: _Assignments = ()) -> dict[str, Any]:
+    from capsight.config.documents import parse_assignments
+
+    return parse_assignments(set)
+
+
+def data_overrides(*, set: _Assignments = (), **flags: Unpack[DataFlags]) -> dict[str, Any]:
+    return overrides(set=set) | {f"data.{key}": value for key, value in flags.items() if value}
+
+
+def reading(*, set: _Assignments = (), **flags: Unpack[ImageFlags]) -> dict[str, Any]:
+    return data_overrides(set=set, **flags)
+
+
+def labels(
+    *, labels: Annotated[str, 'the labels, as a CSV row: cat,"dog, small"'] = ""
+) -> list[str]:
+    rows = csv.reader(labels.splitlines(), skipinitialspace=True)
+    return [label for row in rows for label in row if label.strip()]
+
+
+def force_reason(
+    *,
+    force: Annotated[bool, "promote it even if a metric fails; needs --reason"] = False,
+    reason: Annotated[str | None, "why it is forced, for the audit trail"] = None,
+) -> str | None:
+    if force != (reason is not None):
+        raise CapsightError("--force and --reason go together. Give both, or neither.")
+    return reason

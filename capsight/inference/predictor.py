@@ -1,0 +1,164 @@
+"""The one predictor, behind Python's `Model`, the commands, batch prediction and serving."""
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from pydantic import ValidationError
+from torch import Tensor
+
+from capsight.config.sections.tasks import DEFAULT_TEMPLATE, DecodingConfig
+from capsight.errors import CapsightError
+from capsight.inference.bundle import Bundle
+from capsight.inference.pixels import Input, Loaded, PixelBatch, opening, pixel_batches
+from capsight.inference.texts import (
+    checked_texts,
+    class_embeddings,
+    cut_texts,
+    prompts,
+    text_embeddings,
+)
+from capsight.models.hardware import choose_hardware
+from capsight.utils.batching import batched
+from capsight.utils.terminal import warn
+
+PredictionRow = dict[str, Any]
+"""An image's results by name: `embedding`, and whatever else was requested."""
+Result = TypeVar("Result")
+BATCH_SIZE = 32
+
+
+@dataclass(frozen=True)
+class PredictionRequest:
+    """The outputs that are wanted besides the embedding."""
+
+    decoding: DecodingConfig | None = None
+    """How to write `caption` and `log_prob`, if they are wanted."""
+    labels: tuple[str, ...] | None = None
+    """The choices for `label`, `score` and `scores`. If empty, a classifier's classes."""
+    templates: tuple[str, ...] = (DEFAULT_TEMPLATE,)
+    pooled: bool = False
+    """Whether the backbone's pooled features take the place of the embedding."""
+
+
+class ZeroShotHead(NamedTuple):
+    labels: list[str]
+    weights: Tensor
+
+
+def decoding_config(**options: object) -> DecodingConfig:
+    """Giving a nucleus size is what chooses sampling."""
+    given = {key: value for key, value in options.items() if value is not None}
+    name = "nucleus_sampling" if "nucleus_size" in given else "beam_search"
+    try:
+        return DecodingConfig.model_validate({**given, "name": name}, strict=False)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise CapsightError(
+            f"{problem['loc'][0]} cannot be {problem['input']!r}. {problem['msg']}."
+        ) from error
+
+
+class Predictor:
+    """Runs a bundle on a device, in fp32, so that a result does not depend on its batch."""
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        device: str = "auto",
+        warn: Callable[[str], None] = warn,
+        in_turn: Callable[..., Any] = operator.call,
+    ) -> None:
+        """Each use of the model goes through `in_turn`, so that a server can queue them."""
+        self.bundle, self.device = bundle, choose_hardware(device).device
+        self._warn, self._in_turn = warn, in_turn
+        self._zero_shot = lru_cache(1)(self._class_weights)
+        bundle.network.place(self.device).eval()
+
+    def check(self, request: PredictionRequest, batch_size: int) -> ZeroShotHead | None:
+        """Refuses what this model cannot do, before any image is read. Embeds any labels."""
+        if batch_size < 1:
+            raise CapsightError(f"batch_size cannot be {batch_size}. Give 1 or more.")
+        if request.decoding:
+            self.bundle.family.check_decoding(request.decoding)
+        if request.labels:
+            return self._zero_shot(request.labels, request.templates)
+        if request.labels is not None:
+            self.bundle.family.require("classify")
+        return None
+
+    def rows(
+        self,
+        inputs: Iterable[Input],
+        request: PredictionRequest,
+        load: Callable[[Input], Loaded[PredictionRow]] | None = None,
+        batch_size: int = BATCH_SIZE,
+        is_remote: Callable[[Input], bool] = lambda _: False,
+        with_attention: bool = False,
+    ) -> Iterator[PredictionRow]:
+        """A row per input, in order. A row for which `load` gave no image is left as it is."""
+        head, view = self.check(request, batch_size), self.bundle.preprocessing
+        loader: Any = load or opening(view)
+        for batch in pixel_batches(inputs, loader, view, batch_size, self.device, is_remote):
+            if batch.read:
+                columns = self._in_turn(self._columns, batch, request, head, with_attention)
+                for place, row in enumerate(batch.read):
+                    row |= {name: values[place] for name, values in columns.items()}
+            yield from batch.keys
+
+    def embed_texts(self, texts: str | Iterable[str]) -> Tensor:
+        texts = checked_texts(texts)
+        self.bundle.family.require("encode_text")
+        if texts and (warning := self._in_turn(cut_texts, self.bundle, texts)):
+            self._warn(warning)
+        groups = list(batched(texts, BATCH_SIZE)) or [[]]
+        return torch.cat([self._in_turn(text_embeddings, self.bundle, group) for group in groups])
+
+    @torch.no_grad()
+    def _columns(
+        self,
+        batch: PixelBatch[PredictionRow],
+        request: PredictionRequest,
+        head: ZeroShotHead | None,
+        with_attention: bool,
+    ) -> dict[str, Any]:
+        family = self.bundle.family
+        feature_map, pooled = self.bundle.network.features(batch.images)
+        # A copy, or a class token would keep all its image's tokens in memory.
+        embeddings = (pooled if request.pooled else family.encode_image(pooled)).to(
+            "cpu", copy=True
+        )
+        columns: dict[str, Any] = {"embedding": embeddings.numpy()}
+        if request.decoding:
+            captions = family.generate(feature_map, batch.images, request.decoding)
+            columns["caption"], columns["log_prob"], _ = zip(*captions, strict=True)
+            if with_attention:
+                columns["crop"] = batch.crops
+                columns["attention"] = list(map(family.attention, feature_map, captions))
+        if head:
+            columns |= _label_columns(embeddings @ head.weights.T, head.labels)
+        elif request.labels is not None:
+            columns |= _label_columns(family.classify(pooled).cpu(), family.classes)
+        return columns
+
+    def _class_weights(self, labels: Sequence[str], templates: Sequence[str]) -> ZeroShotHead:
+        templates = checked_texts(templates, "template")
+        if len(names := list(dict.fromkeys(checked_texts(labels, "label")))) < 2:
+            raise CapsightError(
+                "There is nothing to choose between. Give two or more labels, as in cat,dog."
+            )
+        classes = class_embeddings(self.embed_texts(prompts(names, templates)), len(names))
+        return ZeroShotHead(names, classes * self.bundle.family.logit_scale)
+
+
+def _label_columns(logits: Tensor, names: Sequence[str]) -> dict[str, Any]:
+    probabilities = logits.softmax(dim=1)
+    best, classes = probabilities.max(dim=1)
+    return {
+        "label": [names[number] for number in classes.tolist()],
+        "score": best.tolist(),
+        "scores": [dict(zip(names, row, strict=True)) for row in probabilities.tolist()],
+    }
