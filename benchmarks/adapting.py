@@ -14,7 +14,7 @@ from typing import Any
 
 import plain_towers
 from capsight.config.loading import load_config
-from capsight.models.published.towers import NO_TOWERS
+from capsight.models.towers import NO_TOWERS
 from capsight.utils.files import read_json, write_json
 from commands import preset_flags, run, set_flags
 

@@ -17,7 +17,7 @@ from capsight.models.cuda_settings import cuda_kernels
 from capsight.models.hardware import place
 from capsight.models.objective import HeadInputs, Objective
 from capsight.models.published.text_tower import TextTower
-from capsight.models.published.towers import NO_TOWERS, Towers
+from capsight.models.towers import NO_TOWERS, Towers
 from capsight.plugins import OBJECTIVES
 
 

@@ -7,7 +7,7 @@ from types import MethodType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 
 class _Either:
@@ -34,3 +34,9 @@ def in_training(
         yield
     finally:
         module.__dict__.pop(name, None)
+
+
+class SwappableLinear(nn.Module):
+    """A layer whose matrix product a converter may replace."""
+
+    linear: Callable[..., Tensor] = staticmethod(nn.functional.linear)

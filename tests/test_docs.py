@@ -10,10 +10,9 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from capsight.config.documents import flatten, parse_assignments, parse_yaml
+from capsight.cli.main import build_app
+from capsight.config.documents import parse_assignments
 from capsight.config.loading import config_from_presets
-from capsight.config.params_writer import render_params
-from capsight.config.preset_files import preset_names
 from capsight.errors import CapsightError
 from capsight.pipeline.sweeps.pruning import import_optuna
 from capsight.utils.extras import EXTRAS
@@ -42,20 +41,12 @@ def test_every_command_in_the_manual_has_real_flags_and_keys():
         for own in re.findall(r"(?m)(?:^|&& )capsight ([^&\n]+)", script)
     ]
     assert len(commands) > 40
+    app = build_app()
     for words in commands:
-        arguments = build_parser().parse_args(words)
+        _, given, _ = app.parse_args(words, exit_on_error=False)
         if "tried" not in words:  # That one needs the example plug-in.
-            config_from_presets(
-                getattr(arguments, "preset", []), parse_assignments(getattr(arguments, "set", []))
-            )
-
-
-@pytest.mark.parametrize("preset", preset_names())
-def test_params_yaml_holds_every_key_with_its_value(preset):
-    config = config_from_presets([preset])
-    assert flatten(parse_yaml(render_params(config), "params.yaml")) == flatten(
-        config.model_dump(mode="json")
-    )
+            flags = given.arguments
+            config_from_presets(flags.get("presets", ()), parse_assignments(flags.get("set", ())))
 
 
 def test_the_lock_meets_every_requirement_and_names_no_host():

@@ -70,10 +70,10 @@ def test_other_errors_of_finalizers_are_still_shown(tmp_path):
 def test_every_command_answers_sigterm(tmp_path):
     program = """
 import signal, sys
-import capsight.cli.data_commands
+import capsight.data.prepare.inspection
 from capsight.cli.main import main
 
-capsight.cli.data_commands.run_inspect = lambda _: signal.raise_signal(signal.SIGTERM)
+capsight.data.prepare.inspection.inspect = lambda *_: signal.raise_signal(signal.SIGTERM)
 sys.argv[1:] = ["inspect", "."]
 sys.exit(main())
 """

@@ -13,7 +13,6 @@ from capsight.data.images import open_image
 from capsight.data.text.tokenizer import train_tokenizer
 from capsight.data.transforms.preprocessing import stack_pixels
 from capsight.inference.bundle import Bundle
-from capsight.models.dual_encoder.texts import text_inputs
 from capsight.training.initial_weights import starting_bundle
 from commands import imported_resnet18
 
@@ -55,7 +54,7 @@ def _recalls(bundle: Bundle, flickr: Path, scratch: Path, ending: str) -> dict[s
             ["image_embedding"],
             {"images": view.normalize(pixels, torch.device("cpu")).contiguous().numpy()},
         )
-        tokens = text_inputs(bundle, [captions[f"{own}#0"] for own in batch])
+        tokens = bundle.family.text_graph().inputs([captions[f"{own}#0"] for own in batch])
         texts += text.run(None, {key: own.numpy() for key, own in tokens.items()})
     scores = np.vstack(images) @ np.vstack(texts).T
     return {

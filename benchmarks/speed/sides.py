@@ -160,7 +160,7 @@ def searching(config: Config, is_ours: bool) -> Round:
     network = Bundle.blank(config, config.vocabulary.pieces).network.place(device).eval()
     side = config.images.resolution // 32
     feature_map = torch.rand(_BEAM_IMAGES, network.feature_size, side, side, device=device)
-    model: Any = network.captioner if is_ours else published.Bicaptioner(config).to(device).eval()
+    model: Any = network.textual if is_ours else published.Bicaptioner(config).to(device).eval()
     search = beam_search if is_ours else published.beam_search
 
     def step() -> None:

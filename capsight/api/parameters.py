@@ -7,7 +7,17 @@ flags, its flow's parameters and its page in the manual all follow from that sig
 import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, Literal, NamedTuple, TypedDict, cast, get_args, get_origin
+from typing import (
+    Annotated,
+    Any,
+    Literal,
+    NamedTuple,
+    TypedDict,
+    Unpack,
+    cast,
+    get_args,
+    get_origin,
+)
 
 PathLike = str | os.PathLike[str]
 Overrides = Mapping[str, Any]
@@ -70,7 +80,7 @@ def parameters_of(action: Callable[..., Any]) -> list[ActionParameter]:
     found = []
     for given in inspect.signature(action).parameters.values():
         entries = {given.name: (given.annotation, given.default, given.kind)}
-        if given.kind is given.VAR_KEYWORD and get_args(given.annotation):
+        if get_origin(given.annotation) is Unpack:
             keys = get_args(given.annotation)[0].__annotations__
             entries = {name: (hint, None, given.KEYWORD_ONLY) for name, hint in keys.items()}
         for name, (hint, default, kind) in entries.items():

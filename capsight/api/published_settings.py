@@ -28,7 +28,7 @@ def with_pinned_weights(config: Config, root: Path, is_sized: bool, report: Repo
     from capsight.models.backbones.catalog import backbone_class, check_backbone
     from capsight.models.backbones.hugging_face import HuggingFaceBackbone
     from capsight.models.published.sources import BACKBONE
-    from capsight.models.published.towers import published_sources
+    from capsight.models.towers import published_sources
 
     for given in published_sources(config.model, Path(), with_text=not config.start_from):
         config = resolve(

@@ -25,6 +25,7 @@ _FLAG_NAMES = {"presets": "preset", "templates": "template", "tasks": "task", "t
 _ALWAYS_FLAGS = ("out", "format")
 _COUNTS = ("jobs", "batch_size")
 _KEYWORD, _EMPTY = inspect.Parameter.KEYWORD_ONLY, inspect.Parameter.empty
+_OPTIONS = cyclopts.Group("Options")
 _JSON = ActionParameter("json", bool, "print one JSON document", False, _KEYWORD)
 
 
@@ -87,7 +88,9 @@ class Subcommand:
             required=is_needed or None,
             show_default=bool(flag.default) and flag.default is not _EMPTY,
             validator=cyclopts.validators.Number(gte=1) if flag.name in _COUNTS else None,
-            group=(exclusive, "Parameters") if flag.name in self.exclusive else None,
+            group=(_OPTIONS, exclusive)[: 1 + (flag.name in self.exclusive)]
+            if flag.kind is _KEYWORD
+            else None,
         )
         return flag._replace(type=choices[0]).annotated(options)
 

@@ -6,11 +6,10 @@ from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 from capsight.data.digests import content_digest
 from capsight.data.io.locations import Location
+from capsight.data.split_names import Split
 from capsight.errors import TransientError, printable
 
-Split = Literal["train", "val", "test"]
 Kind = Literal["captions", "classes", "objects"]
-SPLITS: tuple[Split, ...] = ("train", "val", "test")
 
 
 class Instance(TypedDict):
@@ -34,15 +33,6 @@ class Objects(TypedDict):
     """LVIS: the classes of which not every instance is marked."""
     is_relative: NotRequired[bool]
     """Boxes and polygons are shares of the image's sides, until its size is known."""
-
-
-class Label(NamedTuple):
-    """By name, as a reader finds it before it knows all the classes."""
-
-    name: str
-    box: list[float] | None = None
-    is_relative: bool = False
-    polygon: list[float] | None = None
 
 
 class Sample(NamedTuple):

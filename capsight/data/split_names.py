@@ -3,10 +3,12 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from typing import Literal
 
-from capsight.data.samples import Split
 from capsight.errors import CapsightError
 
+Split = Literal["train", "val", "test"]
+SPLITS: tuple[Split, ...] = ("train", "val", "test")
 _WORDS: dict[str, Split] = {
     **dict.fromkeys(("train", "training", "trainval", "restval"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev", "minival", "eval", "evaluation"), "val"),

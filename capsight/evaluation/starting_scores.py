@@ -20,7 +20,7 @@ from capsight.inference.bundle import Bundle
 from capsight.models.architecture import Architecture
 from capsight.models.network import build_network
 from capsight.models.published.sources import BACKBONE, Source
-from capsight.models.published.towers import NO_TOWERS
+from capsight.models.towers import NO_TOWERS
 from capsight.plugins import BACKBONES
 from capsight.training.initial_weights import with_published_weights
 from capsight.utils.files import read_if_sound, write_json

@@ -20,7 +20,7 @@ from capsight.models.architecture import Architecture
 from capsight.models.backbones.base import IMAGENET, PixelStatistics, View
 from capsight.models.family import Family
 from capsight.models.network import Network, build_network, seeded
-from capsight.models.published.towers import NO_TOWERS, Towers
+from capsight.models.towers import NO_TOWERS, Towers
 from capsight.models.weights import (
     changing_weights,
     copy_strictly,

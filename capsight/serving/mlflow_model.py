@@ -39,7 +39,7 @@ from capsight.inference.predictor import (
 )
 from capsight.models.backbones.catalog import backbone_class
 from capsight.models.family import Family
-from capsight.models.published.towers import has_published_text
+from capsight.models.towers import has_published_text
 from capsight.plugins import OBJECTIVES
 from capsight.serving.request_limits import DATA_URI, guard_requests, refusal
 from capsight.serving.version_folder import DIGEST_TAG, VERSION_FILE, checked_bundle

@@ -19,7 +19,7 @@ from capsight.models.adaptation import adapt
 from capsight.models.backbones.base import IMAGENET, PixelStatistics, View
 from capsight.models.network import seeded
 from capsight.models.published.sources import BACKBONE, Source, pinned
-from capsight.models.published.towers import NO_TOWERS, published_sources
+from capsight.models.towers import NO_TOWERS, published_sources
 from capsight.models.weights import distinct_weights, load_strictly
 
 

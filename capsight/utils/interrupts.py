@@ -99,7 +99,7 @@ def starting_workers() -> Iterator[None]:
 
 
 def as_soon_as(has_happened: Callable[[], bool], act: Callable[[], object]) -> None:
-    """PredictionRequest again and again, in the background: a process that is killed can tell nobody."""
+    """Polls in the background, since a process that is killed can tell nobody."""
 
     def watch() -> None:
         while not has_happened():

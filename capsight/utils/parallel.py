@@ -1,5 +1,6 @@
 """An ordered map over worker processes that reads no further ahead than it must."""
 
+import atexit
 import multiprocessing
 import os
 import signal
@@ -58,3 +59,11 @@ def _start_worker(parent: int) -> None:
     claim_process()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     end_with_parent(parent)
+
+
+@atexit.register
+def end_stray_workers() -> None:
+    """Kills loader workers. After a crash, Python would ask them to end and wait for ever."""
+    for worker in multiprocessing.active_children():
+        if worker.daemon:
+            worker.kill()

@@ -9,8 +9,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from capsight.models.cpu_kernels import capabilities, im2col, onednn_linear, winograd
-from capsight.models.swapping import in_training
-from capsight.models.virtex.transformer import Multiplying
+from capsight.models.swapping import SwappableLinear, in_training
 
 
 @contextmanager
@@ -23,7 +22,7 @@ def cpu_kernels(
             if isinstance(layer, nn.Conv2d) and (forward := _faster(layer, precision)):
                 stack.enter_context(in_training(layer, forward))
         for layer in network.modules():
-            if isinstance(layer, Multiplying):
+            if isinstance(layer, SwappableLinear):
                 layer.linear = onednn_linear.linear
                 stack.callback(delattr, layer, "linear")
         if precision == "bf16":

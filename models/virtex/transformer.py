@@ -9,19 +9,14 @@ from torch import Tensor, nn
 from torch.nn.functional import gelu, scaled_dot_product_attention
 
 from capsight.config.sections.model import HeadConfig
+from capsight.models.swapping import SwappableLinear
 from capsight.models.virtex.packing import Layout, merge_heads, split_heads
 
 ImageMemory = tuple[Tensor, Tensor]
 """One layer's keys and values for the image positions: (images, heads, positions, head width)."""
 
 
-class Multiplying(nn.Module):
-    """A layer whose matrix product a converter may replace."""
-
-    linear: Callable[..., Tensor] = staticmethod(nn.functional.linear)
-
-
-class Linear(nn.Linear, Multiplying):
+class Linear(nn.Linear, SwappableLinear):
     def forward(self, input: Tensor) -> Tensor:
         return self.linear(input, self.weight, self.bias)
 
@@ -33,7 +28,7 @@ def new_linear(inputs: int, outputs: int, init_std: float) -> nn.Linear:
     return layer
 
 
-class _Attention(Multiplying):
+class _Attention(SwappableLinear):
     def __init__(self, config: HeadConfig) -> None:
         super().__init__()
         self.width, self.heads, self.dropout = config.width, config.heads, config.dropout

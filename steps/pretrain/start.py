@@ -11,7 +11,7 @@ from capsight.inference.bundle import Bundle
 from capsight.inference.bundle_header import read_header
 from capsight.inference.texts import cut_texts
 from capsight.models.hardware import Hardware
-from capsight.models.published.towers import published_sources
+from capsight.models.towers import published_sources
 from capsight.pipeline.paths import WorkspacePaths
 from capsight.pipeline.pinned import open_start
 from capsight.pipeline.run_state import FORMAT_VERSION, RunState

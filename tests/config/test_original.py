@@ -9,7 +9,7 @@ from capsight.errors import CapsightError
 KEYS = [
     ("RANDOM_SEED", 5, {"train.seed": 5}),
     ("AMP", False, {"train.precision": "fp32"}),
-    ("CUDNN_DETERMINISTIC", True, {"train.cudnn_deterministic": True}),
+    ("CUDNN_DETERMINISTIC", True, {"train.deterministic": True}),
     ("CUDNN_BENCHMARK", False, {"train.cudnn_benchmark": False}),
     ("DATA.ROOT", "2017", {"data.path": "2017"}),
     ("DATA.VOCAB_SIZE", 99, {"vocabulary.pieces": 99}),

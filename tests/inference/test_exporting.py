@@ -65,7 +65,7 @@ def test_onnxruntime_agrees_at_any_batch_size(backbone, resnet, corpus, tmp_path
     ours = capsight.load(bundle, device="cpu").backbone
     for count in (1, 3):
         images = reference_cases.images()[:count, :, :size, :size]
-        (feature_map,) = session.run(None, {"images": images.numpy()})
+        (feature_map,) = session.run(["feature_map"], {"images": images.numpy()})
         np.testing.assert_allclose(feature_map, ours(images), atol=1e-4)
 
 

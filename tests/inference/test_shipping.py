@@ -28,7 +28,9 @@ def saved(bundle, folder):
     """With projections that are not the identity that they start as."""
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        for weight in bundle.network.contrastive.parameters() if bundle.network.embeds_text else ():
+        for weight in (
+            bundle.network.contrastive.parameters() if bundle.family.offers("encode_text") else ()
+        ):
             weight.data += 0.2 * torch.randn_like(weight)
     bundle.save(folder)
     return folder
@@ -130,7 +132,7 @@ def test_each_cards_code_gives_the_models_embeddings(corpus, hub, tmp_path):
     for name, (embedding, cosines) in zip(bundles, json.loads(said), strict=True):
         ours = capsight.load(tmp_path / name)
         np.testing.assert_allclose(embedding, ours.embed(image), atol=2e-3, err_msg=name)
-        if bundles[name].network.embeds_text:
+        if bundles[name].family.offers("encode_text"):
             np.testing.assert_allclose(
                 cosines, ours.similarity(image, TEXTS[:2]), atol=2e-3, err_msg=name
             )
@@ -175,7 +177,7 @@ def test_the_pipeline_that_a_card_declares_works_and_is_saved_again(corpus, hub,
     found = iter(json.loads(sh(*command, cwd=tmp_path, env=offline).stdout))
     for name, bundle in bundles.items():
         ours = capsight.load(tmp_path / name)
-        if bundle.network.embeds_text:
+        if bundle.family.offers("encode_text"):
             labels = ["Red square", "a blue ring"]
             wanted = ours.classify_with_scores(image, labels, templates="{}")[0].scores
         else:

@@ -65,7 +65,7 @@ def test_a_mirrored_image_gets_the_mirrored_text(corpus):
         corpus.stream(tiny_config({"train.captions_per_image": "all"})),
         corpus.bundle().tokenizer,
     )
-    examples = [stream.example(position, with_texts=True) for position in range(48)]
+    examples = [stream.example(position) for position in range(48)]
     assert any(own.view.mirrored and "left" in " ".join(own.texts) for own in examples)
     for own in examples:
         assert [tokenizer.encode(text, 30) for text in own.texts] == own.captions

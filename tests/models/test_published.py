@@ -17,6 +17,7 @@ from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle
 from capsight.inference.convert.importers import import_checkpoint
 from capsight.inference.model import Model
+from capsight.inference.predictor import PredictionRequest, Predictor
 from capsight.models.published.sources import BACKBONE, TEXT_TOWER, Source
 from capsight.models.published.text_tower import TextTower
 from capsight.training.initial_weights import differs_from_its_processor
@@ -202,9 +203,10 @@ def test_dinov2_and_minilm_from_the_hub(corpus, photographs):
     name, model = "facebook/dinov2-small", bundle.network.eval().architecture.model
     pixels = hf.AutoImageProcessor.from_pretrained(name)(photographs[:2], return_tensors="pt")
     expected = hf.AutoModel.from_pretrained(name)(**pixels).pooler_output
-    (batch,) = encode_images(bundle, photographs[:2], 2, torch.device("cpu"))
+    rows = Predictor(bundle, "cpu").rows(photographs[:2], PredictionRequest(pooled=True))
+    pooled = torch.stack([torch.from_numpy(row["embedding"]) for row in rows])
     # That processor resizes with torch, and rounds a few pixels otherwise than Pillow.
-    assert torch.cosine_similarity(batch.features.pooled, expected).min() > 0.9995
+    assert torch.cosine_similarity(pooled, expected).min() > 0.9995
     dog, puppy, tax = normalize(bundle.network.text_tower(["a dog", "a puppy", "a tax return"]))
     assert dog @ puppy > 0.7 > 0.4 > dog @ tax
     assert [len(own.revision) for own in (model.backbone, model.contrastive.text_tower)] == [40, 40]

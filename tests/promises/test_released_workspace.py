@@ -15,7 +15,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from json_keys import with_released_keys
 from mlflow import MlflowClient
 
 import capsight
@@ -99,11 +98,7 @@ def call(old, capsys, monkeypatch):
         status = main([command, *map(str, arguments), "--json"])
         out, run.said = capsys.readouterr()
         assert status == 0, out + run.said
-        return (
-            json.loads(out)
-            if command == "evaluate"
-            else with_released_keys(command, json.loads(out))
-        )
+        return json.loads(out)
 
     return run
 
@@ -115,7 +110,7 @@ def files_of(folder):
 def test_nothing_is_stale(old):
     done = sh("capsight", "run", "--json", cwd=old.root)
     assert "Running stage" not in done.output
-    assert with_released_keys("run", json.loads(done.stdout))["version"] == 1
+    assert json.loads(done.stdout)["version"] == 1
     # Its dvc.yaml has gained the stage `code`, and DVC agrees.
     status = json.loads(sh("dvc", "status", "--json", cwd=old.root).stdout)
     assert status == {"code": ["always changed"]}
@@ -134,7 +129,7 @@ def test_the_version_loads_and_is_served_with_the_same_outputs(old, monkeypatch)
 
 def test_the_sweep_skips_its_finished_trial_and_resumes_the_other_to_the_same_bytes(old):
     done = sh("capsight", "sweep", "rates.yaml", "--json", cwd=old.root)
-    trials = with_released_keys("sweep", json.loads(done.stdout))["trials"]
+    trials = json.loads(done.stdout)["trials"]
     assert [(trial["version"], trial.get("skipped")) for trial in trials] == [(2, None), (1, True)]
     assert "Resuming from step 1," in done.stderr
     assert files_of(old.root / "artifacts/model") == files_of(old.unbroken)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +12,18 @@ import pytest
 import capsight
 from capsight.api.session import Session
 from capsight.config.loading import config_from_presets, load_config
+from capsight.config.metrics import starting_metrics
+from capsight.config.sections.tasks import AugmentedLinearTask, KeepBestConfig
 from capsight.data.shards import Shards
+from capsight.evaluation import starting_scores
+from capsight.evaluation.best_checkpoint import BestCheckpoint
+from capsight.evaluation.factory import build_task
 from capsight.inference.bundle import Bundle
 from capsight.inference.golden_outputs import agrees, golden_outputs
+from capsight.prediction.drift import load_reference
 from capsight.tracking.record import TrainingRecord
-from capsight.utils.files import read_json
-from support import FIXTURES, evaluated, validation_loss
+from capsight.utils.files import read_json, read_versioned
+from support import FIXTURES, context, evaluated, validation_loss
 
 TOWERS = FIXTURES / "formats_with_towers/4"
 
@@ -127,3 +134,42 @@ def test_a_bundle_that_lower_cases_opens_whole():
     model = capsight.load(FIXTURES / "formats_with_towers/6/bundle", device="cpu")
     for row in model.embed_text(["A Red SQUARE", "a red square"]):
         assert row[:4] == pytest.approx(expected["embedding"], abs=1e-4)
+
+
+TRAINING = FIXTURES / "training/1"
+
+
+def test_best_weights_a_reference_sample_and_starting_scores_open_whole():
+    best = BestCheckpoint(TRAINING / "best", KeepBestConfig(metric="val/loss", better="lower"))
+    assert (best.best["step"], best.best["value"]) == (4, 3.25)
+    assert not best.offer(5, {"val/loss": 3.5}, None)
+    kept = best.load(Bundle.load(TRAINING / "best/a"))
+    reference = load_reference(TRAINING / "reference.safetensors")
+    assert reference.shape == (26, kept.network.pooled_size)
+    scores = read_versioned(TRAINING / "starting_scores.json", starting_scores.FORMAT_VERSION)
+    assert starting_metrics(scores["scores"])["top1"] == pytest.approx(8 / 30)
+
+
+def test_a_tasks_checkpoint_is_resumed(corpus, tmp_path, capsys):
+    from capsight.evaluation.tasks.resuming import task_folder
+
+    bundle = Bundle.load(TRAINING / "best/a")
+    settings = {"epochs": 2, "batch_size": 8, "precision": "fp32"}
+    task = AugmentedLinearTask(data=str(corpus.folder / "labelled"), **settings)
+    with task_folder(task, bundle, context(tmp_path)) as folder:
+        pass
+    shutil.copytree(TRAINING / "task_checkpoints", folder / "checkpoints")
+    tuned = build_task(task, context(tmp_path)).sub_model(bundle)
+    assert "Resuming this task from step 1," in capsys.readouterr().out
+    assert tuned.history.rows[0]["train/loss"] == pytest.approx(1.621, abs=1e-3)
+
+
+def test_a_runs_folder_is_listed_with_its_model_and_outputs(tmp_path):
+    folder = tmp_path / ".capsight/work/run-1fe469c9"
+    (folder / "workspace/artifacts").mkdir(parents=True)
+    shutil.copy(TRAINING / "run/run.json", folder)
+    shutil.copy(TRAINING / "run/registered.json", folder / "workspace/artifacts")
+    for stored, root in product(TRAINING.glob("run/*.stored"), (tmp_path, folder / "workspace")):
+        shutil.copy(stored, root / stored.stem)
+    (run,) = capsight.Workspace(tmp_path).runs()
+    assert (run.status, run.model, run.is_applied) == ("finished", "models:/capsight/1", True)

@@ -83,8 +83,7 @@ def store(workspace, monkeypatch):
     for name, content in saved.items():
         (workspace / name).write_bytes(content)
     client.delete_registered_model_alias("capsight", "champion")
-    for tag in ("champions", "earlier_champions"):
-        client.delete_registered_model_tag("capsight", tag)
+    client.delete_registered_model_tag("capsight", "champions")
     for version in client.search_model_versions():
         for key in version.tags.keys() - tags[version.version].keys():
             client.delete_model_version_tag("capsight", version.version, key)

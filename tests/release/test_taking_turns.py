@@ -15,7 +15,7 @@ from tiny_models import config_for, started
 @pytest.fixture
 def model(corpus, hub, tmp_path):
     started(corpus, config_for(hub)).save(tmp_path)
-    return pyfunc._Predictor(str(tmp_path), {})
+    return pyfunc._ServedModel(str(tmp_path), {})
 
 
 def request(corpus, labels, templates):
@@ -33,7 +33,7 @@ def test_a_small_request_waits_for_one_batch_of_a_large_one(model, corpus):
             has_begun.set()
             until(lambda: any(queue._work_queue.qsize() for queue in model._queues.values()))
 
-    model._bundle.network.towers.text.register_forward_pre_hook(count)
+    model._predictor.bundle.network.towers.text.register_forward_pre_hook(count)
     with ThreadPoolExecutor(1) as client:
         large = client.submit(model.predict, *request(corpus, 16, 8))
         assert has_begun.wait(60)

@@ -32,7 +32,9 @@ def rows_of(batch):
 
 
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
-@pytest.mark.parametrize("pooling", [{}, {"train.pooling": {"enabled": True, "batches": 3}}])
+@pytest.mark.parametrize(
+    "pooling", [{}, {"train.length_bucketing": {"enabled": True, "batches": 3}}]
+)
 def test_each_image_comes_once_an_epoch_for_any_workers_and_ranks(corpus, pooling):
     settings = {"train.batch_size": 7, "train.micro_batch_size": 4, **pooling}
     alone = batches(corpus, settings, 21)
@@ -55,7 +57,7 @@ def test_each_image_comes_once_an_epoch_for_any_workers_and_ranks(corpus, poolin
 def test_a_pool_is_sorted_by_length_cut_and_shuffled(corpus, single_caption):
     # Without flips, since "left" and "right" need not be equally many pieces.
     fixed = {"images.train_transforms": ["global_resize", "normalize"], "train.batch_size": 4}
-    pooling = {"train.pooling": {"enabled": True, "batches": 6}}
+    pooling = {"train.length_bucketing": {"enabled": True, "batches": 6}}
     stream = corpus.stream(tiny_config(fixed | pooling | {"train.single_caption": single_caption}))
     examples = [stream.example(position) for position in range(2 * IMAGES)]
     for pool in (

@@ -45,7 +45,7 @@ def loss_and_gradients(corpus, *settings):
     [
         {"model.label_smoothing": 0.1},
         {"train": {"captions_per_image": "all", "token_term": 0.5, "parallel_share": 0.3}},
-        {"model.objective": "masked_lm", "train.pooling": {"enabled": True, "batches": 2}},
+        {"model.objective": "masked_lm", "train.length_bucketing": {"enabled": True, "batches": 2}},
         {"model.objective": "contrastive_captioning"},
     ],
     ids=["bicaptioning", "shared images", "masked_lm", "contrastive_captioning"],
@@ -141,14 +141,15 @@ def test_fp32_is_not_tf32_and_the_callers_settings_come_back(corpus, precision, 
     assert Kernels.current() == before == (False, True, True)
 
 
-@pytest.mark.parametrize("key", ["deterministic", "cudnn_deterministic"])
-def test_a_check_that_trains_keeps_the_run_deterministic(corpus, key):
+def test_a_check_that_trains_keeps_the_run_deterministic(corpus):
     def flags():
         cudnn = torch.backends.cudnn
         return cudnn.deterministic, cudnn.benchmark, torch.are_deterministic_algorithms_enabled()
 
-    hardware, exact = choose_hardware("cpu", "fp32"), (True, False, key == "deterministic")
-    with executing(corpus.bundle().network, tiny_config({f"train.{key}": True}).train, hardware):
+    hardware, exact = choose_hardware("cpu", "fp32"), (True, False, True)
+    with executing(
+        corpus.bundle().network, tiny_config({"train.deterministic": True}).train, hardware
+    ):
         with executing(corpus.bundle().network, tiny_config().train, hardware):
             assert flags() == exact
         assert flags() == exact

@@ -88,7 +88,7 @@ def test_the_determinism_flags_reach_cudnn_for_the_training_alone(
         "batch_size": 8,
     }
     checks = {"every": 1, "tasks.tuned": tuning}
-    corpus.train({"train": {"cudnn_deterministic": deterministic, "steps": 2, "checks": checks}})
+    corpus.train({"train": {"deterministic": deterministic, "steps": 2, "checks": checks}})
     assert set(seen) == {(deterministic, not deterministic)}
     assert (cudnn.deterministic, cudnn.benchmark) == before
 

@@ -53,7 +53,7 @@ def assert_identical(run, other):
 @pytest.mark.parametrize(
     "overrides",
     [
-        {"train.micro_batch_size": 4, "train.pooling": {"enabled": True, "batches": 2}},
+        {"train.micro_batch_size": 4, "train.length_bucketing": {"enabled": True, "batches": 2}},
         SGD | {"model.objective": "masked_lm", "train.recompute": True},
         SGD | {"train.precision": "fp16", "model.backbone.frozen": True},
         {"train.keep_optimizer": False, "train.checks": BEST, "train.checkpoint_every": 5},
@@ -63,7 +63,7 @@ def assert_identical(run, other):
             | {
                 "runtime.device": "cuda",
                 "train.precision": "fp16",
-                "train.cudnn_deterministic": True,
+                "train.deterministic": True,
             },
             marks=pytest.mark.gpu,
         ),

@@ -12,14 +12,14 @@ from capsight.utils.subprocesses import Command
 BETWEEN = ["sh", "-c", '"$@" || exit 255', "sh"]
 PROGRAM = """
 import os, sys
-import capsight.cli.data_commands
+import capsight.data.prepare.inspection
 from capsight.cli.main import main
 from capsight.errors import *
 
-def run(_):
+def run(*_):
     {}
 
-capsight.cli.data_commands.run_inspect = run
+capsight.data.prepare.inspection.inspect = run
 sys.argv[1:] = ["inspect", "."]
 sys.exit(main())
 """

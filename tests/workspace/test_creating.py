@@ -4,22 +4,25 @@ from capsight.api import creation
 from capsight.cli.main import main
 from capsight.config.loading import config_from_presets, load_config
 from capsight.config.params_writer import render_params
+from capsight.config.preset_files import preset_overrides
 from capsight.data.text.tokenizer import Tokenizer
+from capsight.pipeline.dvc.pipeline_file import render_pipeline
 from capsight.workspace.scaffold import template
 from support import CHECKOUT, run_stages, sh, write_image
 from writers import write_tree
 
 
 def test_the_checkout_is_the_default_workspace():
-    for name in ("dvc.yaml", "prefect.yaml"):
-        assert (CHECKOUT / name).read_bytes() == template(name)
+    config = config_from_presets(["scenes"])
+    assert (CHECKOUT / "prefect.yaml").read_bytes() == template("prefect.yaml")
+    assert (CHECKOUT / "dvc.yaml").read_text() == render_pipeline(config)
     committed = sh("git", "show", ":params.yaml", cwd=CHECKOUT).stdout
-    assert committed == render_params(config_from_presets(["scenes"]))
+    assert committed == render_params(config, preset_overrides("scenes"))
 
 
 def test_help_does_not_import_torch(tmp_path):
     done = sh("capsight", "--help", cwd=tmp_path, env={"PYTHONPROFILEIMPORTTIME": "1"})
-    assert "usage: capsight" in done.stdout
+    assert "Usage: capsight" in done.stdout
     assert "capsight.cli.main" in done.stderr
     assert "torch" not in done.stderr
 

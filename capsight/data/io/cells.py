@@ -6,10 +6,9 @@ import re
 import unicodedata
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from capsight.data.images import has_image_suffix
-from capsight.data.samples import Label
 from capsight.utils.limits import MAX_CAPTION_CHARACTERS
 
 _NUMBERED = re.compile(r"#\d+$")
@@ -18,6 +17,15 @@ _LONGEST_STRUCTURE = 10 * MAX_CAPTION_CHARACTERS
 _TEXT_KEYS = ("raw", "caption", "text")
 _ANSWERERS = ("gpt", "assistant", "model")
 _PARSERS: tuple[Callable[[str], Any], ...] = (json.loads, ast.literal_eval)
+
+
+class Label(NamedTuple):
+    """By name, as a reader finds it before it knows all the classes."""
+
+    name: str
+    box: list[float] | None = None
+    is_relative: bool = False
+    polygon: list[float] | None = None
 
 
 def as_text(cell: Any) -> str:

@@ -7,8 +7,14 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from capsight.config.sections.data import ImagesOnly, SourceConfig
-from capsight.data.io.cells import as_captions, as_labels, as_text, image_name, names_an_image
-from capsight.data.samples import Label
+from capsight.data.io.cells import (
+    Label,
+    as_captions,
+    as_labels,
+    as_text,
+    image_name,
+    names_an_image,
+)
 from capsight.data.split_names import split_of_folder
 from capsight.data.text.appearance import are_repeated, looks_like, usual_length
 from capsight.errors import CapsightError, suggestion

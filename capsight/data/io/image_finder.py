@@ -9,8 +9,13 @@ from urllib.parse import unquote
 from capsight.data.images import has_image_suffix
 from capsight.data.io.locations import Location, loose
 from capsight.data.io.zips import ZipMember, as_folder
-from capsight.data.samples import Split
-from capsight.data.split_names import sibling_splits, split_in_path, split_named, split_of_folder
+from capsight.data.split_names import (
+    Split,
+    sibling_splits,
+    split_in_path,
+    split_named,
+    split_of_folder,
+)
 from capsight.errors import CapsightError, TransientError
 
 _URL = re.compile(r"(https?|s3|gs|gcs|az|abfs|hf)://(?!.*::)")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from capsight.config.sections.data import SourceConfig
 from capsight.data.io.locations import Location
 from capsight.errors import CapsightError
 from capsight.utils.charsets import decode
@@ -22,3 +23,7 @@ def numbered_lines(file: Location, encoding: str | None = None) -> Iterator[tupl
             )
     if unfinished:
         yield number, unfinished
+
+
+def text_of(content: bytes, name: str, config: SourceConfig) -> str:
+    return "".join(decode(lambda: [content], name, config.encoding))

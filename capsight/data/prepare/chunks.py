@@ -13,8 +13,9 @@ from capsight.data.digests import content_digest
 from capsight.data.io.locations import Location
 from capsight.data.pixel_range import Spread
 from capsight.data.prepare.rows import ROW_SCHEMA, Rules, check
-from capsight.data.samples import SPLITS, Problem, Record, Sample, Split
+from capsight.data.samples import Problem, Record, Sample
 from capsight.data.shards import write_shard
+from capsight.data.split_names import SPLITS, Split
 from capsight.errors import CapsightError, TransientError
 from capsight.utils.files import read_json, write_json
 

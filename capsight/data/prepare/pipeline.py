@@ -24,8 +24,9 @@ from capsight.data.prepare.suspicions import (
     about_images,
     caption_fault,
 )
-from capsight.data.samples import SPLITS, Problem, Source
+from capsight.data.samples import Problem, Source
 from capsight.data.shards import FORMAT_VERSION, MANIFEST, WITH_PIXEL_RANGE, Shards, read_manifest
+from capsight.data.split_names import SPLITS
 from capsight.errors import CapsightError, printable
 from capsight.ray_cluster import on_cluster
 from capsight.utils.files import write_json

@@ -6,15 +6,8 @@ from itertools import chain, islice
 
 from capsight.data.digests import content_digest
 from capsight.data.images import has_image_suffix
-from capsight.data.samples import (
-    SPLITS,
-    Problem,
-    Record,
-    Sample,
-    Source,
-    Split,
-    stable_fraction,
-)
+from capsight.data.samples import Problem, Record, Sample, Source, stable_fraction
+from capsight.data.split_names import SPLITS, Split
 from capsight.data.text.normalization import valid_text
 from capsight.utils.signed_urls import without_token
 

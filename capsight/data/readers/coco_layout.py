@@ -12,7 +12,8 @@ from capsight.data.io.json_files import JsonFile
 from capsight.data.io.locations import Location
 from capsight.data.readers.inventory import Claim, Finding, Inventory
 from capsight.data.readers.request import Request
-from capsight.data.samples import Problem, Sample, Split
+from capsight.data.samples import Problem, Sample
+from capsight.data.split_names import Split
 from capsight.errors import CapsightError
 
 _JSON_NAMES = ("*.json", "*.json.gz")

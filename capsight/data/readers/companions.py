@@ -8,8 +8,8 @@ from typing import NamedTuple
 from capsight.data.images import has_image_suffix, may_be_image
 from capsight.data.io.locations import Location, loose
 from capsight.data.readers.inventory import Inventory
-from capsight.data.samples import Problem, Sample, Split
-from capsight.data.split_names import folder_splits
+from capsight.data.samples import Problem, Sample
+from capsight.data.split_names import Split, folder_splits
 
 _IMAGE_FOLDERS = ("images", "image", "imgs", "img", "jpegimages")
 _FOLDERS_LOOKED_AT, _IMAGES_LOOKED_AT = 12, 24

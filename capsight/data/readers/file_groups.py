@@ -4,8 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
 
-from capsight.data.samples import Split
-from capsight.data.split_names import split_in_path, split_named, without_split
+from capsight.data.split_names import Split, split_in_path, split_named, without_split
 
 # Years are not parts: COCO 2014 and 2017 hold the same images.
 _PART = re.compile(r"(?<![0-9a-z])(?=[a-f]*\d)[0-9a-f]{8,}|(?<!\d)(?!20[0-3]\d(?!\d))\d+")

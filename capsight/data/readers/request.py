@@ -12,8 +12,8 @@ from capsight.data.io.image_finder import ImageFinder
 from capsight.data.io.locations import Location
 from capsight.data.io.zips import as_folder
 from capsight.data.readers.inventory import Claim, Inventory
-from capsight.data.samples import Problem, Record, Sample, Source, Split
-from capsight.data.split_names import split_in_path, split_named
+from capsight.data.samples import Problem, Record, Sample, Source
+from capsight.data.split_names import Split, split_in_path, split_named
 
 
 @dataclass(frozen=True)

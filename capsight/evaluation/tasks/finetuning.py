@@ -21,7 +21,7 @@ from capsight.evaluation.tasks.recipes import History, recipe, train_for_task
 from capsight.evaluation.tasks.resuming import task_folder
 from capsight.inference.bundle import Bundle
 from capsight.models.network import build_network
-from capsight.models.published.towers import Towers
+from capsight.models.towers import Towers
 from capsight.models.weights import distinct_weights, load_strictly
 from capsight.training.distributed.world import SINGLE_PROCESS
 from capsight.training.trainer import Callback, Job

@@ -10,6 +10,7 @@ from setproctitle import getproctitle, setproctitle
 
 from capsight.config.stage_names import Stage
 from capsight.pipeline.stages import STAGES
+from capsight.utils.parallel import end_stray_workers
 from capsight.utils.process import import_quickly
 
 ASKS_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
@@ -70,4 +71,4 @@ def _run_command(command: Sequence[str], environment: Mapping[str, str]) -> None
         sys.exit(pkgutil.resolve_name("capsight.cli.main:main")())
     finally:
         # A fork runs no exit handlers, and would wait for ever for a failed run's loader.
-        pkgutil.resolve_name("capsight.training.loading.data_loader:end_stray_workers")()
+        end_stray_workers()

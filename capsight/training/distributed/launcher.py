@@ -18,10 +18,9 @@ from capsight.errors import CapsightError, TransientError, explained_os_error
 from capsight.models.hardware import choose_hardware
 from capsight.training.distributed.world import joined, require_gpus
 from capsight.training.faults import TRAINING_MEMORY, explained_faults
-from capsight.training.loading.data_loader import end_stray_workers
 from capsight.utils.interrupts import as_soon_as, end_with_parent, interrupt_once, uninterrupted
 from capsight.utils.outcomes import KilledError, RankLostError, recorded_error, recording_outcome
-from capsight.utils.parallel import usable_cores
+from capsight.utils.parallel import end_stray_workers, usable_cores
 from capsight.utils.process import claim_process, scoped_environment, without_logging
 from capsight.utils.terminal import Report, is_debugging, report
 

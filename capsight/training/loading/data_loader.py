@@ -1,6 +1,5 @@
 """Loader workers: items made ahead of time, and one clear error when a worker dies."""
 
-import atexit
 import multiprocessing
 import signal
 import threading
@@ -49,14 +48,6 @@ class _Items(Dataset[Any], Generic[Item]):
 def _leave_signals_to_the_parent(_: int) -> None:
     """It may want to finish its step. Workers end when it does."""
     ignore_interrupts()
-
-
-@atexit.register
-def end_stray_workers() -> None:
-    """After a crash Python would ask them to end, and wait for ever."""
-    for worker in multiprocessing.active_children():
-        if worker.daemon:
-            worker.kill()
 
 
 def _unchanged(item: Item) -> Item:

@@ -30,7 +30,7 @@ from capsight.models.adaptation import adapt
 from capsight.models.backbones.base import Features
 from capsight.models.family import Annotation
 from capsight.models.hardware import choose_hardware, to_device
-from capsight.models.published.towers import NO_TOWERS, has_published_text, published_sources
+from capsight.models.towers import NO_TOWERS, has_published_text, published_sources
 from capsight.models.weights import distinct_weights, on_host
 from capsight.pipeline.paths import WorkspacePaths
 from capsight.pipeline.pinned import open_start

@@ -10,7 +10,7 @@ from capsight.config.sections.towers import backbone_family
 from capsight.errors import CapsightError
 from capsight.models.backbones.torchvision_models import published_weights
 from capsight.models.published.sources import Source
-from capsight.models.published.towers import published_sources
+from capsight.models.towers import published_sources
 
 
 class Weights(NamedTuple):

@@ -4,23 +4,18 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from capsight.config.sections.data import SourceConfig
-from capsight.data.io.cells import as_labels
+from capsight.data.io.cells import Label, as_labels
 from capsight.data.io.columns import usual_captions, usual_labels
 from capsight.data.io.json_files import parse_record
+from capsight.data.io.lines import text_of
 from capsight.data.readers.inventory import Evidence, Finding
-from capsight.data.samples import Label
 from capsight.data.text.appearance import looks_like
 from capsight.errors import CapsightError
-from capsight.utils.charsets import decode
 
 TEXT_SUFFIXES = (".caption", ".txt", ".text")
 SUFFIXES = (*TEXT_SUFFIXES, ".json", ".cls")
 Parts = Mapping[str, bytes | None]
 """By suffix."""
-
-
-def text_of(content: bytes, name: str, config: SourceConfig) -> str:
-    return "".join(decode(lambda: [content], name, config.encoding))
 
 
 def captions_in(parts: Parts, name: str, config: SourceConfig, by_line: bool) -> list[str]:

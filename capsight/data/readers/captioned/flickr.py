@@ -10,7 +10,8 @@ from capsight.data.io.lines import numbered_lines
 from capsight.data.io.locations import Location
 from capsight.data.readers.inventory import Claim, Evidence, Finding, Inventory
 from capsight.data.readers.request import Reader, Request, joined
-from capsight.data.samples import Problem, Record, Sample, Source, Split
+from capsight.data.samples import Problem, Record, Sample, Source
+from capsight.data.split_names import Split
 from capsight.errors import CapsightError
 from capsight.utils.limits import MAX_CAPTION_CHARACTERS
 

@@ -8,13 +8,13 @@ from xml.etree import ElementTree
 from capsight.data.io.file_errors import UnreadableFileError
 from capsight.data.io.groups import Groups
 from capsight.data.io.image_finder import ImageFinder
-from capsight.data.io.lines import numbered_lines
+from capsight.data.io.lines import numbered_lines, text_of
 from capsight.data.io.locations import Location, loose
-from capsight.data.readers.captioned.caption_files import text_of
 from capsight.data.readers.companions import Companions
 from capsight.data.readers.inventory import Claim, Evidence, Finding, Inventory
 from capsight.data.readers.request import Reader, Request
-from capsight.data.samples import SPLITS, Instance, Objects, Problem, Record, Sample, Source, Split
+from capsight.data.samples import Instance, Objects, Problem, Record, Sample, Source
+from capsight.data.split_names import SPLITS, Split
 from capsight.errors import CapsightError, TransientError
 from capsight.utils.limits import MAX_NESTING, TOO_DEEP
 

@@ -6,15 +6,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from capsight.config.documents import parse_yaml
-from capsight.data.io.lines import numbered_lines
+from capsight.data.io.cells import Label
+from capsight.data.io.lines import numbered_lines, text_of
 from capsight.data.io.locations import Location
-from capsight.data.readers.captioned.caption_files import text_of
 from capsight.data.readers.companions import Companions, orphan
 from capsight.data.readers.inventory import Claim, Evidence, Finding, Inventory
 from capsight.data.readers.labels import Labelled, labelled_source
 from capsight.data.readers.request import Reader, Request
-from capsight.data.samples import Label, Objects, Problem, Source, Split
-from capsight.data.split_names import split_of_folder
+from capsight.data.samples import Objects, Problem, Source
+from capsight.data.split_names import Split, split_of_folder
 from capsight.errors import CapsightError
 
 _FILES = Companions((".txt",), ("labels",))

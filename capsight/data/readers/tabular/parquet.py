@@ -9,14 +9,14 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from capsight.data.io.cells import image_content
+from capsight.data.io.cells import Label, image_content
 from capsight.data.io.locations import Location
 from capsight.data.readers.inventory import Claim, Evidence, Finding, Inventory
 from capsight.data.readers.labels import Classes, Labelled, numbered
 from capsight.data.readers.request import Reader, Request, joined
 from capsight.data.readers.tabular.tables import TableFile, described, named_source
-from capsight.data.samples import Label, Problem, Record, Sample, Source, Split
-from capsight.data.split_names import split_in_cell
+from capsight.data.samples import Problem, Record, Sample, Source
+from capsight.data.split_names import Split, split_in_cell
 from capsight.errors import CapsightError
 
 _ROWS_AT_A_TIME = 32
