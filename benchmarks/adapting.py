@@ -89,7 +89,7 @@ PARTS: dict[str, Callable[[argparse.Namespace], Result]] = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("data", "out"):
-        parser.add_argument(name, type=lambda own: Path(own).resolve())
+        parser.add_argument(name, type=lambda item: Path(item).resolve())
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; default: all")
     parser.add_argument("--sample", type=int, default=256, help="images that a pass is timed on")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="of adapt")

@@ -32,12 +32,13 @@ def plot(results: dict[str, Any]) -> Figure:
     series["plain fine-tune, by epoch (training alone)"] = (results["finetune"]["curve"], "#0072b2")
     for label, (points, colour) in series.items():
         mean, low, high = (
-            [100 * own[f"mean_recall{end}"] for own in points] for end in ("", "_low", "_high")
+            [100 * point[f"mean_recall{end}"] for point in points] for end in ("", "_low", "_high")
         )
         margins = [
-            [abs(own - end) for own, end in zip(mean, ends, strict=True)] for ends in (low, high)
+            [abs(value - end) for value, end in zip(mean, ends, strict=True)]
+            for ends in (low, high)
         ]
-        minutes = [own["seconds"] / 60 for own in points]
+        minutes = [point["seconds"] / 60 for point in points]
         axes.errorbar(minutes, mean, margins, color=colour, marker="o", capsize=3, label=label)
     axes.axhline(start, color="black", linestyle=":", label="SigLIP as published")
     axes.set(xlabel="minutes", ylabel="mean recall, %", xlim=0, ylim=start - 14)

@@ -48,7 +48,8 @@ def count_graphs(corpus: Corpus, settings: dict[str, Any]) -> dict[str, float]:
         "graph breaks": sum(counters["graph_break"].values()),
         "recompilations": counters["stats"]["unique_graphs"] - 2,  # The backbone and the head.
         "filler share": 1
-        - sum(own.is_real.sum().item() for own in layouts) / sum(len(own.slots) for own in layouts),
+        - sum(layout.is_real.sum().item() for layout in layouts)
+        / sum(len(layout.slots) for layout in layouts),
     }
 
 
@@ -64,11 +65,15 @@ def main() -> None:
             }
             print(f"{objective}, {size} images:", count_graphs(corpus, settings), flush=True)
         configs = {
-            str(own): config_from_presets(["small"], {"train.compile": own})
-            for own in (False, "all")
+            str(item): config_from_presets(["small"], {"train.compile": item})
+            for item in (False, "all")
         }
         raced = race(
-            {name: partial(sides.our_training, corpus, own, 10) for name, own in configs.items()}, 5
+            {
+                name: partial(sides.our_training, corpus, value, 10)
+                for name, value in configs.items()
+            },
+            5,
         )
         print(json.dumps(raced | {"ratio": ratio(raced["all"], raced["False"])}, indent=2))
 

@@ -78,20 +78,23 @@ def main() -> None:
             Path(name),
             {"path": str(data / "ucm_classes.csv"), "images": str(data / "ucm")},
         )
-        aerial = {own: prepared(scratch / str(own), **table, shrink_to=own) for own in STORED_SIDES}
+        aerial = {
+            side: prepared(scratch / str(side), **table, shrink_to=side) for side in STORED_SIDES
+        }
         chunks.IMAGES_PER_SHARD = 128  # So that a window is a small part of the data.
         cifar = prepared(scratch / "cifar", path=str(data / "cifar10.tar.gz"))
         labels = [
-            {own for (own,) in shard} for shard in Shards(cifar, "train").column_by_shard("labels")
+            {value for (value,) in shard}
+            for shard in Shards(cifar, "train").column_by_shard("labels")
         ]
         print(
-            f"{sum(len(own) == 1 for own in labels)} of CIFAR's {len(labels)} shards hold one class"
+            f"{sum(len(label) == 1 for label in labels)} of CIFAR's {len(labels)} shards hold one class"
         )
         streamed = CIFAR | {"train.streaming.enabled": True}
         # Scored on the full-size images, which is what a served model gets.
         arms = {
-            f"aerial, shrink_to {side}": (own, aerial[None], AERIAL, AERIAL_SEEDS)
-            for side, own in aerial.items()
+            f"aerial, shrink_to {side}": (value, aerial[None], AERIAL, AERIAL_SEEDS)
+            for side, value in aerial.items()
         } | {
             "CIFAR, full shuffle": (cifar, cifar, CIFAR, SEEDS),
             "CIFAR, streaming": (cifar, cifar, streamed, SEEDS),
@@ -99,10 +102,10 @@ def main() -> None:
         }
         with ProcessPoolExecutor(usable_cores(), multiprocessing.get_context("spawn")) as pool:
             runs = {
-                arm: [pool.submit(accuracy, *own, seed) for seed in range(seeds)]
-                for arm, (*own, seeds) in arms.items()
+                arm: [pool.submit(accuracy, *found, seed) for seed in range(seeds)]
+                for arm, (*found, seeds) in arms.items()
             }
-            found = {arm: [round(run.result(), 4) for run in own] for arm, own in runs.items()}
+            found = {arm: [round(run.result(), 4) for run in value] for arm, value in runs.items()}
         print(json.dumps(found, indent=2))
 
 

@@ -61,7 +61,7 @@ def outcome(root: Path) -> dict[str, Any]:
     weights = [
         folder_digest(root / "artifacts" / name) for name in ("model", "training/checkpoints")
     ]
-    return {"runs": [own.info.status for own in runs], "weights": weights, "history": history}
+    return {"runs": [run.info.status for run in runs], "weights": weights, "history": history}
 
 
 def kill_at(root: Path, seconds: float, victim: str, in_a_write: bool) -> str | None:

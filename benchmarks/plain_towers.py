@@ -39,9 +39,9 @@ def pass_seconds(prepared: Path, image_tower: str, text_tower: str | None, sampl
     )
     processor = transformers.AutoImageProcessor.from_pretrained(image_tower)
     rows, started = range(0, len(shards), math.ceil(len(shards) / sample)), time.perf_counter()
-    for own in _batches(rows):
+    for batch in _batches(rows):
         getattr(model, "vision_model", model)(
-            **processor(list(map(shards.image, own)), return_tensors="pt")
+            **processor(list(map(shards.image, batch)), return_tensors="pt")
         )
     seconds = (time.perf_counter() - started) * len(shards) / len(rows)
     if text_tower:
@@ -51,8 +51,8 @@ def pass_seconds(prepared: Path, image_tower: str, text_tower: str | None, sampl
         )
         tokenizer = transformers.AutoTokenizer.from_pretrained(text_tower)
         some, started = texts[:: math.ceil(len(texts) / sample)], time.perf_counter()
-        for own in _batches(some, 2 * _BATCH_SIZE):
-            getattr(model, "text_model", model)(**_tokens(text_tower, tokenizer, own))
+        for batch in _batches(some, 2 * _BATCH_SIZE):
+            getattr(model, "text_model", model)(**_tokens(text_tower, tokenizer, batch))
         seconds += (time.perf_counter() - started) * len(texts) / len(some)
     return seconds
 
@@ -98,7 +98,7 @@ def finetune(
             optimizer.zero_grad()
             times.append((time.perf_counter() - started, len(rows)))
         images_seen = sum(count for _, count in times)
-        seconds += images_seen * statistics.median(own / count for own, count in times)
+        seconds += images_seen * statistics.median(value / count for value, count in times)
         point = {"epoch": min(steps, done + each) / each, "seconds": seconds}
         yield point | _recalls(model.eval(), processor, val)
 

@@ -152,9 +152,9 @@ def main() -> None:
     write_json(kept, (read_json(kept) if kept.exists() else {}) | results)
     scores = ["captions/cider_d", "cifar10/top1", "cifar10/top1_untrained"]
     rows = [
-        [name, str(own["steps"]), f"{own['curve'][-1][0]:.1f}", f"{own['curve'][-1][1]:.3f}"]
-        + [f"{own[score]:.3f}" if score in own else "" for score in scores]
-        for name, own in results.items()
+        [name, str(value["steps"]), f"{value['curve'][-1][0]:.1f}", f"{value['curve'][-1][1]:.3f}"]
+        + [f"{value[score]:.3f}" if score in value else "" for score in scores]
+        for name, value in results.items()
     ]
     print(table([["recipe", "steps", "minutes", "validation loss", *scores], *rows]))
 

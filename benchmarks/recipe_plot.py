@@ -30,7 +30,7 @@ def by_recipe(files: list[Path]) -> dict[str, Trials]:
 
 
 def untrained_probes(recipes: dict[str, Trials]) -> list[float]:
-    return [trial[_UNTRAINED] for own in recipes.values() for trial in own if _UNTRAINED in trial]
+    return [trial[_UNTRAINED] for item in recipes.values() for trial in item if _UNTRAINED in trial]
 
 
 def plot(recipes: dict[str, Trials]) -> Figure:

@@ -60,10 +60,10 @@ class Registry:
         """A digest of that plug-in's code, by what to call it. Nothing, for a built-in one."""
         names = self.installed if name == "auto" else [name]
         return {
-            f"the {self.what} {own} of {package}": source_digest(entry.module)
-            for own in names
-            if own not in self.built_in
-            for package, entry in self.installed.get(own, {}).items()
+            f"the {self.what} {name} of {package}": source_digest(entry.module)
+            for name in names
+            if name not in self.built_in
+            for package, entry in self.installed.get(name, {}).items()
         }
 
     def load(self, name: str) -> Any:

@@ -31,7 +31,7 @@ def notify_flow(
             "give its kind and name in prefect.yaml, as in slack-webhook/capsight."
         )
     # A webhook's block would fill in its secrets wherever a message names them in braces.
-    title, text = (without_secrets(own).replace("{{", "{ { ") for own in (subject, body))
+    title, text = (without_secrets(part).replace("{{", "{ { ") for part in (subject, body))
 
     def send(_: Report) -> None:
         try:

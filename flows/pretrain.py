@@ -42,8 +42,8 @@ def pretrain_flow(
     push_outputs(snapshot.paths, retries)
     scores = [
         f"{task}, {name}: {value}"
-        for task, own in submission.config.evaluate.items()
-        for name, value in headlines(own.metrics, result.evaluate[task]).items()
+        for task, settings in submission.config.evaluate.items()
+        for name, value in headlines(settings.metrics, result.evaluate[task]).items()
     ]
     announce("registered", f"{result.model} is the candidate", *scores)
     return result.as_json()

@@ -81,6 +81,6 @@ def run_route(results: Mapping[str, Any]) -> str:
 def publish_summary(paths: WorkspacePaths, key: str, markdown: str, routes: dict[str, str]) -> None:
     """`routes` are pages of MLflow's UI, by their titles."""
     links = [
-        f"[{as_markdown(k)} in MLflow]({mlflow_page(paths, own)})" for k, own in routes.items()
+        f"[{as_markdown(k)} in MLflow]({mlflow_page(paths, route)})" for k, route in routes.items()
     ]
     create_markdown_artifact("\n\n".join([*links, markdown]), f"{key}-summary")

@@ -24,7 +24,9 @@ def blocks_of(tower: nn.Module) -> list[str]:
         if name.rpartition(".")[2].isdigit() and any(p.ndim > 1 for p in module.parameters())
     }
     found: list[str] = []
-    for name in [n for n, own in numbered.items() if _BLOCK.search(type(own).__name__)] or numbered:
+    for name in [
+        n for n, module in numbered.items() if _BLOCK.search(type(module).__name__)
+    ] or numbered:
         if not (found and name.startswith(f"{found[-1]}.")):
             found.append(name)
     return found
@@ -42,7 +44,7 @@ def adapt(tower: nn.Module, config: TowerConfig) -> None:
         return
     # What follows the blocks, such as a last norm or an attention pool, is trained with them.
     named = tower.named_parameters()
-    for name, parameter in dropwhile(lambda own: not own[0].startswith(f"{blocks[0]}."), named):
+    for name, parameter in dropwhile(lambda entry: not entry[0].startswith(f"{blocks[0]}."), named):
         parameter.requires_grad_("embeddings." not in name)
 
 

@@ -64,8 +64,8 @@ class _Anchors(AnchorGenerator):  # type: ignore[misc]
 def _in_fp32(module: nn.Module, inputs: Any, outputs: Any) -> Any:
     """torchvision rounds the boxes to the dtype of the offsets that are applied to them."""
     return tuple(
-        [level.float() for level in own] if isinstance(own, list) else own.float()
-        for own in outputs
+        [level.float() for level in output] if isinstance(output, list) else output.float()
+        for output in outputs
     )
 
 

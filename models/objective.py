@@ -165,7 +165,7 @@ class WholeBatchObjective(Objective):
         if isinstance(targets, CachedGradients):
             rows = self.embeddings(network, features, targets.targets)
             surrogate_loss = sum(
-                (rows[name] * own).sum() for name, own in targets.gradients.items()
+                (rows[name] * gradient).sum() for name, gradient in targets.gradients.items()
             )
             sums = {name: loss * targets.terms for name, loss in targets.losses.items()}
             # The sum keeps the whole batch's value, and gets this micro-batch's gradient.

@@ -23,8 +23,8 @@ def distinct_weights(module: nn.Module) -> dict[str, Tensor]:
 
 def changing_weights(module: nn.Module) -> dict[str, Tensor]:
     """Without the frozen parameters."""
-    frozen = {name for name, own in module.named_parameters() if not own.requires_grad}
-    return {name: own for name, own in distinct_weights(module).items() if name not in frozen}
+    frozen = {name for name, weight in module.named_parameters() if not weight.requires_grad}
+    return {name: weight for name, weight in distinct_weights(module).items() if name not in frozen}
 
 
 def weights_digest(module: nn.Module) -> str:

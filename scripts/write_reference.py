@@ -94,8 +94,8 @@ def parameters() -> Iterator[str]:
             task = TASKS.load(kind)
             same = [
                 k
-                for k, own in TaskConfig.model_fields.items()
-                if own.default == task.model_fields[k].default
+                for k, base_field in TaskConfig.model_fields.items()
+                if base_field.default == task.model_fields[k].default
             ]
             yield f"### {kind}"
             yield table(header, _rows("", task, ["kind", *same]))
@@ -104,13 +104,13 @@ def parameters() -> Iterator[str]:
 def _inside(key: str, annotation: Any) -> Iterator[list[str]]:
     if key in NAMED:
         yield from _rows(f"{key}.{NAMED[key][0]}.", NAMED[key][1])
-    for own in types_in(annotation) - {SourceConfig, TaskConfig, ScenesConfig, Gate}:
-        if isinstance(own, type) and issubclass(own, BaseModel):
-            yield from _rows(f"{key}.", own)
+    for kind in types_in(annotation) - {SourceConfig, TaskConfig, ScenesConfig, Gate}:
+        if isinstance(kind, type) and issubclass(kind, BaseModel):
+            yield from _rows(f"{key}.", kind)
 
 
 def _rows(prefix: str, section: type[BaseModel], but: Iterable[str] = ()) -> Iterator[list[str]]:
-    for key in (own for own in section.model_fields if own not in but):
+    for key in (entry for entry in section.model_fields if entry not in but):
         field = section.model_fields[key]
         assert field.description, f"{section.__name__}.{key} has no description"
         has_none = field.is_required() or isinstance(field.default, BaseModel)
@@ -130,7 +130,9 @@ def python() -> Iterator[str]:
         yield f"## {kind.__name__}"
         yield inspect.cleandoc(kind.__doc__ or "")
         members = {
-            name: own for base in reversed(kind.__mro__[:-1]) for name, own in vars(base).items()
+            name: member
+            for base in reversed(kind.__mro__[:-1])
+            for name, member in vars(base).items()
         }
         if kind is not Model:
             yield from _documented("Workspace", members["__init__"])
@@ -140,31 +142,32 @@ def python() -> Iterator[str]:
     yield "## Results"
     yield "Each is frozen, and its `as_json()` is what the command prints with `--json`."
     kinds = (
-        own
-        for own in vars(results).values()
-        if isinstance(own, type) and results.Result in own.__mro__[1:]
+        kind
+        for kind in vars(results).values()
+        if isinstance(kind, type) and results.Result in kind.__mro__[1:]
     )
     yield table(
         ["class", "attributes"],
         (
-            [f"`{own.__name__}`", ", ".join(f"`{name}`" for name in _attributes(own))]
-            for own in kinds
+            [f"`{kind.__name__}`", ", ".join(f"`{name}`" for name in _attributes(kind))]
+            for kind in kinds
         ),
     )
     yield "## Errors"
     errors = (
-        own
-        for own in map(vars(capsight).get, capsight.__all__)
-        if isinstance(own, type) and issubclass(own, Exception)
+        error
+        for error in map(vars(capsight).get, capsight.__all__)
+        if isinstance(error, type) and issubclass(error, Exception)
     )
     yield table(
-        ["class", "meaning"], ([f"`capsight.{own.__name__}`", str(own.__doc__)] for own in errors)
+        ["class", "meaning"],
+        ([f"`capsight.{error.__name__}`", str(error.__doc__)] for error in errors),
     )
 
 
 def _attributes(kind: Any) -> list[str]:
-    properties = [name for name, own in vars(kind).items() if isinstance(own, property)]
-    return [own.name for own in dataclasses.fields(kind)] + properties
+    properties = [name for name, member in vars(kind).items() if isinstance(member, property)]
+    return [entry.name for entry in dataclasses.fields(kind)] + properties
 
 
 def _documented(name: str, member: Any) -> Iterator[str]:
@@ -190,8 +193,8 @@ def _documented(name: str, member: Any) -> Iterator[str]:
 
 def pages() -> dict[Path, str]:
     return {
-        FOLDER / f"{own.__name__}.md": "\n\n".join([*own(), NOTICE]) + "\n"
-        for own in (commands, parameters, python)
+        FOLDER / f"{page.__name__}.md": "\n\n".join([*page(), NOTICE]) + "\n"
+        for page in (commands, parameters, python)
     }
 
 

@@ -49,8 +49,8 @@ def run(stage: StageRun) -> None:
     metrics = {f"eval/{t}/{metric}": value for t in scores for metric, value in scores[t].items()}
     shown = {
         f"{task}, {key}": value
-        for task, own in config.evaluate.items()
-        for key, value in beside_start(own.metrics, scores[task]).items()
+        for task, task_config in config.evaluate.items()
+        for key, value in beside_start(task_config.metrics, scores[task]).items()
     }
     files = {task: paths.evaluation / task / SIGNATURE_FILE for task in config.evaluate}
     signatures = {SIGNATURE_TAG + t: file.read_text() for t, file in files.items() if file.exists()}
@@ -94,9 +94,12 @@ def run(stage: StageRun) -> None:
             shown,
             lambda model_id: log_scores(client, run, model_id, scores, scored_on),
         )
-        own = client.get_model_version(name, version)
+        registered = client.get_model_version(name, version)
         keep_reference(
-            client, own.run_id or run.info.run_id, own.tags[DIGEST_TAG], partial(_reference, stage)
+            client,
+            registered.run_id or run.info.run_id,
+            registered.tags[DIGEST_TAG],
+            partial(_reference, stage),
         )
         client.set_tag(run.info.run_id, "registered_as", f"models:/{name}/{version}")
         if not is_trial:
@@ -138,8 +141,10 @@ def _datasets(
     scored_on = {}
     for name, task in stage.config.evaluate.items():
         place = source if Path(task.data) == WorkspacePaths.prepared else task.data
-        own = tags.get(f"data.eval.{name}.md5") or tags.get(SIGNATURE_TAG + name, "unknown")
-        scored_on[name] = dataset(place, own, task.scored_split)
+        scored_digest = tags.get(f"data.eval.{name}.md5") or tags.get(
+            SIGNATURE_TAG + name, "unknown"
+        )
+        scored_on[name] = dataset(place, scored_digest, task.scored_split)
     return dataset(source, digest, profile=counts), scored_on
 
 

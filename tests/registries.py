@@ -61,7 +61,9 @@ def at_once(*commands, dies_at=None):
 
     fork = multiprocessing.get_context("fork")
     ready = fork.Barrier(len(commands))
-    processes = [fork.Process(target=_run_command, args=(*own, ready, dies_at)) for own in commands]
+    processes = [
+        fork.Process(target=_run_command, args=(*command, ready, dies_at)) for command in commands
+    ]
     for process in processes:
         process.start()
     for process in processes:

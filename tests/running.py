@@ -52,7 +52,7 @@ class Running:
     def stage(self):
         """Neither the shell that DVC runs it with, nor a worker that it has forked."""
         named = self.family(" ".join(STAGE))
-        return next(own for own in named if own.name() not in ("sh", "dash", "bash"))
+        return next(item for item in named if item.name() not in ("sh", "dash", "bash"))
 
     def listens_beyond_loopback(self):
         found = listeners([psutil.Process(self.process.pid), *self.family()])

@@ -30,9 +30,9 @@ class OnDevice(torch.Tensor):
 
     def __new__(cls, host):
         layout = {"strides": host.stride(), "storage_offset": host.storage_offset()}
-        own = cls._make_wrapper_subclass(cls, host.shape, dtype=host.dtype, device=CUDA, **layout)
-        own.host = host
-        return own
+        found = cls._make_wrapper_subclass(cls, host.shape, dtype=host.dtype, device=CUDA, **layout)
+        found.host = host
+        return found
 
     @classmethod
     def __torch_dispatch__(cls, operator, types, args=(), kwargs=None):
@@ -54,9 +54,9 @@ class OnDevice(torch.Tensor):
         pass
 
     def __deepcopy__(self, copies):
-        own = self.detach().clone().requires_grad_(self.requires_grad)
-        own._is_param = getattr(self, "_is_param", False)
-        return copies.setdefault(id(self), own)
+        found = self.detach().clone().requires_grad_(self.requires_grad)
+        found._is_param = getattr(self, "_is_param", False)
+        return copies.setdefault(id(self), found)
 
     def __repr__(self):
         return f"OnDevice({self.host})"
@@ -64,12 +64,14 @@ class OnDevice(torch.Tensor):
 
 def _leaves(args, kwargs):
     values = (*args, *kwargs.values())
-    return [leaf for own in values for leaf in (own if isinstance(own, list | tuple) else [own])]
+    return [
+        leaf for value in values for leaf in (value if isinstance(value, list | tuple) else [value])
+    ]
 
 
 def _changed(value, kind, change):
     if isinstance(value, list | tuple):
-        return type(value)(_changed(own, kind, change) for own in value)
+        return type(value)(_changed(item, kind, change) for item in value)
     return change(value) if isinstance(value, kind) else value
 
 
@@ -89,19 +91,19 @@ def _check(operator, args, kwargs):
             _wait("a blocking copy")
         return
     if kind in _INDEXING and not _is_on_host(args[0]):
-        indices, operands = [own for own in args[1] if own is not None], [args[0], *args[2:]]
+        indices, operands = [item for item in args[1] if item is not None], [args[0], *args[2:]]
         if any(map(_is_on_host, [*indices, *operands])):
             _wait("an index or a value from the host")
-        if any(own.dtype == torch.bool for own in indices):
+        if any(index.dtype == torch.bool for index in indices):
             _wait("a mask as an index")
-    if any(_is_on_host(own) and own.dim() for own in operands):
+    if any(_is_on_host(operand) and operand.dim() for operand in operands):
         raise RuntimeError(f"Expected all tensors to be on the same device, in {operator}")
     if kind in _WAITING or (kind is aten.repeat_interleave and "output_size" not in kwargs):
         _wait(operator)
 
 
 def _run(operator, args, kwargs):
-    was_there = any(isinstance(own, OnDevice) for own in _leaves(args, kwargs))
+    was_there = any(isinstance(leave, OnDevice) for leave in _leaves(args, kwargs))
     goes_there = kwargs["device"].type == "cuda" if kwargs.get("device") else was_there
     if not (was_there or goes_there):
         return operator(*args, **kwargs)
@@ -112,14 +114,14 @@ def _run(operator, args, kwargs):
             _wait("a blocking copy")
         kwargs = kwargs | {"non_blocking": False}
     on_host = partial(_changed, kind=OnDevice, change=attrgetter("host"))
-    host_kwargs = {key: CPU if key == "device" else on_host(own) for key, own in kwargs.items()}
+    host_kwargs = {key: CPU if key == "device" else on_host(value) for key, value in kwargs.items()}
     result = operator(*on_host(args), **host_kwargs)
     if not goes_there:
         return result
     if operator is aten.copy_.default:
         return args[0]
     result = _changed(result, torch.Tensor, OnDevice)
-    if was_there and any(own.alias_info for own in operator._schema.returns):
+    if was_there and any(item.alias_info for item in operator._schema.returns):
         return return_and_correct_aliasing(operator, args, kwargs, result)
     return result
 
@@ -144,7 +146,7 @@ def _backward(root, gradient=None):
 
     send(root.grad_fn, root.output_nr, torch.ones_like(root) if gradient is None else gradient)
     while waiting:
-        node = max(waiting, key=lambda own: own._sequence_nr())
+        node = max(waiting, key=lambda item: item._sequence_nr())
         given = waiting.pop(node)
         if (leaf := getattr(node, "variable", None)) is not None:
             leaf.grad = (torch.zeros_like(leaf) if leaf.grad is None else leaf.grad).add_(given[0])
@@ -152,9 +154,9 @@ def _backward(root, gradient=None):
         with group:
             found = getattr(node, "apply", node)(*given)
         found = [found] if isinstance(found, torch.Tensor) else found
-        for (parent, slot), own in zip(node.next_functions, found, strict=False):
-            if parent and own is not None:
-                send(parent, slot, own)
+        for (parent, slot), value in zip(node.next_functions, found, strict=False):
+            if parent and value is not None:
+                send(parent, slot, value)
 
 
 def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
@@ -169,7 +171,8 @@ def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False
 
 def _decode_jpegs(files, mode, device):
     return [
-        torch.ops.image.decode_jpeg(own, mode, False).to(device, non_blocking=True) for own in files
+        torch.ops.image.decode_jpeg(file, mode, False).to(device, non_blocking=True)
+        for file in files
     ]
 
 

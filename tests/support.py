@@ -149,7 +149,7 @@ def targets_of(network, *images):
     """Each image is a list of captions."""
     from capsight.models.family import Annotation
 
-    return network.objective.targets([[Annotation(c, [], [0]) for c in own] for own in images])
+    return network.objective.targets([[Annotation(c, [], [0]) for c in image] for image in images])
 
 
 def loss_on(network, feature_map, *images):
@@ -180,10 +180,10 @@ def params_of_a_run(folder, overrides):
     from capsight.pipeline.overrides import overridden
     from capsight.utils.files import read_text
 
-    base, own = load_config(folder / "params.yaml"), folder / "run.yaml"
+    base, value = load_config(folder / "params.yaml"), folder / "run.yaml"
     text = overridden(read_text(folder / "params.yaml"), base, resolve(base, overrides), overrides)
-    own.write_text(text, "utf-8")
-    return own
+    value.write_text(text, "utf-8")
+    return value
 
 
 def inspected(path, **settings):
@@ -271,12 +271,12 @@ class Corpus:
             {"runtime.device": "cpu", "train.precision": "fp32", **(overrides or {})}
         )
         bundle, curves = self.bundle(config), Curves()
-        own = context(self.folder / "cache", config)
+        found = context(self.folder / "cache", config)
         checks = training_callbacks(
-            bundle, self.folder / "prepared", config.train.checks, own, best_checkpoint
+            bundle, self.folder / "prepared", config.train.checks, found, best_checkpoint
         )
         job = Job.of(bundle, self.stream(config), config.train, config.optimizer)
-        train(job, config.runtime, own.hardware, [curves], checks)
+        train(job, config.runtime, found.hardware, [curves], checks)
         return bundle, curves
 
     def val_images(self):

@@ -25,7 +25,7 @@ def free_ports(count):
         sockets = [
             stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
         ]
-        return [own.getsockname()[1] for own in sockets]
+        return [socket.getsockname()[1] for socket in sockets]
 
 
 def until(condition, seconds=300):

@@ -37,8 +37,8 @@ def test_the_site_builds_with_no_broken_link(tmp_path):
 def test_every_command_in_the_manual_has_real_flags_and_keys():
     script = "".join(map(shell_blocks, PAGES)).replace("\\\n", " ")
     commands = [
-        shlex.split(own, comments=True)
-        for own in re.findall(r"(?m)(?:^|&& )capsight ([^&\n]+)", script)
+        shlex.split(item, comments=True)
+        for item in re.findall(r"(?m)(?:^|&& )capsight ([^&\n]+)", script)
     ]
     assert len(commands) > 40
     app = build_app()
@@ -53,9 +53,9 @@ def test_the_lock_meets_every_requirement_and_names_no_host():
     text = (CHECKOUT / "requirements.lock").read_text()
     pins = [Requirement(line) for line in text.splitlines() if not line.startswith("#")]
     locked = {
-        own.name: str(own.specifier)[2:] for own in pins if not own.marker or own.marker.evaluate()
+        pin.name: str(pin.specifier)[2:] for pin in pins if not pin.marker or pin.marker.evaluate()
     }
-    extras = [line for own in PROJECT["optional-dependencies"].values() for line in own]
+    extras = [line for item in PROJECT["optional-dependencies"].values() for line in item]
     for wanted in map(Requirement, [*PROJECT["dependencies"], *extras]):
         version = locked[canonicalize_name(wanted.name)]
         assert version in wanted.specifier, "run scripts/lock"

@@ -22,9 +22,9 @@ def nodes(kind, but="nowhere"):
 
 
 def imported(but="nowhere"):
-    plain = [own.name for _, node in nodes(ast.Import, but) for own in node.names]
+    plain = [name.name for _, node in nodes(ast.Import, but) for name in node.names]
     return plain + [
-        f"{n.module}.{own.name}" for _, n in nodes(ast.ImportFrom, but) for own in n.names
+        f"{n.module}.{name.name}" for _, n in nodes(ast.ImportFrom, but) for name in n.names
     ]
 
 
@@ -32,17 +32,19 @@ def test_nothing_outside_an_objectives_file_branches_on_its_name():
     tests = nodes(ast.Compare | ast.MatchValue, but="models/objectives")
     assert len(tests) > 100
     texts = (
-        (file, own)
+        (file, item)
         for file, node in tests
-        for own in ast.walk(node)
-        if isinstance(own, ast.Constant)
+        for item in ast.walk(node)
+        if isinstance(item, ast.Constant)
     )
-    assert [(file, own.lineno) for file, own in texts if own.value in OBJECTIVES.built_in] == []
+    assert [
+        (file, value.lineno) for file, value in texts if value.value in OBJECTIVES.built_in
+    ] == []
 
 
 def test_every_imported_package_is_declared():
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
-    extras = (own for name, own in project["optional-dependencies"].items() if name != "dev")
+    extras = (value for name, value in project["optional-dependencies"].items() if name != "dev")
     wanted = [*project["dependencies"], *(line for extra in extras for line in extra)]
 
     def plain(name):

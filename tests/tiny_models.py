@@ -56,13 +56,13 @@ _SQUASHED = {"size": {"height": 32, "width": 32}}
 
 
 def _tokenizer(**options):
-    own = Tokenizer(models.WordLevel({word: n for n, word in enumerate(WORDS)}, "[unk]"))
-    own.pre_tokenizer = pre_tokenizers.Whitespace()
-    own.post_processor = processors.TemplateProcessing(
+    found = Tokenizer(models.WordLevel({word: n for n, word in enumerate(WORDS)}, "[unk]"))
+    found.pre_tokenizer = pre_tokenizers.Whitespace()
+    found.post_processor = processors.TemplateProcessing(
         "$A [end]", special_tokens=[("[end]", len(WORDS) - 1)]
     )
     return hf.PreTrainedTokenizerFast(
-        tokenizer_object=own, pad_token="[pad]", model_max_length=TEXT_LIMIT, **options
+        tokenizer_object=found, pad_token="[pad]", model_max_length=TEXT_LIMIT, **options
     )
 
 
@@ -116,7 +116,8 @@ def publish(folder):
 
 def as_sentence_encoder(folder, pooling, *others):
     modules = [
-        {"type": f"sentence_transformers.models.{own}", "path": own} for own in ("Pooling", *others)
+        {"type": f"sentence_transformers.models.{item}", "path": item}
+        for item in ("Pooling", *others)
     ]
     (folder / "modules.json").write_text(json.dumps(modules))
     (folder / "Pooling").mkdir(exist_ok=True)
@@ -127,22 +128,22 @@ def as_sentence_encoder(folder, pooling, *others):
 
 def settings(hub, backbone, text_tower=None):
     """What makes a preset run on those models, and on a few scenes, in a moment."""
-    own = {
+    found = {
         key: value
         for key, value in TINY.items()
         if key.startswith(("vocabulary", "train", "optimizer"))
     }
-    own |= {"model.backbone.name": f"hf/{backbone}", "model.backbone.folder": str(hub / backbone)}
-    own |= {"images.resolution": 32, "runtime.device": "cpu", "train.precision": "fp32"}
-    own |= {"model.head": {"width": 16, "heads": 2, "feedforward": 32}, "runtime.log_every": 1}
+    found |= {"model.backbone.name": f"hf/{backbone}", "model.backbone.folder": str(hub / backbone)}
+    found |= {"images.resolution": 32, "runtime.device": "cpu", "train.precision": "fp32"}
+    found |= {"model.head": {"width": 16, "heads": 2, "feedforward": 32}, "runtime.log_every": 1}
     if text_tower in ("own", "paired"):
-        own["model.contrastive.text_tower.name"] = text_tower
+        found["model.contrastive.text_tower.name"] = text_tower
     elif text_tower:
-        own["model.contrastive.text_tower"] = {
+        found["model.contrastive.text_tower"] = {
             "name": f"hf/{text_tower}",
             "folder": str(hub / text_tower),
         }
-    return own
+    return found
 
 
 def config_for(hub, backbone="siglip", text_tower=None, overrides=None, preset="search"):
@@ -184,17 +185,17 @@ def trained(corpus, config, cache):
         config = resolve(
             config, {f"train.checks.tasks.{name}.data": str(corpus.folder / "prepared")}
         )
-    bundle, curves, own, seen = started(corpus, config), Curves(), context(cache, config), []
+    bundle, curves, value, seen = started(corpus, config), Curves(), context(cache, config), []
     hook = bundle.network.backbone.register_forward_hook(
         lambda _, images, __: seen.append(len(images[0]))
     )
     stream, checks = corpus.stream(config), config.train.checks.in_steps(3)
-    callbacks = training_callbacks(bundle, corpus.folder / "prepared", checks, own)
+    callbacks = training_callbacks(bundle, corpus.folder / "prepared", checks, value)
     frozen = frozen_features(
-        bundle, stream, own.features, config.runtime, own.hardware.device, own.world
+        bundle, stream, value.features, config.runtime, value.hardware.device, value.world
     )
-    job = Job.of(bundle, stream, config.train, config.optimizer, own.world, frozen)
-    train(job, config.runtime, own.hardware, [curves], callbacks)
+    job = Job.of(bundle, stream, config.train, config.optimizer, value.world, frozen)
+    train(job, config.runtime, value.hardware, [curves], callbacks)
     hook.remove()
     return bundle, curves, sum(seen)
 

@@ -11,8 +11,8 @@ from after_promotion import drift, indexing, int8, predicting, serving, text_que
 from capsight.utils.process import claim_process, tune_allocator
 
 MEASURES = {
-    own.__name__.rpartition(".")[2]: own.measure
-    for own in (predicting, indexing, text_queries, drift, int8, serving)
+    item.__name__.rpartition(".")[2]: item.measure
+    for item in (predicting, indexing, text_queries, drift, int8, serving)
 }
 
 

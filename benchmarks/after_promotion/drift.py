@@ -15,8 +15,10 @@ _BATCHES, _SIZE, _ALPHAS = 100, 200, (0.01, 0.05)
 def measure(data: Path, scratch: Path) -> dict[str, Any]:
     model, random = capsight.load(imported_resnet18(scratch / "model")), np.random.default_rng(0)
     lists = (data / f"flickr8k/Flickr_8k.{split}Images.txt" for split in ("dev", "train"))
-    files = ([data / "flickr8k/images" / name for name in own.read_text().split()] for own in lists)
-    reference, unseen = (model.embed([file for file in own if file.exists()]) for own in files)
+    files = (
+        [data / "flickr8k/images" / name for name in item.read_text().split()] for item in lists
+    )
+    reference, unseen = (model.embed([file for file in item if file.exists()]) for item in files)
     aerial = model.embed(sorted((data / "ucm/images").iterdir())[::4])
     alarms = {}
     for share in (0, 0.05, 0.2, 1):
@@ -30,6 +32,6 @@ def measure(data: Path, scratch: Path) -> dict[str, Any]:
             )
             for _ in range(_BATCHES)
         )
-        p_values = np.array([two_sample_test(reference, own).p_value for own in batches])
+        p_values = np.array([two_sample_test(reference, batch).p_value for batch in batches])
         alarms[f"{share:.0%} aerial"] = {alpha: int((p_values <= alpha).sum()) for alpha in _ALPHAS}
     return {"images": list(map(len, (reference, unseen, aerial))), "alarms by alpha": alarms}

@@ -58,12 +58,12 @@ def measure(_: Path, scratch: Path) -> dict[str, Any]:
             seconds.append(time.perf_counter() - started)
         return found, 1000 * statistics.median(seconds)
 
-    exact, in_memory = timed(lambda own: np.argpartition(vectors @ own, -10)[-10:], _QUERIES)
-    near, indexed = timed(lambda own: index.nearest(own, 10), _QUERIES)
-    scanned = timed(lambda own: index.nearest(own, 10, exact=True), 10)[1]
+    exact, in_memory = timed(lambda item: np.argpartition(vectors @ item, -10)[-10:], _QUERIES)
+    near, indexed = timed(lambda item: index.nearest(item, 10), _QUERIES)
+    scanned = timed(lambda item: index.nearest(item, 10, exact=True), 10)[1]
     hits = [
-        len(set(own) & {int(name) for name, _ in found})
-        for own, found in zip(exact, near, strict=True)
+        len(set(value) & {int(name) for name, _ in found})
+        for value, found in zip(exact, near, strict=True)
     ]
     milliseconds = {"index": indexed, "LanceDB's scan": scanned, "NumPy's scan": in_memory}
     return {"recall": statistics.mean(hits) / 10, "ms": milliseconds, "seconds to build": built}

@@ -45,17 +45,17 @@ def _recalls(bundle: Bundle, flickr: Path, scratch: Path, ending: str) -> dict[s
         bundle.preprocessing,
     )
     image, text = (
-        onnxruntime.InferenceSession(scratch / f"siglip.{own}{ending}") for own in ("", "text.")
+        onnxruntime.InferenceSession(scratch / f"siglip.{item}{ending}") for item in ("", "text.")
     )
     images, texts = [], []
     for batch in np.array_split(names, _PAIRS // 8):
-        pixels = stack_pixels([view.resize(open_image(flickr / "images" / own)) for own in batch])
+        pixels = stack_pixels([view.resize(open_image(flickr / "images" / item)) for item in batch])
         images += image.run(
             ["image_embedding"],
             {"images": view.normalize(pixels, torch.device("cpu")).contiguous().numpy()},
         )
-        tokens = bundle.family.text_graph().inputs([captions[f"{own}#0"] for own in batch])
-        texts += text.run(None, {key: own.numpy() for key, own in tokens.items()})
+        tokens = bundle.family.text_graph().inputs([captions[f"{item}#0"] for item in batch])
+        texts += text.run(None, {key: value.numpy() for key, value in tokens.items()})
     scores = np.vstack(images) @ np.vstack(texts).T
     return {
         way: float((scores.argmax(axis) == np.arange(_PAIRS)).mean())

@@ -80,12 +80,14 @@ def measure(_: Path, scratch: Path) -> dict[str, Any]:
             time.sleep(1)
         deadline = time.monotonic() + _SECONDS
         with ThreadPoolExecutor(_CLIENTS) as clients:
-            outcomes = [own for all_ in clients.map(client, range(_CLIENTS)) for own in all_]
+            outcomes = [item for all_ in clients.map(client, range(_CLIENTS)) for item in all_]
     finally:
         stop_with_descendants(server)
-    counts = {kind: sum(own == kind for own, _ in outcomes) for kind in ("right", "wrong", "error")}
+    counts = {
+        kind: sum(value == kind for value, _ in outcomes) for kind in ("right", "wrong", "error")
+    }
     return counts | {
         "median and 99th percentile, s": np.percentile(
-            [own for _, own in outcomes], [50, 99]
+            [value for _, value in outcomes], [50, 99]
         ).tolist()
     }

@@ -92,15 +92,15 @@ def measure(
 ) -> None:
     corpus = Corpus(coco, scratch)
     corpus.write()
-    for name, own in races(corpus).items():
+    for name, value in races(corpus).items():
         if only and name not in only:
             continue
         print(f"Measuring {name}", file=sys.stderr, flush=True)
-        raced = results["races"][name] = race(own, 1 if name == "memory" else rounds)
+        raced = results["races"][name] = race(value, 1 if name == "memory" else rounds)
         for side in raced.values():
             side["speedup"] = ratio(side, raced["baseline"])
             side["memory_ratio"] = side["peak_bytes"] / raced["baseline"]["peak_bytes"]
-        print({side: f"{own['median']:.4g}" for side, own in raced.items()}, file=sys.stderr)
+        print({side: f"{value['median']:.4g}" for side, value in raced.items()}, file=sys.stderr)
         if name != "memory":
             results["speedup"][name] = raced["capsight"]["speedup"]["median"]
     if all(map(find_spec, ("dvc", "mlflow"))):
@@ -122,22 +122,22 @@ def measure(
 
 
 def summary(results: dict[str, Any]) -> str:
-    def shown(own: dict[str, float], form: str) -> str:
-        return f"{own['median']:{form}} ({own['lowest']:{form}} to {own['highest']:{form}})"
+    def shown(item: dict[str, float], form: str) -> str:
+        return f"{item['median']:{form}} ({item['lowest']:{form}} to {item['highest']:{form}})"
 
     rows = [["measure", "side", "images/s", "times the baseline", "peak GiB"]]
     for name, raced in results["races"].items():
-        for side, own in raced.items():
-            peak = f"{own['peak_bytes'] / 2**30:.2f}"
-            rows.append([name, side, shown(own, ".4g"), shown(own["speedup"], ".2f"), peak])
+        for side, value in raced.items():
+            peak = f"{value['peak_bytes'] / 2**30:.2f}"
+            rows.append([name, side, shown(value, ".4g"), shown(value["speedup"], ".2f"), peak])
     lines = [results["hardware"], "", table(rows), ""]
     for preset, shares in results.get("bookkeeping", {}).items():
         parts = ", ".join(f"{name} {share:.2%}" for name, share in shares.items())
         lines.append(f"Tracking and checkpoints in {preset}, of training time: {parts}")
     if idle := results.get("idle_repro"):
         lines.append(f"An idle dvc repro takes {shown(idle['ratio'], '.2f')} times dvc status")
-    for name, own in results.get("start_up", {}).items():
-        lines.append(f"capsight run, {name}: {shown(own, '.1f')} s")
+    for name, value in results.get("start_up", {}).items():
+        lines.append(f"capsight run, {name}: {shown(value, '.1f')} s")
     if sweep := results.get("parallel_sweep"):
         serial, parallel = sweep["seconds"].values()
         lines.append(

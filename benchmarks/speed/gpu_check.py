@@ -81,11 +81,11 @@ def capsight_side(corpus: Corpus, config: Config, profile: Path | None) -> Figur
         )
         profile.write_text(profiler.key_averages().table(sort_by=busiest, row_limit=40))
     names = [
-        own
-        for own in ("images_per_second", "data_wait_share", "mfu")
-        if f"train/{own}" in reports[-1]
+        item
+        for item in ("images_per_second", "data_wait_share", "mfu")
+        if f"train/{item}" in reports[-1]
     ]
-    steady = {name: median(own[f"train/{name}"] for own in reports[2:-1]) for name in names}
+    steady = {name: median(report[f"train/{name}"] for report in reports[2:-1]) for name in names}
     return steady | {"seconds": seconds, "loss": reports[-1]["train/loss"]}
 
 
@@ -176,10 +176,10 @@ def measure(
         "bare backbone": partial(plain_side, partial(sides.bare_backbone, config, steps), device),
     }
     # Compiling takes a CPU minutes, and shows nothing about a GPU.
-    for name, own in list(VARIANTS.items())[: None if on_gpu else 2]:
+    for name, value in list(VARIANTS.items())[: None if on_gpu else 2]:
         profile = arguments.out / f"profile-{len(parts) - 1}.txt"
         parts[name] = partial(
-            capsight_side, corpus, config_from_presets([], *changes, own), profile
+            capsight_side, corpus, config_from_presets([], *changes, value), profile
         )
     for name, side in parts.items():
         print(f"Measuring {name}", file=sys.stderr, flush=True)
@@ -188,14 +188,18 @@ def measure(
 
 def summary(results: Figures) -> str:
     rows = [["", "images/s", "waiting for data", "MFU"]]
-    for name, own in results["sides"].items():
+    for name, value in results["sides"].items():
         rate = (
-            own["error"].strip().splitlines()[-1]
-            if "error" in own
-            else f"{own['images_per_second']:,.1f}"
+            value["error"].strip().splitlines()[-1]
+            if "error" in value
+            else f"{value['images_per_second']:,.1f}"
         )
         rows.append(
-            [name, rate, *(f"{own[k]:.1%}" if k in own else "" for k in ("data_wait_share", "mfu"))]
+            [
+                name,
+                rate,
+                *(f"{value[k]:.1%}" if k in value else "" for k in ("data_wait_share", "mfu")),
+            ]
         )
     goal = f"The goal is {GOAL:,} images/s on one H100."
     return "\n".join([results["hardware"], f"Tests: {results['tests']}", "", table(rows), "", goal])
@@ -219,7 +223,7 @@ def main() -> int:
         results["seconds"] = time.monotonic() - started
         (out / "results.json").write_text(json.dumps(results, indent=2) + "\n")
         print(summary(results))
-    return any("error" in own for own in (results["tests"], *results["sides"].values()))
+    return any("error" in item for item in (results["tests"], *results["sides"].values()))
 
 
 if __name__ == "__main__":

@@ -70,12 +70,12 @@ def idle_repro(root: Path, rounds: int) -> dict[str, Any]:
     run("dvc", "repro", cwd=root)
     times: dict[str, dict[str, Any]] = {"repro": {"rounds": []}, "status": {"rounds": []}}
     for _ in range(rounds):
-        for command, own in times.items():
+        for command, value in times.items():
             started = time.perf_counter()
             said = run("dvc", command, cwd=root)
             assert "Running stage" not in said.replace("Running stage 'code'", "")
-            own["rounds"].append(time.perf_counter() - started)
-    seconds = {name: own | spread(own["rounds"]) for name, own in times.items()}
+            value["rounds"].append(time.perf_counter() - started)
+    seconds = {name: value | spread(value["rounds"]) for name, value in times.items()}
     return {"seconds": seconds, "ratio": ratio(times["repro"], times["status"])}
 
 
@@ -91,9 +91,9 @@ def start_up(root: Path, rounds: int) -> dict[str, Any]:
     run("capsight", "run", cwd=root)
     times: dict[str, list[float]] = {"one step": [], "nothing to do": []}
     for seed in range(1, rounds + 1):
-        for own in times.values():
-            own.append(_seconds("capsight", "run", "--set", f"train.seed={seed}", cwd=root))
-    return {name: spread(own) for name, own in times.items()}
+        for item in times.values():
+            item.append(_seconds("capsight", "run", "--set", f"train.seed={seed}", cwd=root))
+    return {name: spread(value) for name, value in times.items()}
 
 
 def parallel_sweep(folder: Path) -> dict[str, Any]:
@@ -106,7 +106,7 @@ def parallel_sweep(folder: Path) -> dict[str, Any]:
             "capsight", "sweep", "seeds.yaml", f"--jobs={jobs}", cwd=root, threads=1
         )
         models.append(
-            {folder_digest(own) for own in root.glob(".capsight/work/*/*/artifacts/model")}
+            {folder_digest(path) for path in root.glob(".capsight/work/*/*/artifacts/model")}
         )
     same = len(models[0] & models[1])
     return {"seconds": seconds, "ratio": seconds[2] / seconds[1], "equal_models": same}

@@ -69,8 +69,8 @@ class CaptionedFiles(Dataset[tuple[Tensor, Tensor]]):
 def collate(samples: list[tuple[Tensor, Tensor]]) -> Batch:
     images, captions = zip(*samples, strict=True)
     forward, backward = (
-        pad_sequence(list(own), batch_first=True, padding_value=PADDING)
-        for own in (captions, [caption.flip(0) for caption in captions])
+        pad_sequence(list(item), batch_first=True, padding_value=PADDING)
+        for item in (captions, [caption.flip(0) for caption in captions])
     )
     return torch.stack(images), forward, backward
 

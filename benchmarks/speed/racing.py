@@ -54,7 +54,7 @@ def race(sides: Mapping[str, Side], rounds: int) -> dict[str, dict[str, Any]]:
         for process in processes:
             process.join(10)
             process.kill()
-    return {name: own | spread(own["rounds"]) for name, own in results.items()}
+    return {name: value | spread(value["rounds"]) for name, value in results.items()}
 
 
 def spread(values: list[float]) -> dict[str, float]:

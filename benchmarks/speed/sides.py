@@ -68,7 +68,7 @@ def plain_training(corpus: Corpus, config: Config, steps: int, with_loader: bool
     batches = _plain_loader(corpus, config, choose_workers(None, device) * with_loader)
     if not with_loader:
         batches = cycle(
-            [tuple(t.to(device) for t in own) for own in islice(batches, _HELD_BATCHES)]
+            [tuple(t.to(device) for t in item) for item in islice(batches, _HELD_BATCHES)]
         )
     return _rounds(lambda: trainer.step(next(batches)), steps, config.train.batch_size)
 
@@ -165,7 +165,7 @@ def searching(config: Config, is_ours: bool) -> Round:
 
     def step() -> None:
         found = search(model, feature_map, _BEAM_SIZE, _BEAM_LENGTH)
-        longest = max(len(own.tokens) + 2 for own in found) if is_ours else found.shape[1]
+        longest = max(len(item.tokens) + 2 for item in found) if is_ours else found.shape[1]
         assert longest == _BEAM_LENGTH
 
     return _rounds(step, 1, _BEAM_IMAGES)

@@ -43,9 +43,9 @@ def write_dataset(
     for kind, source in zip(KINDS, (images, "tokens"), strict=True):
         (folder / kind).mkdir(parents=True)
         original, md5s = pa.ipc.open_file(corpus.folder / source / names[0]).get_batch(0), []
-        for name, own in zip(names, picks, strict=False):
+        for name, value in zip(names, picks, strict=False):
             with pa.ipc.new_file(path := str(folder / kind / name), original.schema) as writer:
-                writer.write_batch(original.take(own))
+                writer.write_batch(original.take(value))
             md5s.append(md5 := hashlib.md5(Path(path).read_bytes()).hexdigest())
             system.put_file(path, f"{url}/files/md5/{md5[:2]}/{md5[2:]}")
         digests[kind] = {name: md5s[number % files] for number, name in enumerate(names)}
@@ -60,9 +60,9 @@ class Aliases(Catalog):
     """The cache would fetch equal shards only once, so each gets a key of its own."""
 
     def file(self, folder: str, name: str) -> RemoteFile:
-        own = _Alias(*super().file(folder, name))
-        own.key = RemoteFile(f"{folder}/{name}", own.md5).key
-        return own
+        found = _Alias(*super().file(folder, name))
+        found.key = RemoteFile(f"{folder}/{name}", found.md5).key
+        return found
 
 
 class _Alias(RemoteFile):
@@ -115,29 +115,29 @@ def at_scale(corpus: Corpus, url: str) -> dict[str, Any]:
         folder = corpus.folder / str(samples)
         write_dataset(corpus, "shrunk", folder, url, 4, samples // 1024, 1024)
         for name, step in (("start", 0), ("late in an epoch", int(0.9 * samples / BATCH))):
-            (own,) = in_processes(
+            (value,) = in_processes(
                 partial(load, corpus, url, 32, 10**10), [(folder, range(step, step + 40))], 1
             )
-            found[f"{samples:,} samples, {name}"] = own
+            found[f"{samples:,} samples, {name}"] = value
     return found
 
 
 def against_disk(corpus: Corpus, url: str, fetched: Any) -> dict[str, Any]:
     """An epoch of 200 shards of 32 full-size images, with a cache of a tenth."""
     write_dataset(corpus, "whole", folder := corpus.folder / "epoch", url, 200, 200, 32)
-    size = sum(own.stat().st_size for own in folder.glob("*/*.arrow"))
+    size = sum(path.stat().st_size for path in folder.glob("*/*.arrow"))
     rates, shares = {"disk": [], "s3": []}, []
     for _ in range(ROUNDS):
         before = fetched.value
         for side, place in (("disk", None), ("s3", url)):
-            (own,) = in_processes(
+            (value,) = in_processes(
                 partial(load, corpus, place, 8, size // 10), [(folder, range(6400 // BATCH))], 1
             )
-            rates[side].append(own["images_per_second"])
+            rates[side].append(value["images_per_second"])
         shares.append((fetched.value - before) / size)
     ratios = [ours / theirs for ours, theirs in zip(rates["s3"], rates["disk"], strict=True)]
     return {
-        **{side: spread(own) for side, own in rates.items()},
+        **{side: spread(value) for side, value in rates.items()},
         "ratio": spread(ratios),
         "bytes fetched over the data's": spread(shares),
     }

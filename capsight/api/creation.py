@@ -62,8 +62,8 @@ def create(
     implied = file_overrides(Path(config_file)) if config_file else {}
     if data:
         implied |= {"generate": {}, "data.path": data}
-        own = {key: value for key, value in given.items() if key.startswith("data.")}
-        source, places = read_data(config_from_presets(presets, implied, own).data, root)
+        data_settings = {key: value for key, value in given.items() if key.startswith("data.")}
+        source, places = read_data(config_from_presets(presets, implied, data_settings).data, root)
         report(f"Found {source.kind} in the format {source.format}.")
         report("\n".join(conclusions(source)))
         given |= places
@@ -185,7 +185,9 @@ def _starting_from(model: str, root: Path, new_head: bool, source: Source | None
     path = str(model) if is_registry_address(model) else as_parameter(absolute(model), root)
     shape = architecture.model.model_dump(mode="json")
     # How much of the backbone is trained is the new run's choice.
-    backbone = {key: own for key, own in shape.pop("backbone").items() if key not in FULLY_TRAINED}
+    backbone = {
+        key: value for key, value in shape.pop("backbone").items() if key not in FULLY_TRAINED
+    }
     head = {} if backbone_only else {"model": shape, "tokenize.max_length": architecture.max_length}
     return head | {
         "start_from": {"path": path, "sha256": digest, "backbone_only": backbone_only},

@@ -53,9 +53,11 @@ def evaluate(
         if name not in settings:
             raise CapsightError(f"There is no task {name}. {suggestion(name, settings)}")
     tasks = {name: build_task(settings[name], context) for name in names or settings}
-    suited = {model: _suited(tasks, model, own, context.report) for model, own in bundles.items()}
+    suited = {
+        model: _suited(tasks, model, bundle, context.report) for model, bundle in bundles.items()
+    }
     for name in names:
-        if not any(name in own for own in suited.values()):
+        if not any(name in names for names in suited.values()):
             raise CapsightError(f"{name} can score no model given. Choose another --task.")
     if not any(suited.values()):
         raise CapsightError("No task can score this model. Give other --tasks.")

@@ -45,15 +45,17 @@ def _for_the_hub(model: Identified, out: Path, store: StoreAddress) -> list[Path
     with replacing(out.absolute()) as draft:
         draft.mkdir()
         export_for_the_hub(model.bundle, draft, _card(model, store))
-    return sorted(own for own in out.rglob("*") if own.is_file())
+    return sorted(path for path in out.rglob("*") if path.is_file())
 
 
 def _card(model: Identified, store: StoreAddress) -> str:
     """The registry's, if it has one."""
     bundle, shape = model.bundle, model.bundle.network.architecture.model
     facts = {"backbone": shape.backbone.name, "objective": shape.objective}
-    facts |= {f"{part.replace('_', ' ')} started from": own for part, own in bundle.origins.items()}
-    text = "\n".join(f"- {name}: {as_markdown(own)}" for name, own in facts.items())
+    facts |= {
+        f"{part.replace('_', ' ')} started from": origin for part, origin in bundle.origins.items()
+    }
+    text = "\n".join(f"- {name}: {as_markdown(fact)}" for name, fact in facts.items())
     if model.version:
         from capsight.tracking.registry import find_version
         from capsight.tracking.store import open_store

@@ -42,7 +42,7 @@ def sample_of(job: BatchJob, device: str) -> DriftSample:
             yield item
 
     chosen = heapq.nsmallest(
-        drift.MOST_IMAGES, counted(), key=lambda own: stable_fraction(own.name)
+        drift.MOST_IMAGES, counted(), key=lambda item: stable_fraction(item.name)
     )
     job.report(f"Embedding {len(chosen):,} of the {total:,} images of {job.source}")
     rows = job.rows(PredictionRequest(pooled=True), device, BATCH_SIZE)(map(PendingImage, chosen))
@@ -58,7 +58,9 @@ def sample_of(job: BatchJob, device: str) -> DriftSample:
             f"{job.source} has {len(read)} readable images, "
             f"and the test needs {drift.FEWEST_IMAGES}. Gather more."
         )
-    return DriftSample([item for item, _ in read], np.stack([own for _, own in read]), total)
+    return DriftSample(
+        [item for item, _ in read], np.stack([embedding for _, embedding in read]), total
+    )
 
 
 def reference_of(model: Identified, store: StoreAddress) -> drift.Features:
@@ -97,7 +99,7 @@ def monitor(
     facts |= {"images": new.total, "tested": len(new.items), "reference_images": len(reference)}
     ids: dict[str, Any] = {"run_id": None, "experiment_id": None}
     with tempfile.TemporaryDirectory() as scratch:
-        pictures = ((_opened(item, model), item.name, own) for item, own in strangest)
+        pictures = ((_opened(item, model), item.name, distance) for item, distance in strangest)
         write_page(
             page := Path(scratch, "drift.html"),
             "drift",
@@ -111,7 +113,7 @@ def monitor(
             job.report(f"Report: {out}")
         if record:
             ids = _log(job, new, facts, page.parent, *record)
-    listed = [{"image": item.name, "distance": own} for item, own in strangest]
+    listed = [{"image": item.name, "distance": distance} for item, distance in strangest]
     return Monitoring(**facts, **ids, least_familiar=listed)
 
 

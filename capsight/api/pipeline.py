@@ -40,7 +40,7 @@ def _result(execution: Execution) -> RunResult:
     receipt = read_json(paths.receipt)
     scores = {task: read_json(paths.task_metrics(task)) for task in config.evaluate}
     address = f"models:/{config.registry.name}/{receipt['version']}"
-    start = {task: starting_metrics(own) for task, own in scores.items()}
+    start = {task: starting_metrics(metrics) for task, metrics in scores.items()}
     columns = {"starting model": start} if any(start.values()) else {}
     return RunResult(
         **receipt | {"model": ModelAddress.of(address, paths.home)},

@@ -38,7 +38,7 @@ def with_pinned_weights(config: Config, root: Path, is_sized: bool, report: Repo
     for source in published_sources(config.model, root, with_text=not config.start_from):
         changes: dict[str, Any] = {}
         try:
-            changes = {f"{source.key}.{key}": own for key, own in source.pins().items()}
+            changes = {f"{source.key}.{key}": pin for key, pin in source.pins().items()}
             if source.key == BACKBONE and not is_sized:
                 name, is_hosted = source.tower.name, backbone_family(source.tower.name) == "hf"
                 size = (

@@ -30,8 +30,8 @@ class RegistryAccess:
         self._paths, self._report = paths, report
 
     def _store(self, model: object = None) -> StoreAddress:
-        own = model.home if isinstance(model, ModelAddress) else None
-        return StoreAddress(own or (self._paths.home if self._paths else None))
+        home = model.home if isinstance(model, ModelAddress) else None
+        return StoreAddress(home or (self._paths.home if self._paths else None))
 
     def _client(self, *models: object) -> AbstractContextManager[MlflowClient]:
         from capsight.tracking.store import open_store

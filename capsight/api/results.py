@@ -16,15 +16,15 @@ class ModelAddress(str):
 
     @classmethod
     def of(cls, address: str, home: Path | None) -> Self:
-        own = cls(address)
-        own.home = home
-        return own
+        located = cls(address)
+        located.home = home
+        return located
 
 
 @dataclass(frozen=True)
 class Result:
     def as_json(self) -> dict[str, Any]:
-        shown = {own.name for own in fields(self) if own.repr}
+        shown = {entry.name for entry in fields(self) if entry.repr}
         return {key: value for key, value in asdict(self).items() if key in shown}
 
     def failure(self) -> str:

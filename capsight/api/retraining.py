@@ -112,8 +112,10 @@ def _examined(paths: WorkspacePaths) -> dict[str, Any]:
 def _marks(paths: WorkspacePaths) -> set[tuple[str, str]]:
     """Tags, either of which says that a version had this data. Early versions have only DVC's."""
     outputs = locked_stages(paths)[Stage.PREPARE]["outs"]
-    hashes = (own["md5"] for own in outputs if own["path"] == WorkspacePaths.prepared.as_posix())
-    return {(CONTENT_TAG, labelled_content(paths)), *(("data.prepared.md5", own) for own in hashes)}
+    hashes = (
+        output["md5"] for output in outputs if output["path"] == WorkspacePaths.prepared.as_posix()
+    )
+    return {(CONTENT_TAG, labelled_content(paths)), *(("data.prepared.md5", md5) for md5 in hashes)}
 
 
 def _versions(paths: WorkspacePaths, config: Config) -> dict[str, tuple[str, dict[str, str]]]:

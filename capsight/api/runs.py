@@ -33,7 +33,7 @@ def list_runs(paths: WorkspacePaths) -> list[RunInfo]:
         status = "running" if state.is_held else "stopped"
         when, size = began.isoformat(timespec="milliseconds"), disk_bytes(state.folder)
         found.append(RunInfo(state.folder.name, status, when, {}, None, None, size, False))
-    return sorted(found, key=lambda own: own.submitted)
+    return sorted(found, key=lambda info: info.submitted)
 
 
 def apply_run(paths: WorkspacePaths, name: str, report: Report) -> None:
@@ -71,18 +71,18 @@ def remove_run(paths: WorkspacePaths, name: str, report: Report) -> int:
     run = RunFolder.named(paths, name)
     with _idle(run), outputs_locked(paths, report):
         needed = _needed_by_versions(paths)
-        others = [own for own in all_runs(paths) if own != run]
+        others = [other for other in all_runs(paths) if other != run]
         folders, state = [run.folder], _state(run)
         if state and not state.is_held and state not in map(_state, others):
             # A finished run's record may still be on its way to MLflow.
             is_owed = run.header.is_finished and EventLog(state.event_log).is_waiting()
             folders += [] if is_owed else [state.folder]
-        own, size = locked_stages(run.paths), disk_bytes(*folders, unshared=True)
+        outputs, size = locked_stages(run.paths), disk_bytes(*folders, unshared=True)
         remove_experiment(run)
         for folder in folders:
             shutil.rmtree(folder)
         locks = [locked_stages(other) for other in (paths, *(o.paths for o in others))]
-        return size + remove_cached(paths, own, locks, needed, report)
+        return size + remove_cached(paths, outputs, locks, needed, report)
 
 
 def _idle(run: RunFolder) -> AbstractContextManager[None]:
@@ -139,5 +139,7 @@ def _needed_by_versions(paths: WorkspacePaths) -> set[str]:
     if paths.store.is_still_to_be_made:
         return set()
     with open_store(paths.store) as client:
-        tags = [tag for own in every(client.search_model_versions) for tag in own.tags.items()]
+        tags = [
+            tag for version in every(client.search_model_versions) for tag in version.tags.items()
+        ]
     return {value for key, value in tags if key.startswith("data.") and key.endswith(".md5")}

@@ -301,5 +301,7 @@ class Session(RegistryAccess):
             config = config_from_presets([], overrides or {})
             self._report("This is not a workspace, so only the machine is checked.")
         findings, needs = examine(self._paths, config)
-        checks = [own._asdict() | {"detail": without_secrets(own.detail)} for own in findings]
+        checks = [
+            finding._asdict() | {"detail": without_secrets(finding.detail)} for finding in findings
+        ]
         return Diagnosis(checks, needs and needs._asdict())

@@ -84,7 +84,7 @@ class _Trials:
         if self._is_stopped:
             return {"error": "The sweep was stopped."}
         base, tags = self._snapshot.config, self._parent.tags(trial.setting, trial.name)
-        key = trial_key(self._snapshot.paths.root, own := resolve(base, *trial.layers))
+        key = trial_key(self._snapshot.paths.root, config := resolve(base, *trial.layers))
         if (done := self._parent.finished(key)) and (pruning or "pruned" not in done):
             self._report(f"{trial.name} is finished already.")
             return done | {"skipped": True}
@@ -92,7 +92,7 @@ class _Trials:
             run = self._run(trial, tags, pruning)
             outcome = {
                 "run_id": run["run_id"],
-                "registry": own.registry.name,
+                "registry": config.registry.name,
                 "version": run["version"],
             }
         except Pruned as error:
@@ -140,7 +140,7 @@ def run_sweep(paths: WorkspacePaths, file: str, runner: Runner, report: Report) 
         finally:
             trials.stop()
             parent.end(status)
-        computed = [own for own in outcomes if own["name"] in trials.computed]
+        computed = [outcome for outcome in outcomes if outcome["name"] in trials.computed]
         best = best_trial(outcomes, better) if sweep.metric else None
         with outputs_locked(paths, report):
             for chosen in [best] if best else computed[-1:]:

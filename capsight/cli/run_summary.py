@@ -64,7 +64,9 @@ def runs_table(runs: Sequence[RunInfo]) -> str:
 
 def _scores(task: str, declared: Sequence[Metric], metrics: Mapping[str, float]) -> list[str]:
     if starting_metrics(metrics):
-        return [f"{task}: {name} {own}" for name, own in beside_start(declared, metrics).items()]
+        return [
+            f"{task}: {name} {shown}" for name, shown in beside_start(declared, metrics).items()
+        ]
     if "top1_untrained" in metrics:
         shown = (
             f"linear probe {metrics['top1']:.1%} top-1; "
@@ -78,7 +80,7 @@ def _scores(task: str, declared: Sequence[Metric], metrics: Mapping[str, float])
     elif "loss" in metrics and all(name.startswith("loss") for name in metrics):
         shown = f"validation loss {metrics['loss']:.3f}"
     else:
-        shown = ", ".join(f"{name} {own}" for name, own in headlines(declared, metrics).items())
+        shown = ", ".join(f"{name} {shown}" for name, shown in headlines(declared, metrics).items())
     return [f"{task}: {shown}"]
 
 

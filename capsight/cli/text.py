@@ -37,10 +37,10 @@ def inspection(found: dict[str, Any]) -> str:
     lines = [*labelled_lines(facts), ""]
     samples = [
         (
-            f"{own['image']}  {own['width']} x {own['height']}",
-            next(iter(own["captions"]), ", ".join(own["labels"])),
+            f"{sample['image']}  {sample['width']} x {sample['height']}",
+            next(iter(sample["captions"]), ", ".join(sample["labels"])),
         )
-        for own in found["samples"]
+        for sample in found["samples"]
     ]
     lines += [f"{image}  {text[:100]}" for image, text in varied(samples)]
     if found["warnings"]:

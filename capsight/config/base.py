@@ -69,7 +69,8 @@ def types_in(annotation: Any) -> set[Any]:
 
 
 PluginSettings = Annotated[
-    dict[str, Any], Field(description="the plug-in's own settings", exclude_if=lambda own: not own)
+    dict[str, Any],
+    Field(description="the plug-in's own settings", exclude_if=lambda settings: not settings),
 ]
 """A plug-in's settings. They are left out of files while empty."""
 

@@ -39,7 +39,7 @@ _PLUGIN_SETTINGS = {
 
 def displaced(given: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, Any]:
     """The dotted keys to reset. `train.steps=10` should mean 10 steps in any preset."""
-    reset = {key: value for own in _ruled_out(given, current) for key, value in own.items()}
+    reset = {key: value for group in _ruled_out(given, current) for key, value in group.items()}
     reset = {key: value for key, value in reset.items() if current.get(key, value) != value}
     for choice, settings in _PLUGIN_SETTINGS.items():
         is_other = given.get(choice, current.get(choice)) != current.get(choice)

@@ -41,7 +41,9 @@ def _guards(base: Config, document: Mapping[str, Any]) -> dict[str, Any]:
     }
     dropped = [name for name in before if before[name]["general_knowledge"] and name not in general]
     copies = {
-        name: own | {"split": None} for name, own in general.items() if own != before.get(name)
+        name: task_settings | {"split": None}
+        for name, task_settings in general.items()
+        if task_settings != before.get(name)
     }
     return flatten(dict.fromkeys(dropped) | copies, "train.checks.tasks.")
 

@@ -20,9 +20,9 @@ class Metric(NamedTuple):
     is_loss: bool = False
     """It compares only under one vocabulary and objective."""
 
-    def behind(self, theirs: float, own: float) -> float:
+    def behind(self, theirs: float, score: float) -> float:
         """By how much `own` is the worse of the two."""
-        return theirs - own if self.better == "higher" else own - theirs
+        return theirs - score if self.better == "higher" else score - theirs
 
 
 LOSSES = (
@@ -49,15 +49,17 @@ START_SUFFIX = "_start"
 def starting_metrics(metrics: Mapping[str, float]) -> dict[str, float]:
     """The starting model's, under their plain names."""
     return {
-        name.removesuffix(START_SUFFIX): own
-        for name, own in metrics.items()
+        name.removesuffix(START_SUFFIX): value
+        for name, value in metrics.items()
         if name.endswith(START_SUFFIX)
     }
 
 
 def declared(metrics: Sequence[Metric], name: str) -> Metric | None:
     spellings = (name, re.sub(f"(_low|_high)?({START_SUFFIX})?$", "", name))
-    return next((m for own in spellings for m in metrics if re.fullmatch(m.pattern, own)), None)
+    return next(
+        (m for spelling in spellings for m in metrics if re.fullmatch(m.pattern, spelling)), None
+    )
 
 
 def headline_metrics(metrics: Sequence[Metric], names: Collection[str]) -> dict[str, Metric]:

@@ -33,7 +33,7 @@ def _with_choices_joined(problems: Iterable[str]) -> list[str]:
         start, found, wanted = problem.rpartition(" It should be ")
         choices.setdefault(start + found if found else problem, []).append(wanted if found else "")
     return [
-        start + ", or ".join([*(own.removesuffix(".") for own in wanted[:-1]), wanted[-1]])
+        start + ", or ".join([*(choice.removesuffix(".") for choice in wanted[:-1]), wanted[-1]])
         for start, wanted in choices.items()
     ]
 

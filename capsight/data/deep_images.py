@@ -36,11 +36,11 @@ class DeepImage(NamedTuple):
         count = self.values.shape[2]
         if number > count > 1:
             raise UnusableError(f"it has {count} bands, but band {number} is needed")
-        own = self.values[..., min(number, count) - 1]
+        plane = self.values[..., min(number, count) - 1]
         with np.errstate(over="ignore", invalid="ignore"):
             # Radar's complex values count by their size.
-            own = np.abs(own) if np.iscomplexobj(own) else own
-            values = own.astype(np.result_type(own.dtype, np.float32))
+            plane = np.abs(plane) if np.iscomplexobj(plane) else plane
+            values = plane.astype(np.result_type(plane.dtype, np.float32))
             missing = ~(np.abs(values) < _ABSURD)
             for marker in (*_USUAL_NO_DATA, self.no_data, no_data):
                 missing |= values == values.dtype.type(np.nan if marker is None else marker)
@@ -52,7 +52,9 @@ class DeepImage(NamedTuple):
         import tifffile
 
         bands = (self.band(n + 1, no_data).astype(np.float32) for n in range(self.values.shape[2]))
-        small = np.array([Image.fromarray(own).resize(size, Image.Resampling.BOX) for own in bands])
+        small = np.array(
+            [Image.fromarray(band).resize(size, Image.Resampling.BOX) for band in bands]
+        )
         encoded = io.BytesIO()
         tifffile.imwrite(
             encoded, small, photometric="minisblack", compression="zlib", metadata={"axes": "CYX"}
@@ -141,5 +143,5 @@ def _axes(axes: str, shape: tuple[int, ...]) -> str:
 def _upright(values: NDArray[Any], orientation: object) -> NDArray[Any]:
     if orientation in (5, 6, 7, 8):
         values = values.swapaxes(0, 1)
-    down, across = (-1 if orientation in own else 1 for own in ((3, 4, 7, 8), (2, 3, 6, 7)))
+    down, across = (-1 if orientation in turned else 1 for turned in ((3, 4, 7, 8), (2, 3, 6, 7)))
     return values[::down, ::across]

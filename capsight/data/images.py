@@ -230,8 +230,8 @@ def _png_without_metadata(file: IO[bytes]) -> IO[bytes] | None:
 
 def _orientation(image: Image.Image) -> int:
     with suppress(Exception):  # Unreadable EXIF says nothing about the pixels.
-        if (own := image.getexif().get(ExifTags.Base.Orientation)) in _TO_UPRIGHT:
-            return int(own)
+        if (orientation := image.getexif().get(ExifTags.Base.Orientation)) in _TO_UPRIGHT:
+            return int(orientation)
     return 1
 
 
@@ -240,7 +240,7 @@ def _upright(image: Image.Image) -> Image.Image:
     if (orientation := _orientation(image)) == 1:
         return image
     image = image.transpose(_TO_UPRIGHT[orientation])
-    image.info = {key: own for key, own in image.info.items() if key == "transparency"}
+    image.info = {key: value for key, value in image.info.items() if key == "transparency"}
     return image
 
 

@@ -77,7 +77,7 @@ class Spread(NamedTuple):
         some = image._replace(values=image.values[::step, ::step], opaque=opaque)
         bands = _bands(image, _given_bands(config))
         ends = {
-            own: _ends(some.band(own, config.no_data), image.values.dtype) for own in set(bands)
+            band: _ends(some.band(band, config.no_data), image.values.dtype) for band in set(bands)
         }
         low, high = zip(*(ends[band] for band in bands), strict=True)
         return cls(low, high, image.is_colour)
@@ -106,10 +106,10 @@ def _ends(band: NDArray[Any], stored_as: np.dtype[np.generic]) -> tuple[float, f
 
 def choose_range(spreads: Sequence[Spread], config: PixelsConfig) -> PixelRange:
     """It takes in every image, but for those that lie far from nearly all the others."""
-    lows, highs = (np.array([own[end] for own in spreads], float) for end in (0, 1))
-    if all(own.is_colour for own in spreads):  # Stretched apart, its colours would change.
+    lows, highs = (np.array([spread[end] for spread in spreads], float) for end in (0, 1))
+    if all(spread.is_colour for spread in spreads):  # Stretched apart, its colours would change.
         lows, highs = np.fmin.reduce(lows, 1)[:, None], np.fmax.reduce(highs, 1)[:, None]
-    found = [_spanning(*own) for own in zip(lows.T, highs.T, strict=True)] * 3
+    found = [_spanning(*ends) for ends in zip(lows.T, highs.T, strict=True)] * 3
     low, high = zip(*found[:3], strict=True)
     low = low if config.low is None else per_channel(config.low)
     high = high if config.high is None else per_channel(config.high)

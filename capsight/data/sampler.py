@@ -125,7 +125,7 @@ class ExampleStream:
         every, starts = math.ceil(len(self._tokens) / images), self._tokens.starts
         rows: Iterable[int] = range(0, len(self._tokens), every)
         if self._streaming:  # Whole shards, so that few are fetched.
-            rows = chain.from_iterable(range(*own) for own in list(pairwise(starts))[::every])
+            rows = chain.from_iterable(range(*bounds) for bounds in list(pairwise(starts))[::every])
         return [caption for row in rows for caption in self._tokens.value(row, "tokens")]
 
     def name(self, position: int) -> str:

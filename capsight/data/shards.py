@@ -128,8 +128,8 @@ class Shards:
 
     def id(self, row: int) -> int | str:
         """The dataset's own, or else the image's name."""
-        own = json.loads(self.value(row, "id")) if self.has("id") else None
-        return self.value(row, "key") if own is None else own
+        stored = json.loads(self.value(row, "id")) if self.has("id") else None
+        return self.value(row, "key") if stored is None else stored
 
     def objects(self, row: int) -> Objects:
         return json.loads(self.value(row, "objects") or '{"size": null, "instances": []}')
@@ -173,7 +173,12 @@ class Shards:
             yield self._shard(shard).column(column).to_pylist()
 
     def captions(self) -> Iterator[str]:
-        return (text for shard in self.column_by_shard("captions") for own in shard for text in own)
+        return (
+            text
+            for shard in self.column_by_shard("captions")
+            for captions in shard
+            for text in captions
+        )
 
     def list_sizes(
         self, column: str, rows: NDArray[np.int64], inner: NDArray[np.int64] | None = None
@@ -182,13 +187,13 @@ class Shards:
         sizes, starts = np.empty(len(rows), np.int64), np.array(self.starts)
         shards = np.searchsorted(starts, rows, "right") - 1
         order = np.argsort(shards)
-        for own in np.split(order, np.flatnonzero(np.diff(shards[order])) + 1):
-            shard = int(shards[own[0]])
-            lists, places = self._shard(shard).column(column), rows[own] - starts[shard]
+        for part in np.split(order, np.flatnonzero(np.diff(shards[order])) + 1):
+            shard = int(shards[part[0]])
+            lists, places = self._shard(shard).column(column), rows[part] - starts[shard]
             if inner is not None:
-                lists, places = lists.values, lists.offsets.to_numpy()[places] + inner[own]
+                lists, places = lists.values, lists.offsets.to_numpy()[places] + inner[part]
             offsets = lists.offsets.to_numpy()
-            sizes[own] = offsets[places + 1] - offsets[places]
+            sizes[part] = offsets[places + 1] - offsets[places]
         return sizes
 
     def _shard(self, index: int) -> pa.RecordBatch:

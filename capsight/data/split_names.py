@@ -22,7 +22,9 @@ _FOLDER = re.compile(f"{_FILLER}({'|'.join(_WORDS)}){_FILLER}")
 def split_named(name: str) -> Split | None:
     """The split in a name such as `captions_val2017`, but not in `festival`."""
     found = {_WORDS.get(word.lower()) for word in _WORD.findall(name)}
-    return next((own for own in ("train", "test", "val") if own in found), split_of_folder(name))
+    return next(
+        (split for split in ("train", "test", "val") if split in found), split_of_folder(name)
+    )
 
 
 def without_split(name: str) -> str:
@@ -60,9 +62,9 @@ def sibling_splits(names: Iterable[str]) -> dict[str, Split]:
             alike[rest][name] = split
     return {
         name: split
-        for rest, own in alike.items()
-        if "train" in own.values() and (not rest or len(set(own.values())) > 1)
-        for name, split in own.items()
+        for rest, splits in alike.items()
+        if "train" in splits.values() and (not rest or len(set(splits.values())) > 1)
+        for name, split in splits.items()
     }
 
 

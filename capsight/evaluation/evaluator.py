@@ -98,14 +98,23 @@ class Evaluator:
                 sums.update(step.loss_sums)
                 terms += step.loss_terms
             ranks = all_gather((state, sums, terms), self._world)
-            metrics = task.reduce(model, [output for own, _, _ in ranks for output in own], folder)
+            metrics = task.reduce(
+                model, [output for rank_outputs, _, _ in ranks for output in rank_outputs], folder
+            )
         # Sums and counts, divided once, so that no split into batches or ranks matters.
         terms = max(1, sum(count for _, _, count in ranks))
-        names = dict.fromkeys(name for _, own, _ in ranks for name in own)
-        parts = {f"loss_{name}": sum(own[name] for _, own, _ in ranks) / terms for name in names}
-        parts |= {name: own for name, own in metrics.items() if name.startswith("loss_")}
+        names = dict.fromkeys(name for _, rank_sums, _ in ranks for name in rank_sums)
+        parts = {
+            f"loss_{name}": sum(rank_sums[name] for _, rank_sums, _ in ranks) / terms
+            for name in names
+        }
+        parts |= {name: value for name, value in metrics.items() if name.startswith("loss_")}
         return ({"loss": sum(parts.values()), **parts} if parts else {}) | metrics
 
 
 def by_full_name(results: Mapping[str, Metrics]) -> Metrics:
-    return {f"{task}/{name}": value for task, own in results.items() for name, value in own.items()}
+    return {
+        f"{task}/{name}": value
+        for task, metrics in results.items()
+        for name, value in metrics.items()
+    }

@@ -26,9 +26,11 @@ def inherited_weights(bundle: Bundle) -> dict[str, Tensor]:
     # LoRA adds B @ A, with B zero at first: B alone moves the merged weights in a straight line.
     return on_host(
         {
-            name: own
-            for name, own in changing_weights(bundle.network).items()
-            if name.startswith(tuple(parts)) and own.is_floating_point() and f"{LORA}A" not in name
+            name: weight
+            for name, weight in changing_weights(bundle.network).items()
+            if name.startswith(tuple(parts))
+            and weight.is_floating_point()
+            and f"{LORA}A" not in name
         },
         copy=True,
     )
@@ -49,9 +51,9 @@ def interpolate(
 
     def move_to(share: float) -> None:
         # PredictionRequest for anew, since a task may have moved the network to its device.
-        for name, own in changing_weights(bundle.network).items():
+        for name, weight in changing_weights(bundle.network).items():
             if name in start:
-                own.copy_(start[name].lerp(trained[name], share))
+                weight.copy_(start[name].lerp(trained[name], share))
 
     scores, allowed = dict[float, Metrics](), []
     for share in sorted({0.0, *config.interpolation, 1.0}):
@@ -65,7 +67,9 @@ def interpolate(
             f"{metric} {scores[share][metric]:.4g}{note}"
         )
     move_to(
-        best := (max if better == "higher" else min)(allowed, key=lambda own: scores[own][metric])
+        best := (max if better == "higher" else min)(
+            allowed, key=lambda share: scores[share][metric]
+        )
     )
     return best
 
@@ -74,8 +78,8 @@ def _forgotten(config: TrainConfig, start: Metrics, now: Metrics) -> list[str]:
     found = []
     for name, task in config.checks.tasks.items():
         prefix = f"check/{name}/"
-        own = [key.removeprefix(prefix) for key in now if key.startswith(prefix)]
-        if task.general_knowledge and (judged := main_metric(task.metrics, own)):
+        names = [key.removeprefix(prefix) for key in now if key.startswith(prefix)]
+        if task.general_knowledge and (judged := main_metric(task.metrics, names)):
             key, main = judged
             if (
                 main.behind(start[prefix + key], now[prefix + key])

@@ -25,7 +25,7 @@ def reference_features(bundle: Bundle, prepared: Path, context: EvalContext) -> 
             rows = np.sort(np.random.default_rng(0).permutation(len(whole.rows))[:wanted]).tolist()
             part = Part(whole.shards, split, rows)
             found += [
-                own.pooled
-                for _, own in feature_batches(bundle, bundle.preprocessing, part, context)
+                features.pooled
+                for _, features in feature_batches(bundle, bundle.preprocessing, part, context)
             ]
     return torch.cat(found).numpy()

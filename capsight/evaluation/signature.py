@@ -25,7 +25,7 @@ def signature(task: TaskConfig, context: EvalContext) -> str:
             for values in shards.column_by_shard(column):
                 digest.update("".join(f"{value!a}\n" for value in values).encode())
     if isinstance(task, CaptionsTask) and any(
-        spaced(own) != own for own in data.scored.shards.captions()
+        spaced(caption) != caption for caption in data.scored.shards.captions()
     ):
         digest.update(b"by character")  # Earlier releases scored such captions by whole phrases.
     if code := TASKS.code_of(task.kind) | revised_scores(task):

@@ -108,11 +108,17 @@ class Bundle:
 
     def viewing(self, view: View | None) -> "Bundle":
         """With a publisher's view at this resolution, unless the settings ask for another."""
-        own = self.preprocessing
-        if view is None or own.resize_to or own.transforms != ImagesConfig().eval_transforms:
+        current = self.preprocessing
+        if (
+            view is None
+            or current.resize_to
+            or current.transforms != ImagesConfig().eval_transforms
+        ):
             return self
-        scaled = view._replace(size=own.size, resize_to=view.resize_to * own.size // view.size)
-        return replace(self, preprocessing=own.model_copy(update=scaled._asdict()))
+        scaled = view._replace(
+            size=current.size, resize_to=view.resize_to * current.size // view.size
+        )
+        return replace(self, preprocessing=current.model_copy(update=scaled._asdict()))
 
     def as_untrained(self) -> "Bundle":
         """With the random weights that its seed gives."""
@@ -211,8 +217,8 @@ class Bundle:
             )
         towers = Towers.load(folder, header.architecture.model)
         network = build_network(header.architecture, header.seed, towers)
-        weights, own = read_safetensors(folder / _WEIGHTS), _outside_towers(network)
-        copy_strictly(own, weights, folder / _WEIGHTS)
+        weights, expected = read_safetensors(folder / _WEIGHTS), _outside_towers(network)
+        copy_strictly(expected, weights, folder / _WEIGHTS)
         tokenizer = Tokenizer.load(folder) if header.has_tokenizer else None
         if tokenizer:
             check_tokenizer_fits(tokenizer, header.architecture, folder)
@@ -221,7 +227,9 @@ class Bundle:
 
 
 def _outside_towers(network: Network) -> dict[str, Tensor]:
-    inside = tuple(f"{name}." for name, own in network.named_modules() if own in network.towers)
+    inside = tuple(
+        f"{name}." for name, module in network.named_modules() if module in network.towers
+    )
     return {k: v for k, v in distinct_weights(network).items() if not k.startswith(inside)}
 
 

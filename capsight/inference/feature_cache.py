@@ -121,9 +121,14 @@ class FeatureCache:
         self, identities: Sequence[Any], keys: Sequence[int], compute: Compute, what: str
     ) -> list[Table]:
         folder = self._folder
-        tables = [Table(folder and folder / _digest((FORMAT_VERSION, own))) for own in identities]
+        tables = [
+            Table(folder and folder / _digest((FORMAT_VERSION, identity)))
+            for identity in identities
+        ]
         firsts = {key: place for place, key in reversed(list(enumerate(keys)))}
-        missing = sorted(at for key, at in firsts.items() if any(key not in own for own in tables))
+        missing = sorted(
+            at for key, at in firsts.items() if any(key not in table for table in tables)
+        )
         needed = {path for table in tables for path in table.files_with(keys)}
         for path in needed:
             with suppress(OSError):
@@ -133,7 +138,7 @@ class FeatureCache:
         ):
             if not all(values.isfinite().all() for values in columns):
                 raise CapsightError("This model's features are not finite. Its training diverged.")
-            size = sum(own.nbytes + 8 * len(own) + _CHUNK_HEADER_BYTES for own in columns)
+            size = sum(column.nbytes + 8 * len(column) + _CHUNK_HEADER_BYTES for column in columns)
             has_room, added = self._made_room(size, needed), [keys[place] for place in places]
             for table, values in zip(tables, columns, strict=True):
                 table.add(added, values, has_room)
@@ -145,10 +150,10 @@ class FeatureCache:
     ) -> Iterator[tuple[list[int], list[Tensor]]]:
         places, rows, done = list[int](), list[Sequence[Tensor]](), 0
         started = written = reported = time.monotonic()
-        for own, columns in batches:
-            places += own
+        for batch_places, columns in batches:
+            places += batch_places
             rows.append([values.float().cpu() for values in columns])
-            now, done = time.monotonic(), done + len(own)
+            now, done = time.monotonic(), done + len(batch_places)
             size = len(rows) * sum(values.nbytes for values in rows[0])
             if now - written >= _SECONDS_FOR_A_CHUNK or size >= _LARGEST_CHUNK:
                 yield places, [torch.cat(column) for column in zip(*rows, strict=True)]

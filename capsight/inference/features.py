@@ -82,8 +82,8 @@ def text_features(cache: FeatureCache, tower: TextTower, texts: Iterable[str]) -
 
     @torch.no_grad()
     def compute(places: list[int]) -> Iterator[tuple[Sequence[int], Sequence[Tensor]]]:
-        for own in batched(places, _TEXTS_AT_A_TIME):
-            yield own, [tower([distinct[place] for place in own]).clone()]
+        for chunk in batched(places, _TEXTS_AT_A_TIME):
+            yield chunk, [tower([distinct[place] for place in chunk]).clone()]
 
     identity = (cache.weights_digest(tower), tower.reading.model_dump_json(exclude_defaults=True))
     return TextFeatures(*cache.filled([identity], list(map(_text_key, distinct)), compute, "texts"))

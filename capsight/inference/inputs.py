@@ -49,7 +49,7 @@ def _from_array(
     """Where both ends could be the channels, NumPy's are last and torch's first."""
     pixels = pixels[..., None] if pixels.ndim == 2 else pixels
     axes = (usual_axis, -4 - usual_axis) if pixels.ndim in (3, 4) else ()
-    axis = next((own for own in axes if pixels.shape[own] in _CHANNELS), None)
+    axis = next((axis for axis in axes if pixels.shape[axis] in _CHANNELS), None)
     if pixel_range and axes and axis is None:
         axis = min(axes, key=pixels.shape.__getitem__)  # Any number of bands.
     if axis is None or 0 in pixels.shape[-3:]:

@@ -95,7 +95,7 @@ class Model:
         found = self.classify_with_scores(
             images, labels, templates=templates, batch_size=batch_size
         )
-        return [own.label for own in found]
+        return [result.label for result in found]
 
     def classify_with_scores(
         self,

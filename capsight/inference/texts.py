@@ -62,12 +62,16 @@ def text_embeddings(
 
 def prompts(labels: Sequence[str], templates: Sequence[str]) -> list[str]:
     """Each label in each template."""
-    if not templates or (odd := [own for own in templates if "{}" not in own]):
+    if not templates or (odd := [template for template in templates if "{}" not in template]):
         cause = (
             f"{printable(odd[0])!r} has no place for the label" if templates else "none is given"
         )
         raise CapsightError(f"Templates: {cause}. Give one such as 'a photo of a {{}}.'")
-    return [own.replace("{}", label.replace("_", " ")) for label in labels for own in templates]
+    return [
+        template.replace("{}", label.replace("_", " "))
+        for label in labels
+        for template in templates
+    ]
 
 
 def class_embeddings(prompt_embeddings: Tensor, labels: int) -> Tensor:

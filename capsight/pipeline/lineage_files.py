@@ -27,7 +27,9 @@ def lineage_files(params: str, patch: str) -> dict[str, str]:
     files = {
         # Comments and URLs only: the model cannot be rebuilt without the other values, and they
         # are the run's parameters anyway.
-        "params.yaml": re.sub(r"(?<!\S)#.*|://\S+", lambda own: without_secrets(own[0]), params),
+        "params.yaml": re.sub(
+            r"(?<!\S)#.*|://\S+", lambda match: without_secrets(match[0]), params
+        ),
         PACKAGES: "".join(f"{n}=={installed[n]}\n" for n in sorted(installed, key=str.lower)),
         PATCH: patch,
     }

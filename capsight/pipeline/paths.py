@@ -56,8 +56,12 @@ class WorkspacePaths:
     @classmethod
     def around(cls, folder: Path) -> "WorkspacePaths | None":
         start = folder.resolve()
-        roots = (own for own in (start, *start.parents) if (own / cls.pipeline).is_file())
-        return next((cls(own) for own in roots if (own / cls.params).is_file()), None)
+        roots = (
+            candidate
+            for candidate in (start, *start.parents)
+            if (candidate / cls.pipeline).is_file()
+        )
+        return next((cls(root) for root in roots if (root / cls.params).is_file()), None)
 
     @classmethod
     def find(cls, folder: Path) -> "WorkspacePaths":
@@ -110,8 +114,8 @@ class WorkspacePaths:
         """For the embedded server, and its clients."""
         (folder := self.state / "prefect").mkdir(parents=True, exist_ok=True)
         database = sqlite_uri(folder / "prefect.db", "sqlite+aiosqlite")
-        own = {"PREFECT_SERVER_DATABASE_CONNECTION_URL": database}
-        return {"PREFECT_HOME": str(folder)} | (own if "%" in database else {})
+        connection = {"PREFECT_SERVER_DATABASE_CONNECTION_URL": database}
+        return {"PREFECT_HOME": str(folder)} | (connection if "%" in database else {})
 
 
 def cache_folder(paths: WorkspacePaths | None, given: str | os.PathLike[str] | None) -> Path:

@@ -23,14 +23,14 @@ _INPUTS = (WorkspacePaths.prepared, WorkspacePaths.vocabulary, WorkspacePaths.to
 
 def recorded_inputs(paths: WorkspacePaths) -> dict[str, str]:
     """DVC's hash of each folder that training reads. No shard is opened for them."""
-    outputs = (own for stage in locked_stages(paths).values() for own in stage.get("outs", ()))
-    hashes = {own["path"]: own.get("md5") for own in outputs}
-    if missing := [own for own in _INPUTS if not hashes.get(own.as_posix())]:
+    outputs = (out for stage in locked_stages(paths).values() for out in stage.get("outs", ()))
+    hashes = {output["path"]: output.get("md5") for output in outputs}
+    if missing := [path for path in _INPUTS if not hashes.get(path.as_posix())]:
         raise CapsightError(
             f"{paths.lock} does not record {missing[0]}, and streaming knows the data by DVC's "
             "hashes. Run `dvc repro tokenize` first."
         )
-    return {own.name: hashes[own.as_posix()] for own in _INPUTS}
+    return {path.name: hashes[path.as_posix()] for path in _INPUTS}
 
 
 def catalog_of(paths: WorkspacePaths, runtime: RuntimeConfig) -> Catalog | None:
@@ -82,7 +82,9 @@ def _fetch_all_but_training_shards(paths: WorkspacePaths, catalog: Catalog, stor
     """The manifests, the vocabulary and the validation split, where this host lacks them."""
     with locked(paths.lock_file("fetching")):
         for folder, digests in catalog.digests.items():
-            for name in (own for own in digests if not own.startswith(("train-", "test-"))):
+            for name in (
+                digest for digest in digests if not digest.startswith(("train-", "test-"))
+            ):
                 file, path = catalog.file(folder, name), paths.artifacts / folder / name
                 if not (path.is_file() and Digest("md5", file.md5).matches(path)):
                     path.parent.mkdir(parents=True, exist_ok=True)

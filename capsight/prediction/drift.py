@@ -81,5 +81,5 @@ def unfamiliarity(reference: Features, new: Features) -> tuple[Features, float]:
     from sklearn.neighbors import NearestNeighbors
 
     neighbours = NearestNeighbors(n_neighbors=_NEIGHBOURS, metric="cosine").fit(reference)
-    own, usual = (neighbours.kneighbors(rows)[0].mean(axis=1) for rows in (new, None))
-    return own, float(np.median(usual))
+    distances, usual = (neighbours.kneighbors(rows)[0].mean(axis=1) for rows in (new, None))
+    return distances, float(np.median(usual))

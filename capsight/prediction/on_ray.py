@@ -64,7 +64,7 @@ def rows_on_ray(
         workers, files = int(resources["GPU" if on_gpus else "CPU"]), ray.put(_files_of(bundle))
         for blocks in _rounds(tasks, batch_size * _BATCHES_IN_A_BLOCK):
             listed = data.from_items(
-                [{"tasks": own} for own in blocks], override_num_blocks=len(blocks)
+                [{"tasks": block} for block in blocks], override_num_blocks=len(blocks)
             )
             done = listed.map_batches(
                 _Worker,
@@ -89,9 +89,9 @@ def _files_of(bundle: Bundle) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory() as scratch:
         bundle.save(folder := Path(scratch))
         return {
-            str(own.relative_to(folder)): own.read_bytes()
-            for own in folder.rglob("*")
-            if own.is_file()
+            str(path.relative_to(folder)): path.read_bytes()
+            for path in folder.rglob("*")
+            if path.is_file()
         }
 
 

@@ -116,7 +116,7 @@ class ParquetStore:
 
     def _numbers(self) -> list[int]:
         return sorted(
-            int(own.stem[-8:]) for own in self._folder.glob(f"part-{'[0-9]' * 8}.parquet")
+            int(path.stem[-8:]) for path in self._folder.glob(f"part-{'[0-9]' * 8}.parquet")
         )
 
     def _part(self, number: int) -> Path:

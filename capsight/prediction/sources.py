@@ -153,8 +153,8 @@ def _members(tars: list[Location], root: Location) -> Iterator[Item]:
     for tar in tars:
         for name, content in tar_files(tar):
             if has_image_suffix(name) and not is_litter(name.removeprefix("./")):
-                own = valid_text(f"{tar.below(root) or tar.name}/{name.removeprefix('./')}")
-                yield Item(own, content, "it is a link" if content is None else None)
+                member = valid_text(f"{tar.below(root) or tar.name}/{name.removeprefix('./')}")
+                yield Item(member, content, "it is a link" if content is None else None)
 
 
 def _records(path: str, config: ImagesOnly, root: Location) -> Iterator[Item]:

@@ -28,7 +28,9 @@ _LONGEST_TAG, _LONGEST_HISTORY = 5000, 400
 def audit_entry(action: str, **details: Any) -> Entry:
     when = datetime.now(UTC).strftime("%Y-%m-%dT%H-%M-%S.%fZ")
     entry = {"time": when, "user": _user(), "action": action}
-    entry |= {k: own[:500] if isinstance(own, str) else own for k, own in details.items() if own}
+    entry |= {
+        k: value[:500] if isinstance(value, str) else value for k, value in details.items() if value
+    }
     if len(json.dumps(entry)) > _LONGEST_TAG:
         failed = sum(not verdict.passed for verdict in details["gates"])
         entry["gates"] = f"{failed} of {len(details['gates'])} failed"
@@ -41,7 +43,7 @@ def audit(client: MlflowClient, name: str, number: str, entry: Entry) -> None:
 
 def audit_trail(version: ModelVersion, model: RegisteredModel | None = None) -> list[Entry]:
     """With the model, also of a move that was made and not yet recorded."""
-    entries = [json.loads(own) for key, own in version.tags.items() if key.startswith(_AUDIT)]
+    entries = [json.loads(text) for key, text in version.tags.items() if key.startswith(_AUDIT)]
     unrecorded = _made(model).get(str(version.version)) if model else None
     entries += [unrecorded] if unrecorded and unrecorded not in entries else []
     return sorted(entries, key=lambda entry: entry["time"])
@@ -55,7 +57,7 @@ class Champions:
         model = client.get_registered_model(name)
         self.current = _champion(model)
         versions = every(client.search_model_versions, f"name = {model.name!r}")
-        self._existing = {str(own.version): own for own in versions}
+        self._existing = {str(version.version): version for version in versions}
         self.history: list[str] = (
             json.loads(model.tags[_HISTORY])
             if _HISTORY in model.tags
@@ -76,9 +78,9 @@ class Champions:
         """The last champion before this one that has not been deleted."""
         return next(
             (
-                own
-                for own in reversed(self.history)
-                if own != self.current and own in self._existing
+                number
+                for number in reversed(self.history)
+                if number != self.current and number in self._existing
             ),
             None,
         )

@@ -87,10 +87,12 @@ class Comparison:
         if not entries:
             raise CapsightError("There are no finished runs to compare. Run `capsight run` first.")
         self.entries: list[Entry] = []
-        for own in {entry.run_id or entry.name: entry for entry in entries}.values():
-            is_taken = any(entry.name == own.name for entry in self.entries)
+        for added in {entry.run_id or entry.name: entry for entry in entries}.values():
+            is_taken = any(entry.name == added.name for entry in self.entries)
             self.entries.append(
-                replace(own, name=f"{own.name} {(own.run_id or '')[:6]}") if is_taken else own
+                replace(added, name=f"{added.name} {(added.run_id or '')[:6]}")
+                if is_taken
+                else added
             )
         self.data: dict[str, list[str]] = {}
         """How their training data differs."""
@@ -109,8 +111,8 @@ class Comparison:
         for place, entry in enumerate(self.entries):
             shown = {
                 f"{t}, {n}": v
-                for t, own in entry.scores.items()
-                for n, v in headlines(entry.declared(t), own).items()
+                for t, metrics in entry.scores.items()
+                for n, v in headlines(entry.declared(t), metrics).items()
             }
             if "val/loss" in entry.metrics:
                 shown["validation loss"] = f"{entry.metrics['val/loss']:.3f}"
@@ -127,14 +129,14 @@ class Comparison:
             # Older runs have DVC's hash of the data only.
             has_all = all(SIGNATURE_TAG + task in entry.tags for entry in scored)
             tag = SIGNATURE_TAG + task if has_all else f"data.eval.{task}.md5"
-            if groups := _groups(scored, lambda own, tag=tag: own.tags.get(tag)):
+            if groups := _groups(scored, lambda entry, tag=tag: entry.tags.get(tag)):
                 found.append(f"{task} was scored on different data or settings: {groups}.")
         for what, value_of in {
-            "vocabularies": lambda own: own.tags.get("data.vocabulary.md5"),
-            "objectives": lambda own: own.params.get("model.objective"),
-            "prepared data": lambda own: own.tags.get("data.prepared.md5"),
+            "vocabularies": lambda entry: entry.tags.get("data.vocabulary.md5"),
+            "objectives": lambda entry: entry.params.get("model.objective"),
+            "prepared data": lambda entry: entry.tags.get("data.prepared.md5"),
         }.items():
-            if groups := _groups([own for own in self.entries if own.run_id], value_of):
+            if groups := _groups([entry for entry in self.entries if entry.run_id], value_of):
                 found.append(f"Losses do not compare across different {what}: {groups}.")
         return found
 

@@ -93,11 +93,13 @@ def _intervals(comparison: Comparison) -> str:
     figure, panels = _panels(list(shown.values()), 0.9 + 0.3 * len(entries))
     for place, (axes, (task, key)) in enumerate(zip(panels, shown, strict=True)):
         for row, entry in enumerate(entries):
-            own, colour = entry.scores.get(task, {}), f"C{row % 10}"
-            if key in own:
-                ends = [own.get(f"{key}_{end}", own[key]) for end in ("low", "high")]
+            task_scores, colour = entry.scores.get(task, {}), f"C{row % 10}"
+            if key in task_scores:
+                ends = [
+                    task_scores.get(f"{key}_{end}", task_scores[key]) for end in ("low", "high")
+                ]
                 axes.plot(ends, [row, row], colour)
-                axes.plot(own[key], row, "o", color=colour)
+                axes.plot(task_scores[key], row, "o", color=colour)
         labels = [e.name[:40] if place % _PANELS_IN_A_ROW == 0 else "" for e in entries]
         axes.set_yticks(range(len(entries)), labels, parse_math=False, fontsize=9)
         axes.set_ylim(len(entries) - 0.5, -0.5)
@@ -115,10 +117,10 @@ def _samples(client: MlflowClient, comparison: Comparison) -> list[dict[str, Any
             if wanted not in [file.path for file in client.list_artifacts(run_id, f"eval/{task}")]:
                 continue
             with tempfile.TemporaryDirectory() as scratch:
-                own = json.loads(
+                stored = json.loads(
                     Path(client.download_artifacts(run_id, wanted, scratch)).read_bytes()
                 )
-            for sample in own:
+            for sample in stored:
                 samples.setdefault(sample["jpeg"], sample | {"said": {}})["said"][entry.name] = (
                     sample["caption"]
                 )

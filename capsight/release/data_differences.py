@@ -40,7 +40,7 @@ def data_differences(
 ) -> dict[str, list[str]]:
     """Images are compared where the workspace's DVC cache has both runs' prepared data."""
     hashes = [entry.tags.get(_HASH, "") for entry in entries]
-    if len(distinct := [own for own in dict.fromkeys(hashes) if own]) < 2:
+    if len(distinct := [fromkey for fromkey in dict.fromkeys(hashes) if fromkey]) < 2:
         return {}
     found = _read_all(distinct, paths) if paths else {}
     counts = [
@@ -49,27 +49,31 @@ def data_differences(
     ]
     rows = {"hash": [md5[:8] for md5 in hashes]}
     for key, name in _COUNTS.items():
-        if len({own[key] for own in counts if key in own}) > 1:
-            rows[name] = [f"{own[key]:,}" if key in own else "" for own in counts]
+        if len({count[key] for count in counts if key in count}) > 1:
+            rows[name] = [f"{count[key]:,}" if key in count else "" for count in counts]
     first = found[distinct[0]].images if distinct[0] in found else None
     for place, md5 in enumerate(hashes):
-        if first and md5 in found and (own := found[md5].images):
-            for change, names in _changes(first, own).items():
+        if first and md5 in found and (images := found[md5].images):
+            for change, names in _changes(first, images).items():
                 shown = ", ".join(names[:_NAMED]) + ", ..." * (len(names) > _NAMED)
                 rows.setdefault(change, [""] * len(hashes))[place] = f"{len(names):,} ({shown})"
     return rows
 
 
-def _changes(first: _Images, own: _Images) -> dict[str, list[str]]:
-    both = [key for key in own if key in first]
-    added, removed = ([key for key in a if key not in b] for a, b in ((own, first), (first, own)))
-    moved = {(key[1], own[key]) for key in added} & {(key[1], first[key]) for key in removed}
+def _changes(first: _Images, second: _Images) -> dict[str, list[str]]:
+    both = [key for key in second if key in first]
+    added, removed = (
+        [key for key in a if key not in b] for a, b in ((second, first), (first, second))
+    )
+    moved = {(key[1], second[key]) for key in added} & {(key[1], first[key]) for key in removed}
     found = {
-        "images added": [key for key in added if (key[1], own[key]) not in moved],
+        "images added": [key for key in added if (key[1], second[key]) not in moved],
         "images removed": [key for key in removed if (key[1], first[key]) not in moved],
-        "images changed": [key for key in both if own[key].pixels != first[key].pixels],
-        "captions or labels changed": [key for key in both if own[key].notes != first[key].notes],
-        "in another split": [key for key in added if (key[1], own[key]) in moved],
+        "images changed": [key for key in both if second[key].pixels != first[key].pixels],
+        "captions or labels changed": [
+            key for key in both if second[key].notes != first[key].notes
+        ],
+        "in another split": [key for key in added if (key[1], second[key]) in moved],
     }
     return {
         change: [f"{name} in {split}" for split, name in keys]
@@ -86,7 +90,7 @@ def _read_all(hashes: Sequence[str], paths: WorkspacePaths) -> dict[str, _Data]:
 
 
 def _read(cache: "Cache", md5: str) -> _Data | None:
-    files = {name: cache.path(own) for name, own in cache.members(md5).items()}
+    files = {name: cache.path(member) for name, member in cache.members(md5).items()}
     if MANIFEST not in files or not all(path.exists() for path in files.values()):
         return None
     with tempfile.TemporaryDirectory() as scratch:
@@ -107,5 +111,5 @@ def _images(split: str, shards: Shards) -> Iterator[tuple[tuple[str, str], _Imag
     for shard in zip(*map(shards.column_by_shard, columns), strict=True):
         for key, pixels, captions, labels in zip(*shard, strict=True):
             # By name, since a new class renumbers the others.
-            classes = [shards.classes[own] for own in labels or ()]
+            classes = [shards.classes[label] for label in labels or ()]
             yield (split, key), _Image(hash(pixels), hash(ascii((captions, classes))))

@@ -30,13 +30,13 @@ class Verdict(NamedTuple):
 def judge(
     config: PromotionConfig,
     tasks: Declared,
-    own: Scores,
+    scores: Scores,
     champion: Scores | None,
     same_vocabulary: bool,
 ) -> list[Verdict]:
     """Whatever cannot be shown to hold, fails."""
     gates = dict(config.gates)
-    for task, metrics in own.items() if config.regression is not None else ():
+    for task, metrics in scores.items() if config.regression is not None else ():
         # The champion's main metric, so that a model cannot pass by lacking it.
         theirs = (champion or {}).get(task, {})
         headlines = [*headline_metrics(tasks[task], theirs or metrics)]
@@ -50,7 +50,7 @@ def judge(
     return [
         v
         for name, gate in gates.items()
-        for v in _judge(name, gate, tasks, own, champion, same_vocabulary)
+        for v in _judge(name, gate, tasks, scores, champion, same_vocabulary)
     ]
 
 
@@ -91,15 +91,15 @@ def _judge(
     name: str,
     gate: Gate,
     tasks: Declared,
-    own: Scores,
+    scores: Scores,
     champion: Scores | None,
     same_vocabulary: bool,
 ) -> Iterator[Verdict]:
     _, task, metric = name.split("/")
-    value = own.get(task, {}).get(metric)
+    value = scores.get(task, {}).get(metric)
     if value is None or not math.isfinite(value):
-        names = [f"eval/{t}/{m}" for t, metrics in own.items() for m in metrics]
-        hint = f" {suggestion(name, names)}" if value is None and own.get(task) else ""
+        names = [f"eval/{t}/{m}" for t, metrics in scores.items() for m in metrics]
+        hint = f" {suggestion(name, names)}" if value is None and scores.get(task) else ""
         yield Verdict(name, False, f"it is {'missing' if value is None else value}.{hint}")
         return
     if gate.at_least is not None:

@@ -183,7 +183,7 @@ def _judged(
 ) -> list[Verdict]:
     signatures = {name: signature(task, context) for name, task in tasks.items()}
 
-    def scores(scored: ModelVersion, own: Bundle | None) -> Scores:
+    def scores(scored: ModelVersion, opened: Bundle | None) -> Scores:
         """As recorded, if that was on today's data with today's settings; else measured now."""
         found: dict[str, dict[str, float]] = {}
         for name, settings in tasks.items():
@@ -193,9 +193,9 @@ def _judged(
                 found[name] = {
                     key.removeprefix(prefix): float(value) for key, value in tags.items()
                 }
-            elif own and not (task := build_task(settings, context)).unsuited(own):
+            elif opened and not (task := build_task(settings, context)).unsuited(opened):
                 context.report(f"Evaluating {address_of(scored)} on {name}, as it stands today")
-                metrics = Evaluator({name: task}).evaluate(own)[name]
+                metrics = Evaluator({name: task}).evaluate(opened)[name]
                 found[name] = _as_recorded(metrics)
         return found
 
@@ -204,10 +204,10 @@ def _judged(
         for name, task in tasks.items():
             if task.general_knowledge or (champion is None and config.regression is not None):
                 try:
-                    known = starting_metrics(own[name])
+                    known = starting_metrics(candidate_scores[name])
                     start = {} if known else starting_scores(bundle, task, context, open_start)
                     yield from against_start(
-                        config, name, task, {**own[name], **_as_recorded(start)}
+                        config, name, task, {**candidate_scores[name], **_as_recorded(start)}
                     )
                 except CapsightError as error:
                     yield Verdict(
@@ -217,14 +217,17 @@ def _judged(
     def baseline_gates() -> Iterator[Verdict]:
         """A first champion has no model to beat, so it must at least beat a blind guess."""
         for name, task in tasks.items() if champion is None and config.beat_baseline else ():
-            found = main_metric(task.metrics, own[name])
+            found = main_metric(task.metrics, candidate_scores[name])
             if found and (baseline := build_task(task, context).baseline(bundle)):
-                yield against_baseline(name, *found, own[name], baseline)
+                yield against_baseline(name, *found, candidate_scores[name], baseline)
 
-    own, theirs = scores(version, bundle), _open_checked(client, champion)[0] if champion else None
+    candidate_scores, theirs = (
+        scores(version, bundle),
+        _open_checked(client, champion)[0] if champion else None,
+    )
     alike = not champion or bool(theirs and _loss_means(theirs) == _loss_means(bundle))
     to_beat = scores(champion, theirs) if champion else None
-    verdicts = judge(config, declared_by(tasks), own, to_beat, alike)
+    verdicts = judge(config, declared_by(tasks), candidate_scores, to_beat, alike)
     return [*verdicts, *start_gates(), *baseline_gates()]
 
 

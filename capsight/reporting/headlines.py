@@ -39,5 +39,7 @@ def markdown_table(
         for task, metrics in tasks.items():
             for name, value in headlines(declared[task], metrics).items():
                 rows.setdefault(f"{task}, {name}", {})[model] = value
-    lines = [[name, *(own.get(model, "") for model in results)] for name, own in rows.items()]
+    lines = [
+        [name, *(by_model.get(model, "") for model in results)] for name, by_model in rows.items()
+    ]
     return table([["", *results], *lines])

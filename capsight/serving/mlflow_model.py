@@ -167,18 +167,21 @@ def save_as_model(bundle: Path, digest: str, logged: LoggedModel, folder: Path) 
     """The files of that logged model: the bundle, and the code that reads it."""
     header = read_header(bundle)
     model = header.architecture.model
-    own = [backbone_class(model.backbone.name).library, *header.plugins.values()]
-    own += ["transformers"] * has_published_text(model)
-    own += ["pillow-heif"] * bool(find_spec("pillow_heif"))
-    libraries = dict.fromkeys([*_LIBRARIES, *filter(None, own)])
+    needed = [backbone_class(model.backbone.name).library, *header.plugins.values()]
+    needed += ["transformers"] * has_published_text(model)
+    needed += ["pillow-heif"] * bool(find_spec("pillow_heif"))
+    libraries = dict.fromkeys([*_LIBRARIES, *filter(None, needed)])
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
         # Given an example, MLflow would load and run the whole model again while registering it.
         warnings.filterwarnings("ignore", message=".*An input example was not provided")
-        own_id = logged.model_id
+        model_id = logged.model_id
         mlflow.pyfunc.save_model(
             str(folder),
             mlflow_model=Model(
-                logged.artifact_location, logged.source_run_id, model_uuid=own_id, model_id=own_id
+                logged.artifact_location,
+                logged.source_run_id,
+                model_uuid=model_id,
+                model_id=model_id,
             ),
             metadata={DIGEST_TAG: digest},
             loader_module=__name__,

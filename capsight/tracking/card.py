@@ -22,7 +22,10 @@ def model_card(
         "backbone": f"{model.backbone.name}, {bundle.network.feature_size} features",
         "objective": model.objective,
         **(
-            {f"{part.replace('_', ' ')} started from": own for part, own in bundle.origins.items()}
+            {
+                f"{part.replace('_', ' ')} started from": origin
+                for part, origin in bundle.origins.items()
+            }
             or {"started from": "random weights"}
         ),
         **({"backbone training": _adaptation(model.backbone, tags)} if bundle.is_adapted else {}),
@@ -40,8 +43,8 @@ def model_card(
         data += " and what its starting weights were trained on"
     # Lists, since MLflow draws tables with no room between their cells.
     about, scores = (
-        "\n".join(f"- {as_markdown(name)}: {as_markdown(value)}" for name, value in own.items())
-        for own in (facts, results)
+        "\n".join(f"- {as_markdown(name)}: {as_markdown(value)}" for name, value in entries.items())
+        for entries in (facts, results)
     )
     paragraphs = [
         HEADING,

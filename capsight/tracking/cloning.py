@@ -32,9 +32,9 @@ def copy_from_origin(store: StoreAddress) -> None:
         # The database first, since its files are written before it names them.
         with (
             closing(sqlite3.connect(origin / database.name)) as theirs,
-            closing(sqlite3.connect(draft)) as own,
+            closing(sqlite3.connect(draft)) as copy,
         ):
-            theirs.backup(own)
+            theirs.backup(copy)
         if (origin / "mlruns").is_dir():
             shutil.copytree(origin / "mlruns", home / "mlruns", dirs_exist_ok=True)
         draft.rename(database)

@@ -26,14 +26,14 @@ def dataset(
 def log_datasets(
     client: MlflowClient, run: Run, trained_on: Dataset, scored_on: Mapping[str, Dataset]
 ) -> None:
-    roles = [(trained_on, TRAINING), *((own, EVALUATION) for own in scored_on.values())]
-    inputs = [DatasetInput(own, [InputTag(_CONTEXT, role)]) for own, role in roles]
+    roles = [(trained_on, TRAINING), *((data, EVALUATION) for data in scored_on.values())]
+    inputs = [DatasetInput(data, [InputTag(_CONTEXT, role)]) for data, role in roles]
     client.log_inputs(run.info.run_id, inputs)
 
 
 def training_profile(run: Run) -> dict[str, Any]:
     """The counts of what it was trained on. The first release logged none."""
-    for own in run.inputs.dataset_inputs if run.inputs else ():
-        if any((tag.key, tag.value) == (_CONTEXT, TRAINING) for tag in own.tags):
-            return json.loads(own.dataset.profile or "{}")
+    for logged in run.inputs.dataset_inputs if run.inputs else ():
+        if any((tag.key, tag.value) == (_CONTEXT, TRAINING) for tag in logged.tags):
+            return json.loads(logged.dataset.profile or "{}")
     return {}

@@ -43,14 +43,15 @@ def _behind(error: BaseException) -> Iterator[object]:
         for frame, _ in list(traceback.walk_tb(cause.__traceback__))[-1:]:
             for value in frame.f_locals.values() if isinstance(cause, MlflowException) else ():
                 yield value
-                for own in value.values() if isinstance(value, dict) else ():
-                    if isinstance(own, BaseException) and own is not error:
-                        yield from _behind(own)
+                for inner in value.values() if isinstance(value, dict) else ():
+                    if isinstance(inner, BaseException) and inner is not error:
+                        yield from _behind(inner)
 
 
 def _status(error: BaseException) -> int | None:
     return next(
-        (own.status_code for own in _behind(error) if isinstance(own, requests.Response)), None
+        (cause.status_code for cause in _behind(error) if isinstance(cause, requests.Response)),
+        None,
     )
 
 
@@ -60,7 +61,7 @@ def is_outage(error: BaseException) -> bool:
             # SQLite calls even a syntax error operational.
             return _sqlite_code(cause) in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
     return (
-        any(isinstance(own, (*_OUTAGES, TransientError)) for own in _behind(error))
+        any(isinstance(cause, (*_OUTAGES, TransientError)) for cause in _behind(error))
         or getattr(error, "error_code", None) == "TEMPORARILY_UNAVAILABLE"
         or _status(error) in _TRANSIENT_STATUSES
     )

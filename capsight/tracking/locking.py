@@ -30,15 +30,15 @@ def _marker(tag: str) -> Path:
 
 
 class _Others:
-    def __init__(self, client: MlflowClient, name: str, own: str) -> None:
-        self._client, self._name, self._own = client, name, own
+    def __init__(self, client: MlflowClient, name: str, our_tag: str) -> None:
+        self._client, self._name, self._our_tag = client, name, our_tag
         # By our own clock, since theirs may differ.
         self._first_seen: dict[tuple[str, str], float] = {}
 
     def are_there(self) -> bool:
-        purpose, found = self._own.rpartition(".")[0], False
+        purpose, found = self._our_tag.rpartition(".")[0], False
         for tag, beat in self._client.get_registered_model(self._name).tags.items():
-            if tag == self._own or tag.rpartition(".")[0] != purpose:
+            if tag == self._our_tag or tag.rpartition(".")[0] != purpose:
                 continue
             if self._is_dead(tag, beat):
                 self._client.delete_registered_model_tag(self._name, tag)
@@ -61,11 +61,15 @@ def registry_lock(
     client: MlflowClient, name: str, purpose: str = "model"
 ) -> Iterator[Callable[[], None]]:
     """Gives a check that it is still held, for just before the write that matters."""
-    own = f"lock.{purpose}.{uuid.uuid4().hex}"
-    others, released, dice = _Others(client, name, own), threading.Event(), random.SystemRandom()
+    our_tag = f"lock.{purpose}.{uuid.uuid4().hex}"
+    others, released, dice = (
+        _Others(client, name, our_tag),
+        threading.Event(),
+        random.SystemRandom(),
+    )
 
     def check() -> None:
-        if own not in client.get_registered_model(name).tags:
+        if our_tag not in client.get_registered_model(name).tags:
             raise TransientError(
                 f"The lock on the model {name} expired while this process was stalled. Try again."
             )
@@ -76,17 +80,17 @@ def registry_lock(
                 return
             with suppress(MlflowException, TransientError):
                 check()
-                client.set_registered_model_tag(name, own, beat)
+                client.set_registered_model_tag(name, our_tag, beat)
 
     heart = threading.Thread(target=keep_alive, daemon=True)
-    with locked(_marker(own)):
+    with locked(_marker(our_tag)):
         try:
             while True:
                 if not others.are_there():
-                    client.set_registered_model_tag(name, own, 0)
+                    client.set_registered_model_tag(name, our_tag, 0)
                     if not others.are_there():
                         break
-                    client.delete_registered_model_tag(name, own)
+                    client.delete_registered_model_tag(name, our_tag)
                 time.sleep(dice.uniform(0.05, 0.5))
             heart.start()
             yield check
@@ -96,5 +100,5 @@ def registry_lock(
                 heart.join()
             # If the store is down, the marker stays to say that the tag is dead.
             with suppress(MlflowException):
-                client.delete_registered_model_tag(name, own)
-                _marker(own).unlink(missing_ok=True)
+                client.delete_registered_model_tag(name, our_tag)
+                _marker(our_tag).unlink(missing_ok=True)

@@ -33,10 +33,15 @@ def open_identified(model: str, store: StoreAddress) -> Identified:
 
     with (
         open_store(store) as client,
-        fetched_bundle(client, own := find_version(client, model)) as folder,
+        fetched_bundle(client, version := find_version(client, model)) as folder,
     ):
-        facts = (own.tags[DIGEST_TAG], int(own.version), own.run_id, logged_model_id(own))
-        return Identified(Bundle.load(folder), address_of(own), *facts)
+        facts = (
+            version.tags[DIGEST_TAG],
+            int(version.version),
+            version.run_id,
+            logged_model_id(version),
+        )
+        return Identified(Bundle.load(folder), address_of(version), *facts)
 
 
 def open_bundle(model: str, store: StoreAddress) -> Bundle:

@@ -47,7 +47,9 @@ def log_drift(
     images = DatasetInput(data, [InputTag("mlflow.data.context", "monitoring")])
     client.log_inputs(run_id, [images], [LoggedModelInput(model_id)] if model_id else None)
     # Not the model's own metrics: each night's would add columns to the page of models.
-    points = [Metric(f"drift/{k}", own, int(time.time() * 1000), 0) for k, own in metrics.items()]
+    points = [
+        Metric(f"drift/{k}", value, int(time.time() * 1000), 0) for k, value in metrics.items()
+    ]
     client.log_batch(run_id, points, [Param(*item) for item in parameters.items()])
     upload(client, run_id, pages)
     client.set_terminated(run_id)

@@ -63,7 +63,7 @@ def register_version(
         else:
             logged = _logged_model(client, name, folder, digest, run, int(tags["step"]))
             log_scores(logged.model_id)
-            own = {DIGEST_TAG: digest, GOLDEN_OUTPUTS_TAG: json.dumps(golden_outputs(bundle))}
+            identity = {DIGEST_TAG: digest, GOLDEN_OUTPUTS_TAG: json.dumps(golden_outputs(bundle))}
             # MLflow gives up numbering a version after three collisions.
             with registry_lock(client, name), as_default_store(client):
                 check()
@@ -72,7 +72,7 @@ def register_version(
                     name,
                     logged.model_uri,
                     run.info.run_id,
-                    own | dict(tags),
+                    identity | dict(tags),
                     model_id=logged.model_id,
                 )
         if model_id := logged_model_id(version):
@@ -97,14 +97,16 @@ def _logged_model(
     experiment, run_id = run.info.experiment_id, run.info.run_id
     begun = client.search_logged_models([experiment], f"tags.{DIGEST_TAG} = '{digest}'")
     logged = next(
-        (own for own in begun if (own.source_run_id, own.name) == (run_id, name)), None
+        (model for model in begun if (model.source_run_id, model.name) == (run_id, name)), None
     ) or client.create_logged_model(experiment, name, run_id, {DIGEST_TAG: digest}, run.data.params)
     with tempfile.TemporaryDirectory() as scratch:
         save_as_model(folder, digest, logged, files := Path(scratch, "model"))
         with uploading("The model"):
             client.log_model_artifacts(logged.model_id, str(files))
     outputs = client.get_run(run_id).outputs
-    if not (outputs and any(own.model_id == logged.model_id for own in outputs.model_outputs)):
+    if not (
+        outputs and any(output.model_id == logged.model_id for output in outputs.model_outputs)
+    ):
         client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, step)])
     return client.finalize_logged_model(logged.model_id, "READY")
 

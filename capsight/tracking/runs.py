@@ -25,7 +25,10 @@ def _log_points(client: MlflowClient, run: Run, points: Iterable[tuple[str, int,
 
 def search_runs(client: MlflowClient, wanted: str, most: int = 1000) -> list[Run]:
     """In every experiment, the newest first."""
-    ids, found = [own.experiment_id for own in every(client.search_experiments)], list[Run]()
+    ids, found = (
+        [original.experiment_id for original in every(client.search_experiments)],
+        list[Run](),
+    )
     for start in range(0, len(ids), _EXPERIMENTS_AT_A_TIME):
         found += client.search_runs(
             ids[start : start + _EXPERIMENTS_AT_A_TIME], wanted, max_results=most
@@ -39,12 +42,12 @@ def find_run(client: MlflowClient, tag: str, hexadecimal: str) -> Run | None:
 
 def find_or_replay_run(client: MlflowClient, experiment_id: str, record: TrainingRecord) -> Run:
     """The record's run. A store that lacks it, as after `dvc pull`, gets it from the record."""
-    own = (
+    experiment = (
         find_run(client, EVENT_LOG_TAG, record.tags[EVENT_LOG_TAG])
         if EVENT_LOG_TAG in record.tags
         else None
     )
-    if found := own or find_run(client, ORIGIN_TAG, record.run_id):
+    if found := experiment or find_run(client, ORIGIN_TAG, record.run_id):
         return found
     tags = {key: value for key, value in record.tags.items() if key != EVENT_LOG_TAG}
     run = find_run(client, _REPLAY_TAG, record.run_id) or client.create_run(
@@ -70,8 +73,8 @@ def log_scores(
     step, now, points = int(run.data.params["train.steps"]), int(time.time() * 1000), []
     linked = (client.get_logged_model(model_id).metrics or ()) if model_id else ()
     known = {
-        (own.key, own.dataset_digest): own.value
-        for own in sorted(linked, key=lambda m: m.timestamp)
+        (point.key, point.dataset_digest): point.value
+        for point in sorted(linked, key=lambda m: m.timestamp)
     }
     for task, metrics in scores.items():
         data = datasets[task]
@@ -81,7 +84,9 @@ def log_scores(
                 points.append(Metric(key, value, now, step, model_id, data.name, data.digest))
             elif model_id and known.get((key, data.digest)) != value:
                 # At the time of the run's own point, which MLflow then does not repeat.
-                when = max(own.timestamp for own in client.get_metric_history(run.info.run_id, key))
+                when = max(
+                    point.timestamp for point in client.get_metric_history(run.info.run_id, key)
+                )
                 points.append(Metric(key, value, when, step, model_id, data.name, data.digest))
     client.log_batch(run.info.run_id, points)
 
@@ -105,7 +110,9 @@ def log_evaluations(
     run_id = run.info.run_id
     client.log_param(run_id, "models", json.dumps(list(results)))
     for place, tasks in enumerate(results.values()):
-        scores = [(f"eval/{t}/{k}", place, v) for t, own in tasks.items() for k, v in own.items()]
+        scores = [
+            (f"eval/{t}/{k}", place, v) for t, metrics in tasks.items() for k, v in metrics.items()
+        ]
         _log_points(client, run, scores)
     upload(client, run_id, details)
     client.set_terminated(run_id)

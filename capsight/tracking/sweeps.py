@@ -59,8 +59,8 @@ class SweepRun:
             client.log_dict(self.run_id, plan, "sweep.json")
 
     def tags(self, setting: str, name: str) -> dict[str, str]:
-        own = {SWEEP_TAG: self._name, SETTING_TAG: setting}
-        return {_PARENT_TAG: self.run_id, "mlflow.runName": name[:250], **own}
+        placing = {SWEEP_TAG: self._name, SETTING_TAG: setting}
+        return {_PARENT_TAG: self.run_id, "mlflow.runName": name[:250], **placing}
 
     def finished(self, key: str) -> dict[str, Any] | None:
         trial = json.loads(self._client.get_run(self.run_id).data.tags.get(_TRIAL + key, "{}"))
@@ -82,7 +82,7 @@ class SweepRun:
 
     def curve(self, run_id: str, name: str) -> list[tuple[int, float]]:
         return sorted(
-            (own.step, own.value) for own in self._client.get_metric_history(run_id, name)
+            (point.step, point.value) for point in self._client.get_metric_history(run_id, name)
         )
 
     def end(self, status: str) -> None:

@@ -45,7 +45,7 @@ def _send(client: MlflowClient, event_log: EventLog, run_id: str) -> None:
     if done.get("run_id") != run_id:
         done = {}  # Another store, or a run that was deleted, gets everything.
     read = {file: event_log.read(file, done.get(file, 0)) for file in (EVENTS, SYSTEM)}
-    events = [event for own, _ in read.values() for event in own]
+    events = [event for lines, _ in read.values() for event in lines]
     tags = {k: v for e in events for k, v in (e.get("tags", {}) | e.get("labels", {})).items()}
     client.log_batch(
         run_id,

@@ -58,8 +58,8 @@ class CheckpointManager:
 
     def verdict(self, step: int, is_signalled: bool) -> Verdict:
         """Alike on all ranks, which must all ask."""
-        own = self._judged(step) if self._writer else Verdict()
-        votes = [own.save, own.interrupted or is_signalled, own.out_of_time]
+        local = self._judged(step) if self._writer else Verdict()
+        votes = [local.save, local.interrupted or is_signalled, local.out_of_time]
         return Verdict(*map(bool, all_reduce_sum(votes, self._world)))
 
     def save(self, step: int, optimizer: Optimizer, running: RunningMetrics) -> None:

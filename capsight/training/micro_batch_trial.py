@@ -37,8 +37,8 @@ def largest_micro_batch(
     def fits(size: int) -> bool:
         sizes = {"batch_size": size, "micro_batch_size": size, "steps": 2, "epochs": None}
         settings = config.train.model_copy(update=sizes | {"compile": False, "cuda_graphs": False})
-        own = replace(bundle, network=copy.deepcopy(bundle.network), optimizer_state=None)
-        job = Job.of(own, at_full_size, settings, config.optimizer, frozen=frozen)
+        trial = replace(bundle, network=copy.deepcopy(bundle.network), optimizer_state=None)
+        job = Job.of(trial, at_full_size, settings, config.optimizer, frozen=frozen)
         try:
             train(job, runtime, hardware, ())
         except OutOfMemoryError:

@@ -28,7 +28,7 @@ class RemoteCheckpoints:
 
     def upload(self, checkpoint: Path) -> None:
         """The header goes last: without it, a folder there is not taken for a checkpoint."""
-        for file in sorted(checkpoint.iterdir(), key=lambda own: own.name == HEADER):
+        for file in sorted(checkpoint.iterdir(), key=lambda path: path.name == HEADER):
             self.store.upload(file, f"{checkpoint.name}/{file.name}")
         for old in [name for name in self._names() if name <= checkpoint.name][self.keep :]:
             self.store.remove(old)
@@ -62,8 +62,10 @@ class RemoteCheckpoints:
                 shutil.rmtree(draft)
                 return final
             for file, digest in header["sha256"].items():
-                own = Path(file).name
-                self.store.fetch(f"{name}/{own}", draft / own, Digest("sha256", digest))
+                local_name = Path(file).name
+                self.store.fetch(
+                    f"{name}/{local_name}", draft / local_name, Digest("sha256", digest)
+                )
             for stale in (final, *newest_first(self.folder)[self.keep :]):
                 shutil.rmtree(stale, ignore_errors=True)
             return draft.rename(final)

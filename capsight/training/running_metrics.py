@@ -51,8 +51,8 @@ class RunningMetrics:
     def settle(self) -> list[StepMetrics]:
         """Waits for the device and for all ranks. Raises at the first step that is not finite."""
         steps, self._on_device = self._on_device, {}
-        own = [torch.stack([*metrics.values()]) for metrics in steps.values()]
-        ranks = all_gather(torch.stack(own).tolist() if own else [], self._world)
+        rows = [torch.stack([*metrics.values()]) for metrics in steps.values()]
+        ranks = all_gather(torch.stack(rows).tolist() if rows else [], self._world)
         for (step, names), *shares in zip(steps.items(), *ranks, strict=True):
             by_name = zip(names, zip(*shares, strict=True), strict=True)
             metrics = {name: parts[0] if name == NORM else sum(parts) for name, parts in by_name}
@@ -68,7 +68,7 @@ class RunningMetrics:
         """Means, and throughput."""
         steps, self._settled = self.settle(), []
         names = dict.fromkeys(name for metrics in steps for name in metrics)
-        means = {name: fmean(own[name] for own in steps if name in own) for name in names}
+        means = {name: fmean(step[name] for step in steps if name in step) for name in names}
         opened, self._opened = self._opened, time.perf_counter()
         totals = {
             "images_per_second": self._timed_steps * self._batch_size,
@@ -76,4 +76,4 @@ class RunningMetrics:
             "data_wait_share": max(all_gather(self._waited, self._world)),
         } | ({"mfu": self._seconds_at_peak} if self._seconds_at_peak else {})
         self._timed_steps, self._waited, self._seconds_at_peak = 0, 0.0, 0.0
-        return means | {name: own / (self._opened - opened) for name, own in totals.items()}
+        return means | {name: total / (self._opened - opened) for name, total in totals.items()}

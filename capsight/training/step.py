@@ -34,10 +34,10 @@ def training_step(
     def seed_dropout(number: int) -> None:
         """By step and micro-batch, so that there is no random state to save or share out."""
         address = (seed, optimizer.updates_done, world.rank * count + number)
-        own = int(np.random.SeedSequence(address).generate_state(1)[0])
-        torch.default_generator.manual_seed(own)
+        dropout_seed = int(np.random.SeedSequence(address).generate_state(1)[0])
+        torch.default_generator.manual_seed(dropout_seed)
         if hardware.device.type == "cuda":
-            torch.cuda.manual_seed(own)
+            torch.cuda.manual_seed(dropout_seed)
 
     (terms,) = all_reduce_sum([sum(targets.terms for _, targets in micro_batches)], world)
     terms, losses, count = max(1, terms), dict[str, Tensor](), len(micro_batches)
@@ -80,13 +80,15 @@ def _cache_gradients(
             rows = objective.embeddings(network, network.features(inputs), targets)
         return {name: values.detach() for name, values in rows.items()}
 
-    own = [detached_rows(number, *batch) for number, batch in enumerate(micro_batches, start=1)]
-    parts = own
+    rank_rows = [
+        detached_rows(number, *batch) for number, batch in enumerate(micro_batches, start=1)
+    ]
+    parts = rank_rows
     if world.world_size > 1:
         # Through the host, since the ranks' rows differ in number.
-        ranks = all_gather([on_host(part, copy=False) for part in own], world)
+        ranks = all_gather([on_host(part, copy=False) for part in rank_rows], world)
         parts = to_device([part for rank in ranks for part in rank], hardware.device)
-    mine = parts[world.rank * len(own) :][: len(own)]
+    mine = parts[world.rank * len(rank_rows) :][: len(rank_rows)]
     leaves = [
         {k: v.requires_grad_() for k, v in part.items() if v.is_floating_point()} for part in mine
     ]

@@ -230,7 +230,7 @@ class _Loop:
                 if callback.stops and callback.stops(step):
                     self._last_step = step
                     due += [
-                        own for own in self._callbacks if own not in due
+                        callback for callback in self._callbacks if callback not in due
                     ]  # As after any last step.
         self._log(metrics)
         self._running.exclude(time.perf_counter() - started)

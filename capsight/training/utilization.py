@@ -28,7 +28,7 @@ def peak_tflops(hardware: Hardware) -> float | None:
         f"{torch.cuda.get_device_name(hardware.device)} " if hardware.device.type == "cuda" else ""
     )
     peaks = next(
-        (own for key, own in _PEAK_TFLOPS.items() if f"{key} " in name.replace("-", " ")), None
+        (peak for key, peak in _PEAK_TFLOPS.items() if f"{key} " in name.replace("-", " ")), None
     )
     return peaks and peaks[{"tf32": 1, "fp32": 2}.get(hardware.precision, 0)]
 

@@ -31,8 +31,8 @@ def interrupt_once() -> None:
     def interrupt(number: int, frame: FrameType | None) -> None:
         callers = [caller for caller, _ in traceback.walk_stack(frame)]
         # Raised inside an import, it may be swallowed, or abort the process from torch's C++.
-        is_importing = any(own.f_globals.get("__package__") == "importlib" for own in callers)
-        if is_importing or any(own.f_code is recover.__code__ for own in callers):
+        is_importing = any(caller.f_globals.get("__package__") == "importlib" for caller in callers)
+        if is_importing or any(caller.f_code is recover.__code__ for caller in callers):
             _ask_again()
             return
         ignore_interrupts()

@@ -63,7 +63,9 @@ def _write_workflow(root: Path) -> Path:
     top = Path(run_tool("git", "rev-parse", "--show-toplevel", folder=root))
     folder = root.resolve().relative_to(top.resolve()).as_posix()
     names = (f"capsight{f'-{number}' * (number > 1)}.yml" for number in count(1))
-    path = next(own for name in names if not (own := top / ".github/workflows" / name).exists())
+    path = next(
+        candidate for name in names if not (candidate := top / ".github/workflows" / name).exists()
+    )
     # GitHub would evaluate ${{ in a folder's name, unless it is itself a quoted expression.
     quoted = json.dumps(folder.replace("${{", "${{ '${{' }}"), ensure_ascii=False)
     path.parent.mkdir(parents=True, exist_ok=True)

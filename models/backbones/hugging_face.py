@@ -62,20 +62,22 @@ class HuggingFaceBackbone(PoolingBackbone):
     def described(source: Source) -> tuple[View, PixelStatistics]:
         """What its image processor does."""
         with source.explained():
-            own = Repository.of(source).load("AutoImageProcessor").to_dict()
-            shorter = own["size"].get("shortest_edge")
-            size = resize_to = shorter or own["size"]["height"]
+            processor = Repository.of(source).load("AutoImageProcessor").to_dict()
+            shorter = processor["size"].get("shortest_edge")
+            size = resize_to = shorter or processor["size"]["height"]
             squash = not shorter
-            if own.get("do_center_crop"):
-                size = own["crop_size"]["height"]
-            elif own.get("crop_pct") and size < _WARPS_FROM:
-                resize_to = int(size / own["crop_pct"])
-            elif own.get("crop_pct"):
+            if processor.get("do_center_crop"):
+                size = processor["crop_size"]["height"]
+            elif processor.get("crop_pct") and size < _WARPS_FROM:
+                resize_to = int(size / processor["crop_pct"])
+            elif processor.get("crop_pct"):
                 squash = True
-            interpolation = Image.Resampling(own["resample"]).name.lower()
+            interpolation = Image.Resampling(processor["resample"]).name.lower()
             statistics = PixelStatistics((0.0,) * 3, (1.0,) * 3)
-            if own.get("do_normalize"):
-                statistics = PixelStatistics(tuple(own["image_mean"]), tuple(own["image_std"]))
+            if processor.get("do_normalize"):
+                statistics = PixelStatistics(
+                    tuple(processor["image_mean"]), tuple(processor["image_std"])
+                )
         return View(size, resize_to, interpolation, squash, floor_crop=True), statistics
 
     @staticmethod

@@ -23,7 +23,7 @@ def _description(name: str) -> dict[str, Any]:
 
 def _weights_in(folder: Path) -> Path:
     safe = folder / "model.safetensors"
-    return next((own for own in (safe, folder / "pytorch_model.bin") if own.exists()), safe)
+    return next((path for path in (safe, folder / "pytorch_model.bin") if path.exists()), safe)
 
 
 class TimmBackbone(PoolingBackbone):
@@ -32,12 +32,14 @@ class TimmBackbone(PoolingBackbone):
 
     def __init__(self, name: str, image_size: int, **weights: Any) -> None:
         super().__init__()
-        own = _description(name)
-        self.published_statistics = PixelStatistics(tuple(own["mean"]), tuple(own["std"]))
-        size, squash = own["input_size"][-1], own["crop_mode"] == "squash"
-        resize_to = math.floor(size / own["crop_pct"])
-        self.published_view = View(size, resize_to, own["interpolation"], squash)
-        sized = {"img_size": image_size} if own["fixed_input_size"] else {}
+        description = _description(name)
+        self.published_statistics = PixelStatistics(
+            tuple(description["mean"]), tuple(description["std"])
+        )
+        size, squash = description["input_size"][-1], description["crop_mode"] == "squash"
+        resize_to = math.floor(size / description["crop_pct"])
+        self.published_view = View(size, resize_to, description["interpolation"], squash)
+        sized = {"img_size": image_size} if description["fixed_input_size"] else {}
         try:
             self.model = timm.create_model(
                 name.removeprefix(TIMM_PREFIX), num_classes=0, **sized, **weights

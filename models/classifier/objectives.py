@@ -35,13 +35,21 @@ class _PooledClassification(Objective):
 
     def targets(self, annotations: Annotations) -> ClassTargets:
         """An annotation's loss is the mean over its distinct labels; one with none is left out."""
-        images = [image for image, own in enumerate(annotations) for _ in own]
-        given = (n.labels if self.uses_labels else n.tokens for own in annotations for n in own)
-        distinct = [sorted({label for label in own if label >= self.first_scored}) for own in given]
+        images = [image for image, captions in enumerate(annotations) for _ in captions]
+        given = (
+            n.labels if self.uses_labels else n.tokens
+            for annotation in annotations
+            for n in annotation
+        )
+        distinct = [
+            sorted({label for label in labels if label >= self.first_scored}) for labels in given
+        ]
         return ClassTargets(
             labels=joined(distinct),
-            images=joined([image] * len(own) for image, own in zip(images, distinct, strict=True)),
-            weights=torch.tensor([1 / len(own) for own in distinct for _ in own]),
+            images=joined(
+                [image] * len(labels) for image, labels in zip(images, distinct, strict=True)
+            ),
+            weights=torch.tensor([1 / len(labels) for labels in distinct for _ in labels]),
             terms=sum(map(bool, distinct)),
         )
 

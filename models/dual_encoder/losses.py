@@ -35,9 +35,9 @@ def softmax_loss(rows: Mapping[str, Tensor]) -> Tensor:
     """The mean of both directions' cross-entropies, with the target shared among the positives."""
     by_image, columns = [], []
     for logits, is_positive in _blocks(rows):
-        own = logits * is_positive
-        by_image.append(logits.logsumexp(dim=1) - own.sum(dim=1) / is_positive.sum(dim=1))
-        columns.append((logits.logsumexp(dim=0), own.sum(dim=0), is_positive.sum(dim=0)))
+        positives = logits * is_positive
+        by_image.append(logits.logsumexp(dim=1) - positives.sum(dim=1) / is_positive.sum(dim=1))
+        columns.append((logits.logsumexp(dim=0), positives.sum(dim=0), is_positive.sum(dim=0)))
     totals, sums, counts = map(torch.stack, zip(*columns, strict=True))
     by_text = totals.logsumexp(dim=0) - sums.sum(dim=0) / counts.sum(dim=0)
     return (torch.cat(by_image).mean() + by_text.mean()) / 2

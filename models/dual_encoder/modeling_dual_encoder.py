@@ -102,10 +102,10 @@ class DualEncoderModel(transformers.PreTrainedModel):  # type: ignore[misc]
         return DualEncoderOutput(logits, logits.T, images, texts)
 
     def _projected(self, side: str, features: Tensor) -> Tensor:
-        own = {k.removeprefix(f"{side}_"): weight for k, weight in self.projections.items()}
+        weights = {k.removeprefix(f"{side}_"): weight for k, weight in self.projections.items()}
         features = normalize(features) * math.sqrt(features.shape[1])
-        projected = linear(features, own["linear_weight"], own["linear_bias"])
-        if "mlp_0_weight" in own:
-            hidden = gelu(linear(features, own["mlp_0_weight"], own["mlp_0_bias"]))
-            projected = projected + linear(hidden, own["mlp_3_weight"])
+        projected = linear(features, weights["linear_weight"], weights["linear_bias"])
+        if "mlp_0_weight" in weights:
+            hidden = gelu(linear(features, weights["mlp_0_weight"], weights["mlp_0_bias"]))
+            projected = projected + linear(hidden, weights["mlp_3_weight"])
         return normalize(features + projected if self.config.is_residual else projected)

@@ -69,12 +69,12 @@ class Projection(nn.Module):
 
 class ContrastiveHead(nn.Module):
     def __init__(
-        self, config: ContrastiveConfig, widths: tuple[int, int], own: Logits | None
+        self, config: ContrastiveConfig, widths: tuple[int, int], published: Logits | None
     ) -> None:
         super().__init__()
         self.image, self.text = (Projection(width, config) for width in widths)
         self.width = self.image.linear.out_features
-        log_scale, bias = own or (-math.log(config.temperature), None)
+        log_scale, bias = published or (-math.log(config.temperature), None)
         self.log_scale = nn.Parameter(torch.tensor(log_scale))
         if config.loss == "sigmoid":
             self.bias = nn.Parameter(torch.tensor(_FIRST_BIAS if bias is None else bias))
@@ -113,15 +113,15 @@ class Contrastive(WholeBatchObjective):
 
     def heads(self, width: int) -> dict[str, nn.Module]:
         pooled_width, text_width, logits = self.inputs
-        own = {} if text_width else {"text_encoder": TextEncoder(self.architecture)}
+        encoder = {} if text_width else {"text_encoder": TextEncoder(self.architecture)}
         widths = (pooled_width, text_width or self.architecture.model.head.width)
-        return {**own, "contrastive": ContrastiveHead(self._config, widths, logits)}
+        return {**encoder, "contrastive": ContrastiveHead(self._config, widths, logits)}
 
     def targets(self, annotations: Annotations) -> PairTargets:
-        notes = [note for own in annotations for note in own]
-        ids, counts = list(map(_caption_id, notes)), list(map(len, annotations))
+        captions = [caption for annotation in annotations for caption in annotation]
+        ids, counts = list(map(_caption_id, captions)), list(map(len, annotations))
         return PairTargets(
-            text_inputs(notes, bool(self.inputs.text_width)),
+            text_inputs(captions, bool(self.inputs.text_width)),
             torch.tensor(ids),
             torch.tensor(counts),
             len(counts),
@@ -180,7 +180,7 @@ class ContrastiveCaptioning(Contrastive, Captioning):
         return Captioning.loss_sums(self, network, features, targets.captions)
 
 
-def _caption_id(note: Annotation) -> int:
+def _caption_id(annotation: Annotation) -> int:
     """Case, spacing and a full stop make no other caption."""
-    text = " ".join(note.text.casefold().split()).rstrip(" .") or str(list(note.tokens))
+    text = " ".join(annotation.text.casefold().split()).rstrip(" .") or str(list(annotation.tokens))
     return int.from_bytes(hashlib.sha256(text.encode(errors="replace")).digest()[:7])

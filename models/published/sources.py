@@ -39,8 +39,8 @@ class Source(NamedTuple):
         if family == "timm":
             import timm
 
-            own = timm.get_pretrained_cfg(name.removeprefix("timm/"))
-            return own and own.hf_hub_id
+            config = timm.get_pretrained_cfg(name.removeprefix("timm/"))
+            return config and config.hf_hub_id
         return name.removeprefix("hf/") if family == "hf" else None
 
     def file(self, name: str) -> Path | None:

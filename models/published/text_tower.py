@@ -118,8 +118,10 @@ class TextTower(nn.Module):
     @property
     def width(self) -> int:
         config = self.model.config
-        own = getattr(config, "projection_dim", None) or getattr(config, "projection_size", None)
-        return own if self.reading.pooling == "own" and own else config.hidden_size
+        projected = getattr(config, "projection_dim", None) or getattr(
+            config, "projection_size", None
+        )
+        return projected if self.reading.pooling == "own" and projected else config.hidden_size
 
     def lengths(self, texts: Sequence[str]) -> list[int]:
         """In tokens, before any is cut."""
@@ -176,16 +178,16 @@ def _pooling(source: Source, has_prompt: bool) -> Any:
     """As sentence-transformers does it, which takes the mean where a model does not say."""
     listing = source.file("modules.json")
     modules = (
-        {own["type"].rpartition(".")[2]: own["path"] for own in read_json(listing)}
+        {module["type"].rpartition(".")[2]: module["path"] for module in read_json(listing)}
         if listing
         else {}
     )
     settings = source.file(f"{modules['Pooling']}/config.json") if "Pooling" in modules else None
     given = read_json(settings) if settings else {"pooling_mode": "mean"}
     modes = [
-        _POOLINGS.get(key, own if key == "pooling_mode" else key)
-        for key, own in given.items()
-        if key.startswith("pooling_mode") and own
+        _POOLINGS.get(key, value if key == "pooling_mode" else key)
+        for key, value in given.items()
+        if key.startswith("pooling_mode") and value
     ]
     others = [*(name for name in modules if name not in _KNOWN_MODULES), *modes[1:]]
     if has_prompt and given.get("include_prompt") is False and modes[:1] != ["cls"]:

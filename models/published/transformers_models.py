@@ -56,8 +56,8 @@ class Repository(NamedTuple):
         kind = _TOWER_CLASSES.get(config.model_type, "AutoModel")
         if not with_weights:
             with _library() as library:
-                own = getattr(library, kind)
-                return getattr(own, "from_config", own)(config)
+                model_class = getattr(library, kind)
+                return getattr(model_class, "from_config", model_class)(config)
         model, outcome = self.load(
             kind, config=config, dtype=torch.float32, output_loading_info=True, **options
         )

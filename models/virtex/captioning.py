@@ -56,7 +56,7 @@ class Captioning(Objective):
         return [network.textual.transformer]
 
     def targets(self, annotations: Annotations) -> CaptionTargets:
-        captions = [note.tokens for own in annotations for note in own]
+        captions = [caption.tokens for annotation in annotations for caption in annotation]
         ways = [captions, [caption[::-1] for caption in captions]][: len(self.directions)]
         labels = torch.stack([joined(caption[1:] for caption in texts) for texts in ways])
         inputs = torch.stack([joined(caption[:-1] for caption in texts) for texts in ways])
@@ -156,7 +156,9 @@ class Bicaptioning(Captioning):
 
 def inverse_frequencies(captions: Sequence[Ids], pieces: int) -> NDArray[np.float64]:
     """Of each piece, over these captions (SuperClass: Huang et al., 2024)."""
-    holding = np.bincount([token for own in captions for token in set(own)], minlength=pieces)
+    holding = np.bincount(
+        [token for caption in captions for token in set(caption)], minlength=pieces
+    )
     weights = np.log((1 + len(captions)) / (1 + holding))
     weights[: len(SPECIAL_PIECES)] = 0
     return weights
@@ -165,9 +167,11 @@ def inverse_frequencies(captions: Sequence[Ids], pieces: int) -> NDArray[np.floa
 def token_bags(annotations: Annotations, rarity: NDArray[np.float64], weight: float) -> Bags:
     """An image counts by its tokens, so that the term shares the captions' denominator."""
     images, tokens, weights = [], [], []
-    for number, own in enumerate(annotations):
-        distinct, counts = np.unique(np.concatenate([n.tokens for n in own]), return_counts=True)
-        shares, terms = rarity[distinct] * counts, counts.sum() - len(own)
+    for number, captions in enumerate(annotations):
+        distinct, counts = np.unique(
+            np.concatenate([n.tokens for n in captions]), return_counts=True
+        )
+        shares, terms = rarity[distinct] * counts, counts.sum() - len(captions)
         images += [number] * len(distinct)
         tokens += distinct.tolist()
         weights += (shares * weight * terms / max(shares.sum(), 1e-9)).tolist()
@@ -180,8 +184,8 @@ def _predicted_in_parallel(annotations: Annotations, share: float) -> Tensor:
     As in CapPa (Tschannen et al., 2023), but still causal: masks have nothing to tell each other.
     """
     is_hidden: list[bool] = []
-    for own in annotations:
-        draws = np.random.default_rng([*own[0].seed, _PARALLEL]).random(len(own))
-        for note, draw in zip(own, draws.tolist(), strict=True):
-            is_hidden += [draw < share] * (len(note.tokens) - 1)
+    for annotation in annotations:
+        draws = np.random.default_rng([*annotation[0].seed, _PARALLEL]).random(len(annotation))
+        for caption, draw in zip(annotation, draws.tolist(), strict=True):
+            is_hidden += [draw < share] * (len(caption.tokens) - 1)
     return torch.tensor(is_hidden)

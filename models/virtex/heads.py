@@ -51,14 +51,17 @@ class TextHead(nn.Module):
     ) -> Tensor:
         """In chunks, logits are not kept: the backward pass computes each chunk's again."""
 
-        def of(rows: Tensor, own: Tensor) -> Tensor:
-            return cross_entropy(self.output(rows), own, reduction="sum", label_smoothing=smoothing)
+        def of(rows: Tensor, chunk_labels: Tensor) -> Tensor:
+            return cross_entropy(
+                self.output(rows), chunk_labels, reduction="sum", label_smoothing=smoothing
+            )
 
         if not chunk_size:
             return of(hidden, labels)
         chunks = zip(hidden.split(chunk_size), labels.split(chunk_size), strict=True)
         sums = [
-            checkpoint(of, *own, use_reentrant=False, preserve_rng_state=False) for own in chunks
+            checkpoint(of, *chunk, use_reentrant=False, preserve_rng_state=False)
+            for chunk in chunks
         ]
         return torch.stack(sums).sum()
 

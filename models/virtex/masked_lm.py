@@ -39,9 +39,11 @@ class MaskedLanguageModel(Objective):
 
     def targets(self, annotations: Annotations) -> MaskedTargets:
         masking, pieces = self.architecture.model.masking, self.architecture.vocabulary_size
-        notes = [note for own in annotations for note in own]
-        corruptions = [corrupt(note.tokens, masking, pieces, note.seed) for note in notes]
-        targets = masked_targets([note.tokens for note in notes], corruptions)
+        captions = [caption for annotation in annotations for caption in annotation]
+        corruptions = [
+            corrupt(annotation.tokens, masking, pieces, annotation.seed) for annotation in captions
+        ]
+        targets = masked_targets([annotation.tokens for annotation in captions], corruptions)
         return targets._replace(layout=targets.layout.sharing_images(list(map(len, annotations))))
 
     def training_targets(
@@ -92,10 +94,12 @@ class MaskedLanguageModel(Objective):
         as_text: Callable[[Ids], str],
     ) -> list[str]:
         """Each image's first caption, masked and filled in again."""
-        targets = to_device(self.targets([own[:1] for own in annotations]), features.map.device)
+        targets = to_device(
+            self.targets([annotation[:1] for annotation in annotations]), features.map.device
+        )
         guesses = self.logits(network, features.map, targets).argmax(dim=1)
         filled = targets.inputs.index_copy(0, targets.scored, guesses)
-        lengths = [len(own[0].tokens) for own in annotations]
+        lengths = [len(annotation[0].tokens) for annotation in annotations]
         return [as_text(tokens.tolist()) for tokens in filled.split(lengths)]
 
 

@@ -77,7 +77,7 @@ class Packed(NamedTuple):
         if len(counts) == len(self.captions.is_real):
             return self
         lengths = self.captions.is_real.sum(dim=1).split(list(counts))
-        return self._replace(images=Grid.of(torch.stack([own.sum() for own in lengths])))
+        return self._replace(images=Grid.of(torch.stack([length.sum() for length in lengths])))
 
     def bucketed(self, max_length: int, coarse: bool) -> "Packed":
         """In one of a few shapes, so that compiled code is reused. Filler rows come last.

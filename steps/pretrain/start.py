@@ -100,9 +100,9 @@ def with_micro_batch(
         return config.train
     stored = read_if_sound(state.micro_batch, FORMAT_VERSION, "images")
     if not (size := from_first_rank(stored and stored["images"], world)):
-        own = largest_micro_batch(bundle, stream, frozen, config, hardware, world.world_size)
+        fitting = largest_micro_batch(bundle, stream, frozen, config, hardware, world.world_size)
         wait_for_all(world)
-        size = min(all_gather(own, world))
+        size = min(all_gather(fitting, world))
         if world.rank == 0:
             write_json(state.micro_batch, {"format_version": FORMAT_VERSION, "images": size})
     report(f"Micro-batches of {size} images, as found by trial and kept in {state.micro_batch}")

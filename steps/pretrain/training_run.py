@@ -185,7 +185,9 @@ def _begin(
 ) -> None:
     config, earlier = run.config, event_log.record()
     count = sum(parameter.numel() for parameter in job.network.parameters())
-    trained = sum(own.numel() for own in job.network.parameters() if own.requires_grad)
+    trained = sum(
+        parameter.numel() for parameter in job.network.parameters() if parameter.requires_grad
+    )
     share = f"{trained:,} of " * (trained < count)
     report(f"Training {share}{count:,} parameters on {job.source.epoch_size:,} images ({where})")
     tags = run.tags | {"hardware": where, "parameter_count": str(count)}

@@ -125,7 +125,7 @@ def test_one_range_comes_from_the_training_split_without_its_outliers(tmp_path):
 
 
 def test_bands_and_ends_can_be_set_and_shrinking_keeps_them(tmp_path):
-    bands = np.stack([np.full((40, 60), 100 * own, "u2") for own in range(1, 6)])
+    bands = np.stack([np.full((40, 60), 100 * item, "u2") for item in range(1, 6)])
     pixels = {"bands": [5, 1, 2], "low": 0, "high": [1000, 1000, 200]}
     shards = prepared(
         tmp_path, [tiff(bands, photometric="minisblack")] * 2, pixels=pixels, shrink_to=20
@@ -192,9 +192,9 @@ def deep_copy(folder, to):
 def test_a_task_sees_deep_data_through_the_models_range_if_it_has_one(corpus, tmp_path):
     deep, bundle = deep_copy(corpus.folder / "captioned", tmp_path / "deep"), corpus.bundle()
 
-    def loss(own, data):
+    def loss(item, data):
         task = {"kind": "captions", "data": data, "decoding": {"max_steps": 1}}
-        return evaluated(own, task, tmp_path)["loss"]
+        return evaluated(item, task, tmp_path)["loss"]
 
     expected = loss(bundle, corpus.folder / "captioned")
     assert loss(bundle.with_pixel_range(TWELVE_BITS), deep) == pytest.approx(expected, abs=1e-6)

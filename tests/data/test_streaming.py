@@ -105,9 +105,11 @@ class Host:
             (folder / name).mkdir()
             shutil.copy(corpus.folder / name / "manifest.json", folder / name)
             files = (corpus.folder / name).iterdir()
-            digests[name] = {own.name: hashlib.md5(own.read_bytes()).hexdigest() for own in files}
+            digests[name] = {
+                file.name: hashlib.md5(file.read_bytes()).hexdigest() for file in files
+            }
         self.catalog = Catalog(digests, by_content=False)
-        self.largest = max(own.stat().st_size for own in corpus.folder.glob("prepared/train-*"))
+        self.largest = max(path.stat().st_size for path in corpus.folder.glob("prepared/train-*"))
 
     def handler(host):
         class Handler(SimpleHTTPRequestHandler):
@@ -138,8 +140,8 @@ class Host:
             Store.at(self.url, 0.3), self.folder / "cache", shards_cached * self.largest
         )
         shards = (
-            StreamedShards(self.folder / own, "train", self.catalog, cache)
-            for own in ("prepared", "tokens")
+            StreamedShards(self.folder / item, "train", self.catalog, cache)
+            for item in ("prepared", "tokens")
         )
         stream = (
             self.corpus.stream(config)
@@ -156,9 +158,9 @@ class Host:
 
     def cached_bytes(self):
         return sum(
-            own.stat().st_size
-            for own in self.folder.glob("cache/capsight-shards/*")
-            if "." not in own.name and own.exists()
+            path.stat().st_size
+            for path in self.folder.glob("cache/capsight-shards/*")
+            if "." not in path.name and path.exists()
         )
 
 
@@ -176,19 +178,19 @@ def test_ranks_workers_and_a_late_start_get_the_batches_that_local_shards_give(h
     assert list(host.batches(range(9), workers=2)) == expected
     assert (len(host.fetches), set(host.fetches.values())) == (2 * SHARDS, {1})
     shares = [list(host.batches(range(5, 9), world=(rank, 3))) for rank in range(3)]
-    for whole, *own in zip(expected[5:], *shares, strict=True):
+    for whole, *found in zip(expected[5:], *shares, strict=True):
         assert (
-            tuple([item for part in parts for item in part] for parts in zip(*own, strict=True))
+            tuple([item for part in parts for item in part] for parts in zip(*found, strict=True))
             == whole
         )
 
 
 def test_a_host_fetches_only_its_own_lanes_shards(host):
-    rows = [row for own, _, _ in host.batches(range(STEPS_AN_EPOCH - 1), (1, 2)) for row in own]
+    rows = [row for value, _, _ in host.batches(range(STEPS_AN_EPOCH - 1), (1, 2)) for row in value]
     theirs = [
         row
-        for own, _, _ in host.batches(range(STEPS_AN_EPOCH), (0, 2), is_local=True)
-        for row in own
+        for value, _, _ in host.batches(range(STEPS_AN_EPOCH), (0, 2), is_local=True)
+        for row in value
     ]
     fetched = {int(name[-11:-6]) for name in list(host.fetches)}
     assert {row // 2 for row in rows} <= fetched
@@ -247,7 +249,7 @@ def test_a_run_goes_on_from_the_newest_sound_checkpoint_behind_a_url(corpus, tmp
     whole.attempt()
     moved.crash("step 12/", uploading)
     there = tmp_path / "bucket/checkpoints/moved"
-    assert sorted(own.name for own in there.iterdir()) == ["step-000000006", "step-000000009"]
+    assert sorted(path.name for path in there.iterdir()) == ["step-000000006", "step-000000009"]
     shutil.rmtree(moved.state.checkpoints)
     (there / "step-000000009/weights.safetensors").write_bytes(b"damaged")
     said = moved.attempt(uploading)

@@ -180,11 +180,11 @@ def test_boxes_and_masks_are_mirrored_with_the_image(triangles, corpus, tmp_path
     for step in range(6):
         ((pixels, regions, rows),) = batches(step)
         assert sorted(rows) == [0, 1]
-        for picture, own in zip(pixels, regions.images, strict=True):
-            painted, mask = picture.any(dim=2).bool(), own["masks"][0].bool()
+        for picture, value in zip(pixels, regions.images, strict=True):
+            painted, mask = picture.any(dim=2).bool(), value["masks"][0].bool()
             assert (painted & mask).sum() / (painted | mask).sum() > 0.85
-            assert own["boxes"][0, 0] == pytest.approx(mask.any(dim=0).nonzero()[0].item(), abs=1)
-            lefts.add(own["boxes"][0, 0].item())
+            assert value["boxes"][0, 0] == pytest.approx(mask.any(dim=0).nonzero()[0].item(), abs=1)
+            lefts.add(value["boxes"][0, 0].item())
     assert lefts == {4, 42, 40, 6}
 
 

@@ -30,7 +30,7 @@ def test_without_ties_it_is_the_published_protocol():
         ],
     }
     expected = {
-        f"{way}_r{k}": np.mean(np.array(own) < k) for way, own in ranks.items() for k in RANKS
+        f"{way}_r{k}": np.mean(np.array(value) < k) for way, value in ranks.items() for k in RANKS
     }
     found = embedding_recalls(images, texts, owners)
     assert {name: found[name] for name in expected} == pytest.approx(expected)
@@ -70,7 +70,7 @@ def test_zero_shot_is_classify_with_those_templates_and_names(hub, corpus, tmp_p
     task = {"kind": "zero_shot", "data": data, "templates": templates, "class_names": names}
     found = evaluated(bundle, task, tmp_path)
     assert found["top1"] == np.mean(
-        [names[own.parent.name] == label for own, label in zip(images, labels, strict=True)]
+        [names[value.parent.name] == label for value, label in zip(images, labels, strict=True)]
     )
     with pytest.raises(CapsightError, match=r"has no class circel\. Did you mean circle"):
         evaluated(bundle, task | {"class_names": {"circel": "a"}}, tmp_path)
@@ -107,14 +107,16 @@ def test_interpolation_takes_the_best_share_that_does_not_forget(
     config = config_for(hub, overrides={"evaluate.general": general, "model.backbone.lora_rank": 2})
     bundle = started(corpus, config)
     start = inherited_weights(bundle)
-    for parameter in (own for own in bundle.network.parameters() if own.requires_grad):
+    for parameter in (
+        parameter for parameter in bundle.network.parameters() if parameter.requires_grad
+    ):
         parameter.data += 1
-    moved = {name: own.clone() for name, own in bundle.merged().network.state_dict().items()}
-    tasks = {"check/retrieval": ByDistance("mean_recall", lambda own: -abs(own - peak))}
-    tasks["check/general"] = ByDistance("top1", lambda own: 0.9 - 0.1 * own)
+    moved = {name: value.clone() for name, value in bundle.merged().network.state_dict().items()}
+    tasks = {"check/retrieval": ByDistance("mean_recall", lambda item: -abs(item - peak))}
+    tasks["check/general"] = ByDistance("top1", lambda item: 0.9 - 0.1 * item)
     assert interpolate(bundle, start, tasks, config.train, print) == kept
     published = started(corpus, config).merged().network.state_dict()
-    expected = {name: own.lerp(moved[name], kept) for name, own in published.items()}
+    expected = {name: value.lerp(moved[name], kept) for name, value in published.items()}
     torch.testing.assert_close(bundle.merged().network.state_dict(), expected)
 
 

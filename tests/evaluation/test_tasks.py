@@ -130,9 +130,9 @@ def test_the_voc07_protocol_equals_its_plain_rendering(corpus, tmp_path):
     objects = {
         split: [
             [(name, mark < 0, box) for name, mark in zip("ab", row, strict=True) if mark]
-            for row in own
+            for row in value
         ]
-        for split, own in marks.items()
+        for split, value in marks.items()
     }
     root = voc(tmp_path / "VOC2007", objects)
     for path in (root / "JPEGImages").iterdir():

@@ -53,7 +53,7 @@ def test_on_raw_flickr8k_text_each_score_is_near_the_coco_servers(shared_data):
     # One person's caption against the other four's.
     expected = theirs({n: tokenized[n][:1] for n in names}, {n: tokenized[n][1:] for n in names})
     words = [[scoring_words(text) for text in captions[name]] for name in names]
-    found = ours([own[0] for own in words], [own[1:] for own in words])
+    found = ours([word[0] for word in words], [word[1:] for word in words])
     print("largest difference", max(abs(a - b) for a, b in zip(found, expected, strict=True)))
     assert found == pytest.approx(expected, abs=0.005)
 
@@ -75,7 +75,7 @@ def test_words():
     ],
 )
 def test_perfect_captions_score_one_in_any_script(text, words):
-    own = scoring_words(text)
-    assert len(own) == words
-    assert bleu([own], [[own]])[3] == pytest.approx(1)
-    assert 0.5 < rouge_l(own[:-1], [own]) < 1
+    found = scoring_words(text)
+    assert len(found) == words
+    assert bleu([found], [[found]])[3] == pytest.approx(1)
+    assert 0.5 < rouge_l(found[:-1], [found]) < 1

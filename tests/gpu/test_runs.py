@@ -45,10 +45,10 @@ def test_a_score_equals_the_cpus(corpus, tmp_path, task):
         evaluated(
             corpus.bundle(),
             task | {"data": data},
-            tmp_path / own,
-            {"runtime.device": own, "runtime.workers": 0},
+            tmp_path / item,
+            {"runtime.device": item, "runtime.workers": 0},
         )
-        for own in ("cpu", "cuda")
+        for item in ("cpu", "cuda")
     )
     assert gpu == pytest.approx(cpu, abs=1e-3 if "loss" in cpu else 0.11)
 
@@ -93,7 +93,8 @@ def test_cuda_graphs_train_as_plain_torch_does(corpus, tmp_path):
     plain = ON_GPU | {"model.head.dropout": 0.0, "optimizer.name": "sgd", "train.steps": 8}
     replayed = {"train.compile": "all", "train.cuda_graphs": True}
     runs = [
-        Run.on(corpus, tmp_path, name, plain | own) for name, own in (("a", {}), ("b", replayed))
+        Run.on(corpus, tmp_path, name, plain | value)
+        for name, value in (("a", {}), ("b", replayed))
     ]
     for run in runs:
         run.attempt()

@@ -81,9 +81,9 @@ def stepped(corpus, name, device, precision):
     with executing(network, untimed, hardware), without_waits():
         moved = Transfers(job.source, hardware.device)(batch)
         metrics = training_step(network, optimizer, moved, hardware)
-    assert {own.dtype for own in metrics.values()} == {torch.float}
-    assert {own.device.type for own in network.state_dict().values()} == {device}
-    return {key: own.item() for key, own in metrics.items()}, dtypes
+    assert {item.dtype for item in metrics.values()} == {torch.float}
+    assert {item.device.type for item in network.state_dict().values()} == {device}
+    return {key: value.item() for key, value in metrics.items()}, dtypes
 
 
 @pytest.mark.parametrize("name", [*CASES, *BASELINES])

@@ -27,8 +27,8 @@ def fill(folder, name, keys, gigabytes=1.0, stop_at=None):
             yield [place], [torch.full((1, WIDTH), float(keys[place]))]
 
     (table,) = FeatureCache(folder, gigabytes, print).filled([name], keys, compute, "images")
-    for own in (table, pickle.loads(pickle.dumps(table))):
-        assert own.rows(keys)[:, -1].tolist() == keys
+    for item in (table, pickle.loads(pickle.dumps(table))):
+        assert item.rows(keys)[:, -1].tolist() == keys
     return computed
 
 
@@ -40,7 +40,7 @@ def test_a_stopped_pass_goes_on_and_equal_images_count_once(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda own: own[:-4], lambda own: bytes(len(own)), lambda _: b""]
+    "damage", [lambda item: item[:-4], lambda item: bytes(len(item)), lambda _: b""]
 )
 def test_a_damaged_chunk_is_computed_again(damage, tmp_path):
     fill(tmp_path, "a", [1, 2, 3])
@@ -59,7 +59,7 @@ def test_it_stays_within_its_bound_by_dropping_what_was_used_longest_ago(tmp_pat
     fill(tmp_path, "c", [1, 2], room)
     assert [fill(tmp_path, name, [1, 2], room) for name in "acb"] == [[], [], [1, 2]]
     assert len(fill(tmp_path, "too large", list(range(9)), room)) == 9
-    assert sum(own.stat().st_size for own in tmp_path.rglob("*.safetensors")) <= room * 1e9
+    assert sum(path.stat().st_size for path in tmp_path.rglob("*.safetensors")) <= room * 1e9
 
 
 def test_overwritten_values_are_computed_again(tmp_path):

@@ -46,7 +46,9 @@ def test_search_ranks_by_similarity_and_follows_the_folder(name, models, corpus,
         found, _ = command(
             "search", models / name, folder, "--text", text, "--top", 4, "--html", "a.html"
         )
-        assert [own["score"] for own in found] == pytest.approx(sorted(scores)[::-1][:4], abs=1e-5)
+        assert [item["score"] for item in found] == pytest.approx(
+            sorted(scores)[::-1][:4], abs=1e-5
+        )
         assert found[0]["image"] == str(images[scores.argmax()])
         shutil.copy(images[scores.argmin()], images[scores.argmax()])
     page = (tmp_path / "a.html").read_text()
@@ -74,13 +76,13 @@ def test_classify_takes_labels_as_people_type_them(models, corpus, command):
     found, _ = command(
         "classify", models / "paired", *images, "--labels", 'circle, "red, small",cross ,circle,'
     )
-    assert [own["image"] for own in found] == list(map(str, images))
-    assert [own["label"] for own in found] == capsight.load(models / "paired").classify(
+    assert [item["image"] for item in found] == list(map(str, images))
+    assert [item["label"] for item in found] == capsight.load(models / "paired").classify(
         images, labels
     )
-    for own in found:
-        assert (list(own["scores"]), sum(own["scores"].values())) == (labels, pytest.approx(1))
-        assert own["label"] == max(labels, key=own["scores"].get)
+    for item in found:
+        assert (list(item["scores"]), sum(item["scores"].values())) == (labels, pytest.approx(1))
+        assert item["label"] == max(labels, key=item["scores"].get)
 
 
 @pytest.mark.parametrize(("name", "limit"), [("paired", TEXT_LIMIT), ("own", 30)])

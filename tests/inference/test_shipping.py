@@ -45,8 +45,8 @@ def tokens(folder, how, texts):
         )
     pieces = sentencepiece.SentencePieceProcessor(str(next(folder.glob("*.model"))))
     rows = [
-        [how["start"], *pieces.encode(own.lower())[: how["max_length"] - 2], how["end"]]
-        for own in texts
+        [how["start"], *pieces.encode(text.lower())[: how["max_length"] - 2], how["end"]]
+        for text in texts
     ]
     padding = [[0] * (max(map(len, rows)) - len(row)) for row in rows]
     return {
@@ -67,19 +67,19 @@ def test_onnx_runtime_gives_the_same_scores(corpus, hub, tmp_path, towers):
     view = Preprocessing(**how["image"])
     for ending, tolerance in (("onnx", 1e-4), ("int8.onnx", 0.15)):
         image, text = (
-            onnxruntime.InferenceSession(tmp_path / f"out.{own}{ending}") for own in ("", "text.")
+            onnxruntime.InferenceSession(tmp_path / f"out.{item}{ending}") for item in ("", "text.")
         )
         for count in (1, 3):
             paths, texts = corpus.val_images()[:count], TEXTS[-count:]
             pixels = view.normalize(
-                stack_pixels([view.resize(open_image(own)) for own in paths]), torch.device("cpu")
+                stack_pixels([view.resize(open_image(path)) for path in paths]), torch.device("cpu")
             )
             (images,) = image.run(["image_embedding"], {"images": pixels.contiguous().numpy()})
             (words,) = text.run(None, tokens(tmp_path / "out.tokenizer", how["text"], texts))
             np.testing.assert_allclose(
                 images @ words.T, capsight.load(model).similarity(paths, texts), atol=tolerance
             )
-    assert all(0.9 < own["least_cosine"] < 1 for own in made.int8.values())
+    assert all(0.9 < item["least_cosine"] < 1 for item in made.int8.values())
 
 
 CARD_READER = """
@@ -215,4 +215,4 @@ def test_what_no_library_could_load_is_refused_and_leaves_nothing(corpus, tmp_pa
         Session.here().export(tmp_path / "model", "hf", tmp_path / "out")
     with pytest.raises(CapsightError, match="not an empty folder"):
         Session.here().export(tmp_path / "model", "hf", tmp_path / "model")
-    assert [own.name for own in tmp_path.iterdir()] == ["model"]
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]

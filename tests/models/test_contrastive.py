@@ -12,8 +12,8 @@ from support import tiny_config
 def rows_of(ids, counts):
     random = torch.Generator().manual_seed(0)
     images, texts = (
-        normalize(torch.randn(len(own), 8, generator=random)).requires_grad_()
-        for own in (counts, ids)
+        normalize(torch.randn(len(item), 8, generator=random)).requires_grad_()
+        for item in (counts, ids)
     )
     scale, bias = torch.tensor(12.0, requires_grad=True), torch.tensor(-3.0, requires_grad=True)
     rows = {"images": images * scale, "texts": texts, "bias": bias.expand(len(counts))}
@@ -33,7 +33,7 @@ def test_loss_and_gradients_are_open_clips(ours, theirs, inputs):
     found, expected = ours(rows), theirs()(*leaves[:inputs])
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(
-        *(torch.autograd.grad(own, leaves[:inputs]) for own in (found, expected))
+        *(torch.autograd.grad(item, leaves[:inputs]) for item in (found, expected))
     )
 
 
@@ -44,8 +44,8 @@ def test_equal_captions_are_positives(block, monkeypatch):
     positives = torch.tensor([[1, 1, 1, 0, 0, 1], [1, 0, 1, 0, 0, 0], [0, 1, 0, 1, 1, 1.0]])
     logits = rows["images"] @ rows["texts"].T
     both = (
-        cross_entropy(own, normalize(right, p=1))
-        for own, right in ((logits, positives), (logits.T, positives.T))
+        cross_entropy(value, normalize(right, p=1))
+        for value, right in ((logits, positives), (logits.T, positives.T))
     )
     torch.testing.assert_close(softmax_loss(rows), sum(both) / 2)
     torch.testing.assert_close(
@@ -56,7 +56,9 @@ def test_equal_captions_are_positives(block, monkeypatch):
 def test_case_spacing_and_a_full_stop_make_no_other_caption(corpus):
     objective = corpus.bundle(tiny_config({"model.objective": "contrastive"})).network.objective
     texts = ["A red  circle .", "a red circle", "a red square"]
-    first, same, other = objective.targets([[Annotation([1, 2], [], (), own)] for own in texts]).ids
+    first, same, other = objective.targets(
+        [[Annotation([1, 2], [], (), text)] for text in texts]
+    ).ids
     assert first == same != other
 
 
@@ -66,6 +68,6 @@ def test_a_mirrored_image_gets_the_mirrored_text(corpus):
         corpus.bundle().tokenizer,
     )
     examples = [stream.example(position) for position in range(48)]
-    assert any(own.view.mirrored and "left" in " ".join(own.texts) for own in examples)
-    for own in examples:
-        assert [tokenizer.encode(text, 30) for text in own.texts] == own.captions
+    assert any(example.view.mirrored and "left" in " ".join(example.texts) for example in examples)
+    for example in examples:
+        assert [tokenizer.encode(text, 30) for text in example.texts] == example.captions

@@ -80,7 +80,7 @@ def test_an_image_with_no_label_is_left_out(corpus):
     architecture = corpus.bundle().network.architecture
 
     def class_targets(labels):
-        notes = [[Annotation([], own, [0])] for own in labels]
+        notes = [[Annotation([], label, [0])] for label in labels]
         return MultilabelClassification(architecture).targets(notes)
 
     targets = class_targets([[0], [4, 2, 4], []])

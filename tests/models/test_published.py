@@ -79,8 +79,8 @@ def test_a_pair_begins_at_its_own_scores(name, hub, corpus, photographs, tmp_pat
     )
     found = model.classify_with_scores(photographs, TEXTS, templates="{}")
     expected = theirs.logits_per_image.softmax(dim=1)
-    np.testing.assert_allclose([list(own.scores.values()) for own in found], expected, atol=1e-4)
-    assert [own.label for own in found] == [TEXTS[place] for place in expected.argmax(dim=1)]
+    np.testing.assert_allclose([list(item.scores.values()) for item in found], expected, atol=1e-4)
+    assert [item.label for item in found] == [TEXTS[place] for place in expected.argmax(dim=1)]
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ def test_a_sentence_encoder_pools_as_it_says_whatever_the_padding(mode, hub, tmp
         hf.AutoTokenizer.from_pretrained(folder),
     )
     alone = [model(**tokenizer(text, return_tensors="pt")).last_hidden_state[0] for text in TEXTS]
-    expected = [own[0] if mode == "pooling_mode_cls_token" else own.mean(dim=0) for own in alone]
+    expected = [item[0] if mode == "pooling_mode_cls_token" else item.mean(dim=0) for item in alone]
     tower = TextTower.sentence_encoder(source)
     torch.testing.assert_close(tower(TEXTS), torch.stack(expected))
     assert tower.reading.max_length == TEXT_LIMIT
@@ -209,7 +209,10 @@ def test_dinov2_and_minilm_from_the_hub(corpus, photographs):
     assert torch.cosine_similarity(pooled, expected).min() > 0.9995
     dog, puppy, tax = normalize(bundle.network.text_tower(["a dog", "a puppy", "a tax return"]))
     assert dog @ puppy > 0.7 > 0.4 > dog @ tax
-    assert [len(own.revision) for own in (model.backbone, model.contrastive.text_tower)] == [40, 40]
+    assert [len(item.revision) for item in (model.backbone, model.contrastive.text_tower)] == [
+        40,
+        40,
+    ]
     assert Source(BACKBONE, model.backbone).is_at_hand()
 
 

@@ -34,18 +34,18 @@ print(json.dumps(said))
 def made(hub, corpus, tmp_path_factory):
     """The workspace, and what `capsight run` printed."""
     root, labelled = tmp_path_factory.mktemp("adapting") / "workspace", corpus.folder / "labelled"
-    own = settings(hub, "siglip") | {"train.steps": 60, "optimizer.lr": 0.02}
-    del own["images.resolution"], own["model.backbone.folder"]
-    own["model.backbone.name"] = str(shutil.copytree(hub / "siglip", root.with_name("siglip")))
-    own["evaluate.general"] = {
+    found = settings(hub, "siglip") | {"train.steps": 60, "optimizer.lr": 0.02}
+    del found["images.resolution"], found["model.backbone.folder"]
+    found["model.backbone.name"] = str(shutil.copytree(hub / "siglip", root.with_name("siglip")))
+    found["evaluate.general"] = {
         "kind": "zero_shot",
         "data": str(labelled),
         "general_knowledge": True,
         "max_forgetting": 0.5,
     }
-    own["promotion.beat_baseline"] = False  # Its towers are random.
+    found["promotion.beat_baseline"] = False  # Its towers are random.
     capsight.Workspace.create(
-        root, data=corpus.folder / "captioned", presets="search", probe=labelled, overrides=own
+        root, data=corpus.folder / "captioned", presets="search", probe=labelled, overrides=found
     )
     return root, sh("capsight", "run", cwd=root).stdout
 
@@ -99,9 +99,9 @@ def test_promotion_refuses_what_is_worse_than_its_start_or_has_forgotten(workspa
             )
             client.set_model_version_tag("capsight", "1", key, value)
         return [
-            own["gate"]
-            for own in workspace.promote("models:/capsight/1", dry_run=True).gates
-            if not own["passed"]
+            gate["gate"]
+            for gate in workspace.promote("models:/capsight/1", dry_run=True).gates
+            if not gate["passed"]
         ]
 
     assert failed(retrieval=0.001) == ["eval/retrieval/mean_recall_start"]
@@ -153,28 +153,30 @@ def test_the_served_model_embeds_compares_and_classifies(workspace, corpus, tmp_
         workspace.load("models:/capsight/1"),
     )
     np.testing.assert_allclose(
-        [own["text_embedding"] for own in embedded], local.embed_text(texts), atol=1e-6
+        [item["text_embedding"] for item in embedded], local.embed_text(texts), atol=1e-6
     )
     np.testing.assert_allclose(
-        [own["similarity"] for own in paired], local.similarity(paths, texts).diagonal(), atol=1e-6
+        [item["similarity"] for item in paired],
+        local.similarity(paths, texts).diagonal(),
+        atol=1e-6,
     )
     expected = [
-        (label, pytest.approx(own, abs=1e-5))
-        for label, own in local.classify_with_scores(paths, texts)
+        (label, pytest.approx(value, abs=1e-5))
+        for label, value in local.classify_with_scores(paths, texts)
     ]
-    assert [(own["label"], own["scores"]) for own in labelled] == expected
+    assert [(item["label"], item["scores"]) for item in labelled] == expected
     assert (refused[0], "text 1 is empty" in refused[1]) == (400, True)
 
 
 def test_a_run_from_an_earlier_version_is_set_beside_that_version(made, corpus, tmp_path):
-    own = {"train.steps": 2, "train.batch_size": 8, "model.backbone.lora_rank": 2}
+    result = {"train.steps": 2, "train.batch_size": 8, "model.backbone.lora_rank": 2}
     start = made[0] / "artifacts/model"
     capsight.Workspace.create(
         tmp_path,
         data=corpus.folder / "captioned",
         presets="search",
         start_from=start,
-        overrides=own,
+        overrides=result,
     )
     run_stages(tmp_path, "prepare", "vocabulary", "tokenize", "pretrain", "evaluate retrieval")
     found = scores(tmp_path, "retrieval")
@@ -187,7 +189,7 @@ def test_a_run_from_an_earlier_version_is_set_beside_that_version(made, corpus, 
 
 def test_doctor_counts_the_feature_pass_and_gives_a_range(workspace):
     found = workspace.doctor()
-    details, needs = {own["name"]: own["detail"] for own in found.checks}, found.estimate
+    details, needs = {check["name"]: check["detail"] for check in found.checks}, found.estimate
     assert (found.failed, details["weights"].endswith("downloaded already")) == ([], True)
     assert 0 < needs["feature_seconds"] < needs["seconds"]
     assert needs["least_seconds"] < needs["seconds"] < needs["most_seconds"]

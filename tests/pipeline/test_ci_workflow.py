@@ -22,7 +22,7 @@ def test_a_pull_request_is_compared_with_the_champion_and_fails_its_gates(tmp_pa
     assert (repository / ".github/workflows/capsight.yml").read_text() == "theirs"
     job = read_document(repository / ".github/workflows/capsight-2.yml")["jobs"]["reproduce"]
     root = repository / job["defaults"]["run"]["working-directory"]
-    _, *steps = (own["run"] for own in job["steps"] if "run" in own)
+    _, *steps = (step["run"] for step in job["steps"] if "run" in step)
 
     def summary(succeeds):
         (page := tmp_path / "summary.md").write_text("")

@@ -124,8 +124,8 @@ def test_scores_are_linked_to_the_logged_model_and_to_their_datasets(root):
     for name in ("prepared", "eval.shapes"):
         hashes[name] = run.data.tags[f"data.{name}.md5"].removesuffix(".dir")
     inputs = {
-        (own.dataset.name, own.dataset.digest, own.tags[0].value)
-        for own in run.inputs.dataset_inputs
+        (item.dataset.name, item.dataset.digest, item.tags[0].value)
+        for item in run.inputs.dataset_inputs
     }
     assert inputs == {
         ("data/scenes/captioned", hashes["prepared"], "training"),
@@ -137,7 +137,7 @@ def test_scores_are_linked_to_the_logged_model_and_to_their_datasets(root):
     def scoring_it_on(name):
         wanted = f"metrics.`eval/shapes/top1` = {top1}"
         found = client.search_logged_models(["1"], wanted, [{"dataset_name": name}])
-        return [own.model_uri for own in found]
+        return [item.model_uri for item in found]
 
     assert scoring_it_on("data/scenes/labelled (test)") == [version.source]
     assert scoring_it_on("data/scenes/captioned (val)") == []

@@ -60,8 +60,8 @@ def aerial(shared_data, folder):
     images = json.loads((shared_data / "ucm/dataset.json").read_text())["images"]
     rows = []
     for start in (0, 300, 700, 1000):
-        for number, own in enumerate(images[start : start + 60]):
-            name = own["filename"].partition(".")[0] + ".jpg"
+        for number, value in enumerate(images[start : start + 60]):
+            name = value["filename"].partition(".")[0] + ".jpg"
             shutil.copy(shared_data / "ucm/images" / name, folder)
             rows.append(
                 (name, images[start]["sentences"][0]["raw"], "val" if number % 4 == 0 else "train")
@@ -95,7 +95,8 @@ def test_a_champion_meets_aerial_images_and_is_replaced_with_nobody_at_hand(shar
         api = running_servers(root).prefect_api
         sh(sys.executable, "-c", BLOCK, hook, cwd=root, env={"PREFECT_API_URL": api})
         assert [
-            own["active"] for own in call(f"{api}/deployments/name/watch-flow/local")["schedules"]
+            schedule["active"]
+            for schedule in call(f"{api}/deployments/name/watch-flow/local")["schedules"]
         ] == [True]
 
         def start(flow, **parameters):
@@ -106,15 +107,15 @@ def test_a_champion_meets_aerial_images_and_is_replaced_with_nobody_at_hand(shar
             time.sleep(0.5)
             query = {"flows": {"name": {"any_": [f"{flow}-flow"]}}, "sort": "START_TIME_ASC"}
             return [
-                own["state"] for own in call(f"{api}/flow_runs/filter", query) if own["end_time"]
+                item["state"] for item in call(f"{api}/flow_runs/filter", query) if item["end_time"]
             ]
 
         def awaits(flow, count):
             def has_ended():
                 failed = [
-                    own
-                    for own in messages
-                    if "drift" not in own["subject"] and own["subject"] not in expected
+                    message
+                    for message in messages
+                    if "drift" not in message["subject"] and message["subject"] not in expected
                 ]
                 assert not failed, failed
                 return len(ended(flow)) >= count
@@ -142,10 +143,10 @@ def test_a_champion_meets_aerial_images_and_is_replaced_with_nobody_at_hand(shar
         params = (root / "params.yaml").read_text()
         (root / "params.yaml").write_text(params.replace("regression: null", "regression: 0.0"))
         start("watch")
-        until(lambda: any(own.status == "running" for own in ws.runs()))
+        until(lambda: any(run.status == "running" for run in ws.runs()))
         start("retrain")
         assert awaits("index", 2)["name"] == "Completed"
-        assert Counter(own["name"] for own in ended("retrain")) == {"Completed": 2, "Skipped": 2}
+        assert Counter(item["name"] for item in ended("retrain")) == {"Completed": 2, "Skipped": 2}
 
         expected.append("capsight: promote-flow failed")
         start("promote", model="models:/capsight/1")
@@ -160,6 +161,6 @@ def test_a_champion_meets_aerial_images_and_is_replaced_with_nobody_at_hand(shar
     text = arrived[-1][1]
     found = ws.search(CHAMPION, root / "index", text=text)
     wanted = {str(data / name) for name, caption, _ in arrived if caption == text}
-    assert sum(own.image in wanted for own in found) >= 6
+    assert sum(item.image in wanted for item in found) >= 6
     with pytest.raises(CapsightError, match="made by models:/capsight/2"):
         ws.search("models:/capsight/1", root / "index", text=text)

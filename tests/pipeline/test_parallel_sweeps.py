@@ -75,7 +75,7 @@ def test_sigterm_stops_all_trials_at_a_checkpoint_and_starts_no_other(tmp_path):
     (ws.root / "long.yaml").write_text("set: {train.steps: 100000}\nseeds: [1, 2, 3]")
     with running("capsight", "sweep", "long.yaml", "--jobs", "2", cwd=ws.root) as sweep:
         until(lambda: sweep.said.count("step 4/") == 2 or sweep.process.poll() is not None)
-        assert [own.status for own in ws.runs()] == ["running"] * 2
+        assert [run.status for run in ws.runs()] == ["running"] * 2
         with pytest.raises(capsight.CapsightError, match="is running"):
             ws.remove_run(ws.runs()[0].name)
         family = sweep.family()
@@ -83,7 +83,7 @@ def test_sigterm_stops_all_trials_at_a_checkpoint_and_starts_no_other(tmp_path):
         sweep.ends(130)
     until(lambda: are_gone(family), 60)
     listed = json.loads(sh("capsight", "runs", "--json", cwd=ws.root).stdout)
-    assert [own["status"] for own in listed] == ["stopped"] * 2
+    assert [item["status"] for item in listed] == ["stopped"] * 2
     assert len({path.parent for path in ws.root.glob(".capsight/runs/*/checkpoints/step-*")}) == 2
     ws.remove_run(listed[0]["name"])
     assert len(list(ws.root.glob(".capsight/runs/*"))) == 1

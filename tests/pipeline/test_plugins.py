@@ -93,14 +93,14 @@ def test_one_of_each_kind_goes_from_files_to_a_champion(installed, corpus, tmp_p
 
 @pytest.mark.slow
 def test_a_changed_plugin_makes_its_own_stages_stale_and_says_why(site, tmp_path, corpus):
-    own = shutil.copytree(site, tmp_path / "site")
-    path, root = {"PYTHONPATH": str(own)}, tmp_path / "workspace"
+    found = shutil.copytree(site, tmp_path / "site")
+    path, root = {"PYTHONPATH": str(found)}, tmp_path / "workspace"
     task = {"kind": "neighbour_rank", "data": "data/scenes/labelled"}
     settings = TINY | {"evaluate": {"shapes": None, "captions": None, "near": task}}
     sh("capsight", "init", root, *set_flags(settings), cwd=tmp_path, env=path)
 
     def ran_after_adding(line, file, *command):
-        with (own / "capsight_example" / file).open("a") as source:
+        with (found / "capsight_example" / file).open("a") as source:
             print(line, file=source)
         said = sh(*command, cwd=root, env=path).output
         return set(re.findall(r"Running stage '(.*)':", said)) - {"code", "register"}, said

@@ -74,22 +74,24 @@ def test_two_runs_at_once_compute_what_they_share_once(lab):
         **{"prepare": 1, "vocabulary": 1, "tokenize": 1},
         **{"pretrain": 2, "evaluate@captions": 2, "register": 2, "count": 2},
     }
-    steps = [lab.store.get_run(own.run_id).data.params["train.steps"] for own in lab.results]
-    assert (steps, {own.version for own in lab.results}) == (["3", "4"], {1, 2})
-    assert sum(is_in_the_workspace(lab, own) for own in lab.results) == 1
+    steps = [lab.store.get_run(result.run_id).data.params["train.steps"] for result in lab.results]
+    assert (steps, {result.version for result in lab.results}) == (["3", "4"], {1, 2})
+    assert sum(is_in_the_workspace(lab, result) for result in lab.results) == 1
     assert "weights.safetensors" in (lab.ws.root / "reports/files.txt").read_text()
 
 
 def test_dvc_lists_them_as_experiments(lab):
     _, baseline = json.loads(sh("dvc", "exp", "show", "--json", cwd=lab.ws.root).stdout)
-    found = {own["name"]: own["revs"][0]["data"] for own in baseline["experiments"]}
+    found = {
+        experiment["name"]: experiment["revs"][0]["data"] for experiment in baseline["experiments"]
+    }
     for result, steps in zip(lab.results, (3, 4), strict=True):
         assert found[result.run]["params"]["params.yaml"]["data"]["train"]["steps"] == steps
         assert found[result.run]["metrics"]["artifacts/pretrain.json"]["data"] == result.pretrain
 
 
 def test_an_applied_run_is_the_workspaces_and_leaves_nothing_to_do(lab, monkeypatch, capsys):
-    other = next(own for own in lab.results if not is_in_the_workspace(lab, own))
+    other = next(result for result in lab.results if not is_in_the_workspace(lab, result))
     mine = lab.paths.params.read_bytes()
     with Repo(str(lab.ws.root)) as repo, repo.lock, pytest.raises(TransientError):
         lab.ws.apply_run(other.run)
@@ -99,10 +101,12 @@ def test_an_applied_run_is_the_workspaces_and_leaves_nothing_to_do(lab, monkeypa
     assert is_in_the_workspace(lab, other)
     assert (lab.paths.state / "params.replaced.yaml").read_bytes() == mine
     assert json.loads(sh("dvc", "status", "--json", cwd=lab.ws.root).stdout) == UP_TO_DATE
-    listed = {own.name: (own.status, own.model, own.is_applied) for own in lab.ws.runs()}
-    assert listed == {own.run: ("finished", own.model, own is other) for own in lab.results}
+    listed = {run.name: (run.status, run.model, run.is_applied) for run in lab.ws.runs()}
+    assert listed == {
+        result.run: ("finished", result.model, result is other) for result in lab.results
+    }
     weights = (lab.paths.model / "weights.safetensors").stat().st_size
-    assert all(weights < own.disk_bytes < 5 * weights for own in lab.ws.runs())
+    assert all(weights < run.disk_bytes < 5 * weights for run in lab.ws.runs())
 
     # The hashes of the data are shared with the workspace, so a new folder reads nothing again.
     shutil.rmtree(lab.paths.work / other.run / "up")
@@ -118,9 +122,9 @@ def test_a_run_keeps_the_parameters_and_refuses_other_data_than_it_was_submitted
     write_image(lab.photos / "train/000003.png", size=(48, 48))
     with (
         pytest.raises(CapsightError, match=r"\.\./photos has changed since"),
-        executing(submission, print) as own,
+        executing(submission, print) as found,
     ):
-        run_pipeline(own, print)
+        run_pipeline(found, print)
     assert read_document(submission.run.paths.params)["optimizer"]["lr"] == 0.008
     stopped = lab.ws.runs()[-1]
     assert (stopped.status, stopped.overrides, "has changed" in stopped.error) == (
@@ -138,7 +142,9 @@ def test_compare_says_which_images_differ(lab):
     (table,) = lab.photos.glob("annotations/captions_train*")
     coco = json.loads(table.read_text())
     gone = coco["images"].pop(7)["id"]
-    coco["annotations"] = [own for own in coco["annotations"] if own["image_id"] != gone]
+    coco["annotations"] = [
+        annotation for annotation in coco["annotations"] if annotation["image_id"] != gone
+    ]
     table.write_text(json.dumps(coco))
     lab.results.append(lab.ws.run())
     data = lab.ws.compare(lab.results[0].model, lab.results[-1].model).data
@@ -154,8 +160,8 @@ def test_compare_says_which_images_differ(lab):
 def test_removing_runs_frees_their_weights_and_keeps_what_the_versions_need(lab):
     *earlier, last = lab.results
     weights = (lab.paths.model / "weights.safetensors").stat().st_size
-    assert all(lab.ws.remove_run(own.run) > weights for own in earlier)
-    assert [own.name for own in lab.ws.runs()] == [last.run]
+    assert all(lab.ws.remove_run(item.run) > weights for item in earlier)
+    assert [run.name for run in lab.ws.runs()] == [last.run]
     assert sh("dvc", "exp", "list", "--name-only", cwd=lab.ws.root).stdout.split() == [last.run]
     assert lab.ws.load(earlier[0].model).embed(lab.photos / "val").shape == (10, 64)
     assert "images removed" in lab.ws.compare(earlier[0].model, last.model).data

@@ -24,16 +24,18 @@ def on_both(*roots):
     for rank, root in enumerate(roots):
         place = {"RANK": rank, "LOCAL_RANK": 0, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 1}
         place |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
-        environment = tool_environment() | {key: str(own) for key, own in place.items()}
+        environment = tool_environment() | {key: str(value) for key, value in place.items()}
         command = ["capsight", "stage", "pretrain"]
         ranks.append(
             subprocess.Popen(command, cwd=root, env=environment, stderr=subprocess.PIPE, text=True)
         )
     try:
-        return [own.communicate(timeout=300)[1] for own in ranks], [own.returncode for own in ranks]
+        return [rank.communicate(timeout=300)[1] for rank in ranks], [
+            rank.returncode for rank in ranks
+        ]
     finally:
-        for own in ranks:
-            own.kill()
+        for item in ranks:
+            item.kill()
 
 
 def test_a_clone_with_no_data_trains_and_resumes_beside_the_first_host(tmp_path):
@@ -63,7 +65,7 @@ def test_a_clone_with_no_data_trains_and_resumes_beside_the_first_host(tmp_path)
 
 
 def test_a_loader_workers_error_ends_capsight_run_and_names_the_remedy(tmp_path):
-    own = {"runtime.streaming.url": str(tmp_path / "empty"), "runtime.workers": 1}
-    sh("capsight", "init", "ws", *set_flags(SETTINGS | own), cwd=tmp_path)
+    found = {"runtime.streaming.url": str(tmp_path / "empty"), "runtime.workers": 1}
+    sh("capsight", "init", "ws", *set_flags(SETTINGS | found), cwd=tmp_path)
     said = sh("capsight", "run", cwd=tmp_path / "ws", succeeds=False, timeout=240).stderr
     assert "prepared/train-00000.arrow does not exist. Copy artifacts/ there again." in said

@@ -72,10 +72,13 @@ def assert_as(root, unbroken):
 
 def assert_near(root, unbroken):
     """Batch norm's averages are one rank's, so only training can be compared."""
-    (status, own), (_, expected) = only_run(root), only_run(unbroken)
-    assert (status, [point[:2] for point in own]) == ("FINISHED", [point[:2] for point in expected])
+    (status, value), (_, expected) = only_run(root), only_run(unbroken)
+    assert (status, [point[:2] for point in value]) == (
+        "FINISHED",
+        [point[:2] for point in expected],
+    )
     losses = [
-        [v for name, _, v in points if name == "train/loss"][:3] for points in (own, expected)
+        [v for name, _, v in points if name == "train/loss"][:3] for points in (value, expected)
     ]
     assert losses[0] == pytest.approx(losses[1], rel=1e-3)
 
@@ -223,7 +226,7 @@ def test_ray_prepares_the_same_shards_and_restarts_a_lost_worker(root, unbroken)
     set_params(root, {"runtime": {"devices": 2, "ray": {"enabled": True}}})
     shutil.rmtree(root / "artifacts/prepared")
     sh("capsight", "stage", "prepare", cwd=root)
-    prepared = [folder_digest(own / "artifacts/prepared") for own in (root, unbroken)]
+    prepared = [folder_digest(item / "artifacts/prepared") for item in (root, unbroken)]
     assert prepared[0] == prepared[1]
     with running(*STAGE, cwd=root) as stage:
         until(lambda: has_checkpoint(root) or stage.process.poll() is not None)

@@ -230,7 +230,7 @@ def test_runs_started_together_keep_their_overrides_and_wait_out_a_busy_dvc(team
     params = (team.root / "params.yaml").read_bytes()
     with Repo(str(team.root)) as repo, repo.lock:
         changes = ({"train.steps": 3}, {"train.steps": 4, "train.seed": 7})
-        runs = [start(team, "pretrain", overrides=own) for own in changes]
+        runs = [start(team, "pretrain", overrides=change) for change in changes]
         until(lambda: any("Retry 1/" in log_of(team, run) for run in runs))
     runs.append(start(team, "evaluate", models=[GOOD, WORSE]))
     assert [ended(team, run)[0] for run in runs] == ["COMPLETED"] * 3

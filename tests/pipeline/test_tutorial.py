@@ -26,12 +26,12 @@ def photos(shared_data, tmp_path_factory):
     with (folder / "captions.csv").open("w", newline="") as file:
         (table := csv.writer(file)).writerow(["image", "caption"])
         for word in ("harbor", "forest", "beach", "tennis"):
-            found = (own for own in listed if word in own["sentences"][0]["raw"])
-            for number, own in zip(range(20), found, strict=False):
+            found = (item for item in listed if word in item["sentences"][0]["raw"])
+            for number, value in zip(range(20), found, strict=False):
                 shutil.copy(
-                    paths[own["filename"].rpartition("/")[2]], folder / f"{word}-{number}.jpg"
+                    paths[value["filename"].rpartition("/")[2]], folder / f"{word}-{number}.jpg"
                 )
-                table.writerow([f"{word}-{number}.jpg", own["sentences"][0]["raw"]])
+                table.writerow([f"{word}-{number}.jpg", value["sentences"][0]["raw"]])
     return folder
 
 
@@ -51,7 +51,7 @@ def test_the_notebook_does_the_same(photos, tmp_path):
     text = (CHECKOUT / "docs/tutorial.ipynb").read_text().replace(PLACEHOLDER, str(photos))
     client = NotebookClient(nbformat.reads(text, 4), timeout=900)
     shown = str(
-        [own.get("outputs") for own in client.execute(cwd=tmp_path, env=tool_environment()).cells]
+        [cell.get("outputs") for cell in client.execute(cwd=tmp_path, env=tool_environment()).cells]
     )
     assert ("promoted" in shown, "text_embedding" in shown) == (True, True)
     assert re.findall(r"(harbor|forest|beach|tennis)-\d+\.jpg", shown)[-3:] == ["harbor"] * 3

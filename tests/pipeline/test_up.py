@@ -120,9 +120,11 @@ def test_the_predict_deployment_and_no_automation_until_it_is_turned_on(up):
     assert [(row["model"], row["model_version"], "caption" in row) for row in rows] == [
         ("models:/capsight/1", 1, True)
     ] * 10
-    assert [own["enabled"] for own in call(f"{up.api}/automations/filter", {})] == [False] * 5
+    assert [item["enabled"] for item in call(f"{up.api}/automations/filter", {})] == [False] * 5
     deployments = call(f"{up.api}/deployments/filter", {})
-    assert [own["active"] for each in deployments for own in each["schedules"]] == [False] * 2
+    assert [schedule["active"] for each in deployments for schedule in each["schedules"]] == [
+        False
+    ] * 2
 
 
 def test_a_retraining_that_failed_is_tried_again(up, tmp_path):
@@ -162,7 +164,7 @@ def test_a_mistyped_override_is_refused_in_the_terminal(up, tmp_path):
 def test_two_deployment_runs_survive_an_edit_of_params_and_a_kill(up):
     ws, params = capsight.Workspace(up.root), up.root / "params.yaml"
     deployment = call(f"{up.api}/deployments/name/pretrain-flow/local")["id"]
-    known, runs = {own.name for own in ws.runs()}, {}
+    known, runs = {run.name for run in ws.runs()}, {}
     for seed in (1, 2):
         overrides = {"train": {"seed": seed, "steps": 200}, "runtime.resume.every_steps": 20}
         body = {
@@ -171,7 +173,7 @@ def test_two_deployment_runs_survive_an_edit_of_params_and_a_kill(up):
             }
         }
         runs[seed] = call(f"{up.api}/deployments/{deployment}/create_flow_run", body)["id"]
-    until(lambda: [own.status for own in ws.runs() if own.name not in known] == ["running"] * 2)
+    until(lambda: [run.status for run in ws.runs() if run.name not in known] == ["running"] * 2)
     edited = params.read_text().replace("  lr: 0.008", "  lr: 0.003") + "# my note\n"
     params.write_text(edited)
 
@@ -179,9 +181,9 @@ def test_two_deployment_runs_survive_an_edit_of_params_and_a_kill(up):
         family = psutil.Process(up.process.pid).children(recursive=True)
         with suppress(psutil.Error):
             return [
-                own
-                for own in family
-                if " ".join(own.cmdline()).startswith("capsight stage pretrain")
+                item
+                for item in family
+                if " ".join(item.cmdline()).startswith("capsight stage pretrain")
             ]
 
     until(lambda: any(up.root.glob(".capsight/runs/*/checkpoints/step-*")))
@@ -189,17 +191,18 @@ def test_two_deployment_runs_survive_an_edit_of_params_and_a_kill(up):
 
     def states():
         time.sleep(0.5)
-        return {call(f"{up.api}/flow_runs/{own}")["state_type"] for own in runs.values()}
+        return {call(f"{up.api}/flow_runs/{item}")["state_type"] for item in runs.values()}
 
     until(lambda: not states() & {"SCHEDULED", "PENDING", "RUNNING"}, 300)
     assert (states(), params.read_text()) == ({"COMPLETED"}, edited)
     query = {"flow_runs": {"id": {"any_": list(runs.values())}}}
-    assert max(own["run_count"] for own in call(f"{up.api}/task_runs/filter", query)) == 2
-    models = [ws.lineage(own.model) for own in ws.runs() if own.name not in known]
+    assert max(item["run_count"] for item in call(f"{up.api}/task_runs/filter", query)) == 2
+    models = [ws.lineage(run.model) for run in ws.runs() if run.name not in known]
     assert {
-        (own.parameters["train.seed"], own.parameters["optimizer.lr"], own.step) for own in models
+        (model.parameters["train.seed"], model.parameters["optimizer.lr"], model.step)
+        for model in models
     } == {("1", "0.008", 200), ("2", "0.008", 200)}
-    assert len({own.bundle_sha256 for own in models}) == 2
+    assert len({model.bundle_sha256 for model in models}) == 2
     assert (
         folder_digest(up.root / "artifacts/model")
         == ws.lineage("models:/capsight@candidate").bundle_sha256
@@ -219,7 +222,9 @@ def test_a_second_workspace_gets_deployments_of_its_own_and_dies_whole(up, tmp_p
             family = second.family()
             second.process.kill()
         until(partial(are_gone, family), 60)
-    pools = {own["name"]: own["work_pool_name"] for own in call(f"{up.api}/deployments/filter", {})}
+    pools = {
+        item["name"]: item["work_pool_name"] for item in call(f"{up.api}/deployments/filter", {})
+    }
     assert pools == {"local": "capsight", "local-birds": "capsight-birds"}
 
 
@@ -264,7 +269,7 @@ def test_a_deployment_takes_its_workspace_from_git_and_its_data_from_the_remote(
     version = call(f"{up.mlflow}/registered-models/alias?name=theirs&alias=candidate")[
         "model_version"
     ]
-    md5 = next(own["value"] for own in version["tags"] if own["key"] == "data.prepared.md5")
+    md5 = next(tag["value"] for tag in version["tags"] if tag["key"] == "data.prepared.md5")
     assert (tmp_path / "remote/files/md5" / md5[:2] / md5[2:]).is_file()
 
 

@@ -18,7 +18,7 @@ def test_the_statistic_is_the_unbiased_mmd():
     unit = rows / np.linalg.norm(rows, axis=1, keepdims=True)
     width = np.median([1 - a @ b for a, b in combinations(unit, 2)])
     pairs = (combinations(unit[:15], 2), combinations(unit[15:], 2), product(unit[:15], unit[15:]))
-    old, new, across = (np.mean([np.exp((a @ b - 1) / width) for a, b in own]) for own in pairs)
+    old, new, across = (np.mean([np.exp((a @ b - 1) / width) for a, b in pair]) for pair in pairs)
     assert drift.two_sample_test(rows[:15], rows[15:]).mmd == pytest.approx(
         old + new - 2 * across, abs=1e-6
     )

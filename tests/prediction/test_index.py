@@ -30,11 +30,13 @@ def images(corpus, tmp_path, monkeypatch):
 def assert_answers_as_the_folder(model, images):
     for query in ({"text": "a red circle"}, {"image": images / "000002.png"}):
         found, wanted = (
-            Session.here().search(model, own, top=50, cache="cache", **query)
-            for own in ("index", images)
+            Session.here().search(model, item, top=50, cache="cache", **query)
+            for item in ("index", images)
         )
         assert dict(found) == pytest.approx(dict(wanted), abs=1e-5)
-        assert [own.score for own in found] == sorted((own.score for own in found), reverse=True)
+        assert [item.score for item in found] == sorted(
+            (item.score for item in found), reverse=True
+        )
 
 
 def test_it_follows_additions_changes_and_deletions(models, images):

@@ -31,8 +31,8 @@ def model(corpus, tmp_path_factory):
 @pytest.fixture
 def images(corpus, tmp_path):
     (folder := tmp_path / "images").mkdir()
-    for own in corpus.val_images():
-        shutil.copy(own, folder)
+    for image in corpus.val_images():
+        shutil.copy(image, folder)
     return folder
 
 
@@ -63,7 +63,7 @@ def test_rows_hold_what_the_model_gives_and_name_it(predict, model, images):
         images, "--caption", "--beam-size", "2", "--prompt", "a red", "--batch-size", "3"
     )
     loaded, paths = capsight.load(model), sorted(images.iterdir())
-    assert [row["image"] for row in rows] == [own.name for own in paths]
+    assert [row["image"] for row in rows] == [path.name for path in paths]
     assert [row["caption"] for row in rows] == loaded.caption(paths, beam_size=2, prompt="a red")
     np.testing.assert_allclose(embeddings(rows), loaded.embed(paths), atol=1e-5)
     assert {(row["model_digest"], row["error"]) for row in rows} == {(folder_digest(model), None)}
@@ -140,24 +140,24 @@ def test_a_kill_loses_no_row_and_repeats_none(predict, model, images, tmp_path):
 
 def _as_table(images, path):
     path.write_text(
-        "id,file\n" + "".join(f"{n},images/{own.name}\n" for n, own in enumerate(images))
+        "id,file\n" + "".join(f"{n},images/{value.name}\n" for n, value in enumerate(images))
     )
 
 
 def _as_parquet(images, path):
-    cells = [{"bytes": own.read_bytes(), "path": own.name} for own in images]
+    cells = [{"bytes": image.read_bytes(), "path": image.name} for image in images]
     pq.write_table(pa.table({"image": cells}), path)
 
 
 def _as_zip(images, path):
     with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
-        for own in images:
-            archive.write(own, f"photos/{own.name}")
+        for image in images:
+            archive.write(image, f"photos/{image.name}")
     path.write_bytes(content.getvalue())
 
 
 def _as_tar(images, path):
-    write_tar(path, [(own.name, own.read_bytes()) for own in images])
+    write_tar(path, [(image.name, image.read_bytes()) for image in images])
 
 
 SOURCES = {"list.csv": _as_table, "a.parquet": _as_parquet, "a.zip": _as_zip, "a.tar": _as_tar}

@@ -188,7 +188,7 @@ def test_every_other_command_gives_its_released_json_keys(old, call, tmp_path):
 
 def test_moved_copied_and_cloned_it_keeps_its_runs_versions_and_aliases(old, tmp_path):
     aliases = old.store.get_registered_model("capsight").aliases
-    runs = [own["run_id"] for own in capsight.Workspace(old.root).compare().runs]
+    runs = [run["run_id"] for run in capsight.Workspace(old.root).compare().runs]
     moved, copy, clone = (tmp_path / name for name in (ODD_NAME, "copy", "clone"))
     old.root.rename(moved)
     assert capsight.Workspace(moved).lineage(OLD).repository == str(moved)
@@ -198,7 +198,7 @@ def test_moved_copied_and_cloned_it_keeps_its_runs_versions_and_aliases(old, tmp
     for root in (clone, moved, copy):
         workspace = capsight.Workspace(root)
         assert workspace.load("models:/capsight@champion").caption(image) == old.outputs[:1]
-        assert [own["run_id"] for own in workspace.compare(out=tmp_path / "a.html").runs] == runs
+        assert [run["run_id"] for run in workspace.compare(out=tmp_path / "a.html").runs] == runs
         assert (
             MlflowClient(sqlite_uri(root / "mlflow.db")).get_registered_model("capsight").aliases
             == aliases

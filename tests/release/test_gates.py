@@ -11,12 +11,12 @@ from capsight.release.gates import judge
 DECLARED = (*ACCURACIES, *CaptionsTask.metrics)
 
 
-def passes(settings, own, champion=None, same_vocabulary=True, metrics=DECLARED):
+def passes(settings, item, champion=None, same_vocabulary=True, metrics=DECLARED):
     config = config_from_presets([], {"promotion": settings}).promotion
     verdicts = judge(
         config,
         {"a": metrics},
-        {"a": own},
+        {"a": item},
         champion if champion is None else {"a": champion},
         same_vocabulary,
     )
@@ -36,14 +36,14 @@ def passes(settings, own, champion=None, same_vocabulary=True, metrics=DECLARED)
         ({"tolerance": 0.1}, {"top1": 0.0}, None, True),
         ({"at_least": 0.1}, {"top1": 0.5}, {"top1": 0.8}, False),
         *(
-            ({"tolerance": 9}, own, None, False)
-            for own in ({}, {"top1": math.nan}, {"top1": math.inf})
+            ({"tolerance": 9}, item, None, False)
+            for item in ({}, {"top1": math.nan}, {"top1": math.inf})
         ),
         *(({"tolerance": 9}, {"top1": 1}, theirs, False) for theirs in ({}, {"top1": math.nan})),
     ],
 )
-def test_a_gate(gate, own, champion, passed):
-    assert passes({"gates.eval/a/top1": gate}, own, champion) == passed
+def test_a_gate(gate, item, champion, passed):
+    assert passes({"gates.eval/a/top1": gate}, item, champion) == passed
 
 
 def test_by_default_each_tasks_main_metric_may_fall_a_fiftieth():
@@ -70,9 +70,9 @@ def test_a_gate_that_could_not_fail_is_refused(gates, message):
 
 
 @pytest.mark.parametrize(("own", "passed"), [(50, False), (2, True), (1, True)])
-def test_a_metrics_direction_is_what_its_task_declares(own, passed):
+def test_a_metrics_direction_is_what_its_task_declares(item, passed):
     scores, declared = (
-        ({"median_rank": own}, {"median_rank": 2}),
+        ({"median_rank": item}, {"median_rank": 2}),
         [Metric("median_rank", "lower", "rank")],
     )
     gate = {"regression": None, "gates.eval/a/median_rank": {"tolerance": 0.5}}
@@ -87,7 +87,7 @@ def test_a_metrics_direction_is_what_its_task_declares(own, passed):
 def test_a_wider_spread_is_worse():
     gate = {"regression": None, "gates.eval/a/top1_at_4_std": {"tolerance": 0}}
     found = [
-        passes(gate, {"top1_at_4_std": own}, {"top1_at_4_std": 0.1}, metrics=LowShotTask.metrics)
-        for own in (0.05, 0.2)
+        passes(gate, {"top1_at_4_std": item}, {"top1_at_4_std": 0.1}, metrics=LowShotTask.metrics)
+        for item in (0.05, 0.2)
     ]
     assert found == [True, False]

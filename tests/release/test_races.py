@@ -79,7 +79,7 @@ def test_one_version_for_each_bundle_and_one_line_of_champions(
         assert at_once(*((root, REGISTER) for root in roots)) == [0] * 5
         client = MlflowClient(uri)
         versions = client.search_model_versions()
-        assert len({own.tags["bundle_sha256"] for own in versions}) == len(versions) == 5
+        assert len({version.tags["bundle_sha256"] for version in versions}) == len(versions) == 5
         experiment = client.get_experiment_by_name("capsight").experiment_id
         assert (
             len(client.search_runs([experiment])),
@@ -91,9 +91,9 @@ def test_one_version_for_each_bundle_and_one_line_of_champions(
         line = json.loads(tags["champions"])
         assert sorted(line) == [str(n) for n, status in enumerate(statuses, 1) if status == 0]
         assert (int(line[-1]), 1 in statuses) == (champion(client), True)
-        for own in client.search_model_versions():
-            first, *later = audit_trail(own)
-            if (number := str(own.version)) not in line:
+        for version in client.search_model_versions():
+            first, *later = audit_trail(version)
+            if (number := str(version.version)) not in line:
                 assert (first["action"], later) == ("overtaken", [])
                 continue
             # Each winner was compared with the very champion that it replaced.
@@ -124,7 +124,7 @@ def picture_of(client):
             for r in runs
             for key in ("train/loss", "eval/captions/loss")
         ],
-        sorted((str(own.status), len(own.metrics or ())) for own in models),
+        sorted((str(model.status), len(model.metrics or ())) for model in models),
         client.get_registered_model("capsight").aliases,
     )
 
@@ -207,7 +207,7 @@ def test_another_machines_lock_is_waited_for_until_its_heartbeat_stops(tmp_path,
     started = time.monotonic()
     with locking.registry_lock(client, "a") as check:
         assert time.monotonic() - started > 1
-        (own,) = client.get_registered_model("a").tags
-        client.delete_registered_model_tag("a", own)
+        (value,) = client.get_registered_model("a").tags
+        client.delete_registered_model_tag("a", value)
         with pytest.raises(TransientError, match="expired"):
             check()

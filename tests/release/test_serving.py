@@ -38,9 +38,9 @@ def closure(requirements):
                 with suppress(metadata.PackageNotFoundError):
                     needs = map(Requirement, metadata.requires(wanted.name) or ())
                     waiting += [
-                        own
-                        for own in needs
-                        if not own.marker or own.marker.evaluate({"extra": extra})
+                        need
+                        for need in needs
+                        if not need.marker or need.marker.evaluate({"extra": extra})
                     ]
     return {name for name, _ in found}
 
@@ -49,11 +49,11 @@ def environment_of(names, folder):
     """A new environment with links to those distributions alone. Gives its Python."""
     venv.create(folder)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
-    for own in metadata.distributions(path=[sysconfig.get_path("purelib")]):
-        if canonicalize_name(own.name) in names:
-            for top in {file.parts[0] for file in own.files} - {"..", "__pycache__"}:
+    for distribution in metadata.distributions(path=[sysconfig.get_path("purelib")]):
+        if canonicalize_name(distribution.name) in names:
+            for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
                 with suppress(FileExistsError):
-                    (packages / top).symlink_to(own.locate_file(top))
+                    (packages / top).symlink_to(distribution.locate_file(top))
     return folder / "bin/python"
 
 
@@ -89,7 +89,7 @@ def served(tmp_path_factory):
             url=f"http://127.0.0.1:{port}/invocations",
             needed=needed,
             paths=paths,
-            images=[base64.b64encode(own.read_bytes()).decode() for own in paths],
+            images=[base64.b64encode(path.read_bytes()).decode() for path in paths],
             local=capsight.load(root / "artifacts/model"),
             digest=capsight.Workspace(root).lineage("models:/capsight/1").bundle_sha256,
         )
@@ -126,7 +126,7 @@ def test_sixteen_clients_each_get_the_answer_to_their_own_request(served):
 
     requests = list(map(asked, range(64)))
     with ThreadPoolExecutor(16) as clients:
-        answers = list(clients.map(lambda own: post(served, own[2]), requests))
+        answers = list(clients.map(lambda item: post(served, item[2]), requests))
     for (path, settings, _), answer in zip(requests, answers, strict=True):
         (row,), ((caption, log_prob),) = (
             answer["predictions"],

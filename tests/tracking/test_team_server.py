@@ -142,7 +142,7 @@ def test_another_project_and_a_changed_experiment(team, tmp_path, capsys):
         team.client.get_experiment(team.client.get_run(run["run_id"]).info.experiment_id).name
         == "new"
     )
-    assert [own["run_id"] for own in capsight.Workspace().compare().runs] == [
+    assert [run["run_id"] for run in capsight.Workspace().compare().runs] == [
         team.client.get_model_version_by_alias("capsight", "candidate").run_id
     ]
 

@@ -25,7 +25,7 @@ def assert_alike(first, second):
     for name in ("train/loss", "val/loss"):
         assert first[1][name] == pytest.approx(second[1][name], rel=1e-4)
     torch.testing.assert_close(
-        *(distinct_weights(own[0].network) for own in (first, second)), atol=1e-4, rtol=1e-3
+        *(distinct_weights(item[0].network) for item in (first, second)), atol=1e-4, rtol=1e-3
     )
 
 
@@ -41,8 +41,8 @@ def test_cached_and_uncached_training_agree(
     preset, backbone, text_tower, objective, hub, corpus, tmp_path
 ):
     def run(**overrides):
-        own = SGD | {"model.objective": objective, "model.head.grid": 2} | overrides
-        return trained(corpus, config_for(hub, backbone, text_tower, own, preset), tmp_path)
+        found = SGD | {"model.objective": objective, "model.head.grid": 2} | overrides
+        return trained(corpus, config_for(hub, backbone, text_tower, found, preset), tmp_path)
 
     uncached, cached, again = run(runtime={"feature_cache_gb": 0}), run(), run(train={"seed": 1})
     assert_alike(cached, uncached)
@@ -78,10 +78,10 @@ def test_features_that_would_not_fit_are_computed_each_time(hub, corpus, tmp_pat
     ],
 )
 def test_micro_batches_change_nothing(objective, text_tower, loss, hub, corpus, tmp_path):
-    own = NO_DROPOUT | SGD | {"model.objective": objective, "model.contrastive.loss": loss}
-    own |= {"model.backbone.frozen": False, "train.steps": 3}
+    found = NO_DROPOUT | SGD | {"model.objective": objective, "model.contrastive.loss": loss}
+    found |= {"model.backbone.frozen": False, "train.steps": 3}
     configs = (
-        config_for(hub, "siglip", text_tower, own | {"train.micro_batch_size": size})
+        config_for(hub, "siglip", text_tower, found | {"train.micro_batch_size": size})
         for size in (8, 3)
     )
     whole, parts = (trained(corpus, config, tmp_path) for config in configs)
@@ -98,10 +98,10 @@ def test_micro_batches_change_nothing(objective, text_tower, loss, hub, corpus, 
 
 
 def test_both_losses_take_one_pass_of_the_backbone(hub, corpus, tmp_path):
-    own = {"model.objective": "contrastive_captioning", "model.backbone.frozen": False}
-    own |= {"train.checks.tasks.retrieval": None, "train.checks.keep_best": None}
-    own |= {"train.checks.patience": None, "train.interpolation": []}
-    assert trained(corpus, config_for(hub, overrides=own), tmp_path)[2] == 6 * 8 + 10
+    found = {"model.objective": "contrastive_captioning", "model.backbone.frozen": False}
+    found |= {"train.checks.tasks.retrieval": None, "train.checks.keep_best": None}
+    found |= {"train.checks.patience": None, "train.interpolation": []}
+    assert trained(corpus, config_for(hub, overrides=found), tmp_path)[2] == 6 * 8 + 10
 
 
 @pytest.mark.parametrize(
@@ -123,8 +123,8 @@ def changed(bundle, corpus, config, folder):
         update={"model": config.model.model_copy(update={"backbone": frozen})}
     )
     before, after = (
-        own.network.backbone.library_state()
-        for own in (started(corpus, plain), Bundle.load(folder))
+        item.network.backbone.library_state()
+        for item in (started(corpus, plain), Bundle.load(folder))
     )
     assert before.keys() == after.keys()
     return [name for name in before if not torch.equal(before[name], after[name])]
@@ -141,8 +141,8 @@ def test_only_the_last_blocks_and_their_batch_norm_change(hub, corpus, tmp_path)
 
 @pytest.mark.parametrize(("backbone", "text_tower"), [("siglip", "paired"), ("resnet", "bert")])
 def test_lora_is_merged_on_export(backbone, text_tower, hub, corpus, tmp_path):
-    own = {"model.backbone.lora_rank": 2, "model.contrastive.text_tower.lora_rank": 2}
-    config = config_for(hub, backbone, text_tower, own | {"optimizer.backbone_lr": 0.01})
+    found = {"model.backbone.lora_rank": 2, "model.contrastive.text_tower.lora_rank": 2}
+    config = config_for(hub, backbone, text_tower, found | {"optimizer.backbone_lr": 0.01})
     bundle, images, texts = (
         trained(corpus, config, tmp_path)[0],
         corpus.val_images(),
@@ -177,13 +177,13 @@ def test_blocks_are_not_stages_or_layers():
             "vit_tiny_patch16_224",
         )
         models = [*map(timm.create_model, names), torchvision.models.vgg11().features]
-    assert [len(blocks_of(own)) for own in models] == [8, 18, 12, 12, 8]
+    assert [len(blocks_of(model)) for model in models] == [8, 18, 12, 12, 8]
 
 
 @pytest.mark.parametrize("kind", ["finetune", "augmented_linear", "linear_probe"])
 def test_a_hugging_face_backbone_takes_the_tasks_that_rebuild_it(kind, hub, corpus, tmp_path):
     bundle = started(corpus, config_for(hub, overrides={"model.backbone.lora_rank": 2}))
-    before = {name: own.clone() for name, own in distinct_weights(bundle.network).items()}
+    before = {name: value.clone() for name, value in distinct_weights(bundle.network).items()}
     task = {"kind": kind, "data": corpus.folder / "labelled", "epochs": 1}
     assert 0 <= evaluated(bundle, task, tmp_path)["top1"] <= 1
     torch.testing.assert_close(distinct_weights(bundle.network), before, atol=0, rtol=0)

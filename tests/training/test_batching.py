@@ -47,8 +47,8 @@ def test_each_image_comes_once_an_epoch_for_any_workers_and_ranks(corpus, poolin
 
     for workers, ranks in ((1, 1), (3, 1), (2, 3)):
         shares = [batches(corpus, settings, 21, workers, (r, ranks)) for r in range(ranks)]
-        for whole, *own in zip(alone, *shares, strict=True):
-            parts = [part for batch in own for part in batch]
+        for whole, *found in zip(alone, *shares, strict=True):
+            parts = [part for batch in found for part in batch]
             assert rows_of(parts) == rows_of(whole)
             assert torch.equal(pixels(parts), pixels(whole))
 
@@ -74,8 +74,10 @@ def test_evaluation_takes_each_row_once_in_order_at_its_splits_size(corpus, rank
     runtime, shards = RuntimeConfig(eval_batch_size=3, test_batch_size=2), corpus.shards("val")
     preprocessing = corpus.bundle().preprocessing
     for split, size in (("val", 3), ("test", 2)):
-        own = (replace(context(None), runtime=runtime, world=World(r, ranks)) for r in range(ranks))
+        made = (
+            replace(context(None), runtime=runtime, world=World(r, ranks)) for r in range(ranks)
+        )
         part = Part(shards, split, range(10))
-        found = [batch for rank in own for batch in rank.batches(part, preprocessing)]
+        found = [batch for rank in made for batch in rank.batches(part, preprocessing)]
         assert [row for rows, _ in found for row in rows] == list(range(10))
         assert max(len(images) for _, images in found) == (size if ranks < 10 else 1)

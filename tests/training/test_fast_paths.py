@@ -67,7 +67,7 @@ def test_a_linear_layer_by_onednn_equals_the_plain_one_and_its_gradients(monkeyp
     torch.manual_seed(0)
     # Slices, as attention takes of its weights.
     rows, weight, bias = torch.randn(7, 41, 400)[..., 9:], torch.randn(900, 391), torch.randn(900)
-    leaves = [own.requires_grad_() for own in (rows, weight, bias)[: 2 + has_bias]]
+    leaves = [item.requires_grad_() for item in (rows, weight, bias)[: 2 + has_bias]]
     arguments, given = (
         (rows, weight[300:], bias[300:] if has_bias else None),
         torch.randn(7, 41, 600),
@@ -76,7 +76,7 @@ def test_a_linear_layer_by_onednn_equals_the_plain_one_and_its_gradients(monkeyp
         (outputs, *torch.autograd.grad(outputs, leaves, given, retain_graph=True))
         for outputs in (onednn_linear.linear(*arguments), torch.nn.functional.linear(*arguments))
     )
-    assert [len(own) for own in multiplied] == [288, 288, 600]
+    assert [len(item) for item in multiplied] == [288, 288, 600]
     assert max(map(relative_error, ours, plain)) < 1e-5
 
 
@@ -134,8 +134,8 @@ def test_jitter_equals_torchvisions(jitter, device):
     images = torch.from_numpy(random.integers(256, size=(120, 3, 9, 9), dtype=np.uint8))
     images[:, :, 0], images[:, 1, 1], images[:, :, 2, 2] = images[:, :1, 0], images[:, 2, 1], 0
     jitters, expected = [draw_jitter(random) for _ in images], []
-    for image, own in zip(images / 255, jitters, strict=True):
-        for kind, amount in own:
+    for image, value in zip(images / 255, jitters, strict=True):
+        for kind, amount in value:
             image = ADJUSTMENTS[kind](image, amount)
         expected.append(255 * image)
     found = jitter(images.to(device), jitters).cpu()
@@ -187,9 +187,9 @@ def test_captions_that_share_an_image_equal_those_with_a_copy_each(corpus):
     network, feature_map = corpus.bundle().network, torch.randn(2, 64, 3, 3, requires_grad=True)
     captions = [[1, 5, 6, 7, 2], [1, 8, 2], [1, 9, 9, 2], [1, 4, 5, 2]]
     shared = loss_on(network, feature_map, captions[:3], captions[3:])
-    copied = loss_on(network, feature_map[[0, 0, 0, 1]], *([own] for own in captions))
+    copied = loss_on(network, feature_map[[0, 0, 0, 1]], *([caption] for caption in captions))
     torch.testing.assert_close(
-        *((own, *torch.autograd.grad(own, feature_map)) for own in (shared, copied))
+        *((item, *torch.autograd.grad(item, feature_map)) for item in (shared, copied))
     )
 
 

@@ -47,7 +47,9 @@ def test_a_step_that_is_not_finite_is_named_with_its_samples(run, corpus, monkey
 
     def forward(*arguments):
         is_spoilt = next(steps) == 9
-        return {part: spoil(own) if is_spoilt else own for part, own in plain(*arguments).items()}
+        return {
+            part: spoil(value) if is_spoilt else value for part, value in plain(*arguments).items()
+        }
 
     monkeypatch.setattr(Network, "forward", forward)
     with pytest.raises(CapsightError, match=rf"train/{name} is (nan|inf) at step 9,") as caught:

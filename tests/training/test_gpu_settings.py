@@ -34,7 +34,7 @@ def loss_and_gradients(corpus, *settings):
     ((pixels, targets, _),) = source(0)
     loss = sum(bundle.network(source.on_device(pixels, CPU), targets).values()) / targets.terms
     loss.backward()
-    return loss, {name: own.grad for name, own in bundle.network.named_parameters()}
+    return loss, {name: value.grad for name, value in bundle.network.named_parameters()}
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def loss_and_gradients(corpus, *settings):
     ids=["bicaptioning", "shared images", "masked_lm", "contrastive_captioning"],
 )
 def test_filler_rows_and_chunks_change_no_loss_and_no_gradient(corpus, settings, change):
-    plain, changed = (loss_and_gradients(corpus, settings, own) for own in ({}, change))
+    plain, changed = (loss_and_gradients(corpus, settings, item) for item in ({}, change))
     torch.testing.assert_close(changed, plain)
 
 
@@ -115,7 +115,7 @@ def test_decoding_on_the_device_gives_the_workers_view(monkeypatch, decoder_fail
 def test_under_bf16_anchors_and_boxes_stay_in_fp32(corpus):
     task = DetectionTask(data="-", shorter_side=400, longest_side=600, channels=8)
     detector, seen = Detector(corpus.bundle().network.backbone, 3, task, False).eval(), []
-    detector.rcnn.rpn.anchor_generator.register_forward_hook(lambda *own: seen.append(own[2][0]))
+    detector.rcnn.rpn.anchor_generator.register_forward_hook(lambda *item: seen.append(item[2][0]))
     with torch.no_grad():
         for precision in ("fp32", "bf16"):
             with choose_hardware("cpu", precision).autocast():
@@ -127,7 +127,9 @@ def test_under_bf16_anchors_and_boxes_stay_in_fp32(corpus):
 
 def test_a_tasks_precision_reaches_its_training(corpus, tmp_path, monkeypatch):
     plain, seen = recipes.train, []
-    monkeypatch.setattr(recipes, "train", lambda *own: seen.append(own[2].precision) or plain(*own))
+    monkeypatch.setattr(
+        recipes, "train", lambda *item: seen.append(item[2].precision) or plain(*item)
+    )
     task = {"kind": "finetune", "data": corpus.folder / "classes", "epochs": 0.1, "batch_size": 4}
     evaluated(corpus.bundle(), task | {"precision": "bf16", "split": "val"}, tmp_path)
     assert seen == ["bf16"]
@@ -158,7 +160,7 @@ def test_a_check_that_trains_keeps_the_run_deterministic(corpus):
 
 def test_a_gpu_that_torch_has_no_kernels_for_is_not_chosen(monkeypatch, capsys):
     built = ["sm_75", "sm_80", "sm_86", "sm_90a", "sm_100", "sm_120"]
-    fits = [has_kernels(own, built) for own in ((7, 0), (7, 5), (8, 9), (9, 0), (11, 0), (12, 1))]
+    fits = [has_kernels(item, built) for item in ((7, 0), (7, 5), (8, 9), (9, 0), (11, 0), (12, 1))]
     assert fits == [False, True, True, True, False, True]
     assert has_kernels((11, 0), ["compute_90"])
     answers = {"is_available": True, "get_device_capability": (7, 0), "get_arch_list": built}

@@ -59,11 +59,13 @@ def runs(corpus, hub, tmp_path_factory):
         "lora": contrastive(hub, {"lora_rank": 2})
         | {"model.objective": "contrastive_captioning", "train.micro_batch_size": 3},
     }
-    for_one = [(named(f"1 {name}", own), None, None) for name, own in cases.items()]
-    for_two = [(named(f"2 {name}", own), None, None) for name, own in cases.items()]
+    for_one = [(named(f"1 {name}", value), None, None) for name, value in cases.items()]
+    for_two = [(named(f"2 {name}", value), None, None) for name, value in cases.items()]
     for_two += [(named("2 sharded", CASES["same passes"]), SHARDED, None)]
     for_two += [(named("2 fp16 whole", FP16), None, None)]
-    for_two += [(named("2 fp16 broken", FP16), SHARDED, own) for own in (ONE_STEP, ONE_STEP, None)]
+    for_two += [
+        (named("2 fp16 broken", FP16), SHARDED, item) for item in (ONE_STEP, ONE_STEP, None)
+    ]
     for_three = [(named("3 whole", {}), None, None)]
     for_three += [(named("3 broken", {}), SHARDED, limits) for limits in (ONE_STEP, ONE_STEP, None)]
     on_ranks([*for_one, (elastic, None, ONE_STEP)], print)
@@ -78,10 +80,10 @@ def runs(corpus, hub, tmp_path_factory):
 
 
 def assert_close(run, other, but=()):
-    own, others = (
+    value, others = (
         {k: v for k, v in r.tensors().items() if not k.endswith(but)} for r in (run, other)
     )
-    torch.testing.assert_close(own, others, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(value, others, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["frozen", "synchronized", "recomputed", "cached", "lora"])
@@ -117,7 +119,7 @@ def test_fp16_skips_the_steps_that_overflow_on_all_ranks_and_trains_on(runs):
     state = runs["2 fp16 whole"].tensors()
     skipped = 16 - state["scaler/scale"].log2()
     assert 1 <= skipped <= 7 - state["scaler/_growth_tracker"] < 7
-    assert all(own.isfinite().all() for own in state.values())
+    assert all(item.isfinite().all() for item in state.values())
 
 
 def test_the_other_ranks_outwait_the_timeout_while_the_first_packs(corpus, tmp_path, monkeypatch):
@@ -139,7 +141,7 @@ def test_a_rank_that_nccl_aborted_gets_no_advice_about_memory():
     for number in (signal.SIGABRT, signal.SIGKILL):
         failure = ProcessFailure(local_rank=1, pid=0, exitcode=-number, error_file="")
         said[number.name] = str(_root_cause([], {1: failure}))
-    assert ["memory" in own for own in said.values()] == [False, True]
+    assert ["memory" in item for item in said.values()] == [False, True]
     assert "runtime.rank_timeout_minutes" in said["SIGABRT"]
 
 

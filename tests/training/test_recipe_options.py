@@ -31,9 +31,9 @@ def test_an_image_brings_several_of_its_captions_each_once(corpus, wanted):
     examples = list(map(stream.example, range(20)))
     assert max(len(example.captions) for example in examples) > 1
     for example in examples:
-        own = corpus.shards("train", "tokens").value(example.row, "tokens")
-        assert len(example.captions) == (len(own) if wanted == "all" else min(2, len(own)))
-        assert all(example.captions.count(c) <= own.count(c) for c in example.captions)
+        found = corpus.shards("train", "tokens").value(example.row, "tokens")
+        assert len(example.captions) == (len(found) if wanted == "all" else min(2, len(found)))
+        assert all(example.captions.count(c) <= found.count(c) for c in example.captions)
 
 
 def test_the_resolution_rises_in_even_stages(corpus):
@@ -71,8 +71,8 @@ def test_the_token_term_is_a_cross_entropy_that_favours_rare_tokens(corpus):
 def test_muon_equals_torchs_on_a_matrix_and_adamw_on_the_rest(dtype):
     torch.manual_seed(0)
     start = [torch.randn(8, 3, 3, 4).permute(0, 3, 1, 2), torch.randn(8)]
-    ours = [own.clone().requires_grad_() for own in start]
-    theirs = [own.clone().requires_grad_() for own in (start[0].flatten(1), start[1])]
+    ours = [item.clone().requires_grad_() for item in start]
+    theirs = [item.clone().requires_grad_() for item in (start[0].flatten(1), start[1])]
     rates = {"lr": 0.1, "weight_decay": 0.2}
     optimizers = [
         Muon([{"params": ours, **rates}], {ours[0]}, (0.9, 0.999), dtype),
@@ -80,9 +80,9 @@ def test_muon_equals_torchs_on_a_matrix_and_adamw_on_the_rest(dtype):
         torch.optim.AdamW(theirs[1:], **rates),
     ]
     for _ in range(3):
-        for own, other in zip(ours, theirs, strict=True):
-            own.grad = torch.randn_like(own)
-            other.grad = own.grad.reshape(other.shape).clone()
+        for value, other in zip(ours, theirs, strict=True):
+            value.grad = torch.randn_like(value)
+            other.grad = value.grad.reshape(other.shape).clone()
         for optimizer in optimizers:
             optimizer.step()
     # torch's iterates in bf16.
@@ -93,7 +93,11 @@ def test_muon_equals_torchs_on_a_matrix_and_adamw_on_the_rest(dtype):
 def test_muon_leaves_the_first_and_last_layers_to_adamw(corpus):
     network = corpus.bundle().network
     hidden = hidden_weights(network)
-    left = [name for name, own in network.named_parameters() if own.dim() > 1 and own not in hidden]
+    left = [
+        name
+        for name, value in network.named_parameters()
+        if value.dim() > 1 and value not in hidden
+    ]
     embeddings = [f"textual.embedding.{name}.weight" for name in ("words", "positions")]
     assert left == ["visual.cnn.conv1.weight", *embeddings]
 
@@ -103,7 +107,7 @@ def test_muon_leaves_matrices_beyond_its_largest_side_to_adamw():
     network = torch.nn.Sequential(*layers)
     config = OptimizerConfig(name="muon", muon_max_side=8, lookahead={"enabled": False})
     optimizer = Optimizer(network, config, 10, choose_hardware(precision="fp32"))
-    optimizer.backward(sum(own.sum() for own in network.parameters()))
+    optimizer.backward(sum(parameter.sum() for parameter in network.parameters()))
     optimizer.update()
     by_muon = {key for key in optimizer.state() if key.startswith("momentum_buffer/")}
     assert by_muon == {f"momentum_buffer/{number}.weight" for number in (0, 2, 4)}

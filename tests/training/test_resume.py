@@ -77,7 +77,7 @@ def test_a_run_that_crashes_twice_ends_as_an_unbroken_one(corpus, tmp_path, over
     broken.crash("step 8/", {"runtime.workers": 2})
     assert "Resuming from step 6," in broken.attempt({"runtime.workers": 1})
     assert_identical(broken, whole)
-    versions = [sorted(p.name for p in own.state.versions.glob("*")) for own in (broken, whole)]
+    versions = [sorted(p.name for p in item.state.versions.glob("*")) for item in (broken, whole)]
     assert versions == [["10", "5"] if "train.checks" in overrides else []] * 2
     if "train.precision" in overrides:
         assert broken.tensors()["scaler/_growth_tracker"] > 0
@@ -95,7 +95,7 @@ def test_a_crash_during_validation_loses_no_point(run, unbroken, monkeypatch):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_checkpoints_first(run, unbroken, number, request, monkeypatch):
     monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)
-    before = {own: signal.getsignal(own) for own in STOP_SIGNALS}
+    before = {item: signal.getsignal(item) for item in STOP_SIGNALS}
     request.addfinalizer(lambda: [signal.signal(*pair) for pair in before.items()])
     interrupt_once()
     with pytest.raises(KeyboardInterrupt):

@@ -72,9 +72,9 @@ def test_only_an_outage_of_the_store_is_transient(root, monkeypatch):
         with (
             pytest.raises(CapsightError) as caught,
             open_store(StoreAddress(root)),
-            engine.begin() as own,
+            engine.begin() as found,
         ):
-            own.execute(text(statement))
+            found.execute(text(statement))
         return caught.value
 
     assert not isinstance(error_of("Max retries exceeded"), TransientError)

@@ -36,8 +36,8 @@ def test_each_run_has_gpus_of_its_own_or_waits():
     waits, third = threading.Event(), []
 
     def run():
-        with reserved_gpus(RuntimeConfig(), lambda _: waits.set()) as own:
-            third.append(own)
+        with reserved_gpus(RuntimeConfig(), lambda _: waits.set()) as found:
+            third.append(found)
 
     with reserved_gpus(RuntimeConfig(), print) as first:
         with ExitStack() as stack:
@@ -46,7 +46,7 @@ def test_each_run_has_gpus_of_its_own_or_waits():
             (thread := threading.Thread(target=run)).start()
             assert waits.wait(30)
         thread.join()
-    assert [own["CUDA_VISIBLE_DEVICES"] for own in (first, second, *third)] == ["2", "5,7", "5"]
+    assert [item["CUDA_VISIBLE_DEVICES"] for item in (first, second, *third)] == ["2", "5,7", "5"]
     assert usual_jobs() == 3
 
 

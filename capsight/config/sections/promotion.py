@@ -16,7 +16,7 @@ class Gate(Section):
     )
     better: Direction | None = Field(
         default=None,
-        exclude_if=lambda own: own is None,
+        exclude_if=lambda better: better is None,
         description="higher or lower, if its task does not say",
     )
 

@@ -105,7 +105,9 @@ def as_labels(cell: Any) -> list[Label]:
     if isinstance(value, dict):
         key = next((k for k in value if re.fullmatch(r"choices|\w*labels?|name", str(k))), None)
         box = _label_studio_box(value)
-        return [own._replace(box=box, is_relative=bool(box)) for own in as_labels(value.get(key))]
+        return [
+            label._replace(box=box, is_relative=bool(box)) for label in as_labels(value.get(key))
+        ]
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     names = (

@@ -64,8 +64,13 @@ def plain(name: str) -> str:
 
 
 def heads_a_column(cell: str, config: SourceConfig) -> bool:
-    own = (config.image_column, config.caption_column, config.label_column)
-    groups = ({plain(name) for name in own if name}, *_IMAGE_NAMES, *_CAPTION_NAMES, *_LABEL_NAMES)
+    named = (config.image_column, config.caption_column, config.label_column)
+    groups = (
+        {plain(name) for name in named if name},
+        *_IMAGE_NAMES,
+        *_CAPTION_NAMES,
+        *_LABEL_NAMES,
+    )
     return any(plain(cell) in names for names in groups)
 
 
@@ -98,7 +103,9 @@ class Columns:
     def __str__(self) -> str:
         roles = {"images": (self.image,), "captions": self.captions, "labels": self.labels}
         roles |= {"boxes": self.corners, "splits": (self.split,) if self.split else ()}
-        said = "; ".join(f"{role} in {', '.join(own[:8])}" for role, own in roles.items() if own)
+        said = "; ".join(
+            f"{role} in {', '.join(columns[:8])}" for role, columns in roles.items() if columns
+        )
         return said + " (a guess: no column has a usual name)" * self.is_doubtful
 
     @property
@@ -162,7 +169,7 @@ class ColumnChooser:
             return Columns(image, split, captions)
         stated = () if wanted == "captions" else (label,) if label else self._labels(others)
         if wanted != "captions" and (labels := stated or self._repeated(others)):
-            corners = tuple(own for corner in _CORNERS for own in _named(others, {corner}))
+            corners = tuple(column for corner in _CORNERS for column in _named(others, {corner}))
             corners = corners if len(corners) == len(_CORNERS) else ()
             is_captioned = bool(_best_named(others, _CAPTION_NAMES) or self._sentences(others))
             return Columns(image, split, (), labels, corners, is_captioned, is_doubtful=not stated)

@@ -111,7 +111,7 @@ class Table:
         lines = list(islice(numbered_lines(file, encoding), _LINES_LOOKED_AT))
         # Caffe's lists: a name, a space and a label.
         pairs = [text.split(" ") for _, text in lines if text]
-        are_pairs = all(len(own) == 2 and names_an_image(own[0]) for own in pairs)
+        are_pairs = all(len(pair) == 2 and names_an_image(pair[0]) for pair in pairs)
         separators = _SEPARATORS + " " * are_pairs
         readings = {
             separator: without_title(

@@ -37,5 +37,5 @@ class Groups(Generic[Value]):
         rows = self._store.execute(
             "SELECT key, value FROM places JOIN pairs ON pairs.rowid = place ORDER BY places.rowid"
         )
-        for key, own in groupby(rows, itemgetter(0)):
-            yield key.decode(errors="surrogatepass"), [pickle.loads(value) for _, value in own]
+        for key, group in groupby(rows, itemgetter(0)):
+            yield key.decode(errors="surrogatepass"), [pickle.loads(value) for _, value in group]

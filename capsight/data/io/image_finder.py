@@ -92,7 +92,7 @@ class ImageFinder:
         above = self._base
         for name in filter(None, path.split("/")):
             if split_named(name):
-                archives = [own.stem for own in above.files("*.zip")]
+                archives = [file.stem for file in above.files("*.zip")]
                 siblings = sibling_splits([*above.listing()[0], *archives])
                 bare = name.removesuffix(".zip")
                 # Alone, `valid` or `dev` may be anything.
@@ -122,7 +122,7 @@ class ImageFinder:
                 self._further, name, loosely, whole
             )
         if len(found) > 1 and split:
-            found = [own for own in found if self.split_of(own) == split] or found
+            found = [path for path in found if self.split_of(path) == split] or found
         if len(found) > 1:
             raise CapsightError(
                 f"The image {name} could be {found[0]} or {found[1]}. Give its full name in the "
@@ -133,8 +133,12 @@ class ImageFinder:
     def _among(
         self, folders: list[Location], name: str, loosely: bool, whole: str
     ) -> list[Location]:
-        hits = ((own, self._matches(own, name, loosely)) for own in folders)
-        kept = (files for own, files in hits if files and not self._is_of_another_split(own, whole))
+        hits = ((folder, self._matches(folder, name, loosely)) for folder in folders)
+        kept = (
+            files
+            for folder_name, files in hits
+            if files and not self._is_of_another_split(folder_name, whole)
+        )
         return list(dict.fromkeys(file for files in kept for file in files))
 
     def _is_of_another_split(self, folder: Location, name: str) -> bool:
@@ -142,13 +146,15 @@ class ImageFinder:
         if not (theirs := split_of_folder(folder.name)):
             return False
         *above, file = name.split("/")
-        own = split_in_path(reversed(above)) or self._split
-        return own != theirs and own in self._splits_with_folders and folder.name not in file
+        expected = split_in_path(reversed(above)) or self._split
+        return (
+            expected != theirs and expected in self._splits_with_folders and folder.name not in file
+        )
 
     @cached_property
     def _splits_with_folders(self) -> set[Split]:
         folders = (*self._expected, *self._subfolders, *self._further)
-        return {split for own in folders if (split := split_of_folder(own.name))}
+        return {split for folder in folders if (split := split_of_folder(folder.name))}
 
     def _matches(self, folder: Location, name: str, loosely: bool) -> list[Location]:
         top, _, rest = name.partition("/")
@@ -173,14 +179,14 @@ class ImageFinder:
 
     @cached_property
     def _subfolders(self) -> list[Location]:
-        return _if_few([own for own in self._base.folders() if own not in self._expected])
+        return _if_few([folder for folder in self._base.folders() if folder not in self._expected])
 
     @cached_property
     def _further(self) -> list[Location]:
         archives = _if_few(list(map(as_folder, self._base.files("*.zip"))))
-        holders = [*(own for own in self._expected if loose(own.name) == "images"), *archives]
-        inside = (own for holder in holders for own in _if_few(holder.folders()))
-        return [own for own in (*archives, *inside) if own not in self._expected]
+        holders = [*(child for child in self._expected if loose(child.name) == "images"), *archives]
+        inside = (child for holder in holders for child in _if_few(holder.folders()))
+        return [place for place in (*archives, *inside) if place not in self._expected]
 
 
 def _if_few(folders: list[Location]) -> list[Location]:

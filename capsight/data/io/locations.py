@@ -96,10 +96,10 @@ class Location:
 
     def below(self, folder: "Location") -> str | None:
         """Its path from that folder, with forward slashes; None if it lies elsewhere."""
-        own, top = (str(place).replace(os.sep, "/").rstrip("/") + "/" for place in (self, folder))
-        if top == "./" and not (os.path.isabs(own) or own.startswith("../") or self.fs):
-            return own.removeprefix(top).rstrip("/")
-        return own.removeprefix(top).rstrip("/") if own.startswith(top) else None
+        path, top = (str(place).replace(os.sep, "/").rstrip("/") + "/" for place in (self, folder))
+        if top == "./" and not (os.path.isabs(path) or path.startswith("../") or self.fs):
+            return path.removeprefix(top).rstrip("/")
+        return path.removeprefix(top).rstrip("/") if path.startswith(top) else None
 
     def within(self, pattern: str) -> "Location":
         """Unlike `/`, this leaves braces and stars as they are."""

@@ -121,15 +121,15 @@ def _lasting_or_cause(name: str, status: int, who: str) -> str:
 
 def explained(name: str, error: Exception) -> CapsightError:
     """Each remote file system has exceptions of its own."""
-    if own := _capsight_cause(error):
-        return own
+    if known := _capsight_cause(error):
+        return known
     if isinstance(error, aiohttp.ClientPayloadError | aiohttp.ClientConnectionError | TimeoutError):
         return CutOffError(name, "the connection broke off")
     if isinstance(error, PermissionError):
         return RefusedFileError(name, "its server forbids access to it")
     if any(
-        isinstance(own, ConnectionError) or getattr(own, "errno", None) in _PASSING_ERRNOS
-        for own in causes(error)
+        isinstance(cause, ConnectionError) or getattr(cause, "errno", None) in _PASSING_ERRNOS
+        for cause in causes(error)
     ):
         return UnreachableFileError(name, "its server cannot be reached")
     if isinstance(error, FileNotFoundError):

@@ -28,7 +28,8 @@ def sheets(file: Location) -> Iterator[tuple[str, list[Row]]]:
                 if about.typ == SheetTypeEnum.WorkSheet:
                     cells = book.get_sheet_by_name(about.name).to_python(skip_empty_area=False)
                     rows = (
-                        Row(n, trimmed([*map(_as_text, own)])) for n, own in enumerate(cells, 1)
+                        Row(n, trimmed([*map(_as_text, row_cells)]))
+                        for n, row_cells in enumerate(cells, 1)
                     )
                     yield about.name, [row for row in rows if row.cells]
     except (CalamineError, zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
@@ -41,14 +42,16 @@ def sheets(file: Location) -> Iterator[tuple[str, list[Row]]]:
 def _check_size(content: io.BytesIO, file: Location) -> None:
     """calamine holds a sheet as one block, which a single far cell makes gigabytes large."""
     with zipfile.ZipFile(content) as archive:
-        for part in (own for own in archive.infolist() if own.filename.endswith(".xml")):
+        for part in (member for member in archive.infolist() if member.filename.endswith(".xml")):
             if part.file_size > MAX_RECORD_BYTES:
                 raise CapsightError(f"{file}, {part.filename}: {TOO_LARGE}. Save it as CSV.")
             last_column, last_row = b"A", 0
             for cell in _CELL.finditer(archive.read(part)):
                 last_column = max(last_column, cell[1], key=lambda name: (len(name), name))
                 last_row = max(last_row, int(cell[2][:9]))
-            width = sum(26**place * (own - 64) for place, own in enumerate(reversed(last_column)))
+            width = sum(
+                26**place * (letter - 64) for place, letter in enumerate(reversed(last_column))
+            )
             if width * last_row > MAX_CELLS:
                 raise CapsightError(
                     f"{file}: a sheet reaches to {last_column.decode()}{last_row}, over the limit "

@@ -37,8 +37,8 @@ class _Index:
                 raise CapsightError(f"{file}: it needs a password. Unpack it.")
             self.files[name], is_folder = entry, False
             while name:
-                name, _, own = name.rpartition("/")
-                self.folders.setdefault(name, {})[own], is_folder = is_folder, True
+                name, _, member_name = name.rpartition("/")
+                self.folders.setdefault(name, {})[member_name], is_folder = is_folder, True
 
 
 def _name_of(entry: zipfile.ZipInfo) -> str:

@@ -119,7 +119,7 @@ def _write(
             if size >= BYTES_PER_SHARD:
                 flush()
                 size = 0
-            if not keep_images and len(rows) + sum(own["rows"] for own in shards) >= most_kept:
+            if not keep_images and len(rows) + sum(shard["rows"] for shard in shards) >= most_kept:
                 row["image"] = b""
             rows.append(row)
             flat += row.get("is_flat", 0)

@@ -18,18 +18,18 @@ def conclusions(source: Source) -> list[str]:
     """From its first records, without decoding an image."""
     is_slow = source.holds_images or any(file.fs for file in source.files)
     records = islice(source.records(), _REMOTE_RECORDS_LOOKED_AT if is_slow else _RECORDS_LOOKED_AT)
-    first = [own for own in records if isinstance(own, Sample)]
+    first = [record for record in records if isinstance(record, Sample)]
     lines = labelled_lines(source.notes | {"unused": ", ".join(source.unused)})
-    said = [(own.key, _said(own, source.classes)) for own in first if _is_real(own)]
+    said = [(sample.key, _said(sample, source.classes)) for sample in first if _is_real(sample)]
     lines += [labelled_lines({"sample": f"{key}  {text[:100]}"})[0] for key, text in varied(said)]
     captions = [text for sample in first for text in dict.fromkeys(sample.captions)]
     warnings = (*about_captions(captions), *about_classes(source))
-    return [printable(line) for line in (*lines, *(f"warning: {own}" for own in warnings))]
+    return [printable(line) for line in (*lines, *(f"warning: {warning}" for warning in warnings))]
 
 
 def varied(samples: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
     """Three names with their texts, which differ if they can: datasets are often sorted."""
-    distinct = list({own[1]: own for own in samples}.values())
+    distinct = list({sample[1]: sample for sample in samples}.values())
     chosen = distinct if len(distinct) >= _SAMPLES_SHOWN else list(samples)
     return chosen[:: max(1, len(chosen) // _SAMPLES_SHOWN)][:_SAMPLES_SHOWN]
 

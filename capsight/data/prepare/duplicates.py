@@ -16,12 +16,12 @@ def duplicates_across(splits: Mapping[str, Shards]) -> Iterator[Problem]:
         digests = np.concatenate([np.empty(0, np.uint64), *_digests(later)])
         order = np.argsort(digests, kind="stable")
         digests, twins, start = digests[order], dict[int, int](), 0
-        for own in _digests(shards):
-            firsts, ends = (np.searchsorted(digests, own, side) for side in ("left", "right"))
+        for digest in _digests(shards):
+            firsts, ends = (np.searchsorted(digests, digest, side) for side in ("left", "right"))
             for row in np.flatnonzero(ends > firsts).tolist():
                 if order[firsts[row]] not in twins:
                     twins |= dict.fromkeys(order[firsts[row] : ends[row]].tolist(), start + row)
-            start += len(own)
+            start += len(digest)
         for later_row, row in sorted(twins.items()):
             twin = f"{shards.value(row, 'key')} in the {name} split"
             origin = f"{later.value(later_row, 'key')} in the {later_name} split"

@@ -132,7 +132,7 @@ def pack_all(
                 "format_version": WITH_PIXEL_RANGE,
                 "pixel_range": pixel_range.model_dump(),
             }
-            flat += sum(own.levels(pixel_range) < FLAT_LEVELS for own in deep)
+            flat += sum(image.levels(pixel_range) < FLAT_LEVELS for image in deep)
         write_json(folder / MANIFEST, manifest | contents | {"splits": splits})
         duplicates = tally.add(
             duplicates_across({split: Shards(folder, split) for split in splits})
@@ -172,7 +172,7 @@ def _packed_chunks(
     if (
         is_small
         or workers < 2
-        or any(isinstance(own, ZipMember) and own.fs for own in source.files)
+        or any(isinstance(file, ZipMember) and file.fs for file in source.files)
     ):
         # Pillow releases the GIL, so threads share the work on large images.
         return (pack(chunk, folder, rules, max(1, workers)) for chunk in all_chunks)

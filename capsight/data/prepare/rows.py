@@ -113,14 +113,14 @@ def _in_pixels(objects: Objects, size: tuple[int, int]) -> Objects:
         return objects
 
     def scaled(numbers: list[float]) -> list[float]:
-        return [round(own * size[place % 2], 2) for place, own in enumerate(numbers)]
+        return [round(number * size[place % 2], 2) for place, number in enumerate(numbers)]
 
-    instances = [own.copy() for own in objects["instances"]]
-    for own in instances:
-        own["box"] = scaled(own["box"])
-        own["area"] = own["box"][2] * own["box"][3]
-        if "mask" in own:
-            own["mask"] = list(map(scaled, own["mask"]))
+    instances = [instance.copy() for instance in objects["instances"]]
+    for instance in instances:
+        instance["box"] = scaled(instance["box"])
+        instance["area"] = instance["box"][2] * instance["box"][3]
+        if "mask" in instance:
+            instance["mask"] = list(map(scaled, instance["mask"]))
     return Objects(size=list(size), instances=instances)
 
 

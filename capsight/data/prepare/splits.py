@@ -52,9 +52,9 @@ def with_splits(source: Source, share: float, keep_test: bool = False) -> Source
 
 def _described(roles: dict[Split, Split], made: list[Split], share: float) -> str:
     given = [
-        own if roles[own] == own else f"{own} (used as {roles[own]})"
-        for own in SPLITS
-        if own in roles
+        split if roles[split] == split else f"{split} (used as {roles[split]})"
+        for split in SPLITS
+        if split in roles
     ]
     said = "the data gives none" if given == ["train"] else f"the data gives {', '.join(given)}"
     held_out = (

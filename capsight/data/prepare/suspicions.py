@@ -68,7 +68,7 @@ def about_classes(source: Source) -> Iterator[str]:
             f"Classes are named like splits: {', '.join(splits[:4])}. Lay the images out as "
             "SPLIT/CLASS/IMAGE, or choose other labels with --label-column or --format."
         )
-    if len(classes) <= 4 and (parts := [own for own in classes if own.lower() in _NOT_CLASSES]):
+    if len(classes) <= 4 and (parts := [name for name in classes if name.lower() in _NOT_CLASSES]):
         yield (
             f"Classes are named like the parts of a dataset: {', '.join(parts)}. Give the file "
             "that holds its captions or labels."

@@ -91,12 +91,16 @@ class AnnotatedImages:
                 )
             for image in images:
                 # 7 and "7" are one id, unless the file has an image of each.
-                own = [
+                annotations = [
                     note for note in notes if len(images) == 1 or note["image_id"] == image["id"]
                 ]
                 name, origin = image["file_name"], f"{self._file}, image id {image['id']!r}"
                 found = self._finder.find(name)
-                yield Sample(name, found, origin, self._split_of(found), id=image["id"]), image, own
+                yield (
+                    Sample(name, found, origin, self._split_of(found), id=image["id"]),
+                    image,
+                    annotations,
+                )
 
 
 def splits_of(parts: Iterable[AnnotatedImages]) -> frozenset[Split]:

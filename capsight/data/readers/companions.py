@@ -26,11 +26,12 @@ class Companions(NamedTuple):
     def some(self, inventory: Inventory) -> list[list[Location]]:
         """Those of a few images that have any."""
         root, folders = inventory.root, inventory.folders
-        with_files = {loose(at) for at, own in folders.items() if own.has(self.suffixes)}
+        with_files = {loose(at) for at, folder in folders.items() if folder.has(self.suffixes)}
         promising = [
             prefix
-            for prefix, own in folders.items()
-            if own.images and with_files & {loose(at) for at in (prefix, *self._twins_of(prefix))}
+            for prefix, folder in folders.items()
+            if folder.images
+            and with_files & {loose(at) for at in (prefix, *self._twins_of(prefix))}
         ]
         # Those with a file for each image first: another folder may hold only a readme.
         promising.sort(key=lambda at: not any(map(folders[at].per_image.get, self.suffixes)))
@@ -38,8 +39,10 @@ class Companions(NamedTuple):
         for prefix in promising[:_FOLDERS_LOOKED_AT]:
             names = (root / prefix).listing()[1]
             folder, files = self._files_for(root, prefix, names)
-            own = filter(None, (_of(name, files) for name in names if has_image_suffix(name)))
-            found += ([folder / name for name in each] for each in islice(own, _IMAGES_LOOKED_AT))
+            matches = filter(None, (_of(name, files) for name in names if has_image_suffix(name)))
+            found += (
+                [folder / name for name in each] for each in islice(matches, _IMAGES_LOOKED_AT)
+            )
             if len(found) >= _IMAGES_LOOKED_AT:
                 break
         return found
@@ -59,7 +62,7 @@ class Companions(NamedTuple):
     ) -> Iterator[Pair | Location]:
         """Each image with its files, and alone each file that has no image."""
         for prefix, names in root.walk():
-            if (own := root / prefix) in twins:
+            if (place := root / prefix) in twins:
                 continue
             folder, files = self._files_for(root, prefix, names)
             unused = {name for each in files.values() for name in each}
@@ -67,7 +70,7 @@ class Companions(NamedTuple):
                 found = _of(name, files)
                 if has_image_suffix(name) or (found and may_be_image(name)):
                     unused -= set(found)
-                    image, split = own / name, splits.get(prefix) or "train"
+                    image, split = place / name, splits.get(prefix) or "train"
                     origin = str(folder / found[0] if found else image)
                     yield Sample(prefix + name, image, origin, split), [folder / n for n in found]
             for name in sorted(unused):
@@ -78,7 +81,7 @@ class Companions(NamedTuple):
         parts = prefix.split("/")
         places = [at for at, part in enumerate(parts) if part.lower() in _IMAGE_FOLDERS][-1:]
         return [
-            "/".join([*parts[:at], own, *parts[at + 1 :]]) for at in places for own in self.twins
+            "/".join([*parts[:at], twin, *parts[at + 1 :]]) for at in places for twin in self.twins
         ]
 
     def _files_for(

@@ -28,8 +28,10 @@ def datasets(
     paths: Sequence[str], wrappers: Sequence[str], with_images: Set[str], are_shards: bool
 ) -> Iterator[list[str]]:
     """`wrappers` and `with_images` are folders, as prefixes such as `a/b/`."""
-    above_images = {own[: at.end()] for own in with_images for at in re.finditer("/", own)}
-    top = next(own for own in reversed(wrappers) if all(p.startswith(own) for p in paths))
+    above_images = {image[: at.end()] for image in with_images for at in re.finditer("/", image)}
+    top = next(
+        wrapper for wrapper in reversed(wrappers) if all(p.startswith(wrapper) for p in paths)
+    )
     by_home, beside_images = defaultdict[str, list[str]](list), list[str]()
     for path in paths:
         *folders, _ = path.removeprefix(top).split("/")

@@ -60,7 +60,7 @@ class Folder(NamedTuple):
             else:
                 stem, suffix = os.path.splitext(name)
                 others.append((name, stem, suffix.lower()))
-        stems = {*images, *(os.path.splitext(own)[0] for own in images)} if others else ()
+        stems = {*images, *(os.path.splitext(image)[0] for image in images)} if others else ()
         counts = Counter(suffix for _, _, suffix in others)
         files, per_image = [], Counter[str]()
         for name, stem, suffix in others:
@@ -94,8 +94,8 @@ class Inventory:
         """The root, and each folder below it that is the only one there, such as VOCdevkit."""
         chain = [""]
         for prefix in list(self.folders)[1:]:
-            inner = (own for own in self.folders if own.count("/") == prefix.count("/"))
-            if any(own != prefix for own in inner):
+            inner = (folder for folder in self.folders if folder.count("/") == prefix.count("/"))
+            if any(name != prefix for name in inner):
                 break
             chain.append(prefix)
         return chain
@@ -117,7 +117,9 @@ class Inventory:
     def names(self, *patterns: str) -> list[str]:
         """Of the files that match, with their folders; the shallowest first."""
         fits = matching(*patterns)
-        found = (at + name for at, own in self.folders.items() for name in filter(fits, own.files))
+        found = (
+            at + name for at, folder in self.folders.items() for name in filter(fits, folder.files)
+        )
         return sorted(found, key=lambda name: name.count("/"))
 
     def shape(self, file: Location) -> JsonShape:
@@ -144,11 +146,11 @@ class Inventory:
         names, is_preferred = self.names(*patterns), matching(preferred)
         first = [name for name in names if is_preferred(name.rpartition("/")[2])]
         found = self._judged(first, judge, are_shards)
-        if len(first) < len(names) and not any(own.evidence for own in found.values()):
+        if len(first) < len(names) and not any(claim.evidence for claim in found.values()):
             found = self._judged(names, judge, are_shards)
         with_images = {prefix for prefix, folder in self.folders.items() if folder.images}
-        for evidence in {own.evidence for own in found.values()}:
-            alike = [name for name, own in found.items() if own.evidence == evidence]
+        for evidence in {claim.evidence for claim in found.values()}:
+            alike = [name for name, claim in found.items() if claim.evidence == evidence]
             for group in datasets(alike, self.wrappers, with_images, are_shards):
                 yield Claim([self.root / name for name in group], found[group[0]], uses)
 

@@ -57,8 +57,8 @@ def numbered(sample: Sample, labels: Sequence[Label], numbers: Mapping[str, int]
     objects = Objects(size=None, instances=instances) if instances else sample.objects
     if objects and any(label.is_relative for label in labels):
         objects["is_relative"] = True
-    own = tuple(sorted({numbers[label.name] for label in labels}))
-    return sample._replace(labels=own, objects=objects)
+    distinct = tuple(sorted({numbers[label.name] for label in labels}))
+    return sample._replace(labels=distinct, objects=objects)
 
 
 def labelled_source(
@@ -74,19 +74,21 @@ def labelled_source(
     )
 
     def images() -> Iterator[Labelled | Problem]:
-        for _, own in groups:
-            yield from (row for row in own if isinstance(row, Problem))
-            if sound := [row for row in own if not isinstance(row, Problem)]:
+        for _, group in groups:
+            yield from (row for row in group if isinstance(row, Problem))
+            if sound := [row for row in group if not isinstance(row, Problem)]:
                 yield sound[0][0], [label for _, labels in sound for label in labels]
 
     classes, splits = Classes(given_classes), set[Split]()
-    for sample, labels in (own for own in images() if not isinstance(own, Problem)):
+    for sample, labels in (image for image in images() if not isinstance(image, Problem)):
         classes.add(labels, sample.origin)
         splits.add(sample.split)
     numbers = classes.numbers()
 
     def records() -> Iterator[Record]:
-        return (own if isinstance(own, Problem) else numbered(*own, numbers) for own in images())
+        return (
+            image if isinstance(image, Problem) else numbered(*image, numbers) for image in images()
+        )
 
     return Source(
         format, records, frozenset(splits or {"train"}), files, classes.kind, list(numbers)

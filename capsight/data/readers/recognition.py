@@ -60,17 +60,20 @@ class Reading:
     def _described(self) -> Iterator[tuple[object, frozenset[str]]]:
         source, root, elsewhere = self.source, self.request.root, []
         is_bare = isinstance(self.request.config, ImagesOnly)
-        for own in islice(source.records(), _RECORDS_FOR_EACH * self.enough):
-            if isinstance(own, Sample) and (
-                is_bare or any(own.captions) or own.labels or own.objects
+        for record in islice(source.records(), _RECORDS_FOR_EACH * self.enough):
+            if isinstance(record, Sample) and (
+                is_bare or any(record.captions) or record.labels or record.objects
             ):
-                said = [*map(str.strip, own.captions), *(source.classes[n] for n in own.labels)]
-                if isinstance(own.image, bytes):
-                    yield own.origin, frozenset(said)
-                elif own.image.fs != root.fs:
-                    elsewhere.append((own.image, frozenset(said)))
-                elif own.image.is_file():
-                    yield own.image, frozenset(said)
+                said = [
+                    *map(str.strip, record.captions),
+                    *(source.classes[n] for n in record.labels),
+                ]
+                if isinstance(record.image, bytes):
+                    yield record.origin, frozenset(said)
+                elif record.image.fs != root.fs:
+                    elsewhere.append((record.image, frozenset(said)))
+                elif record.image.is_file():
+                    yield record.image, frozenset(said)
         # A list of URLs is the dataset if what lies beside it is a mere handful of examples.
         if 0 < _RECORDS_FOR_EACH * self._images_at_hand <= len(elsewhere):
             yield from elsewhere
@@ -97,10 +100,10 @@ def recognize(inventory: Inventory) -> Reading:
         for format in (_ORDER if wanted == "auto" else [wanted])
         for claim in READERS.load(format).claims(inventory)
     ]
-    of_labels = [own for own in readings if own.evidence != Evidence.CAPTIONS]
-    if inventory.labelled and (not given or any(own.evidence for own in of_labels)):
+    of_labels = [reading for reading in readings if reading.evidence != Evidence.CAPTIONS]
+    if inventory.labelled and (not given or any(label.evidence for label in of_labels)):
         readings = of_labels
-    best = _best(readings, inventory) if any(own.evidence for own in readings) else None
+    best = _best(readings, inventory) if any(reading.evidence for reading in readings) else None
     for file, fault in inventory.faults.items():
         if not best or _is_missed(file, best, inventory.labelled):
             raise fault
@@ -125,19 +128,23 @@ def _is_missed(unreadable: Location, best: Reading, labelled: bool) -> bool:
 
 
 def _best(readings: list[Reading], inventory: Inventory) -> Reading:
-    ranked = sorted((own for own in readings if own.evidence), key=lambda own: -own.evidence)
-    ranks = [list(own) for _, own in groupby(ranked, lambda own: own.evidence)]
+    ranked = sorted(
+        (reading for reading in readings if reading.evidence), key=lambda reading: -reading.evidence
+    )
+    ranks = [list(tied) for _, tied in groupby(ranked, lambda reading: reading.evidence)]
     if len(ranks[0]) == 1 and (len(ranks) == 1 or not inventory.images):
         return ranked[0]
     tried, most = [], 0
     for rank in ranks:
         tried.append(rank)
-        most = max(most, *(len(own.accounted) for own in rank))
+        most = max(most, *(len(reading.accounted) for reading in rank))
         if 2 * most >= min(inventory.images, rank[0].enough):
             break  # The lower ranks are not even read.
     for rank in tried:
-        sound = [own for own in rank if not own.fault and 2 * len(own.accounted) >= most]
-        faults = [own.fault for own in rank if own.fault]
+        sound = [
+            reading for reading in rank if not reading.fault and 2 * len(reading.accounted) >= most
+        ]
+        faults = [reading.fault for reading in rank if reading.fault]
         if faults and not (sound and most):
             raise faults[0]
         if sound:
@@ -146,11 +153,11 @@ def _best(readings: list[Reading], inventory: Inventory) -> Reading:
 
 
 def _only(rivals: list[Reading], root: Location) -> Reading:
-    most = max(len(own.accounted) for own in rivals)
-    leaders = [own for own in rivals if len(own.accounted) >= _AS_MANY * most]
-    first = max(leaders, key=lambda own: len(own.accounted))
+    most = max(len(rival.accounted) for rival in rivals)
+    leaders = [rival for rival in rivals if len(rival.accounted) >= _AS_MANY * most]
+    first = max(leaders, key=lambda reading: len(reading.accounted))
     if rival := next(
-        (own for own in leaders if not (own is first or own.agrees_with(first))), None
+        (leader for leader in leaders if not (leader is first or leader.agrees_with(first))), None
     ):
         raise _tie(sorted((first, rival), key=rivals.index), root)
     return first
@@ -158,7 +165,7 @@ def _only(rivals: list[Reading], root: Location) -> Reading:
 
 def _tie(both: list[Reading], root: Location) -> CapsightError:
     one, other = both
-    files = [own.claim.files[0].below(root) or "the folder itself" for own in both]
+    files = [reading.claim.files[0].below(root) or "the folder itself" for reading in both]
     if one.format != other.format:
         return CapsightError(
             f"{root} can be read both as {one.format} ({files[0]}) and as "

@@ -51,7 +51,7 @@ class ShardCache:
         """Returns once `now` are here, and fetches `soon` in the background."""
         keys = {file.key for file in now}
         self._wanted = self._wanted | {reader: (keys, keys | {file.key for file in soon})}
-        missing_soon, missing = ([f for f in own if not self._touch(f)] for own in (soon, now))
+        missing_soon, missing = ([f for f in files if not self._touch(f)] for files in (soon, now))
         if os.getpid() not in self._pools:  # A fork inherits no threads.
             # Unlike an executor's, these threads do not hold up a process that is ending.
             self._pools[os.getpid()] = ThreadPool(_FETCHES_NOW), ThreadPool(_FETCHES_AHEAD)
@@ -64,7 +64,7 @@ class ShardCache:
 
     def _kept(self, is_ahead: bool) -> set[str]:
         """A shard that is needed now may push out one that is only needed soon."""
-        return {key for own in self._wanted.values() for key in own[is_ahead]}
+        return {key for keys in self._wanted.values() for key in keys[is_ahead]}
 
     def _touch(self, file: RemoteFile) -> bool:
         try:

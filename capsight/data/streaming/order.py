@@ -64,9 +64,9 @@ class StreamingOrder:
     def shards(self, windows: Iterable[Window]) -> list[int]:
         found: list[int] = []
         for epoch, lane, number in sorted(windows):
-            own = self._epoch(epoch)
-            if span := _touched(own.starts, *own.cuts[lane][number : number + 2]):
-                found += own.shards[span.start : span.stop].tolist()
+            order = self._epoch(epoch)
+            if span := _touched(order.starts, *order.cuts[lane][number : number + 2]):
+                found += order.shards[span.start : span.stop].tolist()
         return list(dict.fromkeys(found))
 
     def _locate(self, position: int) -> tuple[Window, int]:
@@ -94,8 +94,10 @@ class StreamingOrder:
                 self._taken(lane, (epoch + 1) * self._size) - self._taken(lane, epoch * self._size)
                 for lane in range(len(self._slots) - 1)
             )
-            cuts = [self._cuts(starts, *own) for own in pairwise(accumulate(lengths, initial=0))]
-            near = {key: own for key, own in self._epochs.items() if abs(key - epoch) <= 2}
+            cuts = [
+                self._cuts(starts, *bounds) for bounds in pairwise(accumulate(lengths, initial=0))
+            ]
+            near = {key: order for key, order in self._epochs.items() if abs(key - epoch) <= 2}
             self._epochs = near | {epoch: _Epoch(shards, starts, cuts)}
         return self._epochs[epoch]
 
@@ -107,11 +109,11 @@ class StreamingOrder:
         return [begin, *inner, end]
 
     def _shuffled_rows(self, window: Window) -> Ints:
-        own = self._epoch(window.epoch)
-        begin, end = own.cuts[window.lane][window.number : window.number + 2]
+        order = self._epoch(window.epoch)
+        begin, end = order.cuts[window.lane][window.number : window.number + 2]
         offsets = np.arange(begin, end)
-        places = np.searchsorted(own.starts, offsets, "right") - 1
-        rows = self._starts[own.shards[places]] + offsets - own.starts[places]
+        places = np.searchsorted(order.starts, offsets, "right") - 1
+        rows = self._starts[order.shards[places]] + offsets - order.starts[places]
         return np.random.default_rng([self._seed, _SAMPLES, *window]).permutation(rows)
 
 
@@ -124,8 +126,8 @@ def _stratified(count: int, window: int, random: np.random.Generator) -> Ints:
     # Steps of the golden ratio spread shorter runs evenly too.
     turns = (random.random() + _GOLDEN_RATIO * np.arange(len(strata))) % 1
     places = [
-        (random.permutation(len(own)) + turn) / len(own)
-        for own, turn in zip(strata, turns, strict=True)
+        (random.permutation(len(stratum)) + turn) / len(stratum)
+        for stratum, turn in zip(strata, turns, strict=True)
     ]
     return np.argsort(np.concatenate(places), kind="stable")
 

@@ -36,7 +36,7 @@ class StreamedShards(Shards):
 
     def expect(self, now: Sequence[int], soon: Sequence[int]) -> None:
         super().expect(now, soon)
-        wanted = (list(map(self._remote, own)) for own in (now, soon))
+        wanted = (list(map(self._remote, shards)) for shards in (now, soon))
         self._cache.expect(self._folder.name, *wanted)
 
     def _remote(self, index: int) -> RemoteFile:

@@ -106,7 +106,7 @@ class Store:
     def files(self) -> list[str]:
         def once(system: Any) -> list[str]:
             system.invalidate_cache()
-            return [posixpath.relpath(own, self.root) for own in system.find(self.root)]
+            return [posixpath.relpath(path, self.root) for path in system.find(self.root)]
 
         return self._retried("", once)
 

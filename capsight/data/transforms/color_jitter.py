@@ -50,13 +50,13 @@ def jitter_together(images: Tensor, jitters: Sequence[Jitter]) -> Tensor:
             if kind in (CONTRAST, SATURATION):
                 table[slot, kind, number] = 1 - amount
     images, weights = images.float(), torch.from_numpy(table).to(images.device, non_blocking=True)
-    for slot, (own, of_mean, of_grey) in enumerate(weights):
+    for slot, (of_pixel, of_mean, of_grey) in enumerate(weights):
         if slot == 3:
-            images = _turn_hue(images, own)
+            images = _turn_hue(images, of_pixel)
             continue
         grey = _grey(images)
         rest = torch.addcmul(of_mean * grey.mean(dim=(2, 3), keepdim=True), of_grey, grey)
-        images = torch.addcmul(rest, own, images).clamp_(0, 255)
+        images = torch.addcmul(rest, of_pixel, images).clamp_(0, 255)
     return images.contiguous(memory_format=torch.channels_last)
 
 

@@ -73,15 +73,15 @@ class EncodedPixels(NamedTuple):
 
     @classmethod
     def of(cls, views: Sequence[View | EncodedView], side: int) -> "EncodedPixels":
-        jpegs = [own.jpeg for own in views if isinstance(own, EncodedView)]
-        ready = [own.image for own in views if isinstance(own, View)]
+        jpegs = [view.jpeg for view in views if isinstance(view, EncodedView)]
+        ready = [view.image for view in views if isinstance(view, View)]
         return cls(
             torch.from_numpy(np.frombuffer(bytearray().join(jpegs), np.uint8)),
             list(map(len, jpegs)),
-            [own.box if isinstance(own, EncodedView) else None for own in views],
+            [view.box if isinstance(view, EncodedView) else None for view in views],
             stack_pixels(ready) if ready else None,
-            torch.tensor([isinstance(own, EncodedView) and own.mirrored for own in views]),
-            [own.jitter for own in views],
+            torch.tensor([isinstance(view, EncodedView) and view.mirrored for view in views]),
+            [view.jitter for view in views],
             side,
         )
 

@@ -83,7 +83,9 @@ class Preprocessing(Section):
         mean, std = (255 * statistics).to(device, non_blocking=True)
         # Whole rows of them: over an innermost axis of three, a CPU cannot vectorise.
         rows = (3, mean.shape[1], images.shape[3])
-        mean, std = (own.expand(rows).permute(1, 2, 0).contiguous() for own in (mean, std))
+        mean, std = (
+            statistic.expand(rows).permute(1, 2, 0).contiguous() for statistic in (mean, std)
+        )
         images.permute(0, 2, 3, 1).sub_(mean).div_(std)
         return images
 
@@ -116,7 +118,7 @@ def _middle_resized(image: Image.Image, side: int, interpolation: Interpolation)
     whole = int(side * max(image.size) / min(image.size))
     # An even margin on both sides, so that a central crop is rounded as it would be in the whole.
     margin = max(0, (whole - _LONGEST_ASPECT * side) // 4 * 2)
-    start, end = (own * max(image.size) / whole for own in (margin, whole - margin))
+    start, end = (edge * max(image.size) / whole for edge in (margin, whole - margin))
     # Pillow takes a box in single precision, so it gets a small one.
     reach = 4 * max(1, math.ceil(max(image.size) / whole))
     first, last = max(0, int(start) - reach), min(max(image.size), math.ceil(end) + reach)

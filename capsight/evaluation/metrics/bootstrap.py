@@ -25,7 +25,7 @@ def with_interval(
     counts = (
         np.bincount(random.integers(images, size=images), minlength=images) for _ in range(draws)
     )
-    drawn, value = [statistic(own) for own in counts], statistic(np.ones(images, np.int64))
+    drawn, value = [statistic(count) for count in counts], statistic(np.ones(images, np.int64))
     low, middle, high = np.nanquantile(drawn, [0.025, 0.5, 0.975])
     if is_biased:
         low, high = np.clip([low + value - middle, high + value - middle], 0, 1)

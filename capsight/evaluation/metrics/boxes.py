@@ -60,8 +60,8 @@ def lvis_scores(
         judged.append(image._replace(detections=[d for d in best if d["label"] in known]))
     metrics, by_class = _summary(_evaluated(Federated, judged, with_masks, LVIS_MOST_DETECTIONS))
     for letter, name in _FREQUENCIES.items():
-        if own := [ap for label, ap in by_class.items() if frequencies.get(label) == letter]:
-            metrics[f"ap_{name}"] = float(np.mean(own))
+        if precisions := [ap for label, ap in by_class.items() if frequencies.get(label) == letter]:
+            metrics[f"ap_{name}"] = float(np.mean(precisions))
     return metrics, by_class
 
 
@@ -126,14 +126,14 @@ def voc_scores(images: Sequence[Scored]) -> Scores:
         eleven_points[label] = float(np.mean(reached))
         areas.append(np.diff(found, prepend=0) @ precision / total)
     metrics = {"ap50": list(eleven_points.values()), "ap50_all_points": areas}
-    return {name: float(np.mean(own or [0])) for name, own in metrics.items()}, eleven_points
+    return {name: float(np.mean(values or [0])) for name, values in metrics.items()}, eleven_points
 
 
 def _voc_verdicts(image: Scored, label: int) -> Iterator[tuple[float, bool]]:
     """A second hit on an object is wrong; a hit on a difficult one is neither right nor wrong."""
     truths, taken = [i for i in image.truth["instances"] if i["label"] == label], set()
-    own = (detection for detection in image.detections if detection["label"] == label)
-    for detection in sorted(own, key=lambda detection: -detection["score"]):
+    candidates = (detection for detection in image.detections if detection["label"] == label)
+    for detection in sorted(candidates, key=lambda detection: -detection["score"]):
         boxes = [truth["box"] for truth in truths]
         overlaps = masks.iou([detection["box"]], boxes, [0] * len(boxes))[0] if boxes else [0]
         best = int(np.argmax(overlaps))

@@ -82,7 +82,7 @@ def choose(
     count = math.ceil(len(order) / _HELD_OUT_ONE_IN)
     check = train.rows(order[:count])
     scores = score_all(train.rows(order[count:]), check.features, grid)
-    right = [(own.argmax(dim=1) == check.labels).sum().item() for own in scores]
+    right = [(score.argmax(dim=1) == check.labels).sum().item() for score in scores]
     return grid[right.index(max(right))]
 
 

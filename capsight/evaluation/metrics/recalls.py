@@ -14,14 +14,14 @@ RANKS = (1, 5, 10)
 _SCORES_AT_A_TIME = 2**24
 
 
-def chance_of_hits(scores: Tensor, is_own: Tensor) -> Tensor:
+def chance_of_hits(scores: Tensor, is_match: Tensor) -> Tensor:
     """(queries, ranks), from (queries, candidates).
 
     The published scripts leave ties to the sort. This is their mean over every order of the tied.
     """
-    best = scores.masked_fill(~is_own, -torch.inf).amax(dim=1, keepdim=True)
+    best = scores.masked_fill(~is_match, -torch.inf).amax(dim=1, keepdim=True)
     ahead, is_tied = (scores > best).sum(dim=1, keepdim=True), scores == best
-    tied, wrong = (own.sum(dim=1, keepdim=True) for own in (is_tied, is_tied & ~is_own))
+    tied, wrong = (flags.sum(dim=1, keepdim=True) for flags in (is_tied, is_tied & ~is_match))
     # The chance that each further place goes to a wrong one, given that those before it did.
     drawn = torch.arange(max(RANKS)) - ahead
     misses = ((wrong - drawn).clamp(min=0).double() / (tied - drawn).clamp(min=1)).masked_fill(
@@ -36,15 +36,15 @@ def embedding_recalls(images: Tensor, texts: Tensor, owners: Tensor) -> dict[str
     return summary(_hits(images, texts, ids, owners), _hits(texts, images, owners, ids), owners)
 
 
-def _hits(queries: Tensor, candidates: Tensor, own_ids: Tensor, ids: Tensor) -> Tensor:
+def _hits(queries: Tensor, candidates: Tensor, query_ids: Tensor, ids: Tensor) -> Tensor:
     # Equal candidates are scored once, so that rounding cannot break their tie.
     distinct, places = candidates.unique(dim=0, return_inverse=True)
     size = max(1, _SCORES_AT_A_TIME // len(candidates))
-    blocks = zip(queries.split(size), own_ids.split(size), strict=True)
+    blocks = zip(queries.split(size), query_ids.split(size), strict=True)
     return torch.cat(
         [
-            chance_of_hits((rows @ distinct.T)[:, places], own[:, None] == ids)
-            for rows, own in blocks
+            chance_of_hits((rows @ distinct.T)[:, places], row_ids[:, None] == ids)
+            for rows, row_ids in blocks
         ]
     )
 
@@ -53,8 +53,8 @@ def summary(by_image: Tensor, by_text: Tensor, owners: Tensor) -> dict[str, floa
     """From each query's hits at each rank."""
     metrics = {"images": float(len(by_image))}
     for name, hits in (("image_to_text", by_image), ("text_to_image", by_text)):
-        for rank, own in zip(RANKS, hits.T, strict=True):
-            metrics |= mean_with_interval(f"{name}_r{rank}", own.numpy())
+        for rank, at_rank in zip(RANKS, hits.T, strict=True):
+            metrics |= mean_with_interval(f"{name}_r{rank}", at_rank.numpy())
     found = by_image.double().mean(dim=1).numpy()
     of_captions, captions = np.bincount(owners, by_text.double().mean(dim=1)), np.bincount(owners)
 

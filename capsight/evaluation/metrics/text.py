@@ -32,9 +32,9 @@ def cider_d(candidates: Sequence[Words], references: Sequence[Sequence[Words]]) 
         ]
 
     def score(candidate: Words, texts: Sequence[Words]) -> float:
-        own = vectors(candidate)
+        candidate_vectors = vectors(candidate)
         return fmean(
-            fmean(map(_clipped_cosine, own, vectors(text)))
+            fmean(map(_clipped_cosine, candidate_vectors, vectors(text)))
             * math.exp(-((len(candidate) - len(text)) ** 2) / (2 * _LENGTH_SIGMA**2))
             for text in texts
         )
@@ -60,9 +60,9 @@ def bleu(candidates: Sequence[Words], references: Sequence[Sequence[Words]]) -> 
     for candidate, texts in zip(candidates, references, strict=True):
         wanted += min((abs(len(text) - len(candidate)), len(text)) for text in texts)[1]
         for n in _ORDERS:
-            own = _grams(candidate, n)
-            matched[n] += (own & reduce(or_, (_grams(text, n) for text in texts))).total()
-            written[n] += own.total()
+            grams = _grams(candidate, n)
+            matched[n] += (grams & reduce(or_, (_grams(text, n) for text in texts))).total()
+            written[n] += grams.total()
     brevity = math.exp(min(0, 1 - wanted / written[1])) if written[1] else 0.0
     # The server's own guards against zero, which show in the result when nothing matches.
     precisions = [(matched[n] + 1e-15) / (written[n] + 1e-9) for n in _ORDERS]

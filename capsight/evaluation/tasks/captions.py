@@ -46,8 +46,8 @@ class Captions(Loss):
         )
         return Baseline("one training caption for every image", max(scores, default=0.0))
 
-    def _predict(self, model: Bundle, batch: Batch, notes: Annotations) -> list[str]:
-        return model.family.describe(batch.features, batch.images, notes, self._decoding)
+    def _predict(self, model: Bundle, batch: Batch, annotations: Annotations) -> list[str]:
+        return model.family.describe(batch.features, batch.images, annotations, self._decoding)
 
     def _score(self, model: Bundle, outputs: Sequence[list[str]], folder: Path | None) -> Metrics:
         shards, rows = self._part.shards, self._part.rows

@@ -28,7 +28,7 @@ class Accuracy(Loss):
     def baseline(self, bundle: Bundle) -> Baseline:
         return commonest_class(self._part.labels())
 
-    def _predict(self, model: Bundle, batch: Batch, notes: Annotations) -> Ids:
+    def _predict(self, model: Bundle, batch: Batch, annotations: Annotations) -> Ids:
         return best_five(model.family.classify(batch.features.pooled))
 
     def _score(self, model: Bundle, outputs: Sequence[Ids], folder: Path | None) -> Metrics:

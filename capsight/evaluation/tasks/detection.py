@@ -71,8 +71,8 @@ class Detecting(Task[Scored]):
             training.model_copy(update={"cudnn_benchmark": False}),
             optimizer.model_copy(update={"clip_norm": _CLIP_NORM}),
         )
-        with task_folder(config, bundle, context) as own:
-            return Trained(detector, bundle.preprocessing, train_for_task(job, context, own))
+        with task_folder(config, bundle, context) as folder:
+            return Trained(detector, bundle.preprocessing, train_for_task(job, context, folder))
 
     def baseline(self, bundle: Bundle) -> Baseline:
         return Baseline("finding nothing", 0.0)

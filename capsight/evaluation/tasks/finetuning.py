@@ -60,9 +60,9 @@ class Finetuning(Task[Any]):
         training, optimizer = recipe(config, len(images))
         job = Job.of(tuned, ExampleStream(images, None, view, training), training, optimizer)
         validation = config.model_copy(update={"split": "val"})
-        with task_folder(config, bundle, context) as own:
+        with task_folder(config, bundle, context) as workdir:
             best_checkpoint = BestCheckpoint(
-                own / "best", KeepBestConfig(metric="val/top1", better="higher")
+                workdir / "best", KeepBestConfig(metric="val/top1", better="higher")
             )
             tasks = {"val": Accuracy(validation, replace(context, world=SINGLE_PROCESS))}
             evaluator = Evaluator(tasks, SINGLE_PROCESS, best_checkpoint)
@@ -72,7 +72,7 @@ class Finetuning(Task[Any]):
                 -(-job.steps // count),
                 lambda step: by_full_name(evaluator.evaluate(tuned, step=step)),
             )
-            history = train_for_task(job, context, own, [check])
+            history = train_for_task(job, context, workdir, [check])
             return Tuned(best_checkpoint.load(tuned), (best_checkpoint.best or {})["step"], history)
 
     def _fresh(self, bundle: Bundle) -> Bundle:

@@ -56,7 +56,7 @@ class _Frozen(Task[FeatureRows], Generic[Config]):
     def reduce(self, model: Bundle, outputs: list[FeatureRows], folder: Path | None) -> Metrics:
         device, metrics = self._context.hardware.device, Metrics()
         features = {
-            name: torch.cat([values for own, values in outputs if own == name]).to(device)
+            name: torch.cat([values for owner, values in outputs if owner == name]).to(device)
             for name in dict(outputs)
         }
         if folder:
@@ -64,8 +64,8 @@ class _Frozen(Task[FeatureRows], Generic[Config]):
             write_json(folder / "dataset.json", {"classes": self._classes, **sizes})
         for suffix in (name.removeprefix("fitted") for name in features if "fitted" in name):
             pair = features[f"fitted{suffix}"], features[f"scored{suffix}"]
-            own = self._score(*pair, None if suffix else folder)
-            metrics |= {name + suffix: value for name, value in own.items()}
+            found = self._score(*pair, None if suffix else folder)
+            metrics |= {name + suffix: value for name, value in found.items()}
         return metrics
 
     @abstractmethod
@@ -125,7 +125,7 @@ class LowShot(_Frozen[LowShotTask]):
             scores = (
                 classifiers.by_l2(few, scored, [config.l2], len(self._classes)) for few in draws
             )
-            hits = np.array([best_five(own)[:, 0] == labels for (own,) in scores])
+            hits = np.array([best_five(logits)[:, 0] == labels for (logits,) in scores])
             metrics |= mean_with_interval(f"top1_at_{shots}", hits.mean(axis=0))
             metrics[f"top1_at_{shots}_std"] = float(hits.mean(axis=1).std())
             table[shots] = hits.mean(axis=1).tolist()

@@ -54,19 +54,20 @@ class Loss(Task[Any]):
             captions = (part.shards.value(row, "captions") for row in self._context.rank_rows(part))
             texts = text_features(self._context.features, tower, chain.from_iterable(captions))
         for rows, batch in self._batches(model):
-            notes = [row_annotations(model, part.shards, row) for row in rows]
+            annotations = [row_annotations(model, part.shards, row) for row in rows]
             if texts:
-                notes = [
-                    [n._replace(text_features=texts.of([n.text])[0]) for n in own] for own in notes
+                annotations = [
+                    [n._replace(text_features=texts.of([n.text])[0]) for n in annotation]
+                    for annotation in annotations
                 ]
-            targets = to_device(objective.targets(notes), device)
+            targets = to_device(objective.targets(annotations), device)
             embeddings = objective.embeddings(network, batch.features, targets)
             sums = objective.separable_sums(network, batch.features, targets)
             output = (
-                self._predict(model, batch, notes),
-                {k: own.cpu() for k, own in embeddings.items()},
+                self._predict(model, batch, annotations),
+                {k: values.cpu() for k, values in embeddings.items()},
             )
-            yield Step(output, {name: own.item() for name, own in sums.items()}, targets.terms)
+            yield Step(output, {name: total.item() for name, total in sums.items()}, targets.terms)
 
     def _batches(self, model: Bundle) -> Iterator[tuple[Sequence[int], Batch]]:
         context, network, part = self._context, model.network, self._part
@@ -86,7 +87,7 @@ class Loss(Task[Any]):
         losses = {f"loss_{name}": mean.item() for name, mean in means.items()}
         return losses | self._score(model, predictions, folder)
 
-    def _predict(self, model: Bundle, batch: Batch, notes: Annotations) -> Any:
+    def _predict(self, model: Bundle, batch: Batch, annotations: Annotations) -> Any:
         """What a subclass makes of the same pass of the backbone."""
 
     def _score(self, model: Bundle, outputs: Sequence[Any], folder: Path | None) -> Metrics:

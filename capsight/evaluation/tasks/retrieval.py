@@ -44,9 +44,13 @@ class Retrieval(Task[Tensor]):
     def _likelihoods(self, model: Bundle) -> Iterator[Step[Tensor]]:
         part, device = self._part, self._context.hardware.device
         network = model.network.place(device)
-        notes = [note for row in part.rows for note in row_annotations(model, part.shards, row)]
-        score = model.family.likelihood_scorer(notes)
-        if (pairs := len(part.rows) * len(notes)) > _MANY_PAIRS:
+        annotations = [
+            annotation
+            for row in part.rows
+            for annotation in row_annotations(model, part.shards, row)
+        ]
+        score = model.family.likelihood_scorer(annotations)
+        if (pairs := len(part.rows) * len(annotations)) > _MANY_PAIRS:
             self._context.report(
                 f"A captioner ranks by likelihood, so retrieval decodes {pairs:,} pairs of an "
                 "image and a caption. For fewer, set this task's step_limit."
@@ -60,7 +64,7 @@ class Retrieval(Task[Tensor]):
         owners = torch.repeat_interleave(torch.tensor(list(map(len, captions))))
         if model.family.lacks("encode_text"):
             return recalls(torch.stack(outputs), owners)
-        strings = [text for own in captions for text in own]
+        strings = [text for caption in captions for text in caption]
         images, texts = torch.cat(outputs), text_embeddings(model, strings, self._context.features)
         if folder:
             write_search_samples(part, strings, images, texts, owners, folder)
@@ -76,10 +80,12 @@ class Retrieval(Task[Tensor]):
 
 def recalls(likelihoods: Tensor, owners: Tensor) -> Metrics:
     """From (images, captions), and each caption's image. A tie counts against the model."""
-    is_own = owners == torch.arange(len(likelihoods))[:, None]
+    is_match = owners == torch.arange(len(likelihoods))[:, None]
     # Less each caption's likelihood over all images, or short and common ones would always win.
     scores = likelihoods.double() - likelihoods.double().logsumexp(dim=0)
-    own = scores.masked_fill(~is_own, -torch.inf)
-    ahead = [(~(scores < own.amax(dim, keepdim=True) - _TIE) & ~is_own).sum(dim) for dim in (1, 0)]
+    matching = scores.masked_fill(~is_match, -torch.inf)
+    ahead = [
+        (~(scores < matching.amax(dim, keepdim=True) - _TIE) & ~is_match).sum(dim) for dim in (1, 0)
+    ]
     by_image, by_text = (count[:, None] < torch.tensor(RANKS) for count in ahead)
     return summary(by_image, by_text, owners)

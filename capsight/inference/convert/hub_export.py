@@ -83,18 +83,18 @@ def _image_tower(bundle: Bundle, folder: Path) -> dict[str, Any]:
         raise CapsightError(
             f"Neither transformers nor timm has {name} as this model uses it. Use --format onnx."
         )
-    own = _processing(view)
+    processing = _processing(view)
     seen: dict[str, Any] = {
         "input_size": (3, view.size, view.size),
         "interpolation": view.interpolation,
     }
     seen |= {
-        "mean": own["image_mean"],
-        "std": own["image_std"],
-        "crop_mode": "squash" if "height" in own["size"] else "center",
+        "mean": processing["image_mean"],
+        "std": processing["image_std"],
+        "crop_mode": "squash" if "height" in processing["size"] else "center",
     }
     # timm rounds down the side that it computes from this.
-    side = next(iter(own["size"].values()))
+    side = next(iter(processing["size"].values()))
     seen["crop_pct"] = view.size / (side + 0.001) if side > view.size else 1.0
     timm.models.save_for_hf(model, folder, data_config=seen, safe_serialization=True)
     # transformers passes this argument itself, and timm finds it beside them.
@@ -148,10 +148,11 @@ def _usage(bundle: Bundle, loading: dict[str, Any]) -> str:
         ".mean(dim=(2, 3))" if found.last_hidden_state.ndim == 4 else "[:, 0]"
     )
     output = next(
-        (f"{own}.flatten(1)" for own in ("image_embeds", "pooler_output") if own in found), output
+        (f"{key}.flatten(1)" for key in ("image_embeds", "pooler_output") if key in found), output
     )
     options, extra = (
-        "".join(f", {k}={v}" for k, v in own.items()) for own in (loading["options"], arguments)
+        "".join(f", {k}={v}" for k, v in options.items())
+        for options in (loading["options"], arguments)
     )
     return _WITH_TRANSFORMERS.format(
         kind=loading["class"], options=options, arguments=extra, output=output

@@ -47,13 +47,13 @@ def quantize(
     feeds = {"image": (images[::2], images[1::2])}
     if graph := bundle.family.text_graph():
         texts = map(graph.inputs, batched(SHORT_TEXTS[::4], _BATCH_SIZE))
-        feeds["text"] = ([], [{key: own.numpy() for key, own in feed.items()} for feed in texts])
+        feeds["text"] = ([], [{key: ids.numpy() for key, ids in feed.items()} for feed in texts])
     written, measured = [], {}
     for tower, (calibration, unseen) in feeds.items():
         written.append(small := beside(files[tower], "int8.onnx"))
         _quantize(files[tower], small, calibration)
         written += [weights_file(small)] * weights_file(small).exists()
-        (exact, slow), (near, fast) = (_embeddings(own, unseen) for own in (files[tower], small))
+        (exact, slow), (near, fast) = (_embeddings(file, unseen) for file in (files[tower], small))
         cosines = (exact * near).sum(axis=1)
         measured[tower] = {
             "mean_cosine": float(cosines.mean()),

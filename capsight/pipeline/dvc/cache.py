@@ -24,10 +24,10 @@ class Cache:
         """A folder's files by name, if the cache has its listing."""
         if not (re.fullmatch(r"[0-9a-f]{32}\.dir", md5) and self.path(md5).exists()):
             return {}
-        return {own["relpath"]: own["md5"] for own in json.loads(self.path(md5).read_bytes())}
+        return {load["relpath"]: load["md5"] for load in json.loads(self.path(md5).read_bytes())}
 
     def with_members(self, hashes: Iterable[str]) -> set[str]:
-        return {own for md5 in hashes for own in (md5, *self.members(md5).values())}
+        return {member for md5 in hashes for member in (md5, *self.members(md5).values())}
 
     def committed(self) -> set[str]:
         """What the workspace, any commit or any experiment names."""

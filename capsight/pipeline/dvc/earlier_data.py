@@ -17,7 +17,9 @@ from capsight.utils.files import read_json
 def changes_in_reading(paths: WorkspacePaths) -> list[str]:
     """None the first time, or where the earlier data is not in DVC's cache."""
     outputs = locked_stages(paths).get(Stage.PREPARE, {}).get("outs", ())
-    hashes = [own["md5"] for own in outputs if Path(own["path"]) == WorkspacePaths.prepared]
+    hashes = [
+        output["md5"] for output in outputs if Path(output["path"]) == WorkspacePaths.prepared
+    ]
     if not hashes:
         return []
     from capsight.pipeline.dvc.cache import opened_cache
@@ -47,7 +49,7 @@ def _facts(manifest: dict[str, Any]) -> Iterator[tuple[str, object]]:
     for split in ("train", "val", "test"):
         yield (
             f"the number of {split} images",
-            sum(own["rows"] for own in manifest["splits"].get(split, ())),
+            sum(shard["rows"] for shard in manifest["splits"].get(split, ())),
         )
     yield "the number of captions", manifest.get("counts", {}).get("captions", 0)
     stored = manifest.get("pixel_range")

@@ -14,6 +14,6 @@ def explained_dvc_error() -> Iterator[None]:
     try:
         yield
     except DvcException as error:
-        chain = [own for own in causes(error) if isinstance(own, DvcException | OSError)]
-        is_busy = any(isinstance(own, LockError) for own in chain)
+        chain = [cause for cause in causes(error) if isinstance(cause, DvcException | OSError)]
+        is_busy = any(isinstance(cause, LockError) for cause in chain)
         raise (TransientError if is_busy else CapsightError)(": ".join(map(str, chain))) from error

@@ -20,7 +20,7 @@ def has_stale_lock(root: Path) -> bool:
         return False
     try:
         lock = json.loads(path.read_bytes())
-        readers = [holder for own in lock.get("read", {}).values() for holder in own]
+        readers = [holder for holders in lock.get("read", {}).values() for holder in holders]
         ids = {holder["pid"] for holder in (*lock.get("write", {}).values(), *readers)}
     except (ValueError, AttributeError, KeyError, TypeError):
         return not any(_is_dvc_in(root, process) for process in psutil.process_iter())

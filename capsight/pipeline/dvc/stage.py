@@ -50,7 +50,9 @@ class StageRun:
             return str(values.get(key, variable[0]))
 
         entries = (entry for section in sections for entry in self._entry.get(section, ()))
-        names = (name for own in entries for name in (own if isinstance(own, dict) else [own]))
+        names = (
+            name for entry in entries for name in (entry if isinstance(entry, dict) else [entry])
+        )
         return [re.sub(r"\$\{(.+?)\}", filled, str(name)) for name in names]
 
     def _inputs(self, config: Config) -> dict[str, Any]:
@@ -88,7 +90,9 @@ class StageRun:
         if kept.is_dir():
             report(f"{self.name} has finished with these inputs before. Its outputs are restored.")
             # Renamed first, so that a kill cannot leave half of them to be taken for all.
-            _move((own, output) for output, own in self._outputs(kept.rename(aside / "taken")))
+            _move(
+                (stored, output) for output, stored in self._outputs(kept.rename(aside / "taken"))
+            )
         else:
             work(self)
         shutil.rmtree(aside, ignore_errors=True)

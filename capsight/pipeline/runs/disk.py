@@ -16,7 +16,7 @@ Stages = Mapping[str, Any]
 def disk_bytes(*folders: Path, unshared: bool = False) -> int:
     """Links to the workspace are not followed. `unshared`: without what DVC's cache has too."""
     sizes = {}
-    for place, _, names in (own for folder in folders for own in os.walk(folder)):
+    for place, _, names in (entry for folder in folders for entry in os.walk(folder)):
         for name in names:
             with suppress(FileNotFoundError):  # It may be running.
                 status = os.lstat(os.path.join(place, name))
@@ -26,7 +26,11 @@ def disk_bytes(*folders: Path, unshared: bool = False) -> int:
 
 
 def remove_cached(
-    paths: WorkspacePaths, own: Stages, others: Iterable[Stages], needed: set[str], report: Report
+    paths: WorkspacePaths,
+    removed: Stages,
+    others: Iterable[Stages],
+    needed: set[str],
+    report: Report,
 ) -> int:
     """Frees a run's outputs in DVC's cache, but for those that a commit, `others` or `needed` name.
 
@@ -42,7 +46,8 @@ def remove_cached(
             return 0
         kept = needed.union(*map(_hashes, others)) | cache.committed()
         files = [
-            cache.path(md5) for md5 in cache.with_members(_hashes(own)) - cache.with_members(kept)
+            cache.path(md5)
+            for md5 in cache.with_members(_hashes(removed)) - cache.with_members(kept)
         ]
     size = sum(path.stat().st_size for path in files if path.exists())
     for path in files:

@@ -64,7 +64,9 @@ class Driver:
         link_workspace_files(paths)
         with open_repository(paths, home, {}) as repo:
             stages = pipeline_stages(repo).values()
-        self._outputs = [Path(os.path.relpath(out.fs_path)) for own in stages for out in own.outs]
+        self._outputs = [
+            Path(os.path.relpath(out.fs_path)) for stage in stages for out in stage.outs
+        ]
         settings = flatten(self._config.model_dump(mode="json")).values()
         named = [dep.def_path for stage in stages for dep in stage.deps]
         links = Links(paths, self._outputs)
@@ -77,7 +79,9 @@ class Driver:
         names = {stage: name for name, stage in pipeline_stages(self._repo).items()}
         graph = self._repo.index.graph
         needs = {
-            name: sorted(names[own] for own in graph.successors(stage) if own in names)
+            name: sorted(
+                names[successor] for successor in graph.successors(stage) if successor in names
+            )
             for stage, name in names.items()
         }
         return {name: needs[name] for name in TopologicalSorter(needs).static_order()}

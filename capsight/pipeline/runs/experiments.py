@@ -22,8 +22,8 @@ _IDENTITY = ("-c", "user.name=capsight", "-c", "user.email=capsight@localhost")
 def _git_apart(root: Path) -> Iterator[tuple[Callable[..., str], Path]]:
     with tempfile.TemporaryDirectory() as scratch:
         index = Path(scratch, "index")
-        own = {"GIT_INDEX_FILE": str(index)}
-        yield lambda *command: run_tool("git", *command, folder=root, environment=own), index
+        variables = {"GIT_INDEX_FILE": str(index)}
+        yield lambda *command: run_tool("git", *command, folder=root, environment=variables), index
 
 
 def tracked_tree(root: Path) -> str | None:
@@ -38,14 +38,14 @@ def tracked_tree(root: Path) -> str | None:
 
 def save_experiment(run: RunFolder) -> None:
     """Unless the repository has no commit to put it on."""
-    header, own = run.header, run.paths
+    header, copy = run.header, run.paths
     if not (header.tree and (baseline := header.git.get("mlflow.source.git.commit"))):
         return
-    with _git_apart(own.home) as (git, _):
+    with _git_apart(copy.home) as (git, _):
         git("read-tree", header.tree)
         prefix = git("rev-parse", "--show-prefix")
         for name in (WorkspacePaths.params, WorkspacePaths.pipeline, WorkspacePaths.lock):
-            blob = git("hash-object", "-w", "--no-filters", str(own.root / name))
+            blob = git("hash-object", "-w", "--no-filters", str(copy.root / name))
             git("update-index", "--add", "--cacheinfo", f"100644,{blob},{prefix}{name}")
         message = ("-m", f"capsight: {run.name}", "--no-gpg-sign")
         commit = git(*_IDENTITY, "commit-tree", git("write-tree"), "-p", baseline, *message)

@@ -75,7 +75,7 @@ class RunFolder:
 
     @property
     def header(self) -> Header:
-        keys = [own.name for own in fields(Header)]
+        keys = [entry.name for entry in fields(Header)]
         stored = read_versioned(
             self.folder / _HEADER, FORMAT_VERSION, *keys, remedy="Delete that run's folder."
         )
@@ -91,7 +91,11 @@ class RunFolder:
 def all_runs(paths: WorkspacePaths) -> list[RunFolder]:
     """The oldest first. One whose header is damaged gets a new one when it is submitted again."""
     headers = (paths.home / WorkspacePaths.work).glob(f"*/{_HEADER}")
-    sound = [RunFolder(own.parent) for own in headers if read_if_sound(own, FORMAT_VERSION, "root")]
+    sound = [
+        RunFolder(header.parent)
+        for header in headers
+        if read_if_sound(header, FORMAT_VERSION, "root")
+    ]
     return sorted(sound, key=lambda run: run.header.submitted)
 
 

@@ -20,7 +20,7 @@ _PER_RUN_STATE = (WorkspacePaths.unrecorded, WorkspacePaths.cache)
 
 def levels_above(text: str) -> int:
     """How far any path in it may climb."""
-    return max((len(own) // 3 for own in re.findall(r"(?:\.\./)+", text)), default=0)
+    return max((len(climb) // 3 for climb in re.findall(r"(?:\.\./)+", text)), default=0)
 
 
 def link_workspace_files(paths: WorkspacePaths) -> None:
@@ -38,9 +38,12 @@ class Links:
         assert paths.run
         self._paths = paths
         kept = (*outputs, *_PER_RUN, *_PER_RUN_STATE)
-        self._own = {Path(os.path.normpath(paths.root / own)) for own in kept}
+        self._private = {Path(os.path.normpath(paths.root / name)) for name in kept}
         self._folders = {
-            folder for own in self._own for folder in own.parents if paths.run in folder.parents
+            folder
+            for path in self._private
+            for folder in path.parents
+            if paths.run in folder.parents
         }
         self.made: dict[Path, Path] = {}
 
@@ -64,7 +67,7 @@ class Links:
     def remove(self) -> None:
         """With whatever a copy of the workspace has made of them."""
         # From the top, so that nothing is removed through a link.
-        for path in sorted(self._folders | self._own):
+        for path in sorted(self._folders | self._private):
             if path.is_symlink() and self._paths.run in path.parents:
                 path.unlink()
         for entry in list(self._others()):
@@ -76,10 +79,10 @@ class Links:
 
     def _others(self) -> Iterator[Path]:
         for folder in self._folders:
-            yield from (own for own in folder.glob("*") if not self._is_taken(own))
+            yield from (path for path in folder.glob("*") if not self._is_taken(path))
 
     def _is_taken(self, path: Path) -> bool:
-        return path in self._own or path in self._folders
+        return path in self._private or path in self._folders
 
     def _link(self, link: Path, target: Path) -> None:
         is_inside = self._paths.run in link.parents

@@ -28,7 +28,7 @@ from capsight.utils.terminal import Report, report
 def pipeline_stages(repo: Repo) -> dict[str, Any]:
     """Those of the root's dvc.yaml. DVC also knows of `dvc add`ed data, and of other files."""
     pipeline = Path(repo.root_dir) / WorkspacePaths.pipeline
-    stages = (own for own in repo.index.stages if isinstance(own, PipelineStage))
+    stages = (stage for stage in repo.index.stages if isinstance(stage, PipelineStage))
     return {stage.name: stage for stage in stages if Path(stage.path) == pipeline}
 
 
@@ -96,7 +96,7 @@ def _outputs(repo: Repo, entry: dict[str, Any], folder: str, uncached: list[str]
     stage = PipelineStage(
         repo, str(root / WorkspacePaths.pipeline), wdir=os.path.normpath(root / folder)
     )
-    listed = [{**own, "cache": own["path"] not in uncached} for own in entry.get("outs", ())]
+    listed = [{**out, "cache": out["path"] not in uncached} for out in entry.get("outs", ())]
     return loadd_from(stage, listed)
 
 

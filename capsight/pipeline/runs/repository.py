@@ -33,19 +33,24 @@ def open_repository(paths: WorkspacePaths, home: Repo, links: Mapping[Path, Path
 class _Hashes:
     """DVC remembers hashes by path, so each new folder would have all the data read again."""
 
-    def __init__(self, own: Any, shared: Any, links: Mapping[Path, Path], root: Path) -> None:
-        self._own, self._shared, self._links, self._root = own, shared, links, f"{root}{os.sep}"
+    def __init__(self, private: Any, shared: Any, links: Mapping[Path, Path], root: Path) -> None:
+        self._private, self._shared, self._links, self._root = (
+            private,
+            shared,
+            links,
+            f"{root}{os.sep}",
+        )
 
     def _place(self, path: str) -> tuple[Any, str]:
         for link, target in self._links.items():
             if path.startswith(prefix := str(link)) and path[len(prefix) :][:1] in ("", os.sep):
                 return self._shared, f"{target}{path[len(prefix) :]}"
-        return self._own if path.startswith(self._root) else self._shared, path
+        return self._private if path.startswith(self._root) else self._shared, path
 
     def _grouped(self, paths: Iterable[str]) -> Iterator[tuple[Any, dict[str, str]]]:
         places = {path: self._place(path) for path in paths}
-        for table in (self._own, self._shared):
-            yield table, {key: path for path, (own, key) in places.items() if own is table}
+        for table in (self._private, self._shared):
+            yield table, {key: path for path, (holder, key) in places.items() if holder is table}
 
     def get(self, path: str) -> Any:
         table, key = self._place(path)
@@ -65,4 +70,4 @@ class _Hashes:
             table.set_many([(key, values[path]) for key, path in keys.items()])
 
     def close(self) -> None:
-        self._own.close()
+        self._private.close()

@@ -20,7 +20,9 @@ def visible_gpus() -> list[str]:
     """Without starting CUDA, which would fix the choice."""
     if _VISIBLE in os.environ:
         return [
-            own for own in os.environ[_VISIBLE].replace(" ", "").split(",") if own not in ("", "-1")
+            part
+            for part in os.environ[_VISIBLE].replace(" ", "").split(",")
+            if part not in ("", "-1")
         ]
     import pynvml
 

@@ -61,12 +61,12 @@ class Submission:
 
     def write(self) -> None:
         """Only while the run's lock is held."""
-        own, home = WorkspacePaths(self.run.folder / self.header.root), self.run.home
-        write_atomically(own.params, self.params.encode())
-        write_atomically(own.pipeline, self.pipeline.encode())
+        copy, home = WorkspacePaths(self.run.folder / self.header.root), self.run.home
+        write_atomically(copy.params, self.params.encode())
+        write_atomically(copy.pipeline, self.pipeline.encode())
         for name in (WorkspacePaths.lock, WorkspacePaths.receipt):
             with suppress(FileNotFoundError):
-                write_atomically(own.root / name, (home.root / name).read_bytes())
+                write_atomically(copy.root / name, (home.root / name).read_bytes())
         self.run.write(self.header)
 
 

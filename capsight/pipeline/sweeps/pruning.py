@@ -28,8 +28,10 @@ class Pruning(NamedTuple):
             n_warmup_steps=settings["warmup_steps"],
         )
         study = optuna.create_study(direction=GOALS[self.better], pruner=pruner)
-        for own in filter(None, self.earlier):
-            study.add_trial(optuna.trial.create_trial(value=0, intermediate_values=dict(own)))
+        for earlier_curve in filter(None, self.earlier):
+            study.add_trial(
+                optuna.trial.create_trial(value=0, intermediate_values=dict(earlier_curve))
+            )
         trial = study.ask()
         for step, value in curve:
             trial.report(value, step)

@@ -47,20 +47,22 @@ def search(
     )
     outcomes, pruning = list[Outcome](), _pruning(sweep, better)
     while round_ := [study.ask() for _ in range(min(jobs, left))]:
-        points = [{key: _suggest(own, key, space[key]) for key in space} for own in round_]
+        points = [
+            {key: _suggest(asked_trial, key, space[key]) for key in space} for asked_trial in round_
+        ]
         settings = [seeded(sweep, [], point) for point in points]
         found = iter(attempt([trial for trials in settings for trial in trials], pruning))
         for asked, trials in zip(round_, settings, strict=True):
-            own = [next(found) for _ in trials]
-            (values,) = by_setting(own).values()
-            if any("pruned" in outcome for outcome in own):
+            results = [next(found) for _ in trials]
+            (values,) = by_setting(results).values()
+            if any("pruned" in outcome for outcome in results):
                 study.tell(asked, state=states.PRUNED)
             else:
                 study.tell(asked, *([fmean(values)] if values else [None, states.FAIL]))
             if pruning:
-                curves = [curve_of(o["run_id"], pruning.metric) for o in own if "run_id" in o]
+                curves = [curve_of(o["run_id"], pruning.metric) for o in results if "run_id" in o]
                 pruning = pruning._replace(earlier=[*pruning.earlier, *curves])
-            outcomes += own
+            outcomes += results
         left -= len(round_)
     return outcomes
 
@@ -73,7 +75,7 @@ def _pruning(sweep: Sweep, better: Direction) -> Pruning | None:
     metric = sweep.metric if is_logged else "val/loss"
     unfair = (*_PACE, *_MEANING * ("/loss" in metric))
     is_fair = not any(
-        f"{key}.".startswith(f"{own}.") for key in sweep.search.space for own in unfair
+        f"{key}.".startswith(f"{prefix}.") for key in sweep.search.space for prefix in unfair
     )
     if not (sweep.search.pruner and is_fair):
         return None

@@ -74,9 +74,9 @@ def trial_key(root: Path, config: Config) -> str:
 def by_setting(trials: list[dict[str, Any]]) -> dict[str, list[float]]:
     values: dict[str, list[float]] = {}
     for trial in trials:
-        own = values.setdefault(trial["setting"], [])
+        setting_values = values.setdefault(trial["setting"], [])
         if trial["value"] is not None and math.isfinite(trial["value"]):
-            own.append(trial["value"])
+            setting_values.append(trial["value"])
     return values
 
 
@@ -95,10 +95,10 @@ def summary(trials: list[dict[str, Any]], metric: str, best: str | None) -> str:
     rows = [["setting", metric, "trials"]]
     for setting, values in by_setting(trials).items():
         spread = f" ± {stdev(values):.2g}" if len(values) > 1 else ""
-        own = [trial for trial in trials if trial["setting"] == setting]
+        group = [trial for trial in trials if trial["setting"] == setting]
         states = ", ".join(
             f"v{t['version']}" if "version" in t else "pruned" if "pruned" in t else "failed"
-            for t in own
+            for t in group
         )
         rows.append([setting, f"{fmean(values):.4g}{spread}" if values else "", states])
     return table(rows) + (f"\n\nThe best is now the candidate: {best}." if best else "")

@@ -57,8 +57,8 @@ def broadcast(source: int, tensors: Sequence[Tensor]) -> None:
 
 class _SumOfRanks(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, own: Tensor) -> Tensor:
-        total = own.clone(memory_format=torch.contiguous_format)
+    def forward(context: Any, local: Tensor) -> Tensor:
+        total = local.clone(memory_format=torch.contiguous_format)
         distributed.all_reduce(total)
         return total
 
@@ -71,8 +71,8 @@ def _synchronized_norm(norm: _BatchNorm, inputs: Tensor) -> Tensor:
     """torch's SyncBatchNorm refuses the CPU, and drops the activation that timm puts in a norm."""
     values, across = inputs.float(), [0, *range(2, inputs.dim())]
     variance, mean = (moment.double() for moment in torch.var_mean(values, across, correction=0))
-    own_count = values.numel() // values.shape[1]
-    sums = own_count * torch.stack([torch.ones_like(mean), mean, variance + mean**2])
+    local_count = values.numel() // values.shape[1]
+    sums = local_count * torch.stack([torch.ones_like(mean), mean, variance + mean**2])
     count, total, squares = _SumOfRanks.apply(sums)
     mean = total / count
     variance = (squares / count - mean**2).clamp(min=0)

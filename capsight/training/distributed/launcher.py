@@ -115,7 +115,9 @@ def run_locally(work: Work, runtime: RuntimeConfig, ranks: int) -> None:
 
 def _root_cause(errors: list[BaseException], failures: dict[int, Any]) -> BaseException:
     """Once a rank has failed, the launcher interrupts the others."""
-    own = [e for e in errors if not isinstance(e, KeyboardInterrupt | RankLostError | KilledError)]
+    causes = [
+        e for e in errors if not isinstance(e, KeyboardInterrupt | RankLostError | KilledError)
+    ]
     ended = sorted(failures.items(), key=lambda item: item[1].exitcode == -signal.SIGTERM)
     killed = [
         TransientError(
@@ -126,7 +128,9 @@ def _root_cause(errors: list[BaseException], failures: dict[int, Any]) -> BaseEx
         if failure.exitcode < 0
     ]
     stopped = sorted(errors, key=lambda e: isinstance(e, KeyboardInterrupt))
-    return [*own, *killed, *stopped, CapsightError("A rank failed. Its own message is above.")][0]
+    return [*causes, *killed, *stopped, CapsightError("A rank failed. Its own message is above.")][
+        0
+    ]
 
 
 def _run_as_rank(scratch: Path, parent: int) -> None:

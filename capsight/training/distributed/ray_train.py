@@ -101,12 +101,12 @@ def _be_a_worker(work: Work, runtime: RuntimeConfig, scratch: Path) -> None:
         with (scratch / _LOG).open("a") as file:
             print(message, file=file)
 
-    own, meeting = get_context(), scratch / broadcast_from_rank_zero(uuid.uuid4().hex)
+    context, meeting = get_context(), scratch / broadcast_from_rank_zero(uuid.uuid4().hex)
     os.environ.update(
-        RANK=str(own.get_world_rank()),
-        WORLD_SIZE=str(own.get_world_size()),
-        LOCAL_RANK=str(own.get_local_rank()),
-        LOCAL_WORLD_SIZE=str(own.get_local_world_size()),
+        RANK=str(context.get_world_rank()),
+        WORLD_SIZE=str(context.get_world_size()),
+        LOCAL_RANK=str(context.get_local_rank()),
+        LOCAL_WORLD_SIZE=str(context.get_local_world_size()),
     )
 
     try:

@@ -94,17 +94,21 @@ class TrainingBatches:
         elif view := self._view:
             inputs = Pixels.of([View(view.resize(images.image(row)), False, ()) for row in rows])
         elif self._stream.config.decode_on_device:
-            inputs = EncodedPixels.of([own.view for own in examples if own.view], resolution)
+            inputs = EncodedPixels.of(
+                [example.view for example in examples if example.view], resolution
+            )
         else:
-            inputs = Pixels.of([own.view for own in examples if isinstance(own.view, View)])
+            inputs = Pixels.of(
+                [example.view for example in examples if isinstance(example.view, View)]
+            )
         return MicroBatch(inputs, self._targets(list(map(self._annotations, examples))), rows)
 
     def _annotations(self, example: Example) -> list[Annotation]:
         texts, cached = example.texts, self._frozen.texts
         features = cached.of(texts) if cached else [None] * len(texts)
         return [
-            Annotation(tokens, example.labels, example.seed, text, own)
-            for tokens, text, own in zip(example.captions, texts, features, strict=True)
+            Annotation(tokens, example.labels, example.seed, text, text_features)
+            for tokens, text, text_features in zip(example.captions, texts, features, strict=True)
         ] or [Annotation([], example.labels, example.seed)]
 
     def on_device(self, inputs: Any, device: torch.device) -> Any:

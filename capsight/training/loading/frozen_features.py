@@ -32,13 +32,13 @@ class Frozen(NamedTuple):
     texts: TextFeatures | None = None
 
 
-def fixed_view(config: ImagesConfig, own: Preprocessing) -> Preprocessing | None:
+def fixed_view(config: ImagesConfig, preprocessing: Preprocessing) -> Preprocessing | None:
     """How training sees an image, if that is the same each time."""
     if config.start_resolution or set(config.train_transforms) - set(get_args(EvalTransform)):
         return None
     if config.train_transforms == config.eval_transforms:
-        return own
-    return own.model_copy(update={"transforms": config.train_transforms})
+        return preprocessing
+    return preprocessing.model_copy(update={"transforms": config.train_transforms})
 
 
 def shard_batches(

@@ -31,8 +31,8 @@ class RegionBatches:
             zip(*examples[start : start + most], strict=True) for start in range(0, size, most)
         )
         return [
-            MicroBatch(list(pixels), Regions(list(own)), list(rows))
-            for pixels, own, rows in micro_batches
+            MicroBatch(list(pixels), Regions(list(objects)), list(rows))
+            for pixels, objects, rows in micro_batches
         ]
 
     def on_device(self, inputs: list[Tensor], device: torch.device) -> list[Tensor]:
@@ -54,7 +54,7 @@ class RegionBatches:
         boxes = torch.tensor([thing["box"] for thing in things], dtype=torch.float).view(-1, 4)
         boxes[:, 2:] += boxes[:, :2]
         boxes = boxes.clamp(min=0).minimum(torch.tensor([width, height] * 2))
-        own = {
+        target = {
             "boxes": boxes,
             "labels": torch.tensor([t["label"] for t in things], dtype=torch.long),
         }
@@ -62,10 +62,10 @@ class RegionBatches:
             encoded = [
                 run_lengths(thing.get("mask"), thing["box"], width, height) for thing in things
             ]
-            own["masks"] = torch.from_numpy(decoded(encoded, width, height))
+            target["masks"] = torch.from_numpy(decoded(encoded, width, height))
         if self._mirrored[offset]:
             pixels, boxes[:, [0, 2]] = pixels.flip(1), width - boxes[:, [2, 0]]
-            own |= {"masks": own["masks"].flip(2)} if self._with_masks else {}
+            target |= {"masks": target["masks"].flip(2)} if self._with_masks else {}
         # Public annotations hold boxes with no area, which torchvision refuses.
         has_area = (boxes[:, 2:] - boxes[:, :2] >= 1).all(dim=1)
-        return pixels, {name: values[has_area] for name, values in own.items()}, row
+        return pixels, {name: values[has_area] for name, values in target.items()}, row

@@ -29,6 +29,9 @@ class Transfers:
 
     def _moved(self, batch: Sequence[MicroBatch]) -> MicroBatches:
         return [
-            (self._source.on_device(own.inputs, self._device), to_device(own.targets, self._device))
-            for own in batch
+            (
+                self._source.on_device(micro_batch.inputs, self._device),
+                to_device(micro_batch.targets, self._device),
+            )
+            for micro_batch in batch
         ]

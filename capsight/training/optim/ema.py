@@ -17,8 +17,10 @@ def move_towards(tensors: Iterable[Tensor], targets: Iterable[Tensor], share: fl
 class EMA:
     def __init__(self, network: nn.Module, decay: float) -> None:
         weights = changing_weights(network)
-        self._live = {name: own for name, own in weights.items() if own.is_floating_point()}
-        self.values = {name: own.clone() for name, own in self._live.items()}
+        self._live = {
+            name: weight for name, weight in weights.items() if weight.is_floating_point()
+        }
+        self.values = {name: weight.clone() for name, weight in self._live.items()}
         self._decay = decay
 
     def after_update(self, updates_done: int) -> None:
@@ -27,15 +29,15 @@ class EMA:
         move_towards(self.values.values(), self._live.values(), 1 - decay)
 
     def apply(self) -> None:
-        for name, own in self._live.items():
-            own.copy_(self.values[name])
+        for name, weight in self._live.items():
+            weight.copy_(self.values[name])
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        own = [tensor.clone() for tensor in self._live.values()]
+        trained = [tensor.clone() for tensor in self._live.values()]
         self.apply()
         try:
             yield
         finally:
-            for live, before in zip(self._live.values(), own, strict=True):
+            for live, before in zip(self._live.values(), trained, strict=True):
                 live.copy_(before)

@@ -99,7 +99,7 @@ class Optimizer:
         names = {parameter: name for name, parameter in network.named_parameters()}
         self._named = {names[parameter]: parameter for parameter in self._parameters}
         self._shares = _shared_out(self._named, zero_group.world_size)
-        self._own = self._shares[zero_group.rank]
+        self._local = self._shares[zero_group.rank]
         is_muon = config.name == "muon"
         self._by_muon = hidden_weights(network, config.muon_max_side) if is_muon else set()
         self._inner = _inner_optimizer(groups, config, self._by_muon, hardware.precision)
@@ -108,10 +108,10 @@ class Optimizer:
         self._scaler = torch.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
         if self._scaler.is_enabled() and config.name == "sgd" and config.momentum:
             # If the first update overflows, fused SGD leaves these uninitialised.
-            for parameter in self._own.values():
+            for parameter in self._local.values():
                 self._inner.state[parameter][_MOMENTUM] = torch.zeros_like(parameter)
         self._lookahead = (
-            Lookahead(self._own, config.lookahead) if config.lookahead.enabled else None
+            Lookahead(self._local, config.lookahead) if config.lookahead.enabled else None
         )
         self.updates_done = 0
         self.rates: dict[str, float] = {}
@@ -136,7 +136,7 @@ class Optimizer:
         norm = nn.utils.get_total_norm(gradients, foreach=True)
         if config.clip_norm is not None:
             nn.utils.clip_grads_with_norm_(self._parameters, config.clip_norm, norm, foreach=True)
-        for name in self._named.keys() - self._own.keys():
+        for name in self._named.keys() - self._local.keys():
             self._named[name].grad = None
         self._scaler.step(self._inner)
         self._scaler.update()
@@ -156,17 +156,17 @@ class Optimizer:
 
         All sharers must ask, and the first gets it whole.
         """
-        own: dict[str, Tensor] = {}
-        for name, parameter in self._own.items():
+        found: dict[str, Tensor] = {}
+        for name, parameter in self._local.items():
             parts = dict(self._inner.state.get(parameter, {}))
             parts |= {_SLOW: self._lookahead.slow[name]} if self._lookahead else {}
-            own |= {f"{part}/{name}": v for part, v in parts.items() if v is not None}
+            found |= {f"{part}/{name}": v for part, v in parts.items() if v is not None}
         state = {_UPDATES: torch.tensor(self.updates_done)}
         if scaler := self._scaler.state_dict():
             state |= {f"scaler/{key}": torch.tensor(scaler[key]) for key in _SCALER}
         if self.ema:
             state |= on_host({f"{_AVERAGE}/{k}": v for k, v in self.ema.values.items()}, copy)
-        for share in gather(on_host(own, copy), self._zero_group):
+        for share in gather(on_host(found, copy), self._zero_group):
             state |= share
         return state
 
@@ -189,7 +189,7 @@ class Optimizer:
             self._scaler.load_state_dict(scaler | stored_scaler)
         for name, value in self.ema.values.items() if self.ema else ():
             value.copy_(state.get(f"{_AVERAGE}/{name}", value))
-        for name, parameter in self._own.items():
+        for name, parameter in self._local.items():
             if self._lookahead:
                 self._lookahead.slow[name].copy_(state[f"{_SLOW}/{name}"])
             for part in (part for part in inner[name] if f"{part}/{name}" in state):

@@ -55,8 +55,8 @@ def examine(paths: WorkspacePaths | None, config: Config) -> tuple[list[Finding]
             checks.check_training_and_evaluation(paths.root, config)
             weights = needed_weights(config, paths.root)
             findings += map(_weights, weights)
-            if not any(own.error for own in weights):
-                download = sum(own.download_bytes for own in weights)
+            if not any(weight.error for weight in weights):
+                download = sum(weight.download_bytes for weight in weights)
                 needs = estimate(paths, config, hardware, ranks, download)
                 findings += [*_features(needs, config), _time(needs, config)]
     except CapsightError as error:
@@ -89,14 +89,14 @@ def _precision(hardware: Hardware) -> Finding:
     return Finding("precision", "warning", f"{hardware.precision} is emulated here. {remedy}")
 
 
-def _weights(own: Weights) -> Finding:
-    if own.error:
-        return Finding("weights", "error", own.error)
-    if own.is_at_hand:
-        return Finding("weights", "ok", f"{own.name} is downloaded already")
-    size = f" {as_size(own.download_bytes)}" if own.download_bytes else " it"
+def _weights(weights: Weights) -> Finding:
+    if weights.error:
+        return Finding("weights", "error", weights.error)
+    if weights.is_at_hand:
+        return Finding("weights", "ok", f"{weights.name} is downloaded already")
+    size = f" {as_size(weights.download_bytes)}" if weights.download_bytes else " it"
     return Finding(
-        "weights", "warning", f"{own.name} is not downloaded yet: the run will download{size}"
+        "weights", "warning", f"{weights.name} is not downloaded yet: the run will download{size}"
     )
 
 

@@ -54,7 +54,7 @@ class Timing(NamedTuple):
     most: float = 0.0
 
     def times(self, factor: float) -> "Timing":
-        return Timing(*(factor * own for own in self))
+        return Timing(*(factor * seconds for seconds in self))
 
 
 class Trial(NamedTuple):
@@ -109,7 +109,10 @@ def _measure(paths: WorkspacePaths, config: Config, pass_size: int) -> Trial:
     network = bundle.network.place(device).train()
     most = None if config.train.captions_per_image == "all" else config.train.captions_per_image
     texts = [captions[:most] or [""] for _, captions in samples]
-    notes = [[Annotation(_tokens(text, config), [1], (0,), text) for text in own] for own in texts]
+    annotations = [
+        [Annotation(_tokens(text, config), [1], (0,), text) for text in image_texts]
+        for image_texts in texts
+    ]
     inputs: Any = finish(bundle.preprocessing, pixels, device)
 
     passes, cache_bytes = [Timing()], 0
@@ -126,17 +129,20 @@ def _measure(paths: WorkspacePaths, config: Config, pass_size: int) -> Trial:
             network.map_shape or (network.pooled_size, 1, 1),
             (network.pooled_size,),
         )
-        inputs = Features(*(torch.randn(pass_size, *own, device=device) for own in shapes))
+        inputs = Features(*(torch.randn(pass_size, *shape, device=device) for shape in shapes))
         loading, cache_bytes = 0.0, bytes_per_image(network)
     if has_cache and (tower := network.frozen_text_tower):
         distinct = list({text: None for _, captions in data.samples for text in captions or [""]})
         each, some = data.texts_per_image, distinct[: 2 * _FROZEN_SAMPLES]
         passes.append(_timed(lambda: tower(some)).times(each / len(some)))
-        notes = [[n._replace(text_features=torch.randn(tower.width)) for n in own] for own in notes]
+        annotations = [
+            [n._replace(text_features=torch.randn(tower.width)) for n in annotation]
+            for annotation in annotations
+        ]
         cache_bytes += round(4 * tower.width * each)
     frozen = Timing(*map(sum, zip(*passes, strict=True)))
 
-    one_pass = (inputs, to_device(network.objective.targets(notes), device))
+    one_pass = (inputs, to_device(network.objective.targets(annotations), device))
     optimizer = Optimizer(network, config.optimizer, sys.maxsize, hardware)
 
     def seconds_for(micro_batches: int) -> Timing:
@@ -162,7 +168,7 @@ def _measure(paths: WorkspacePaths, config: Config, pass_size: int) -> Trial:
         host_bytes=peak_host_bytes(),
         gpu_bytes=torch.cuda.max_memory_reserved() if device.type == "cuda" else 0,
         model_bytes=sum(tensor.nbytes for tensor in distinct_weights(network).values()),
-        checkpoint_bytes=sum(tensor.nbytes for own in copies for tensor in own.values()),
+        checkpoint_bytes=sum(tensor.nbytes for copy in copies for tensor in copy.values()),
         images=data.images,
         val_images=data.val_images,
     )
@@ -175,8 +181,8 @@ def _stand_in(paths: WorkspacePaths, config: Config, outputs: int) -> Bundle:
         backbone_family(model.backbone.name) == "hf" or has_published_text(model)
     ):
         towers = open_start(paths, config.start_from).network.towers
-    sources = [own for own in published_sources(model, paths.root) if own.repository]
-    towers = towers.completed(model, paths.root, all(own.is_at_hand() for own in sources))
+    sources = [source for source in published_sources(model, paths.root) if source.repository]
+    towers = towers.completed(model, paths.root, all(source.is_at_hand() for source in sources))
     bundle = replace(Bundle.blank(config, outputs, towers), start_from=config.start_from)
     for tower, settings in bundle.network.configured_towers():
         adapt(tower, settings)

@@ -38,8 +38,8 @@ def _found(source: Source) -> Weights | None:
         return Weights(name, error=str(error))
     if backbone_family(source.tower.name) != "torchvision":
         return None  # A plug-in fetches its own.
-    own = published_weights(source.tower.name)
-    is_at_hand = Path(torch.hub.get_dir(), "checkpoints", own.url.rpartition("/")[2]).exists()
+    published = published_weights(source.tower.name)
+    is_at_hand = Path(torch.hub.get_dir(), "checkpoints", published.url.rpartition("/")[2]).exists()
     return Weights(
-        name, is_at_hand, 0 if is_at_hand else round(own.meta.get("_file_size", 0) * 2**20)
+        name, is_at_hand, 0 if is_at_hand else round(published.meta.get("_file_size", 0) * 2**20)
     )

@@ -31,10 +31,10 @@ def workspace_id(paths: WorkspacePaths) -> str:
     if stored and stored["root"] != str(paths.root):
         original = read_if_sound(Path(stored["root"]) / _IDENTITY, FORMAT_VERSION, "id")
         stored = None if original and original["id"] == stored["id"] else stored
-    own = stored["id"] if stored else uuid.uuid4().hex
-    identity = {"format_version": FORMAT_VERSION, "id": own, "root": str(paths.root)}
+    current_id = stored["id"] if stored else uuid.uuid4().hex
+    identity = {"format_version": FORMAT_VERSION, "id": current_id, "root": str(paths.root)}
     write_json(paths.root / _IDENTITY, identity)
-    return own
+    return current_id
 
 
 def write_deployments(paths: WorkspacePaths, names: Names) -> Path:
@@ -43,10 +43,10 @@ def write_deployments(paths: WorkspacePaths, names: Names) -> Path:
     if names.pool == USUAL_POOL:
         return file
     document = read_document(file)
-    for own in document.get("deployments") or ():
-        if (own.get("work_pool") or {}).get("name") == USUAL_POOL:
-            own["name"] = names.of(own["name"])
-            own["work_pool"] = own["work_pool"] | {"name": names.pool}
+    for deployment in document.get("deployments") or ():
+        if (deployment.get("work_pool") or {}).get("name") == USUAL_POOL:
+            deployment["name"] = names.of(deployment["name"])
+            deployment["work_pool"] = deployment["work_pool"] | {"name": names.pool}
     write_atomically(renamed := paths.state / file.name, dump_yaml(document).encode())
     return renamed
 
@@ -58,8 +58,8 @@ def _claim_pool(paths: WorkspacePaths, is_embedded_server: bool, jobs: int) -> s
     from prefect.exceptions import ObjectAlreadyExists
     from prefect.workers.process import ProcessWorker
 
-    own = workspace_id(paths)
-    description = f"Serves the capsight workspace {own}."
+    workspace = workspace_id(paths)
+    description = f"Serves the capsight workspace {workspace}."
     folder = re.sub(r"[^A-Za-z0-9]+", "-", paths.root.name).strip("-")[:30] or "workspace"
     template = ProcessWorker.get_default_base_job_template()
     with get_client(sync_client=True) as client:
@@ -68,7 +68,7 @@ def _claim_pool(paths: WorkspacePaths, is_embedded_server: bool, jobs: int) -> s
             *mine,
             USUAL_POOL,
             f"{USUAL_POOL}-{folder}",
-            f"{USUAL_POOL}-{folder}-{own[:8]}",
+            f"{USUAL_POOL}-{folder}-{workspace[:8]}",
         ):
             pool = WorkPoolCreate(
                 name=name, type="process", description=description, base_job_template=template

@@ -73,8 +73,10 @@ def running_servers(root: Path) -> Addresses | None:
 def mlflow_page(paths: WorkspacePaths, route: str) -> str:
     """With no UI running, the link is to where `capsight up` will usually put one."""
     usual = Addresses("", f"http://{_HOST}:{_USUAL_MLFLOW_PORT}")
-    own = Addresses("", str(paths.store)) if paths.store.is_server else running_servers(paths.root)
-    return (own or usual).mlflow_page(route)
+    running = (
+        Addresses("", str(paths.store)) if paths.store.is_server else running_servers(paths.root)
+    )
+    return (running or usual).mlflow_page(route)
 
 
 def configured_prefect_api() -> str | None:
@@ -160,10 +162,10 @@ class Servers:
         def run(*command: str) -> str:
             return run_tool(*command, folder=self._root, environment=self._environment)
 
-        if is_own := "prefect" in self._children:
+        if is_embedded := "prefect" in self._children:
             self._await(f"{api}/health")
         self._environment[deployments.JOBS] = str(jobs)
-        claim = ("-P", "-m", deployments.__name__, "own" if is_own else "shared")
+        claim = ("-P", "-m", deployments.__name__, "own" if is_embedded else "shared")
         names = deployments.Names(run(sys.executable, *claim).splitlines()[-1])
         file = deployments.write_deployments(self._paths, names)
         self._environment["CAPSIGHT_WORK_POOL"] = names.pool

@@ -28,7 +28,7 @@ class WordContrast(WholeBatchObjective):
         return {"words": nn.EmbeddingBag(self.architecture.vocabulary_size, width)}
 
     def targets(self, annotations: Annotations) -> Words:
-        captions = [torch.tensor(own[0].tokens) for own in annotations]
+        captions = [torch.tensor(annotation[0].tokens) for annotation in annotations]
         starts = torch.tensor([0, *map(len, captions[:-1])]).cumsum(dim=0)
         return Words(torch.cat(captions), starts, terms=len(captions))
 

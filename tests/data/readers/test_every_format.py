@@ -77,7 +77,7 @@ def test_behind_a_url(tmp_path, name):
             archive,
         ):
             found = captions_by_image(place).items()
-            assert {key.removeprefix("my set/"): own for key, own in found} == CAPTIONS, place
+            assert {key.removeprefix("my set/"): value for key, value in found} == CAPTIONS, place
 
 
 @pytest.mark.parametrize("name", CAPTIONED)

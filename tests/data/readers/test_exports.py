@@ -37,7 +37,7 @@ def coco(name, category, categories):
     return {
         "images": [{"id": 1, "file_name": name}],
         "annotations": [{"image_id": 1, "category_id": category, "bbox": [1, 1, 4, 4]}],
-        "categories": [{"id": key, "name": own} for key, own in categories.items()],
+        "categories": [{"id": key, "name": value} for key, value in categories.items()],
     }
 
 
@@ -156,8 +156,8 @@ EXPORTS = {
             (
                 "export.json",
                 [
-                    task(f"/data/local-files/?d=mine/pics/{n}", "choices", {"choices": own})
-                    for n, (_, own) in LABELLED.items()
+                    task(f"/data/local-files/?d=mine/pics/{n}", "choices", {"choices": value})
+                    for n, (_, value) in LABELLED.items()
                 ],
             ),
         ],
@@ -445,11 +445,14 @@ EXPORTS = {
 def read(path, labelled=False, config=None):
     source = open_source(str(path), config or SourceConfig(), labelled)
     records = list(source.records())
-    assert all(isinstance(own, Sample) and own.image.is_file() for own in records), records
-    assert source.splits == {own.split for own in records}
+    assert all(isinstance(record, Sample) and record.image.is_file() for record in records), records
+    assert source.splits == {record.split for record in records}
     return source.format, {
-        own.image.name: (own.split, [*own.captions, *(source.classes[n] for n in own.labels)])
-        for own in records
+        record.image.name: (
+            record.split,
+            [*record.captions, *(source.classes[n] for n in record.labels)],
+        )
+        for record in records
     }
 
 
@@ -519,10 +522,13 @@ def test_faults_in_yolo_files_are_listed_by_line(tmp_path):
         "c": "0 .5 .5 .1 .1",
         "d": "",
     }
-    files = [*(f"{name}.png" for name in "abcde"), *((f"{n}.txt", own) for n, own in lines.items())]
+    files = [
+        *(f"{name}.png" for name in "abcde"),
+        *((f"{n}.txt", value) for n, value in lines.items()),
+    ]
     found = inspected(write_tree(tmp_path, [*files, ("classes.txt", "cat")]))
-    assert sorted(own["labels"] for own in found["samples"]) == [[], [], ["cat"]]
-    assert [own.removeprefix(f"{tmp_path}/")[:37] for own in found["problems"]] == [
+    assert sorted(sample["labels"] for sample in found["samples"]) == [[], [], ["cat"]]
+    assert [problem.removeprefix(f"{tmp_path}/")[:37] for problem in found["problems"]] == [
         "a.txt, line 2: its class is 7, but on",
         "b.txt, line 1: its numbers are not sh",
     ]
@@ -549,7 +555,10 @@ def test_img2dataset_is_read_from_disk_also_by_its_table(tmp_path):
     ]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "00000.parquet")
     for found in map(inspected, (tmp_path, tmp_path / "00000.parquet")):
-        assert ([own["captions"] for own in found["samples"]], found["skipped"]) == ([[BOAT]], 0)
+        assert ([sample["captions"] for sample in found["samples"]], found["skipped"]) == (
+            [[BOAT]],
+            0,
+        )
 
 
 @pytest.mark.parametrize("packing", ["csv", "parquet", "webdataset"])
@@ -563,20 +572,20 @@ def test_captions_with_labels_serve_both_and_the_probe_is_tested_on_unseen_image
     if packing == "csv":
         path.write_text(table(("image", "caption", "label"), *rows))
     elif packing == "parquet":
-        own = [
+        found = [
             {"image": {"bytes": png(n), "path": r[0]}, "text": r[1], "label": int(r[2])}
             for n, r in enumerate(rows)
         ]
-        pq.write_table(pa.Table.from_pylist(own), path)
+        pq.write_table(pa.Table.from_pylist(found), path)
     else:
         parts = (
-            (f"{n}.{kind}", own)
+            (f"{n}.{kind}", value)
             for n, r in enumerate(rows)
-            for kind, own in (("png", png(n)), ("txt", r[1].encode()), ("cls", r[2].encode()))
+            for kind, value in (("png", png(n)), ("txt", r[1].encode()), ("cls", r[2].encode()))
         )
         path = write_tar(tmp_path / "x.tar", parts)
     captioned, labelled = (
-        with_splits(open_source(str(path), SourceConfig(), own), 0.2) for own in (False, True)
+        with_splits(open_source(str(path), SourceConfig(), item), 0.2) for item in (False, True)
     )
     assert (captioned.kind, labelled.kind, labelled.classes) == (
         "captions",
@@ -584,11 +593,11 @@ def test_captions_with_labels_serve_both_and_the_probe_is_tested_on_unseen_image
         ["8", "9", "10"],
     )
     assert {s.key: labelled.classes[s.labels[0]] for s in labelled.records()} == {
-        n: own for n, _, own in rows
+        n: value for n, _, value in rows
     }
-    tested = {own.key for own in labelled.records() if own.split == "test"}
+    tested = {record.key for record in labelled.records() if record.split == "test"}
     assert tested
-    assert tested == {own.key for own in captioned.records() if own.split == "val"}
+    assert tested == {record.key for record in captioned.records() if record.split == "val"}
     assert packing == "webdataset" or inspected(path, label_column="label")["classes"] == 3
 
 
@@ -648,7 +657,7 @@ def test_a_damaged_zip_is_named(tmp_path):
 
 def test_the_sheets_of_a_workbook(tmp_path):
     write_tree(tmp_path, BOTH)
-    first, second = ([("image", "text"), own] for own in (("a.png", BOAT), ("b.png", PEARS)))
+    first, second = ([("image", "text"), item] for item in (("a.png", BOAT), ("b.png", PEARS)))
     assert (
         read(write_workbook(tmp_path / "x.xlsx", Train=first, Validation=second))[1]
         == CAPTIONS_BY_SPLIT
@@ -669,8 +678,8 @@ def test_real_land_use_classes(shared_data):
     source = with_splits(
         open_source(str(shared_data / "ucm_classes.csv"), SourceConfig(), True), 0.1
     )
-    tested = [own for own in source.records() if own.split == "test"]
-    assert (len(source.classes), len(tested), all(own.image.is_file() for own in tested)) == (
+    tested = [record for record in source.records() if record.split == "test"]
+    assert (len(source.classes), len(tested), all(item.image.is_file() for item in tested)) == (
         21,
         210,
         True,

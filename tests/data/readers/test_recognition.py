@@ -39,7 +39,7 @@ def sentences(word="pet"):
 def test_what_does_not_account_for_the_images_is_listed_as_unused(tmp_path, name, content):
     found = inspected(write_tree(tmp_path, [*PETS, (name, content), ("README.txt", "About")]))
     assert (found["format"], found["classes"], found["problems"]) == ("class_folders", 2, [])
-    assert [own.split()[0] for own in found["unused"]] == [name.replace("0.txt", "*.txt")]
+    assert [item.split()[0] for item in found["unused"]] == [name.replace("0.txt", "*.txt")]
 
 
 def test_captions_outrank_the_folders_that_they_account_for(tmp_path):
@@ -54,7 +54,7 @@ def test_captions_outrank_the_folders_that_they_account_for(tmp_path):
 
 
 def test_a_tie_names_both_and_its_flag_unless_they_agree(tmp_path):
-    beside = [(n.replace("png", "txt"), own) for n, own in zip(PETS, sentences(), strict=True)]
+    beside = [(n.replace("png", "txt"), value) for n, value in zip(PETS, sentences(), strict=True)]
     write_tree(tmp_path, [*PETS, *beside, ("data.csv", table("text", sentences()))])
     assert inspected(tmp_path)["format"] == "csv"
     (tmp_path / "data.csv").write_text(table("text", sentences("animal")))
@@ -77,8 +77,10 @@ def test_a_list_of_urls_outranks_only_a_handful_of_examples(tmp_path, rows, form
 )
 def test_splits_do_not_depend_on_where_the_command_is_typed(tmp_path, monkeypatch, inside, path):
     rows = table("text", sentences(), ["0.png", "1.png"])
-    files = ([f"{own}/0.png", f"{own}/1.png", (f"{own}/x.csv", rows)] for own in ("train", "val"))
-    monkeypatch.chdir(write_tree(tmp_path, [file for own in files for file in own]) / inside)
+    files = (
+        [f"{item}/0.png", f"{item}/1.png", (f"{item}/x.csv", rows)] for item in ("train", "val")
+    )
+    monkeypatch.chdir(write_tree(tmp_path, [file for item in files for file in item]) / inside)
     assert inspected(path)["splits"] == {"train": 2, "val": 2}
 
 
@@ -100,7 +102,8 @@ def test_a_file_that_is_meant_must_be_readable(tmp_path, name):
 
 def test_the_other_split_beside_a_given_file_is_pointed_out(tmp_path):
     write_tree(
-        tmp_path, [*PETS, *((f"{own}.csv", table("text", sentences())) for own in ("train", "val"))]
+        tmp_path,
+        [*PETS, *((f"{item}.csv", table("text", sentences())) for item in ("train", "val"))],
     )
     assert inspected(tmp_path / "train.csv")["unused"] == ["val.csv"]
 
@@ -116,13 +119,15 @@ def test_the_other_split_beside_a_given_file_is_pointed_out(tmp_path):
         ([f"IMG_{n}.jpg" for n in range(6)], "like file names"),
         (["cat", "dog"] * 3, "like a few repeated labels"),
         (sentences(), None),
-        ([f"{own}が庭で遊んでいる" for own in "猫犬鳥馬牛羊"], None),
+        ([f"{item}が庭で遊んでいる" for item in "猫犬鳥馬牛羊"], None),
     ],
 )
 def test_odd_captions_are_warned_of(tmp_path, texts, warning):
     found = inspected(write_tree(tmp_path, [*PETS, ("data.csv", table("caption", texts))]))
-    about = [own.partition("look ")[2] for own in found["warnings"] if "captions" in own]
-    assert [own[: len(warning or "")] for own in about] == ([warning] if warning else [])
+    about = [
+        warning.partition("look ")[2] for warning in found["warnings"] if "captions" in warning
+    ]
+    assert [item[: len(warning or "")] for item in about] == ([warning] if warning else [])
 
 
 @pytest.mark.parametrize(
@@ -136,8 +141,8 @@ def test_odd_captions_are_warned_of(tmp_path, texts, warning):
 )
 def test_odd_classes_are_warned_of(tmp_path, labels, warning):
     found = inspected(write_tree(tmp_path, [*PETS, ("data.csv", table("label", labels * 3))]))
-    about = [own for own in found["warnings"] if "lasses" in own]
-    assert [warning in own for own in about] == [True] * bool(warning)
+    about = [warning for warning in found["warnings"] if "lasses" in warning]
+    assert [warning in item for item in about] == [True] * bool(warning)
 
 
 def test_flat_images_are_counted(tmp_path):
@@ -145,8 +150,15 @@ def test_flat_images_are_counted(tmp_path):
     for name in PETS[2:]:
         Image.linear_gradient("L").save(tmp_path / name)
     found = inspected(tmp_path)
-    assert [own[:32] for own in found["warnings"]] == ["2 of 6 images come out flat, as "]
-    assert sorted(own["grey_levels"] for own in found["samples"]) == [1, 1, 256, 256, 256, 256]
+    assert [warning[:32] for warning in found["warnings"]] == ["2 of 6 images come out flat, as "]
+    assert sorted(sample["grey_levels"] for sample in found["samples"]) == [
+        1,
+        1,
+        256,
+        256,
+        256,
+        256,
+    ]
 
 
 def test_inspect_and_init_say_what_they_concluded(tmp_path, capsys):
@@ -180,9 +192,9 @@ def test_a_pattern_or_a_name_is_text(text):
 
 
 def test_a_star_may_stand_for_folders(tmp_path):
-    files = [(f"{own}/x.json", {"0.png": f"A small {own} on grass"}) for own in ("cat", "dog")]
+    files = [(f"{item}/x.json", {"0.png": f"A small {item} on grass"}) for item in ("cat", "dog")]
     found = inspected(write_tree(tmp_path, [*PETS, *files]), files="*/x.json")
-    assert sorted(own["captions"][0][8:11] for own in found["samples"]) == ["cat", "dog"]
+    assert sorted(sample["captions"][0][8:11] for sample in found["samples"]) == ["cat", "dog"]
 
 
 @pytest.mark.parametrize(("separator", "first"), [("\t", ['"Open']), (",", None)])

@@ -20,13 +20,17 @@ Parts = Mapping[str, bytes | None]
 
 def captions_in(parts: Parts, name: str, config: SourceConfig, by_line: bool) -> list[str]:
     """Those of all its text files, or else of its JSON."""
-    contents = [own for suffix in TEXT_SUFFIXES if (own := parts.get(suffix)) is not None]
+    contents = [
+        text_file for suffix in TEXT_SUFFIXES if (text_file := parts.get(suffix)) is not None
+    ]
     if parts.get(".json") and (not contents or config.caption_column):
         return usual_captions(_record(parts, name, config), config)
     texts = [text_of(content, name, config) for content in contents]
     # The same text in two files is one caption.
     texts = list({text.strip(): text for text in texts if text.strip() or len(texts) == 1}.values())
-    return [own for text in texts for own in text.split("\n") if own.strip()] if by_line else texts
+    return (
+        [part for text in texts for part in text.split("\n") if part.strip()] if by_line else texts
+    )
 
 
 def labels_in(parts: Parts, name: str, config: SourceConfig) -> list[Label]:

@@ -26,7 +26,9 @@ def claims(inventory: Inventory) -> Iterator[Claim]:
         unknown = Finding(Evidence.NONE, "")
         yield from inventory.claims(
             ["*.json"] if inventory.given else ["captions*.json"],
-            lambda file: None if (own := inventory.shape(file)).is_rows or own.format else unknown,
+            lambda file: (
+                None if (shape := inventory.shape(file)).is_rows or shape.format else unknown
+            ),
         )
 
 

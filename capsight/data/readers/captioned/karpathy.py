@@ -41,4 +41,6 @@ def read(request: Request) -> Source:
 
 
 _FINDING = Finding(Evidence.CAPTIONS, "its JSON has `images`, each with `sentences`")
-READER = Reader(read, claims=lambda own: json_claims(own, "karpathy", _FINDING, "dataset*"))
+READER = Reader(
+    read, claims=lambda candidate: json_claims(candidate, "karpathy", _FINDING, "dataset*")
+)

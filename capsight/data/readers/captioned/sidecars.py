@@ -52,17 +52,17 @@ def read(request: Request) -> Source:
     splits, twins = _FILES.layout(root)
 
     def pairs() -> Iterator[Pair | Problem]:
-        for own in _FILES.pairs(root, splits, twins):
-            if not isinstance(own, Location):
-                yield own
-            elif own.suffix in TEXT_SUFFIXES:
-                yield orphan(own)
+        for pair in _FILES.pairs(root, splits, twins):
+            if not isinstance(pair, Location):
+                yield pair
+            elif pair.suffix in TEXT_SUFFIXES:
+                yield orphan(pair)
 
     def captioned(pair: Pair) -> Record:
         sample, files = pair
         # JSON beside a text file is not even fetched.
         is_text = files and files[0].suffix in TEXT_SUFFIXES and not config.caption_column
-        files = [own for own in files if not is_text or own.suffix in TEXT_SUFFIXES]
+        files = [file for file in files if not is_text or file.suffix in TEXT_SUFFIXES]
         try:
             captions = captions_in(_parts(files), sample.origin, config, by_line=True)
         except CapsightError as error:
@@ -76,13 +76,13 @@ def read(request: Request) -> Source:
             return Problem.of(pair[0].origin, error)
 
     if said.gives_labels(request.labelled, config):
-        rows = (own if isinstance(own, Problem) else labelled(own) for own in pairs())
+        rows = (pair if isinstance(pair, Problem) else labelled(pair) for pair in pairs())
         return replace(
             labelled_source("sidecars", rows, [root]), is_captioned_too=said.has_captions
         )
 
     def records() -> Iterator[Record]:
-        return (own if isinstance(own, Problem) else captioned(own) for own in pairs())
+        return (pair if isinstance(pair, Problem) else captioned(pair) for pair in pairs())
 
     given = frozenset(split or "train" for split in splits.values() or [None])
     return Source("sidecars", records, given, [root])

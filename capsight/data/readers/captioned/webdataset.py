@@ -46,23 +46,26 @@ def read(request: Request) -> Source:
     def samples() -> Iterator[Labelled | Problem]:
         for file in files:
             for key, parts in _grouped(file):
-                own = _sample(Sample(key, b"", f"{file}, {key}", request.split_of(file)), parts)
+                found = _sample(Sample(key, b"", f"{file}, {key}", request.split_of(file)), parts)
                 yield (
-                    own
-                    if isinstance(own, Problem)
-                    else _described(own, parts, config, gives_labels)
+                    found
+                    if isinstance(found, Problem)
+                    else _described(found, parts, config, gives_labels)
                 )
 
     # Shards list no classes, so that takes a pass of its own.
     classes = Classes()
     for sample, labels in (
-        (own for own in samples() if not isinstance(own, Problem)) if gives_labels else ()
+        (sample for sample in samples() if not isinstance(sample, Problem)) if gives_labels else ()
     ):
         classes.add(labels, sample.origin)
     numbers = classes.numbers()
 
     def records() -> Iterator[Record]:
-        return (own if isinstance(own, Problem) else numbered(*own, numbers) for own in samples())
+        return (
+            sample if isinstance(sample, Problem) else numbered(*sample, numbers)
+            for sample in samples()
+        )
 
     return Source(
         "webdataset",

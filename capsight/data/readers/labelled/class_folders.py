@@ -21,7 +21,7 @@ _Path = tuple[str, ...]
 
 
 def claims(inventory: Inventory) -> Iterator[Claim]:
-    with_images = [prefix for prefix, own in inventory.folders.items() if prefix and own.images]
+    with_images = [prefix for prefix, claim in inventory.folders.items() if prefix and claim.images]
     if with_images:
         places = _places([tuple(prefix.split("/")[:-1]) for prefix in with_images])
         classes = {label for _, label in places.values()}
@@ -51,9 +51,9 @@ def read(request: Request) -> Source:
     folders = {(file, _folders(name)) for file, name, _ in images()}
     by_path = _places({path for _, path in folders if path})
     places: dict[tuple[Location, _Path], tuple[Split, str]] = {
-        (file, path): (own[0] or (request.split_of(file) if is_archive else "train"), own[1])
+        (file, path): (entry[0] or (request.split_of(file) if is_archive else "train"), entry[1])
         for file, path in folders
-        if (own := by_path.get(path))
+        if (entry := by_path.get(path))
     }
     numbers = _numbers(places.values(), request)
 
@@ -110,20 +110,22 @@ def _places(paths: Collection[_Path]) -> dict[_Path, tuple[Split | None, str]]:
     above = {path: path[:-1] for path in paths}
     depths = split_depths(above.values())
     depths = depths or {
-        own: at
-        for own in above.values()
-        for at, name in reversed(list(enumerate(own)))
+        folder_path: at
+        for folder_path in above.values()
+        for at, name in reversed(list(enumerate(folder_path)))
         if split_of_folder(name)
     }
-    inner = {path: path[depths[own] + 1 :] for path, own in above.items() if own in depths}
+    inner = {
+        path: path[depths[folders] + 1 :] for path, folders in above.items() if folders in depths
+    }
     if inner:
         # Archives are often unpacked into a folder of their own name: seg_train/seg_train/.
         bare = {
-            p: own[1:] if own[1:] and own[0] == p[-len(own) - 1] != "train" else own
-            for p, own in inner.items()
+            p: parts[1:] if parts[1:] and parts[0] == p[-len(parts) - 1] != "train" else parts
+            for p, parts in inner.items()
         }
         depth = _shared_depth(bare.values())
-        return {p: (split_named(p[-len(own) - 1]), bare[p][depth]) for p, own in inner.items()}
+        return {p: (split_named(p[-len(parts) - 1]), bare[p][depth]) for p, parts in inner.items()}
     depth = _shared_depth(paths)
     is_class_first = all(len(path) > depth + 1 and split_of_folder(path[-1]) for path in paths)
     return {p: (split_of_folder(p[-1]) if is_class_first else None, p[depth]) for p in paths}

@@ -30,8 +30,10 @@ def with_labels(captioned: Source, request: Request) -> Source:
 
     def records() -> Iterator[Record]:
         for _, entries in pairs:
-            found = [r.labels for own, r in entries if not own and isinstance(r, Sample)]
-            for record in (record for own, record in entries if own):
+            found = [
+                r.labels for is_wanted, r in entries if not is_wanted and isinstance(r, Sample)
+            ]
+            for record in (record for is_wanted, record in entries if is_wanted):
                 if isinstance(record, Sample) and found:
                     record = record._replace(labels=found[0])
                 yield record
@@ -43,7 +45,7 @@ def with_labels(captioned: Source, request: Request) -> Source:
     )
 
 
-def _keyed(records: Iterator[Record], own: bool) -> Iterator[tuple[str, tuple[bool, Record]]]:
+def _keyed(records: Iterator[Record], is_wanted: bool) -> Iterator[tuple[str, tuple[bool, Record]]]:
     for record in records:
         key = record.origin if isinstance(record, Problem) else f"{record.split} {record.key}"
-        yield key, (own, record)
+        yield key, (is_wanted, record)

@@ -72,22 +72,24 @@ def _without_project(
     if first["id"] != 0 or first.get("supercategory") != "none" or not rest:
         return lists
     entries = (entry for part in parts for entry in part if not isinstance(entry, Problem))
-    if any(own.get("supercategory") != first["name"] for own in rest) or any(
+    if any(category.get("supercategory") != first["name"] for category in rest) or any(
         note["category_id"] == 0 for _, _, notes in entries for note in notes
     ):
         return lists
-    return [[own for own in each if own["id"] != 0] for each in lists]
+    return [[category for category in each if category["id"] != 0] for each in lists]
 
 
 def _merged(lists: list[list[_Category]]) -> tuple[list[_Category], list[dict[str, int]]]:
     """The classes, and each file's ids as places among them. Splits may each number their own."""
-    if len({tuple((own["id"], own["name"]) for own in each) for each in lists}) == 1:
-        return lists[0], [{str(own["id"]): at for at, own in enumerate(lists[0])}] * len(lists)
-    names = sorted({str(own["name"]) for each in lists for own in each})
+    if len({tuple((category["id"], category["name"]) for category in each) for each in lists}) == 1:
+        return lists[0], [{str(category["id"]): at for at, category in enumerate(lists[0])}] * len(
+            lists
+        )
+    names = sorted({str(category["name"]) for each in lists for category in each})
     places = {name: place for place, name in enumerate(names)}
     categories = [_Category(id=place + 1, name=name) for name, place in places.items()]
     return categories, [
-        {str(own["id"]): places[str(own["name"])] for own in each} for each in lists
+        {str(category["id"]): places[str(category["name"])] for category in each} for each in lists
     ]
 
 
@@ -133,7 +135,7 @@ def _reader(format: str, what: str, preferred: str) -> Reader:
     finding = Finding(Evidence.LABELS, f"its JSON has `images`, and `annotations` with {what}")
     return Reader(
         partial(read, format=format),
-        claims=lambda own: json_claims(own, format, finding, preferred),
+        claims=lambda inventory: json_claims(inventory, format, finding, preferred),
     )
 
 

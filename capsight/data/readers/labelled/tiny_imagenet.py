@@ -34,7 +34,7 @@ def read(request: Request) -> Source:
     def records() -> Iterator[Record]:
         for number, folder in enumerate(folders):
             for prefix, names in folder.walk():
-                for name in (prefix + own for own in names if has_image_suffix(own)):
+                for name in (prefix + name for name in names if has_image_suffix(name)):
                     image = folder / name
                     yield Sample(f"train/{folder.name}/{name}", image, str(image), labels=(number,))
         images = _images(labels)
@@ -53,7 +53,7 @@ def read(request: Request) -> Source:
 def _in_words(wnids: list[str], root: Location, encoding: str | None) -> list[str]:
     """Each one's first synonym, so that they serve as prompts."""
     lines = (line for file in root.files("words.txt") for _, line in numbered_lines(file, encoding))
-    words = {wnid: text.split(",")[0] for wnid, _, text in (own.partition("\t") for own in lines)}
+    words = {wnid: text.split(",")[0] for wnid, _, text in (line.partition("\t") for line in lines)}
     names = [words.get(wnid) or wnid for wnid in wnids]
     counts = Counter(names)
     return [n if counts[n] == 1 else f"{n} ({wnid})" for n, wnid in zip(names, wnids, strict=True)]

@@ -31,8 +31,10 @@ def claims(inventory: Inventory) -> Iterator[Claim]:
     tops = [
         prefix
         for key, prefix in folders.items()
-        if (own := folders.get(f"{key}annotations/"))
-        and (f"{key}jpegimages/" in folders or (is_apart and inventory.folders[own].has([".xml"])))
+        if (folder := folders.get(f"{key}annotations/"))
+        and (
+            f"{key}jpegimages/" in folders or (is_apart and inventory.folders[folder].has([".xml"]))
+        )
     ]
     finding = Finding(Evidence.LABELS, "it has Annotations and JPEGImages")
     yield from (Claim([inventory.root / prefix], finding, uses) for prefix in tops)
@@ -65,7 +67,7 @@ def read(request: Request) -> Source:
     entries, classes = Groups(parsed()), sorted(names)
 
     def records() -> Iterator[Record]:
-        for entry in (entry for _, own in entries for entry in own):
+        for entry in (entry for _, group in entries for entry in group):
             if isinstance(entry, Problem):
                 yield entry
                 continue
@@ -80,9 +82,9 @@ def read(request: Request) -> Source:
 
 def _by_image(root: Location) -> Iterator[tuple[Sample, Location]]:
     """As LabelImg and Roboflow write it."""
-    for own in _XML.pairs(root, *_XML.layout(root)):
-        if not isinstance(own, Location):
-            sample, files = own
+    for pair in _XML.pairs(root, *_XML.layout(root)):
+        if not isinstance(pair, Location):
+            sample, files = pair
             image = root / sample.key
 
             yield sample, files[0] if files else image.parent / f"{image.stem}.xml"

@@ -40,7 +40,7 @@ def claims(inventory: Inventory) -> Iterator[Claim]:
             lines.append(Problem.of(str(file), error).cause)
     if are_boxes(lines):
         finding = Finding(Evidence.LABELS, "images have boxes in .txt files of their names")
-        lists = [inventory.root / own for own in inventory.names("*.yaml", "*.yml", *_NAME_LISTS)]
+        lists = [inventory.root / name for name in inventory.names("*.yaml", "*.yml", *_NAME_LISTS)]
         yield Claim([inventory.root], finding, ("*.txt",), seen=lists)
 
 
@@ -50,12 +50,12 @@ def read(request: Request) -> Source:
     (splits, twins), listed = _FILES.layout(root), _listed_splits(root, config.encoding)
 
     def rows() -> Iterator[Labelled | Problem]:
-        for own in _FILES.pairs(root, splits, twins):
-            if isinstance(own, Location):
-                if own not in request.seen and not split_of_folder(own.stem):
-                    yield orphan(own)
+        for pair in _FILES.pairs(root, splits, twins):
+            if isinstance(pair, Location):
+                if pair not in request.seen and not split_of_folder(pair.stem):
+                    yield orphan(pair)
                 continue
-            (sample, files), labels = own, []
+            (sample, files), labels = pair, []
             folder, _, name = sample.key.rpartition("/")
             split = splits.get(folder and f"{folder}/") or listed.get(name, "train")
             origin = sample.origin
@@ -80,7 +80,7 @@ def _label(line: str, names: dict[int, str], has_keypoints: bool) -> Label:
         raise ValueError(f"its class is {number:g}, but only {len(names)} are named")
     # After a box may come a confidence, or keypoints.
     polygon = values if len(values) >= 6 and len(values) % 2 == 0 and not has_keypoints else None
-    if not all(math.isfinite(own) and abs(own) <= _SLACK for own in polygon or values[:4]):
+    if not all(math.isfinite(number) and abs(number) <= _SLACK for number in polygon or values[:4]):
         raise ValueError("its numbers are not shares of the image's sides, from 0 to 1")
     if polygon:
         across, down = polygon[::2], polygon[1::2]
@@ -93,7 +93,7 @@ def _label(line: str, names: dict[int, str], has_keypoints: bool) -> Label:
 
 def _classes(files: list[Location], encoding: str | None) -> tuple[dict[int, str], bool]:
     """By number, and whether boxes are followed by keypoints."""
-    for file in sorted(files, key=lambda own: own.suffix not in (".yaml", ".yml")):
+    for file in sorted(files, key=lambda path: path.suffix not in (".yaml", ".yml")):
         lines = [line for _, line in numbered_lines(file, encoding)]
         if file.suffix not in (".yaml", ".yml"):
             return dict(enumerate(filter(None, map(str.strip, lines)))), False

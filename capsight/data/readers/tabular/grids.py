@@ -37,7 +37,9 @@ def _sheet_rows(file: Location, config: SourceConfig) -> Rows:
     chosen = [
         name
         for name in filled
-        if any(names_an_image(own) for row in tables[name][1][:ROWS_LOOKED_AT] for own in row.cells)
+        if any(
+            names_an_image(cell) for row in tables[name][1][:ROWS_LOOKED_AT] for cell in row.cells
+        )
     ] or filled
     if len(chosen) > 1 and not all(map(split_named, chosen)):
         raise CapsightError(
@@ -47,11 +49,11 @@ def _sheet_rows(file: Location, config: SourceConfig) -> Rows:
     for name in chosen:
         header, rows = tables[name]
         rest = (row for row in rows if row.cells != header)
-        for own in _by_name(f"{file}, sheet {name}, row", _names(header, rows), rest):
-            if len(chosen) == 1 or isinstance(own, Problem):
-                yield own
+        for record in _by_name(f"{file}, sheet {name}, row", _names(header, rows), rest):
+            if len(chosen) == 1 or isinstance(record, Problem):
+                yield record
             else:
-                yield own[0], {"split": name, **own[1]}
+                yield record[0], {"split": name, **record[1]}
 
 
 def _names(header: list[str], rows: list[Row]) -> list[str]:
@@ -84,7 +86,7 @@ CSV_READER = table_reader(
         "*.csv.gz",
         "*.tsv.gz",
         "captions*.txt",
-        *(f"{own}.txt" for own in ("train", "val", "test", "labels")),
+        *(f"{split}.txt" for split in ("train", "val", "test", "labels")),
     ),
     _delimited_rows,
     lambda _, file: not file.name.lower().endswith(".token.txt"),

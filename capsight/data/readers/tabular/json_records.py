@@ -76,25 +76,33 @@ def _fiftyone_labels(document: JsonFile) -> Iterator[tuple[str, Any]]:
     classes = dict(enumerate(document.items("classes")))
     for key, value in document.pairs("labels"):
         each = value if isinstance(value, list) else [value]
-        names = [own.get("label") if isinstance(own, dict) else own for own in each]
+        names = [item.get("label") if isinstance(item, dict) else item for item in each]
         yield (
             key,
-            {"label": [classes.get(own, own) if isinstance(own, int) else own for own in names]},
+            {
+                "label": [
+                    classes.get(name, name) if isinstance(name, int) else name for name in names
+                ]
+            },
         )
 
 
 def _unwrapped(sections: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     """A few keys may be a table's columns, as pandas writes them, or hold the real keys."""
     columns = {
-        name: {str(row): cell for row, cell in enumerate(own)} if isinstance(own, list) else own
-        for name, own in sections.items()
-        if isinstance(own, list | dict) and own and not has_image_suffix(name)
+        name: {str(row): cell for row, cell in enumerate(section)}
+        if isinstance(section, list)
+        else section
+        for name, section in sections.items()
+        if isinstance(section, list | dict) and section and not has_image_suffix(name)
     }
-    for own in columns.values():
-        if all(isinstance(cell, str) and names_an_image(cell) for cell in own.values()):
-            return ((row, {name: c.get(row) for name, c in columns.items()}) for row in own)
-        if all(map(has_image_suffix, own)):
-            return iter(own.items())
+    for cells_by_row in columns.values():
+        if all(isinstance(cell, str) and names_an_image(cell) for cell in cells_by_row.values()):
+            return (
+                (row, {name: c.get(row) for name, c in columns.items()}) for row in cells_by_row
+            )
+        if all(map(has_image_suffix, cells_by_row)):
+            return iter(cells_by_row.items())
     return iter(sections.items())
 
 

@@ -16,20 +16,24 @@ from capsight.data.samples import Problem
 
 def _results(task: Row) -> list[dict[str, Any]]:
     """What annotators said, and not what a model predicted."""
-    done = [own for own in _objects(task.get("annotations")) if not own.get("was_cancelled")]
-    results = (result for own in done for result in _objects(own.get("result")))
-    return [own for own in results if isinstance(own.get("value"), dict)]
+    done = [
+        annotation
+        for annotation in _objects(task.get("annotations"))
+        if not annotation.get("was_cancelled")
+    ]
+    results = (result for annotation in done for result in _objects(annotation.get("result")))
+    return [result for result in results if isinstance(result.get("value"), dict)]
 
 
 def _objects(value: Any) -> list[dict[str, Any]]:
-    return [own for own in value if isinstance(own, dict)] if isinstance(value, list) else []
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
 def _rows(file: Location, config: SourceConfig) -> Rows:
     """A column for each field of the labelling interface."""
     head = list(islice(tasks := _annotated(file, config), ROWS_LOOKED_AT))
     fields = defaultdict[str, set[str]](set)
-    for result in (r for own in head if not isinstance(own, Problem) for r in _results(own[1])):
+    for result in (r for task in head if not isinstance(task, Problem) for r in _results(task[1])):
         role = "caption" if result.get("type") == "textarea" else "label"
         fields[role].add(str(result.get("from_name")))
     # The only field of its kind is the one, whatever it is called.
@@ -39,11 +43,11 @@ def _rows(file: Location, config: SourceConfig) -> Rows:
         for n, role in roles.items()
         if n not in (config.caption_column, config.label_column)
     }
-    for own in chain(head, tasks):
-        if isinstance(own, Problem):
-            yield own
+    for record in chain(head, tasks):
+        if isinstance(record, Problem):
+            yield record
             continue
-        (origin, task), said = own, defaultdict[str, list[Any]](list)
+        (origin, task), said = record, defaultdict[str, list[Any]](list)
         for result in _results(task):
             name = str(result.get("from_name"))
             said[roles.get(name, name)].append(result["value"])
@@ -60,11 +64,11 @@ def _rows(file: Location, config: SourceConfig) -> Rows:
 def _annotated(file: Location, config: SourceConfig) -> Rows:
     """The other tasks are listed last, so that the first rows show the fields."""
     waiting = []
-    for own in json_rows(file, config):
-        if isinstance(own, Problem) or _results(own[1]):
-            yield own
+    for row in json_rows(file, config):
+        if isinstance(row, Problem) or _results(row[1]):
+            yield row
         else:
-            waiting.append(Problem(own[0], "this task has no annotation", loses_image=False))
+            waiting.append(Problem(row[0], "this task has no annotation", loses_image=False))
     yield from waiting
 
 

@@ -63,7 +63,9 @@ def read(request: Request) -> Source:
         """Hugging Face marks a row that has no label with -1."""
         if classes and label in row:
             numbers = row[label] if isinstance(row[label], list) else [row[label]]
-            row[label] = [Label(classes[own]) for own in numbers if own in range(len(classes))]
+            row[label] = [
+                Label(classes[number]) for number in numbers if number in range(len(classes))
+            ]
         return row
 
     def all_rows() -> Iterator[Labelled | Problem]:
@@ -90,12 +92,15 @@ def read(request: Request) -> Source:
 
     def records() -> Iterator[Record]:
         # Neighbours only: gathering the others would mean copying every image.
-        own = (row if isinstance(row, Problem) else numbered(*row, numbers) for row in all_rows())
+        numbered_rows = (
+            row if isinstance(row, Problem) else numbered(*row, numbers) for row in all_rows()
+        )
         if not (columns.captions or columns.labels):
-            yield from own
+            yield from numbered_rows
             return
         for _, run in groupby(
-            own, lambda r: (r.image, r.split, r.labels, r.objects) if isinstance(r, Sample) else r
+            numbered_rows,
+            lambda r: (r.image, r.split, r.labels, r.objects) if isinstance(r, Sample) else r,
         ):
             alike = list(run)
             samples = [record for record in alike if isinstance(record, Sample)]

@@ -44,7 +44,9 @@ class TableFile:
 
     def columns(self, wanted: Wanted, declared_label: str = "") -> Columns:
         columns = self._chooser.choose(self._finder.has, wanted, declared_label)
-        urls = {own for row in self._first if is_fetched(own := image_name(row.get(columns.image)))}
+        urls = {
+            name for row in self._first if is_fetched(name := image_name(row.get(columns.image)))
+        }
         # Where every URL ends in large.jpg, a file of that name says nothing.
         copies = sorted(set(map(_last_name, urls)))
         self._has_copies = len(copies) == len(urls) and any(
@@ -186,9 +188,9 @@ def table_reader(
         def all_rows() -> Iterator[Labelled | Problem]:
             yield from table.samples(columns, rows)
             for file in request.files[1:]:
-                other, own = opened(request, file)
+                other, sibling = opened(request, file)
                 wanted: Wanted = "labels" if columns.labels else "captions"
-                yield from other.samples(other.columns(wanted), own)
+                yield from other.samples(other.columns(wanted), sibling)
 
         return named_source(format, request, columns, all_rows())
 
