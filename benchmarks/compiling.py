@@ -36,7 +36,7 @@ TINY = {
 
 
 def count_graphs(corpus: Corpus, settings: dict[str, Any]) -> dict[str, float]:
-    config, counters = config_from_presets([], TINY, settings), torch._dynamo.utils.counters
+    config, counters = config_from_presets(["virtex"], TINY, settings), torch._dynamo.utils.counters
     bundle = Bundle.untrained(config, corpus.tokenizer())
     job = Job.of(bundle, corpus.stream(config), config.train, config.optimizer)
     torch.compiler.reset()

@@ -55,7 +55,7 @@ def prepared(folder: Path, **settings: Any) -> Path:
 def accuracy(trained_on: Path, scored_on: Path, settings: dict[str, Any], seed: int) -> float:
     torch.set_num_threads(1)
     config, images = (
-        config_from_presets([], MODEL, settings, {"train.seed": seed}),
+        config_from_presets(["virtex"], MODEL, settings, {"train.seed": seed}),
         Shards(trained_on, "train"),
     )
     bundle, hardware = (
@@ -88,7 +88,7 @@ def main() -> None:
             for shard in Shards(cifar, "train").column_by_shard("labels")
         ]
         print(
-            f"{sum(len(label) == 1 for label in labels)} of CIFAR's {len(labels)} shards hold one class"
+            f"{sum(len(ids) == 1 for ids in labels)} of CIFAR's {len(labels)} shards hold one class"
         )
         streamed = CIFAR | {"train.streaming.enabled": True}
         # Scored on the full-size images, which is what a served model gets.

@@ -19,7 +19,7 @@ _BUILT_IN.read(Path(__file__).with_name("entry_points.ini"), "utf-8")
 
 
 class Registry:
-    """Nothing is imported until it is used."""
+    """The entry points of one kind. Nothing is imported until it is used."""
 
     def __init__(self, what: str) -> None:
         self.what, self._group = what, f"capsight.{what}s"
@@ -41,7 +41,7 @@ class Registry:
         return name in self.built_in or name in self.installed
 
     def package_of(self, name: str) -> str | None:
-        """None for a built-in one, which no plug-in can replace."""
+        """The plug-in's package. None for a built-in one, which no plug-in can replace."""
         if name in self.built_in:
             return None
         if name not in self.installed:

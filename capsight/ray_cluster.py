@@ -24,7 +24,7 @@ def named_cluster(config: RayConfig) -> str | None:
 
 @contextmanager
 def connected(config: RayConfig, local_cpus: int | None = None) -> Iterator[Any]:
-    """Gives the module `ray`. With no cluster named, one is started here, on loopback."""
+    """Yields the module `ray`. With no cluster named, one is started here, on loopback."""
     address = named_cluster(config)
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     # Else a wrong address is tried for many minutes.

@@ -80,7 +80,7 @@ def _pull(root: Path) -> None:
 
 
 def push_outputs(paths: WorkspacePaths, retries: int) -> None:
-    """So that the data that a version names is not on this worker alone."""
+    """Pushes to DVC's remote, so that the data that a version names is not on this worker alone."""
 
     if not (paths.root / _IS_A_CLONE).exists():
         return

@@ -40,7 +40,7 @@ def fail_on_user_error(work: Callable[Parameters, Any]) -> Callable[Parameters, 
 
 
 def result_of(state: State[Any]) -> Any:
-    """Of a task or subflow, or else its error."""
+    """The result of a task or subflow, or else its error."""
     result = state.result(raise_on_failure=False)
     if state.is_completed():
         return result

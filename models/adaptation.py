@@ -11,13 +11,19 @@ from capsight.config.sections.towers import TowerConfig
 from capsight.errors import CapsightError
 
 _BLOCK = re.compile(r"Block|Layer$|Bottleneck|Residual|MBConv")
-"""In a class's name. Stages are numbered too, and only their names tell them from blocks."""
+"""The words for a block in a class's name.
+
+Stages are numbered too, and only their names tell them from blocks.
+"""
 LORA = ".lora_"
-"""In the names that peft gives its weights."""
+"""The marker in the names that peft gives its weights."""
 
 
 def blocks_of(tower: nn.Module) -> list[str]:
-    """Their names, in order. In a plain stack of layers, as VGG's, each one with weights counts."""
+    """The blocks' names, in order.
+
+    In a plain stack of layers, as VGG's, each one with weights counts.
+    """
     numbered = {
         name: module
         for name, module in tower.named_modules()

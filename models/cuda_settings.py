@@ -12,7 +12,9 @@ class Kernels(NamedTuple):
     tf32_products: bool
     tf32_convolutions: bool
     cudnn_attention: bool
-    """It builds a plan for each new caption length, which takes longer than a step."""
+    """cuDNN's attention builds a plan for each new caption length, which takes longer than a
+    step.
+    """
 
     @classmethod
     def current(cls) -> "Kernels":
@@ -30,7 +32,7 @@ _lock, _earlier = threading.Lock(), list[Kernels]()
 
 @contextmanager
 def cuda_kernels(tf32: bool = False, cudnn_attention: bool = False) -> Iterator[None]:
-    """By default, real fp32: torch's own default rounds convolutions' inputs to TF32's 10 bits.
+    """Sets CUDA's precision. The default is real fp32, where torch's rounds convolutions to TF32.
 
     The last block to end, in any thread, puts the caller's settings back.
     """

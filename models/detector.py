@@ -55,7 +55,7 @@ class _Pyramid(nn.Module):
 
 
 class _Anchors(AnchorGenerator):  # type: ignore[misc]
-    """In fp32. torchvision's take the feature maps' dtype, and bf16 holds only 8 bits."""
+    """Anchors in fp32. torchvision's take the feature maps' dtype, and bf16 holds only 8 bits."""
 
     def set_cell_anchors(self, dtype: torch.dtype, device: torch.device) -> None:
         super().set_cell_anchors(torch.float, device)

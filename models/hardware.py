@@ -100,7 +100,7 @@ def to_device(value: Any, device: torch.device) -> Any:
 
 
 def each_tensor(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
-    """Through named tuples, lists and dicts."""
+    """Maps over tensors through named tuples, lists and dicts."""
     if isinstance(value, torch.Tensor):
         return change(value)
     if isinstance(value, dict):

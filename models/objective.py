@@ -101,7 +101,7 @@ class Objective(ABC):
 
     @abstractmethod
     def heads(self, width: int) -> dict[str, nn.Module]:
-        """For a backbone of that width. Each becomes an attribute of the network."""
+        """The heads for a backbone of that width. Each becomes an attribute of the network."""
 
     @abstractmethod
     def targets(self, annotations: Annotations) -> Any:
@@ -145,7 +145,7 @@ class Objective(ABC):
 
 
 class WholeBatchObjective(Objective):
-    """Its loss compares the samples of a whole batch, as a contrastive one does."""
+    """An objective whose loss compares the samples of a whole batch, as a contrastive one does."""
 
     @abstractmethod
     def embeddings(self, network: Network, features: Features, targets: Any) -> dict[str, Tensor]:

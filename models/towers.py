@@ -6,24 +6,27 @@ from typing import NamedTuple
 from capsight.config.sections.model import ModelConfig
 from capsight.config.sections.towers import PAIRED, backbone_family
 from capsight.models.backbones.hugging_face import HuggingFaceBackbone
-from capsight.models.published.sources import BACKBONE, TEXT_TOWER, Source
+from capsight.models.published.sources import BACKBONE, TEXT_TOWER, WeightsSource
 from capsight.models.published.text_tower import TextTower
 from capsight.plugins import OBJECTIVES
 
 _IMAGE, _TEXT = "image_tower", "text_tower"
-"""Their folders in a bundle."""
+"""The towers' folders in a bundle."""
 
 
 def has_published_text(model: ModelConfig) -> bool:
     return OBJECTIVES.load(model.objective).text_tower(model) is not None
 
 
-def published_sources(model: ModelConfig, base: Path, with_text: bool = True) -> list[Source]:
+def published_sources(
+    model: ModelConfig, base: Path, with_text: bool = True
+) -> list[WeightsSource]:
     """The weights that a run fetches."""
-    text_tower, backbone = model.contrastive.text_tower, Source(BACKBONE, model.backbone, base)
+    text_tower = model.contrastive.text_tower
+    backbone = WeightsSource(BACKBONE, model.backbone, base)
     is_apart = with_text and text_tower.is_named and has_published_text(model)
     return [backbone] * model.backbone.pretrained + [
-        Source(TEXT_TOWER, text_tower, base)
+        WeightsSource(TEXT_TOWER, text_tower, base)
     ] * is_apart
 
 
@@ -34,15 +37,16 @@ class Towers(NamedTuple):
     def completed(
         self, model: ModelConfig, base: Path = Path(), with_weights: bool = True
     ) -> "Towers":
-        """Those that the model needs, fetched unless they are here."""
-        backbone, text_tower = Source(BACKBONE, model.backbone, base), model.contrastive.text_tower
+        """The towers that the model needs, fetched unless they are here."""
+        backbone = WeightsSource(BACKBONE, model.backbone, base)
+        text_tower = model.contrastive.text_tower
         image = text = None
         if backbone_family(model.backbone.name) == "hf":
             image = self.image or HuggingFaceBackbone.fetched(backbone, with_weights)
         if has_published_text(model) and text_tower.name == PAIRED:
             text = self.text or TextTower.partner(backbone, with_weights)
         elif has_published_text(model):
-            source = Source(TEXT_TOWER, text_tower, base)
+            source = WeightsSource(TEXT_TOWER, text_tower, base)
             text = self.text or TextTower.sentence_encoder(source, with_weights)
         return Towers(image, text)
 

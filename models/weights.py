@@ -22,7 +22,7 @@ def distinct_weights(module: nn.Module) -> dict[str, Tensor]:
 
 
 def changing_weights(module: nn.Module) -> dict[str, Tensor]:
-    """Without the frozen parameters."""
+    """The weights without the frozen parameters."""
     frozen = {name for name, weight in module.named_parameters() if not weight.requires_grad}
     return {name: weight for name, weight in distinct_weights(module).items() if name not in frozen}
 
@@ -65,7 +65,7 @@ def copy_strictly(
 
 
 def on_host(tensors: Mapping[str, Tensor], copy: bool) -> dict[str, Tensor]:
-    """Without `copy`, those that are there already go on changing with the model."""
+    """The tensors on the CPU. Without `copy`, those already there go on changing with the model."""
     return {name: tensor.detach().to("cpu", copy=copy) for name, tensor in tensors.items()}
 
 

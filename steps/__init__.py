@@ -9,7 +9,7 @@ from capsight.utils.process import import_quickly
 
 
 def leave_empty(output: Path) -> None:
-    """For a model without a vocabulary: DVC expects every stage's output all the same."""
+    """Writes a placeholder for a model without a vocabulary, since DVC expects every output."""
     output.mkdir(parents=True, exist_ok=True)
     (output / "empty.txt").write_text("No vocabulary is needed.\n")
 

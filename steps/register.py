@@ -18,7 +18,7 @@ from capsight.pipeline.paths import WorkspacePaths
 from capsight.pipeline.provenance import evaluation_data_tags, git_tags
 from capsight.pipeline.run_state import all_states, retire_recorded
 from capsight.pipeline.runs.folder import header_of
-from capsight.prediction.drift import Features
+from capsight.prediction.drift import FeatureMatrix
 from capsight.reporting.headlines import beside_start
 from capsight.serving.version_folder import DIGEST_TAG
 from capsight.tracking.candidate import CANDIDATE
@@ -121,7 +121,7 @@ def run(stage: StageRun) -> None:
     )
 
 
-def _reference(stage: StageRun) -> Features:
+def _reference(stage: StageRun) -> FeatureMatrix:
     # A frozen backbone's are in the cache. No GPU is held for this stage.
     context = workspace_context(stage.paths, stage.config, report, choose_hardware("cpu"))
     return reference_features(Bundle.load(stage.paths.model), stage.paths.prepared, context)

@@ -34,7 +34,9 @@ _SECONDS_OF_BOOKKEEPING = 150  # Several checkpoints.
 
 
 def _config(*changes: Mapping[str, Any]) -> Config:
-    return config_from_presets([], {"train.batch_size": 32, "train.precision": "fp32"}, *changes)
+    return config_from_presets(
+        ["virtex"], {"train.batch_size": 32, "train.precision": "fp32"}, *changes
+    )
 
 
 def races(corpus: Corpus) -> dict[str, dict[str, Side]]:

@@ -166,7 +166,7 @@ def measure(
     }
     settings["runtime"] = {"device": device, "log_every": steps}
     changes = (settings, parse_assignments(arguments.set))
-    config = config_from_presets([], *changes)
+    config = config_from_presets(["virtex"], *changes)
     corpus = Corpus(write_coco(scratch / "coco", 256 if on_gpu else 16), scratch)
     corpus.prepare()
     parts: dict[str, Callable[[], Figures]] = {
@@ -179,7 +179,7 @@ def measure(
     for name, value in list(VARIANTS.items())[: None if on_gpu else 2]:
         profile = arguments.out / f"profile-{len(parts) - 1}.txt"
         parts[name] = partial(
-            capsight_side, corpus, config_from_presets([], *changes, value), profile
+            capsight_side, corpus, config_from_presets(["virtex"], *changes, value), profile
         )
     for name, side in parts.items():
         print(f"Measuring {name}", file=sys.stderr, flush=True)

@@ -8,7 +8,7 @@ from mlflow import MlflowClient
 from capsight.config.loading import load_config
 from capsight.errors import CapsightError
 from capsight.pipeline.paths import WorkspacePaths
-from capsight.release.comparison import Comparison, Entry, named_run, newest_runs
+from capsight.release.comparison import Entry, RunComparison, named_run, newest_runs
 from capsight.release.data_differences import data_differences
 from capsight.tracking.record import as_text
 from capsight.tracking.registry import SIGNATURE_TAG
@@ -22,7 +22,7 @@ def compare(
     names: Sequence[str],
     sweep: str | None,
     report: Report,
-) -> Comparison:
+) -> RunComparison:
     is_shared = paths and not paths.store.database
     model = load_config(paths.params).registry.name if paths and is_shared else None
     runs = (
@@ -34,13 +34,13 @@ def compare(
         entries.append(
             _scored(name, paths, report) if is_folder else Entry.of(named_run(client, name))
         )
-    compared = Comparison(entries)
+    compared = RunComparison(entries)
     compared.data = data_differences(compared.entries, paths)
     return compared
 
 
 def _scored(folder: str, paths: WorkspacePaths | None, report: Report) -> Entry:
-    """On the workspace's tasks."""
+    """Scores a bundle folder on the workspace's tasks."""
     from capsight.api.evaluation import evaluate, task_settings
     from capsight.evaluation.signature import signature
     from capsight.tracking.model_uri import open_bundle
@@ -49,10 +49,8 @@ def _scored(folder: str, paths: WorkspacePaths | None, report: Report) -> Entry:
         raise CapsightError(
             f"{folder} has no scores yet. Compare it in a workspace, whose tasks will score it."
         )
-    bundle, (config, context) = (
-        open_bundle(folder, paths.store),
-        task_settings(paths, None, {}, None, report),
-    )
+    bundle = open_bundle(folder, paths.store)
+    (config, context) = task_settings(paths, None, {}, None, report)
     scores = evaluate({folder: bundle}, config.evaluate, (), context, None)[folder]
     tags = {f"evaluate.{task}.kind": config.evaluate[task].kind for task in scores}
     tags |= {SIGNATURE_TAG + task: signature(config.evaluate[task], context) for task in scores}

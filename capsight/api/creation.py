@@ -52,7 +52,11 @@ def create(
     start_from: str | None,
     ci: str | None = None,
 ) -> Path:
-    """From the lowest rank: presets, the config file, what the data implies, `given`."""
+    """Creates a workspace.
+
+    Its settings are layered, from the lowest rank: presets, the config file, what the data implies,
+    `given`.
+    """
     if ci not in (None, "github"):
         raise CapsightError(f"There is no CI workflow for {ci}. Choose from: github.")
     root, given, source, why = absolute(folder), unsigned_overrides(given), None, ""
@@ -134,7 +138,7 @@ def create(
 
 
 def _with_free_name(config: Config, root: Path, report: Report) -> Config:
-    """On a shared store, the usual name goes to the first project that asks for it."""
+    """Picks the model's name. On a shared store, the first project to ask gets the usual one."""
     from capsight.tracking.ownership import Project, claim_name, private_name
     from capsight.tracking.store import open_store
 

@@ -28,7 +28,7 @@ _SHOWN = 24
 
 class DriftSample(NamedTuple):
     items: list[Item]
-    features: drift.Features
+    features: drift.FeatureMatrix
     total: int
 
 
@@ -63,7 +63,7 @@ def sample_of(job: BatchJob, device: str) -> DriftSample:
     )
 
 
-def reference_of(model: Identified, store: StoreAddress) -> drift.Features:
+def reference_of(model: Identified, store: StoreAddress) -> drift.FeatureMatrix:
     if model.run_id:
         from capsight.tracking.monitoring import stored_reference
         from capsight.tracking.store import open_store
@@ -79,7 +79,7 @@ def reference_of(model: Identified, store: StoreAddress) -> drift.Features:
 
 def monitor(
     job: BatchJob,
-    reference: drift.Features,
+    reference: drift.FeatureMatrix,
     device: str,
     alpha: float,
     out: Path | None,

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 Scores = dict[str, dict[str, float]]
-"""By task, then by metric."""
+"""Scores by task, then by metric."""
 
 
 class ModelAddress(str):
@@ -53,11 +53,11 @@ class RunResult(Result):
     evaluate: Scores
     table: str = field(repr=False)
     run: str = ""
-    """Its name in `capsight runs` and `dvc exp show`."""
+    """The run's name in `capsight runs` and `dvc exp show`."""
 
     @property
     def name(self) -> str:
-        """Of the registered model."""
+        """The name of the registered model."""
         return self.model.split("/")[1]
 
     def as_json(self) -> dict[str, Any]:
@@ -74,9 +74,9 @@ class RunInfo(Result):
     model: str | None
     error: str | None
     disk_bytes: int
-    """Its outputs, caches and checkpoints. Runs may share some of them."""
+    """The size of its outputs, caches and checkpoints. Runs may share some of them."""
     is_applied: bool
-    """Its outputs are the workspace's."""
+    """Whether its outputs are the workspace's."""
 
 
 class Evaluation(dict[str, Scores]):
@@ -112,7 +112,7 @@ class SweepResult(Result):
 class Comparison(Result):
     runs: list[dict[str, Any]]
     parameters: dict[str, list[str]]
-    """Those that differ."""
+    """The parameters that differ."""
     warnings: list[str]
     table: str = field(repr=False)
     data: dict[str, list[str]] = field(default_factory=dict)
@@ -160,7 +160,7 @@ class Lineage(Result):
     packages: dict[str, str]
     audit: list[dict[str, Any]]
     commands: list[str]
-    """They rebuild it."""
+    """The shell commands that rebuild the version."""
     started_from: dict[str, str]
     """Published weights or an earlier model, by the part that took them. Empty from scratch."""
 
@@ -173,7 +173,7 @@ class Predictions(Result):
     model: str
     model_digest: str
     images: int
-    """In the source."""
+    """The number of images in the source."""
     predicted: int
     failed: int
     unchanged: int
@@ -201,7 +201,9 @@ class Export(Result):
     files: list[str]
     preprocessing: dict[str, Any]
     int8: dict[str, Any] | None = None
-    """By tower: how near it stays to the exact one, and its speed and size against that."""
+    """Measurements by tower: how near it stays to the exact one, and its speed and size against
+    that.
+    """
 
 
 @dataclass(frozen=True)

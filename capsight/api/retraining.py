@@ -93,7 +93,7 @@ def reason_not_to_retrain(
 def champion_as_start(
     paths: WorkspacePaths, config: Config, overrides: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Those overrides, and the ones that start from the champion, if there is one."""
+    """The overrides, plus those that start from the champion, if there is one."""
     if not (champion := _versions(paths, config).get("champion")):
         return dict(overrides)
     start = {"start_from.path": champion[0], "start_from.sha256": champion[1][DIGEST_TAG]}
@@ -119,7 +119,7 @@ def _marks(paths: WorkspacePaths) -> set[tuple[str, str]]:
 
 
 def _versions(paths: WorkspacePaths, config: Config) -> dict[str, tuple[str, dict[str, str]]]:
-    """By alias: an address and its tags."""
+    """The address and tags of the champion and the candidate, by alias."""
     from capsight.tracking.registry import CHAMPION, address_of, find_version
     from capsight.tracking.store import open_store
 

@@ -22,11 +22,13 @@ from capsight.plugins import READERS
 
 _IMAGES_MEASURED, _SMALLEST_STORED, _WORTH_SHRINKING = 16, 128, 1.5
 _LONGEST_CAPTION = 256
-"""In tokens. Attention over more would cost memory that nobody asked to spend."""
+"""The limit in tokens. Attention over more would cost memory that nobody asked to spend."""
 
 
 def absolute(path: str) -> Path:
-    """Without following links: a link in the workspace is the path that its user means."""
+    """An absolute path, without following links: a link in the workspace is the path that its user
+    means.
+    """
     return Path(os.path.abspath(os.path.expanduser(path)))
 
 
@@ -83,7 +85,7 @@ def without_flips(config: Config) -> dict[str, list[str]]:
 
 
 def fitting_image_size(source: Source, config: Config) -> int | None:
-    """For `data.shrink_to`, if the images are much larger than the model sees them.
+    """A value for `data.shrink_to`, if the images are much larger than the model sees them.
 
     A frozen backbone decodes each image once, so it would gain nothing.
     """

@@ -40,7 +40,9 @@ class Runner(NamedTuple):
 
 
 def sweep_path(file: str) -> str:
-    """From the current folder if it is there; else it is in the workspace, or a shipped one."""
+    """A sweep file in the current folder, or else its name in the workspace or among the
+    shipped.
+    """
     return str(Path(file).absolute()) if Path(file).is_file() else file
 
 
@@ -59,7 +61,7 @@ class _Trials:
         self._runner, self._report = runner, report
         self._running, self._is_stopped = set[Execution](), False
         self.computed: dict[str, RunFolder] = {}
-        """By trial, those that this call finished."""
+        """The runs that this call finished, by trial."""
 
     def attempt(self, trials: Sequence[Trial], pruning: Pruning | None = None) -> list[Outcome]:
         def attempt_one(trial: Trial) -> Outcome:
@@ -75,7 +77,7 @@ class _Trials:
         return list(each(attempt_one, trials))
 
     def stop(self) -> None:
-        """Only the main thread hears a signal."""
+        """Stops the running trials, since only the main thread hears a signal."""
         self._is_stopped = True
         for execution in list(self._running):
             execution.stop()

@@ -85,7 +85,7 @@ def _scores(task: str, declared: Sequence[Metric], metrics: Mapping[str, float])
 
 
 def _varied(entries: list[dict[str, Any]], key: str) -> list[dict[str, Any]]:
-    """Of different texts, and from all over the split."""
+    """A few entries of different texts, and from all over the split."""
     distinct = list({entry[key]: entry for entry in entries}.values())
     places = {len(distinct) * (2 * number + 1) // (2 * _SHOWN) for number in range(_SHOWN)}
     return [distinct[place] for place in sorted(places)]

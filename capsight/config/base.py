@@ -28,6 +28,11 @@ Text = Annotated[str, Field(min_length=1)]
 Precision = Literal["auto", "fp32", "tf32", "bf16", "fp16"]
 
 
+def setting(default: Any, description: str, **limits: Any) -> Any:
+    """A field of params.yaml. Its description is its comment there, and its line in the manual."""
+    return Field(default=default, description=description, **limits)
+
+
 class Section(BaseModel):
     """Typed, frozen settings. pydantic's coercion reads `"0.1"`, `5e5` steps and `yes`."""
 
@@ -89,5 +94,5 @@ def with_plugin_settings(section: Any, registry: Registry, name: Any) -> Any:
 
 @cache
 def _holder_of(shape: type[Section]) -> type[Section]:
-    """So that a mistake's place includes the key `settings`."""
+    """Wraps the settings, so that a mistake's place includes the key `settings`."""
     return create_model("Settings", __base__=Section, settings=(shape, ...))

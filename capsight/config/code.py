@@ -19,9 +19,9 @@ class Revision(NamedTuple):
     stage: Stage
     why: str
     affects: Callable[[Config], bool] | None = None
-    """If it changes only some settings' results."""
+    """Selects the configs whose results it changes, if not all."""
     affects_task: Callable[[TaskConfig], bool] | None = None
-    """If it changes only some tasks' scores."""
+    """Selects the tasks whose scores it changes, if not all."""
     changes_signature: bool = True
     """False if a task's signature already tells the earlier scores from the new ones."""
 
@@ -83,7 +83,7 @@ REVISIONS: list[Revision] = [
         lambda config: any(map(_has_default_retrieval_limit, config.train.checks.tasks.values())),
     ),
 ]
-"""Only ever add to its end. An upgrade that adds none makes nothing stale."""
+"""New revisions go at the end. An upgrade that adds none makes nothing stale."""
 
 _REVISION = "capsight's revision"
 

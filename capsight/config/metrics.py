@@ -9,19 +9,19 @@ Direction = Literal["higher", "lower"]
 
 class Metric(NamedTuple):
     pattern: str
-    """Its name, or a pattern for several. `NAME_low` and `NAME_high` are its interval."""
+    """The metric's name, or a pattern for several. `NAME_low` and `NAME_high` are its interval."""
     better: Direction
     headline: str = ""
-    r"""If it is shown first, its name for people, where `\1` is the pattern's group."""
+    r"""The metric's name for people, if it is shown first. `\1` is the pattern's group."""
     is_share: bool = False
     """Shown in per cent."""
     is_fallback: bool = False
     """A headline only where the task gave no other."""
     is_loss: bool = False
-    """It compares only under one vocabulary and objective."""
+    """Whether it compares only under one vocabulary and objective."""
 
     def behind(self, theirs: float, score: float) -> float:
-        """By how much `own` is the worse of the two."""
+        """The amount by which `score` is worse than `theirs`."""
         return theirs - score if self.better == "higher" else score - theirs
 
 
@@ -39,7 +39,7 @@ TRAINING = (
     Metric("images_per_second", "higher"),
     Metric("gradient_norm|seconds_saving", "lower"),
 )
-"""Under `train/` and `val/`."""
+"""The metrics under `train/` and `val/`."""
 
 
 START_SUFFIX = "_start"

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from capsight.config.base import Count, Name, Precision, Section, Seed, Share, Text
+from capsight.config.base import Count, Name, Precision, Section, Seed, Share, Text, setting
 from capsight.config.sections.data import DataConfig
 from capsight.config.sections.images import ImagesConfig
 from capsight.config.sections.model import ModelConfig
@@ -33,14 +33,12 @@ class Pinned(Section):
     """Something from outside the pipeline. DVC sees it change through its digest."""
 
     path: Text = Field(description="its path")
-    sha256: str = Field(default="", description="its digest; the run refuses anything else")
+    sha256: str = setting("", "its digest; the run refuses anything else")
 
 
 class StartConfig(Pinned):
-    backbone_only: bool = Field(
-        default=False, description="take only its backbone, not its head and tokenizer"
-    )
-    optimizer: bool = Field(default=False, description="continue from its step and optimiser state")
+    backbone_only: bool = setting(False, "take only its backbone, not its head and tokenizer")
+    optimizer: bool = setting(False, "continue from its step and optimiser state")
 
     @model_validator(mode="after")
     def _has_all_the_weights(self) -> Self:
@@ -50,113 +48,76 @@ class StartConfig(Pinned):
 
 
 class ScenesConfig(Section):
-    train_images: Count = Field(default=4000, description="captioned training images")
-    val_images: Count = Field(default=300, description="captioned validation images")
-    probe_images: int = Field(
-        default=600, ge=30, description="labelled images in each split of the probe"
-    )
-    resolution: int = Field(default=48, ge=24, description="image size in pixels")
-    seed: Seed = Field(default=0, description="random seed")
+    train_images: Count = setting(4000, "captioned training images")
+    val_images: Count = setting(300, "captioned validation images")
+    probe_images: int = setting(600, "labelled images in each split of the probe", ge=30)
+    resolution: int = setting(48, "image size in pixels", ge=24)
+    seed: Seed = setting(0, "random seed")
 
 
 class VocabularyConfig(Section):
-    pieces: int = Field(
-        default=2000, ge=5, description="vocabulary size, including four special tokens"
-    )
-    pad: bool = Field(default=False, description="add unused tokens if the captions cannot fill it")
-    strip_accents: AccentRule = Field(
-        default="latin", description="remove accents from: latin letters, all or none"
-    )
-    reuse: Pinned | None = Field(
-        default=None, description="{path, sha256} of an existing SentencePiece model"
-    )
+    pieces: int = setting(2000, "vocabulary size, including four special tokens", ge=5)
+    pad: bool = setting(False, "add unused tokens if the captions cannot fill it")
+    strip_accents: AccentRule = setting("latin", "remove accents from: latin letters, all or none")
+    reuse: Pinned | None = setting(None, "{path, sha256} of an existing SentencePiece model")
 
 
 class TokenizeConfig(Section):
-    max_length: int = Field(
-        default=30, ge=3, description="tokens per caption, including start and end"
-    )
+    max_length: int = setting(30, "tokens per caption, including start and end", ge=3)
 
 
 class LengthBucketingConfig(Section):
-    enabled: bool = Field(default=False, description="batch captions of similar length together")
-    batches: Count = Field(default=1000, description="batches that are sorted at a time")
+    enabled: bool = setting(False, "batch captions of similar length together")
+    batches: Count = setting(1000, "batches that are sorted at a time")
 
 
 class StreamingOrderConfig(Section):
-    enabled: bool = Field(default=False, description="shuffle shards, then samples within a window")
-    lanes: Count = Field(
-        default=1, description="parts of a batch with their own shards; one per host"
-    )
-    window: Count = Field(default=32, description="shards that each lane shuffles together")
+    enabled: bool = setting(False, "shuffle shards, then samples within a window")
+    lanes: Count = setting(1, "parts of a batch with their own shards; one per host")
+    window: Count = setting(32, "shards that each lane shuffles together")
 
 
 class TrainConfig(Section):
-    steps: Count | None = Field(
-        default=2000, description="optimiser updates; null to count in epochs"
+    steps: Count | None = setting(2000, "optimiser updates; null to count in epochs")
+    epochs: Positive | None = setting(None, "passes over the data, instead of steps")
+    batch_size: int = setting(32, "images per update, over all devices", ge=2)
+    micro_batch_size: Annotated[int, Field(ge=2)] | Literal["auto"] = setting(
+        _USUAL_MICRO_BATCH,
+        "images per forward pass, or auto; a larger batch uses gradient accumulation",
     )
-    epochs: Positive | None = Field(
-        default=None, description="passes over the data, instead of steps"
+    seed: Seed = setting(0, "random seed")
+    precision: Precision = setting("auto", "auto, fp32, tf32, bf16 or fp16")
+    deterministic: bool = setting(False, "deterministic GPU kernels, to resume bit for bit")
+    cudnn_benchmark: bool = setting(True, "let cuDNN time its kernels and pick the fastest")
+    sync_batch_norm: bool = setting(False, "synchronise batch norm across devices")
+    single_caption: bool = setting(False, "always use the same caption for an image")
+    captions_per_image: Count | Literal["all"] = setting(
+        1, "captions per image in each step, or all"
     )
-    batch_size: int = Field(default=32, ge=2, description="images per update, over all devices")
-    micro_batch_size: Annotated[int, Field(ge=2)] | Literal["auto"] = Field(
-        default=_USUAL_MICRO_BATCH,
-        description="images per forward pass, or auto; a larger batch uses gradient accumulation",
+    token_term: float = setting(0.0, "weight of an extra bag-of-tokens loss (SuperClass)", ge=0)
+    parallel_share: Share = setting(0.0, "share of captions predicted from masks alone (CapPa)")
+    percentage: float = setting(100.0, "train on this percentage of the images", gt=0, le=100)
+    length_bucketing: LengthBucketingConfig = setting(
+        LengthBucketingConfig(), "batching by caption length"
     )
-    seed: Seed = Field(default=0, description="random seed")
-    precision: Precision = Field(default="auto", description="auto, fp32, tf32, bf16 or fp16")
-    deterministic: bool = Field(
-        default=False, description="deterministic GPU kernels, to resume bit for bit"
+    streaming: StreamingOrderConfig = setting(
+        StreamingOrderConfig(), "the order for data that is larger than one host"
     )
-    cudnn_benchmark: bool = Field(
-        default=True, description="let cuDNN time its kernels and pick the fastest"
+    recompute: bool = setting(False, "activation checkpointing: less memory, slower")
+    loss_chunk_size: Count | None = setting(
+        None, "compute the loss this many tokens at a time; less memory"
     )
-    sync_batch_norm: bool = Field(
-        default=False, description="synchronise batch norm across devices"
+    compile: bool | Literal["all"] = setting(
+        False, "torch.compile: true for the backbone, all to add the head"
     )
-    single_caption: bool = Field(
-        default=False, description="always use the same caption for an image"
+    cuda_graphs: bool = setting(False, "replay the compiled model as CUDA graphs")
+    keep_optimizer: bool = setting(False, "store the optimiser state in the bundle")
+    checkpoint_every: Count | None = setting(
+        None, "also register a model version every so many steps"
     )
-    captions_per_image: Count | Literal["all"] = Field(
-        default=1, description="captions per image in each step, or all"
-    )
-    token_term: float = Field(
-        default=0.0, ge=0, description="weight of an extra bag-of-tokens loss (SuperClass)"
-    )
-    parallel_share: Share = Field(
-        default=0.0, description="share of captions predicted from masks alone (CapPa)"
-    )
-    percentage: float = Field(
-        default=100.0, gt=0, le=100, description="train on this percentage of the images"
-    )
-    length_bucketing: LengthBucketingConfig = Field(
-        default=LengthBucketingConfig(), description="batching by caption length"
-    )
-    streaming: StreamingOrderConfig = Field(
-        default=StreamingOrderConfig(),
-        description="the order for data that is larger than one host",
-    )
-    recompute: bool = Field(
-        default=False, description="activation checkpointing: less memory, slower"
-    )
-    loss_chunk_size: Count | None = Field(
-        default=None, description="compute the loss this many tokens at a time; less memory"
-    )
-    compile: bool | Literal["all"] = Field(
-        default=False, description="torch.compile: true for the backbone, all to add the head"
-    )
-    cuda_graphs: bool = Field(default=False, description="replay the compiled model as CUDA graphs")
-    keep_optimizer: bool = Field(
-        default=False, description="store the optimiser state in the bundle"
-    )
-    checkpoint_every: Count | None = Field(
-        default=None, description="also register a model version every so many steps"
-    )
-    checks: ChecksConfig = Field(
-        default=ChecksConfig(), description="evaluation during training, and early stopping"
-    )
-    interpolation: tuple[Annotated[float, Field(gt=0, lt=1)], ...] = Field(
-        default=(), description="WiSE-FT: mixes of starting and trained weights to try"
+    checks: ChecksConfig = setting(ChecksConfig(), "evaluation during training, and early stopping")
+    interpolation: tuple[Annotated[float, Field(gt=0, lt=1)], ...] = setting(
+        (), "WiSE-FT: mixes of starting and trained weights to try"
     )
 
     @model_validator(mode="after")
@@ -197,58 +158,43 @@ def unused_options(objective: str, train: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class RegisterConfig(Section):
-    name: Name = Field(default="capsight", description="name of the registered model in MLflow")
-    project: Text | None = Field(
-        default=None, description="this project's id; no other project may register under its name"
+    name: Name = setting("capsight", "name of the registered model in MLflow")
+    project: Text | None = setting(
+        None, "this project's id; no other project may register under its name"
     )
 
 
 class Config(Section):
-    generate: dict[Literal["scenes"], ScenesConfig] = Field(
-        default={},
-        description="Synthetic data, written to data/scenes. With your own data, leave it {}.",
+    generate: dict[Literal["scenes"], ScenesConfig] = setting(
+        {}, "Synthetic data, written to data/scenes. With your own data, leave it {}."
     )
-    data: DataConfig = Field(
-        default=DataConfig(), description="Where your dataset is, and how to read it."
+    data: DataConfig = setting(DataConfig(), "Where your dataset is, and how to read it.")
+    start_from: StartConfig | None = setting(
+        None, "A model to fine-tune. `capsight init --start-from` fills it in."
     )
-    start_from: StartConfig | None = Field(
-        default=None,
-        description="A model to fine-tune. `capsight init --start-from` fills it in.",
+    vocabulary: VocabularyConfig = setting(
+        VocabularyConfig(), "The tokenizer that is learned from the training captions."
     )
-    vocabulary: VocabularyConfig = Field(
-        default=VocabularyConfig(),
-        description="The tokenizer that is learned from the training captions.",
+    tokenize: TokenizeConfig = setting(TokenizeConfig(), "How captions become token ids.")
+    images: ImagesConfig = setting(ImagesConfig(), "Image size, augmentation and preprocessing.")
+    model: ModelConfig = setting(
+        ModelConfig(), "What is trained: the objective, the backbone and its head."
     )
-    tokenize: TokenizeConfig = Field(
-        default=TokenizeConfig(), description="How captions become token ids."
+    optimizer: OptimizerConfig = setting(
+        OptimizerConfig(), "Learning rates, weight decay and the schedule."
     )
-    images: ImagesConfig = Field(
-        default=ImagesConfig(), description="Image size, augmentation and preprocessing."
-    )
-    model: ModelConfig = Field(
-        default=ModelConfig(),
-        description="What is trained: the objective, the backbone and its head.",
-    )
-    optimizer: OptimizerConfig = Field(
-        default=OptimizerConfig(), description="Learning rates, weight decay and the schedule."
-    )
-    train: TrainConfig = Field(
-        default=TrainConfig(), description="How long to train, and in what batches."
-    )
-    evaluate: dict[Name, AnyTask] = Field(
-        default={"captions": CaptionsTask()},
+    train: TrainConfig = setting(TrainConfig(), "How long to train, and in what batches.")
+    evaluate: dict[Name, AnyTask] = setting(
+        {"captions": CaptionsTask()},
+        "The tasks that score the model. Each is a DVC stage of its own.",
         min_length=1,
-        description="The tasks that score the model. Each is a DVC stage of its own.",
     )
-    registry: RegisterConfig = Field(
-        default=RegisterConfig(), description="Where the model is registered."
+    registry: RegisterConfig = setting(RegisterConfig(), "Where the model is registered.")
+    promotion: PromotionConfig = setting(
+        PromotionConfig(), "What `capsight promote` requires of a new champion."
     )
-    promotion: PromotionConfig = Field(
-        default=PromotionConfig(), description="What `capsight promote` requires of a new champion."
-    )
-    runtime: RuntimeConfig = Field(
-        default=RuntimeConfig(),
-        description="Where and how a run is carried out. Changing these reruns nothing.",
+    runtime: RuntimeConfig = setting(
+        RuntimeConfig(), "Where and how a run is carried out. Changing these reruns nothing."
     )
 
     @model_validator(mode="after")

@@ -27,12 +27,15 @@ class DeepImage(NamedTuple):
     values: NDArray[Any]
     """(height, width, bands), upright."""
     is_colour: bool = False
-    """Its bands are red, green and blue, on one scale."""
+    """Whether the image's bands are red, green and blue, on one scale."""
     no_data: float | None = None
     opaque: NDArray[np.bool_] | None = None
 
     def band(self, number: int, no_data: float | None) -> NDArray[Any]:
-        """From 1, with NaN where a pixel is missing. A grey image's band stands for any."""
+        """One band, numbered from 1, with NaN where a pixel is missing.
+
+        A grey image's band stands for any.
+        """
         count = self.values.shape[2]
         if number > count > 1:
             raise UnusableError(f"it has {count} bands, but band {number} is needed")
@@ -48,7 +51,7 @@ class DeepImage(NamedTuple):
         return values
 
     def shrunk(self, size: tuple[int, int], no_data: float | None) -> bytes:
-        """As a TIFF of floats, so that its mapping can still be chosen."""
+        """The smaller image as a TIFF of floats, so that its mapping can still be chosen."""
         import tifffile
 
         bands = (self.band(n + 1, no_data).astype(np.float32) for n in range(self.values.shape[2]))
@@ -67,7 +70,9 @@ def of_pillow(image: Image.Image) -> DeepImage | None:
 
 
 def decode_deep(file: IO[bytes], all_bands: bool = False) -> DeepImage | None:
-    """None for an ordinary image. Pillow would keep only the top 8 bits of 16-bit colour.
+    """The deep image, or None for an ordinary image.
+
+    Pillow would keep only the top 8 bits of 16-bit colour.
 
     With `all_bands`, a TIFF's alpha is a band: aerial images often mark their infrared so.
     """

@@ -78,7 +78,7 @@ def dataset_name(typed: str) -> str:
 
 
 def read_checksums(path: Path) -> dict[str, str]:
-    """As `md5sum` or `sha256sum` writes them."""
+    """Reads checksums as `md5sum` or `sha256sum` writes them."""
     checksums = {}
     for number, line in enumerate(read_text(path).split("\n"), start=1):
         if match := re.fullmatch(r"([0-9a-f]{32}|[0-9a-f]{64})\s+\*?(.+)", line.strip(), re.I):
@@ -97,7 +97,7 @@ def download(
     mirror: str | None = None,
     checksums: Mapping[str, str] | None = None,
 ) -> Path:
-    """Gives the dataset's folder. Called again, it goes on from where it stopped."""
+    """Returns the dataset's folder. Called again, it goes on from where it stopped."""
     state = folder / ".download"
     state.mkdir(parents=True, exist_ok=True)
     for archive in dataset.archives:

@@ -98,7 +98,7 @@ def images_under(folder: Path) -> list[PurePosixPath]:
 
 
 def image_paths(given: Iterable[str | os.PathLike[str]]) -> list[Path]:
-    """In the order given; a folder stands for all the images under it, by name."""
+    """The image files in the order given; a folder stands for all the images under it, by name."""
     paths = []
     for path in map(Path, given):
         if not path.exists():
@@ -142,7 +142,7 @@ def open_to_suit(
 
 
 def encode_pixels(rgb: NDArray[np.uint8]) -> bytes:
-    """As PPM, which loses nothing and costs nothing."""
+    """Encodes pixels as PPM, which loses nothing and costs nothing."""
     return b"P6 %d %d 255\n" % (rgb.shape[1], rgb.shape[0]) + rgb.tobytes()
 
 
@@ -236,7 +236,10 @@ def _orientation(image: Image.Image) -> int:
 
 
 def _upright(image: Image.Image) -> Image.Image:
-    """Not by Pillow's `exif_transpose`, which fails on any EXIF that it cannot write again."""
+    """Turns an image upright.
+
+    Pillow's `exif_transpose` fails on EXIF that it cannot write again.
+    """
     if (orientation := _orientation(image)) == 1:
         return image
     image = image.transpose(_TO_UPRIGHT[orientation])

@@ -10,7 +10,7 @@ from pycocotools import mask as masks
 
 
 def run_lengths(mask: Any, box: Sequence[float], width: int, height: int) -> dict[str, Any]:
-    """From any of COCO's forms. An instance that has no mask gets its box."""
+    """A mask's run lengths, from any of COCO's forms. An instance that has no mask gets its box."""
     if isinstance(mask, dict):
         return masks.frPyObjects(mask, height, width) if isinstance(mask["counts"], list) else mask
     left, top, right, bottom = box[0], box[1], box[0] + box[2], box[1] + box[3]
@@ -29,6 +29,6 @@ def decoded(encoded: list[dict[str, Any]], width: int, height: int) -> NDArray[n
 
 
 def encoded(mask: NDArray[np.bool_]) -> dict[str, Any]:
-    """With text for its counts, as in a result file."""
+    """A mask's run lengths, with text for its counts, as in a result file."""
     lengths = masks.encode(np.asfortranarray(mask, np.uint8))
     return {"size": lengths["size"], "counts": lengths["counts"].decode()}

@@ -21,7 +21,7 @@ Triple = tuple[float, float, float]
 
 
 class PixelRange(Section):
-    """For red, green and blue. It is stored with prepared data, and with a model."""
+    """The values that become black and white, by channel. Prepared data and models store it."""
 
     low: Triple
     high: Triple
@@ -47,7 +47,7 @@ class PixelRange(Section):
 
     @classmethod
     def of_type(cls, image: DeepImage) -> "PixelRange":
-        """For a model that has no range of its own: all that such numbers usually hold."""
+        """The whole range of a number type, for a model that has no range."""
         if image.values.dtype.kind == "f":
             high = 255 if (image.band(1, None) > 1).any() else 1
         else:
@@ -64,7 +64,7 @@ def _given_bands(config: PixelsConfig) -> tuple[int, ...] | None:
 
 
 class Spread(NamedTuple):
-    """Of one image, for each channel: where nearly all its values lie. NaN if it has none."""
+    """The range of nearly all of one image's values, by channel. NaN if it has none."""
 
     low: Sequence[float]
     high: Sequence[float]
@@ -105,7 +105,9 @@ def _ends(band: NDArray[Any], stored_as: np.dtype[np.generic]) -> tuple[float, f
 
 
 def choose_range(spreads: Sequence[Spread], config: PixelsConfig) -> PixelRange:
-    """It takes in every image, but for those that lie far from nearly all the others."""
+    """Chooses a range that takes in every image, but for those that lie far from nearly all the
+    others.
+    """
     lows, highs = (np.array([spread[end] for spread in spreads], float) for end in (0, 1))
     if all(spread.is_colour for spread in spreads):  # Stretched apart, its colours would change.
         lows, highs = np.fmin.reduce(lows, 1)[:, None], np.fmax.reduce(highs, 1)[:, None]

@@ -18,7 +18,7 @@ from capsight.config.sections.images import ImagesConfig
 from capsight.data.shards import Shards
 from capsight.data.streaming.order import StreamingOrder, Window
 from capsight.data.text.normalization import mirror_caption
-from capsight.data.transforms.augmentation import View, augment
+from capsight.data.transforms.augmentation import AugmentedImage, augment
 from capsight.data.transforms.device_decoding import EncodedView, leave_encoded
 
 _ORDER, _EXAMPLE, _SUBSET, _CAPTION, _OBJECTIVE, _BUCKET = range(6)
@@ -28,14 +28,14 @@ Rows = NDArray[np.int64]
 
 class Example(NamedTuple):
     row: int
-    view: View | EncodedView | None
+    view: AugmentedImage | EncodedView | None
     captions: list[list[int]]
     """The token ids of the captions drawn. Each is empty for a model without a vocabulary."""
     labels: list[int]
     seed: tuple[int, ...]
-    """For whatever the objective draws."""
+    """The seed for whatever the objective draws."""
     texts: Sequence[str] = ()
-    """Those captions as they were written."""
+    """The drawn captions as they were written."""
 
 
 class _Bucket(NamedTuple):
@@ -60,7 +60,7 @@ class ExampleStream:
         self._expected: tuple[int, set[Window]] | None = None
 
     def expect(self, positions: Sequence[int]) -> None:
-        """Before those examples are asked for: their shards are fetched, and the next ones too."""
+        """Fetches the shards of these examples, and the next ones, before they are asked for."""
         order = self._streaming
         # By process, since a forked worker inherits none of its parent's fetches.
         if order and self._expected != (expected := (os.getpid(), order.windows(positions))):
@@ -108,7 +108,7 @@ class ExampleStream:
 
     def _view(
         self, row: int, config: ImagesConfig, random: np.random.Generator
-    ) -> View | EncodedView:
+    ) -> AugmentedImage | EncodedView:
         encoded, pixel_range = self.images.value(row, "image"), self.images.pixel_range
         if config.decode_on_device and (view := leave_encoded(encoded, config, random)):
             return view
@@ -116,11 +116,11 @@ class ExampleStream:
             return augment(encoded, config, random, pixel_range)
 
     def rows(self) -> list[int]:
-        """Those that it visits."""
+        """The rows that it visits."""
         return np.sort(self._shuffled(0)).tolist()
 
     def some_captions(self, images: int) -> list[list[int]]:
-        """Of about that many images at most, spread evenly."""
+        """The captions of about that many images at most, spread evenly."""
         assert self._tokens
         every, starts = math.ceil(len(self._tokens) / images), self._tokens.starts
         rows: Iterable[int] = range(0, len(self._tokens), every)

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 from capsight.data.digests import content_digest
 from capsight.data.io.locations import Location
-from capsight.data.split_names import Split
+from capsight.data.io.split_names import Split
 from capsight.errors import TransientError, printable
 
 Kind = Literal["captions", "classes", "objects"]
@@ -78,7 +78,7 @@ class Source:
     """A new pass over the dataset."""
     splits: frozenset[Split]
     files: list[Location]
-    """All that is read, but for images that lie apart."""
+    """Every file that is read, except images that lie apart."""
     kind: Kind = "captions"
     classes: list[str] = field(default_factory=list)
     """Where labels are bare numbers, this grows during the first pass."""

@@ -95,7 +95,7 @@ class Shards:
         return self._shard(shard).column(column)[row - self.starts[shard]].as_py()
 
     def expect(self, now: Sequence[int], soon: Sequence[int]) -> None:
-        """Only these shards will be read for a while, so the others are unmapped."""
+        """Unmaps the other shards, since only these will be read for a while."""
         if not self._in_memory:
             self._open = {index: self._open[index] for index in now if index in self._open}
 
@@ -110,7 +110,7 @@ class Shards:
         return digest.hexdigest()
 
     def meanings(self) -> bytes:
-        """For a digest: what its labels and its pixels' values stand for."""
+        """Bytes for a digest: what its labels and its pixels' values stand for."""
         pixels = self.pixel_range.model_dump_json() if self.pixel_range else ""
         return (ascii(self.classes) + pixels).encode()
 
@@ -139,7 +139,10 @@ class Shards:
             return open_image(self.value(row, "image"), None, self.pixel_range)
 
     def image_key(self, row: int) -> int:
-        """As `image_key` of its file, if it was not shrunk. The image is seldom read for it."""
+        """An image's key, as `image_key` of its file, if it was not shrunk.
+
+        The image is seldom read for it.
+        """
         shard = bisect_right(self.starts, row) - 1
         stored = self._shard(shard).column("image")[row - self.starts[shard]].as_buffer()
         return image_key(stored, self.value(row, "digest") if self.has("digest") else None)
@@ -156,7 +159,7 @@ class Shards:
             raise self._damaged(bisect_right(self.starts, row) - 1) from error
 
     def check_tokens(self, vocabulary_size: int) -> None:
-        """Of token shards: every caption runs from the start token, by known ids, to the end."""
+        """Checks that every caption runs from the start token, by known ids, to the end token."""
         for index in range(len(self._files)):
             for captions in (column.flatten() for column in self._shard(index).columns):
                 ids, ends = captions.values.to_numpy(), captions.offsets.to_numpy()

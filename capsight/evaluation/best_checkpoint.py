@@ -52,7 +52,7 @@ class BestCheckpoint:
         return True
 
     def is_stale(self, step: int, steps: int) -> bool:
-        """Nothing has been better for so many steps."""
+        """Whether nothing has been better for so many steps."""
         return bool(self.best and step - self.best["step"] >= steps)
 
     def load(self, trained: Bundle) -> Bundle:

@@ -46,7 +46,7 @@ class EvalContext:
     """Where the tasks' relative paths start."""
     world: World = field(default_factory=current_world)
     prepared: dict[str, Path] = field(default_factory=dict)
-    """So that one command looks over each source only once."""
+    """The prepared datasets, so that one command looks over each source only once."""
     shared: Path | None = None
     """The cache for what is known by its content, if copies of a workspace have one in common."""
     home: Path | None = None

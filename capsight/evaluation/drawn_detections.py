@@ -25,11 +25,9 @@ def draw_detections(
 
 def _drawn(image: Image.Image, detections: list[Detection], classes: Sequence[str]) -> Image.Image:
     picture = fitted(image, _SIDE)
-    pen, font, scale = (
-        ImageDraw.Draw(picture),
-        ImageFont.load_default(12),
-        picture.width / image.width,
-    )
+    pen = ImageDraw.Draw(picture)
+    font = ImageFont.load_default(12)
+    scale = picture.width / image.width
     colours = [
         ImageColor.getrgb(f"hsl({found['label'] * 137 % 360}, 90%, 60%)") for found in detections
     ]

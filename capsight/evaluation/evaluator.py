@@ -66,11 +66,9 @@ class Evaluator:
         world: World | None = None,
         best_checkpoint: BestCheckpoint | None = None,
     ) -> None:
-        self._tasks, self._world, self._best_checkpoint = (
-            tasks,
-            world or current_world(),
-            best_checkpoint,
-        )
+        self._tasks = tasks
+        self._world = world or current_world()
+        self._best_checkpoint = best_checkpoint
 
     def evaluate(
         self, models: Bundle | Mapping[str, Bundle], folder: Path | None = None, step: int = 0

@@ -38,7 +38,7 @@ def _validation(bundle: Bundle, prepared: Path, context: EvalContext) -> dict[st
 def check_tasks(
     bundle: Bundle, prepared: Path, config: ChecksConfig, context: EvalContext
 ) -> dict[str, Task[Any]]:
-    """Those that weights are chosen by, each on its validation split."""
+    """The tasks that weights are chosen by, each on its validation split."""
     tasks = {
         f"check/{name}": suited_task(
             f"train.checks.tasks.{name}", task.model_copy(update={"split": "val"}), context, bundle

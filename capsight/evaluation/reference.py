@@ -8,12 +8,12 @@ import torch
 from capsight.evaluation.context import EvalContext, Part
 from capsight.evaluation.features import feature_batches
 from capsight.inference.bundle import Bundle
-from capsight.prediction.drift import MOST_IMAGES, Features
+from capsight.prediction.drift import MOST_IMAGES, FeatureMatrix
 
 _ENOUGH = 100
 
 
-def reference_features(bundle: Bundle, prepared: Path, context: EvalContext) -> Features:
+def reference_features(bundle: Bundle, prepared: Path, context: EvalContext) -> FeatureMatrix:
     """The backbone's, of validation images: it may see those that it was trained on differently.
 
     Training images make up for a validation split that is too small.

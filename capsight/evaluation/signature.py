@@ -14,7 +14,7 @@ _NOT_OF_THE_SCORE = ("data", "reading.images", "general_knowledge", "max_forgett
 
 
 def signature(task: TaskConfig, context: EvalContext) -> str:
-    """By the data's content: where it lies does not matter."""
+    """A digest of a task. It goes by the data's content: where it lies does not matter."""
     data = TaskData(task, context)
     digest = hashlib.sha256(fingerprint(task, *_NOT_OF_THE_SCORE).encode())
     for part in (data.scored, *([data.fitted()] if task.is_fitted else [])):

@@ -19,7 +19,7 @@ from capsight.evaluation.signature import signature
 from capsight.inference.bundle import Bundle
 from capsight.models.architecture import Architecture
 from capsight.models.network import build_network
-from capsight.models.published.sources import BACKBONE, Source
+from capsight.models.published.sources import BACKBONE, WeightsSource
 from capsight.models.towers import NO_TOWERS
 from capsight.plugins import BACKBONES
 from capsight.training.initial_weights import with_published_weights
@@ -64,7 +64,7 @@ def _as_published(bundle: Bundle) -> Architecture:
 
 
 def _published(bundle: Bundle, shape: Architecture, base: Path) -> Bundle:
-    Source(BACKBONE, shape.model.backbone, base).pins()  # A folder may have changed since.
+    WeightsSource(BACKBONE, shape.model.backbone, base).pins()  # A folder may have changed since.
     network = build_network(shape, bundle.seed, NO_TOWERS.completed(shape.model, base))
     fresh = Bundle(network.eval(), None, bundle.preprocessing, bundle.seed)
     return replace(with_published_weights(fresh, base), preprocessing=bundle.preprocessing)

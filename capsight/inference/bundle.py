@@ -42,7 +42,7 @@ class Bundle:
     tokenizer: Tokenizer | None
     preprocessing: Preprocessing
     seed: int
-    """Of the random weights, so that the untrained backbone can be built again."""
+    """The seed of the random weights, so that the untrained backbone can be built again."""
     classes: tuple[str, ...] = ()
     """The names of a classifier's outputs."""
     optimizer_state: dict[str, Tensor] | None = None
@@ -107,7 +107,9 @@ class Bundle:
         return replace(self, preprocessing=self.preprocessing.model_copy(update=changes))
 
     def viewing(self, view: View | None) -> "Bundle":
-        """With a publisher's view at this resolution, unless the settings ask for another."""
+        """This bundle with a publisher's view at this resolution, unless the settings ask for
+        another.
+        """
         current = self.preprocessing
         if (
             view is None
@@ -121,7 +123,7 @@ class Bundle:
         return replace(self, preprocessing=current.model_copy(update=scaled._asdict()))
 
     def as_untrained(self) -> "Bundle":
-        """With the random weights that its seed gives."""
+        """This bundle with the random weights that its seed gives."""
         with seeded(self.seed):
             towers = self.network.towers.untrained()
         return replace(
@@ -129,7 +131,7 @@ class Bundle:
         )
 
     def merged(self) -> "Bundle":
-        """With any LoRA merged into a copy of its layers."""
+        """This bundle with any LoRA merged into a copy of its layers."""
         if not has_lora(self.network):
             return self
         merge_lora(network := copy.deepcopy(self.network))
@@ -137,7 +139,7 @@ class Bundle:
 
     @property
     def is_adapted(self) -> bool:
-        """It started from published weights, or from an earlier model."""
+        """Whether it started from published weights, or from an earlier model."""
         return bool(self.start_from or self.network.architecture.model.backbone.pretrained)
 
     @property

@@ -31,7 +31,7 @@ class BundleHeader(Section):
     """The package of its `backbone` and of its `objective`, to tell a user what to install."""
     start_from: StartConfig | None = None
     is_partial: bool = False
-    """It holds only what training changes. The rest is in the weights that the run started from."""
+    """Whether the bundle holds only what training changes, and not the frozen weights."""
 
 
 def write_header(header: BundleHeader, folder: Path) -> None:

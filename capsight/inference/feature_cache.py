@@ -26,7 +26,7 @@ from capsight.utils.locks import waiting_for
 from capsight.utils.terminal import Report, as_clock
 
 FORMAT_VERSION = 1
-"""It is in each table's name, so another version's tables are only ever evicted.
+"""The version is in each table's name, so another version's tables are only ever evicted.
 
 A chunk's name ends in the checksum of its bytes. One without it, as earlier releases wrote them,
 gets it when it is first opened.
@@ -35,10 +35,12 @@ _SECONDS_FOR_A_CHUNK, _SECONDS_BETWEEN_REPORTS = 10, 30
 _LARGEST_CHUNK, _CHUNK_HEADER_BYTES = 2**28, 256
 
 Compute = Callable[[list[int]], Iterator[tuple[Sequence[int], Sequence[Tensor]]]]
-"""From the places of the missing keys, to batches: their places, and their rows for each table."""
+"""A function from the places of the missing keys, to batches: their places, and their rows for each
+table.
+"""
 
 
-class Table:
+class FeatureTable:
     def __init__(self, folder: Path | None, is_verified: bool = False) -> None:
         self.folder = folder
         self._chunks: list[tuple[Path | None, NDArray[np.float32]]] = []
@@ -52,7 +54,9 @@ class Table:
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A spawned worker maps the files itself, rather than receiving copies."""
         is_on_disk = all(path for path, _ in self._chunks)
-        return (Table, (self.folder, True)) if is_on_disk else super().__reduce_ex__(protocol)
+        return (
+            (FeatureTable, (self.folder, True)) if is_on_disk else super().__reduce_ex__(protocol)
+        )
 
     def __contains__(self, key: int) -> bool:
         return key in self._places
@@ -84,7 +88,10 @@ class Table:
 
 
 class FeatureCache:
-    """With no folder, or once nothing more can be evicted, tables are held in memory."""
+    """Tables of features on disk.
+
+    With no folder, or once nothing more can be evicted, tables are held in memory.
+    """
 
     def __init__(
         self, folder: Path | None, gigabytes: float, report: Report, in_turns: bool = True
@@ -107,7 +114,7 @@ class FeatureCache:
 
     def filled(
         self, identities: Sequence[Any], keys: Sequence[int], compute: Compute, what: str
-    ) -> list[Table]:
+    ) -> list[FeatureTable]:
         """A table for each identity, with a row for every key that `compute` can make one for."""
         lock = self._in_turns and self._folder and self._folder / f"{_digest(identities[0])}.lock"
         with (
@@ -119,10 +126,10 @@ class FeatureCache:
 
     def _filled(
         self, identities: Sequence[Any], keys: Sequence[int], compute: Compute, what: str
-    ) -> list[Table]:
+    ) -> list[FeatureTable]:
         folder = self._folder
         tables = [
-            Table(folder and folder / _digest((FORMAT_VERSION, identity)))
+            FeatureTable(folder and folder / _digest((FORMAT_VERSION, identity)))
             for identity in identities
         ]
         firsts = {key: place for place, key in reversed(list(enumerate(keys)))}
@@ -165,7 +172,7 @@ class FeatureCache:
             yield places, [torch.cat(column) for column in zip(*rows, strict=True)]
 
     def _made_room(self, size: int, needed: set[Path]) -> bool:
-        """By deleting the chunks that were used longest ago."""
+        """Makes room by deleting the chunks that were used longest ago."""
         if not self._folder:
             return False
         found = {}

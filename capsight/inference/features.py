@@ -11,7 +11,7 @@ from capsight.config.fingerprint import fingerprint
 from capsight.config.sections.towers import FULLY_TRAINED, PINS, backbone_family
 from capsight.data.digests import content_digest
 from capsight.data.transforms.preprocessing import Preprocessing
-from capsight.inference.feature_cache import FeatureCache, Table
+from capsight.inference.feature_cache import FeatureCache, FeatureTable
 from capsight.inference.pixels import PixelBatch
 from capsight.models.backbones.base import Features
 from capsight.models.network import Network
@@ -25,8 +25,8 @@ _TEXTS_AT_A_TIME = 32
 
 
 class ImageFeatures(NamedTuple):
-    pooled: Table
-    maps: Table | None = None
+    pooled: FeatureTable
+    maps: FeatureTable | None = None
 
     def of(self, keys: Sequence[int]) -> Features:
         pooled = self.pooled.rows(keys)
@@ -34,14 +34,14 @@ class ImageFeatures(NamedTuple):
 
 
 class TextFeatures(NamedTuple):
-    table: Table
+    table: FeatureTable
 
     def of(self, texts: Sequence[str]) -> Tensor:
         return self.table.rows(list(map(_text_key, texts)))
 
 
 def bytes_per_image(network: Network) -> int:
-    """Of what its heads read."""
+    """The size of what its heads read."""
     return 4 * (network.pooled_size + math.prod(network.map_shape or [0]))
 
 
@@ -53,7 +53,10 @@ def image_features(
     batches: Batches,
     for_heads: bool = False,
 ) -> ImageFeatures:
-    """In fp32. The network is on its device, and its backbone in evaluation mode."""
+    """Cached features, in fp32.
+
+    The network is on its device, and its backbone in evaluation mode.
+    """
     with_maps = bool(for_heads and network.map_shape)
 
     @torch.no_grad()

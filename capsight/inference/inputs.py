@@ -78,7 +78,7 @@ def _from_array(
 
 
 def _holds_readings(one: NDArray[Any], pixel_range: PixelRange) -> bool:
-    """As the model's deep training images did. Otherwise it is a picture, from black to white."""
+    """Whether an array holds deep values, and not a picture from black to white."""
     if one.dtype.kind == "b" or one.dtype == np.uint8:
         return one.shape[2] not in _CHANNELS or (one.shape[2] == 4 and bool(pixel_range.bands))
     is_within_unit = one.dtype.kind == "f" and bool(((one >= 0) & (one <= 1)).all())

@@ -68,7 +68,7 @@ class Model:
     def caption_with_scores(
         self, images: Images, *, batch_size: int = 32, **decoding: int | float | str | None
     ) -> list[Caption]:
-        """As `caption`, with each caption's log-probability."""
+        """Like `caption`, with each caption's log-probability."""
         rows = self._rows(images, batch_size, decoding=decoding_config(**decoding))
         return [Caption(row["caption"], row["log_prob"]) for row in rows]
 
@@ -105,7 +105,7 @@ class Model:
         templates: str | Sequence[str] = DEFAULT_TEMPLATE,
         batch_size: int = 32,
     ) -> list[Classified]:
-        """As `classify`, with every label's probability."""
+        """Like `classify`, with every label's probability."""
         # No label is too few, as one is. An empty tuple would ask for a classifier's classes.
         names = tuple(checked_texts(labels, "label")) or ("none",)
         forms = tuple(checked_texts(templates, "template"))

@@ -19,7 +19,7 @@ from capsight.utils.parallel import usable_cores
 Input = TypeVar("Input")
 Key = TypeVar("Key")
 Loaded = tuple[Key, Image.Image | None]
-"""Whatever the caller knows an image by, and the image unless it was not read."""
+"""The caller's key for an image, and the image unless it was not read."""
 _REQUESTS_AT_ONCE = 16
 
 

@@ -22,7 +22,7 @@ _NOT_IN_THE_PATCH = (":!params.yaml", ":!dvc.lock", ":!.dvc/config*", ":(exclude
 
 
 def lineage_files(params: str, patch: str) -> dict[str, str]:
-    """By their names under the run's artifact folder `lineage`."""
+    """The files' texts, by their names under the run's artifact folder `lineage`."""
     installed = {d.name: d.version for d in distributions() if d.name}
     files = {
         # Comments and URLs only: the model cannot be rebuilt without the other values, and they
@@ -50,7 +50,9 @@ def uncommitted_patch(paths: WorkspacePaths, config: Config) -> str:
 
 
 def _pipeline_files(paths: WorkspacePaths, config: Config, top: Path) -> Iterator[str]:
-    """As git's pathspecs: dvc.yaml, what it names, and the code of capsight and its plug-ins."""
+    """The files to diff, as git's pathspecs: dvc.yaml, what it names, and the code of capsight and
+    its plug-ins.
+    """
     pipeline = read_document(paths.pipeline)
     named = [WorkspacePaths.pipeline, ".dvcignore", *pipeline.get("vars", ())]
     named += [config.data.path, config.data.images]

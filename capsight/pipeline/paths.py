@@ -13,13 +13,14 @@ RUN_FOLDER = "CAPSIGHT_RUN_FOLDER"
 
 
 @dataclass(frozen=True)
-class _Place:
-    """A path in the workspace. Read from the class, it is relative."""
+class Subpath:
+    """A path below an object's folder, which `base` names. Read from the class, it is relative."""
 
     name: str
+    base: str = "root"
 
-    def __get__(self, paths: "WorkspacePaths | None", owner: type) -> Path:
-        return paths.root / self.name if paths else Path(self.name)
+    def __get__(self, holder: object, owner: type) -> Path:
+        return getattr(holder, self.base) / self.name if holder else Path(self.name)
 
 
 @dataclass(frozen=True)
@@ -30,28 +31,33 @@ class WorkspacePaths:
     run: Path | None = None
     """Where the run's header is, if capsight started it."""
 
-    params, pipeline, lock = _Place("params.yaml"), _Place("dvc.yaml"), _Place("dvc.lock")
-    scenes = _Place("data/scenes")
-    artifacts = _Place("artifacts")
-    survey = _Place("artifacts/survey.json")
-    prepared = _Place("artifacts/prepared")
-    prepare_metrics = _Place("artifacts/prepare.json")
-    data_report = _Place("artifacts/data_report")
-    vocabulary = _Place("artifacts/vocabulary")
-    tokens = _Place("artifacts/tokens")
-    model = _Place("artifacts/model")
-    training = _Place("artifacts/training")
-    lineage = _Place("artifacts/training/lineage")
-    checkpoints = _Place("artifacts/training/checkpoints")
-    pretrain_metrics = _Place("artifacts/pretrain.json")
-    evaluation = _Place("artifacts/evaluation")
-    receipt = _Place("artifacts/registered.json")
-    code = _Place("artifacts/code")
+    params, pipeline, lock = Subpath("params.yaml"), Subpath("dvc.yaml"), Subpath("dvc.lock")
+    scenes = Subpath("data/scenes")
+    artifacts = Subpath("artifacts")
+    survey = Subpath("artifacts/survey.json")
+    prepared = Subpath("artifacts/prepared")
+    prepare_metrics = Subpath("artifacts/prepare.json")
+    data_report = Subpath("artifacts/data_report")
+    vocabulary = Subpath("artifacts/vocabulary")
+    tokens = Subpath("artifacts/tokens")
+    model = Subpath("artifacts/model")
+    training = Subpath("artifacts/training")
+    lineage = Subpath("artifacts/training/lineage")
+    checkpoints = Subpath("artifacts/training/checkpoints")
+    pretrain_metrics = Subpath("artifacts/pretrain.json")
+    evaluation = Subpath("artifacts/evaluation")
+    receipt = Subpath("artifacts/registered.json")
+    code = Subpath("artifacts/code")
     # Outside the outputs, which DVC deletes before it runs a stage.
-    state = _Place(".capsight")
-    work = _Place(".capsight/work")
-    unrecorded = _Place(".capsight/unrecorded")
-    cache = _Place(".capsight/cache")
+    state = Subpath(".capsight")
+    work = Subpath(".capsight/work")
+    unrecorded = Subpath(".capsight/unrecorded")
+    cache = Subpath(".capsight/cache")
+    # Shared by all the workspace's runs.
+    runs = Subpath(".capsight/runs", "home")
+    preparing = Subpath(".capsight/preparing", "home")
+    interrupted = Subpath(".capsight/interrupted", "home")
+    shared_cache = Subpath(".capsight/cache", "home")
 
     @classmethod
     def around(cls, folder: Path) -> "WorkspacePaths | None":
@@ -84,22 +90,6 @@ class WorkspacePaths:
         return self.original or self.root
 
     @property
-    def runs(self) -> Path:
-        return self.home / ".capsight/runs"
-
-    @property
-    def preparing(self) -> Path:
-        return self.home / ".capsight/preparing"
-
-    @property
-    def interrupted(self) -> Path:
-        return self.home / ".capsight/interrupted"
-
-    @property
-    def shared_cache(self) -> Path:
-        return self.home / WorkspacePaths.cache
-
-    @property
     def store(self) -> StoreAddress:
         return StoreAddress(self.home)
 
@@ -111,7 +101,7 @@ class WorkspacePaths:
         return self.evaluation / f"{task}.json"
 
     def prefect_environment(self) -> dict[str, str]:
-        """For the embedded server, and its clients."""
+        """Prefect's variables for the embedded server, and its clients."""
         (folder := self.state / "prefect").mkdir(parents=True, exist_ok=True)
         database = sqlite_uri(folder / "prefect.db", "sqlite+aiosqlite")
         connection = {"PREFECT_SERVER_DATABASE_CONNECTION_URL": database}

@@ -21,7 +21,7 @@ CONTENT_TAG = "data.prepared.content"
 
 
 def provenance_tags(paths: WorkspacePaths, source: DataConfig) -> dict[str, str]:
-    """All but git's."""
+    """The tags for a run's data and packages. `git_tags` gives the rest."""
     data: dict[str, tuple[str, str | Path]] = {
         "source": (Stage.PREPARE, source.path),
         "survey": (Stage.PREPARE, WorkspacePaths.survey),

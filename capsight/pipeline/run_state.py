@@ -19,7 +19,7 @@ from capsight.config.schema import Config
 from capsight.config.stage_names import Stage
 from capsight.errors import CapsightError, TransientError
 from capsight.pipeline.dvc.stage import locked_stages
-from capsight.pipeline.paths import WorkspacePaths
+from capsight.pipeline.paths import Subpath, WorkspacePaths
 from capsight.utils.files import (
     flush_to_disk,
     read_if_sound,
@@ -39,7 +39,7 @@ _SECONDS_FOR_THE_LOCK = 30
 
 
 def identity(config: Config, data_digests: Mapping[str, str]) -> dict[str, Any]:
-    """All that decides a run's result."""
+    """The settings and data digests that decide a run's result."""
     settings = flatten(config.model_dump(mode="json", include=_TRAINING_SECTIONS))
     return settings | {f"{_DATA} ({name})": digest for name, digest in data_digests.items()}
 
@@ -54,6 +54,17 @@ def changed_settings(config: Config) -> set[str]:
 class RunState:
     folder: Path
 
+    checkpoints = Subpath("checkpoints", "folder")
+    best = Subpath("best", "folder")
+    versions = Subpath("versions", "folder")
+    """The bundles of `train.checkpoint_every`."""
+    event_log = Subpath("spool", "folder")
+    micro_batch = Subpath("micro_batch.json", "folder")
+    """The size that a trial found. Later attempts keep it, since batch norm sees it."""
+    model = Subpath("model", "folder")
+    summary = Subpath("summary.json", "folder")
+    """The file that is written last, and marks the run as finished."""
+
     @classmethod
     def of(cls, paths: WorkspacePaths, identity: Mapping[str, Any], config: Config) -> "RunState":
         """The state of this run, which a release with other keys may have begun."""
@@ -63,37 +74,6 @@ class RunState:
         )
         named = cls(paths.runs / name)
         return named if named.folder.exists() else next(begun, named)
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.folder / "checkpoints"
-
-    @property
-    def best(self) -> Path:
-        return self.folder / "best"
-
-    @property
-    def versions(self) -> Path:
-        """The bundles of `train.checkpoint_every`."""
-        return self.folder / "versions"
-
-    @property
-    def event_log(self) -> Path:
-        return self.folder / "spool"
-
-    @property
-    def micro_batch(self) -> Path:
-        """The size that a trial found. Later attempts keep it, since batch norm sees it."""
-        return self.folder / "micro_batch.json"
-
-    @property
-    def model(self) -> Path:
-        return self.folder / "model"
-
-    @property
-    def summary(self) -> Path:
-        """Written last: with it, the run is finished."""
-        return self.folder / "summary.json"
 
     @property
     def is_finished(self) -> bool:
@@ -145,7 +125,10 @@ class RunState:
 
 
 def _from_version_1(stored: Mapping[str, Any], identity: Mapping[str, Any]) -> dict[str, Any]:
-    """It also had digests of data that is no input now, such as an unused vocabulary."""
+    """Migrates an identity.
+
+    Version 1 also had digests of data that is no input now, such as an unused vocabulary.
+    """
     earlier = preset_overrides(PUBLISHED_RECIPE) | with_current_keys(stored)
     return {
         key: value

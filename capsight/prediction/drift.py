@@ -14,11 +14,11 @@ from capsight.utils.files import write_atomically
 FORMAT_VERSION = 1
 REFERENCE_FILE = "reference.safetensors"
 MOST_IMAGES, FEWEST_IMAGES = 1000, 10
-"""On each side of the test."""
+"""The limits on each side of the test."""
 _PERMUTATIONS, _NEIGHBOURS = 1999, 5
 SMALLEST_P_VALUE = 1 / (_PERMUTATIONS + 1)
 
-Features = NDArray[np.float32]
+FeatureMatrix = NDArray[np.float32]
 
 
 class Drift(NamedTuple):
@@ -27,12 +27,12 @@ class Drift(NamedTuple):
     """The squared maximum mean discrepancy, unbiased: near 0 for one distribution."""
 
 
-def save_reference(path: Path, features: Features) -> None:
+def save_reference(path: Path, features: FeatureMatrix) -> None:
     header = {"format_version": str(FORMAT_VERSION)}
     write_atomically(path, save({"features": np.ascontiguousarray(features)}, header))
 
 
-def load_reference(path: Path) -> Features:
+def load_reference(path: Path) -> FeatureMatrix:
     try:
         with safe_open(path, "numpy") as file:
             if int((file.metadata() or {}).get("format_version", 0)) > FORMAT_VERSION:
@@ -44,7 +44,7 @@ def load_reference(path: Path) -> Features:
         raise CapsightError("The stored reference sample is damaged. Give --reference.") from error
 
 
-def two_sample_test(reference: Features, new: Features) -> Drift:
+def two_sample_test(reference: FeatureMatrix, new: FeatureMatrix) -> Drift:
     """A permutation test of the MMD, with a Gaussian kernel as wide as the median distance."""
     from scipy.stats import permutation_test
     from sklearn.metrics.pairwise import cosine_distances
@@ -55,7 +55,7 @@ def two_sample_test(reference: Features, new: Features) -> Drift:
     m, n, sums = len(reference), len(new), kernel.sum(axis=1)
 
     def mmd(_: NDArray[np.int64], second: NDArray[np.int64], axis: int) -> NDArray[np.float64]:
-        """Of many splits of the rows at once."""
+        """The statistic of many splits of the rows at once."""
         np.put_along_axis(
             is_new := np.zeros((*second.shape[:-1], m + n)), second.astype(int), 1, axis
         )
@@ -76,7 +76,7 @@ def two_sample_test(reference: Features, new: Features) -> Drift:
     return Drift(float(found.pvalue), float(found.statistic))
 
 
-def unfamiliarity(reference: Features, new: Features) -> tuple[Features, float]:
+def unfamiliarity(reference: FeatureMatrix, new: FeatureMatrix) -> tuple[FeatureMatrix, float]:
     """Each new image's mean cosine distance to its nearest in the reference; and the usual one."""
     from sklearn.neighbors import NearestNeighbors
 

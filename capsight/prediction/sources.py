@@ -26,7 +26,7 @@ _IS_TAR = matching(*TAR_NAMES)
 
 class Item(NamedTuple):
     name: str
-    """Its path below the source's folder, its URL, or its name in a shard."""
+    """The image's path below the source's folder, its URL, or its name in a shard."""
     image: Location | bytes | None
     error: str | None = None
     """Why there is not an image."""
@@ -77,13 +77,13 @@ def _has_entries(folder: str) -> bool:
     return False
 
 
-class Images(NamedTuple):
+class ImageListing(NamedTuple):
     root: Location
     """What the names of files start from."""
     items: Iterator[Item]
 
 
-def open_images(path: str, config: ImagesOnly) -> Images:
+def open_images(path: str, config: ImagesOnly) -> ImageListing:
     place = as_folder(Location.of(path))
     is_folder = not (config.files or place.is_pattern) and place.is_dir()
     files: Iterator[Location]
@@ -91,11 +91,9 @@ def open_images(path: str, config: ImagesOnly) -> Images:
         files = (place / (prefix + name) for prefix, names in place.walk() for name in names)
     else:
         files = iter((place.within(config.files) if config.files else place).expand())
-    root, tars, is_told = (
-        _root(place, is_folder or bool(config.files)),
-        list[Location](),
-        _is_told(config),
-    )
+    root = _root(place, is_folder or bool(config.files))
+    tars = list[Location]()
+    is_told = _is_told(config)
 
     def loose() -> Iterator[Item]:
         for file in files:
@@ -123,7 +121,7 @@ def open_images(path: str, config: ImagesOnly) -> Images:
 
     # The first is taken now, so that a wrong source is refused before the model is loaded.
     first = list(islice(rest := items(), 1))
-    return Images(root, chain(first, rest))
+    return ImageListing(root, chain(first, rest))
 
 
 class _NoDataset(CapsightError):

@@ -17,7 +17,7 @@ from capsight.config.sections.data import is_url
 from capsight.data.io.locations import Location
 from capsight.inference.predictor import PredictionRow
 from capsight.prediction.rows import DELETED, SAME, UNREACHABLE, PendingImage
-from capsight.prediction.sources import Images, Item, has_version, looks_unmounted
+from capsight.prediction.sources import ImageListing, Item, has_version, looks_unmounted
 from capsight.utils.interrupts import uninterrupted
 from capsight.utils.terminal import Report
 
@@ -33,7 +33,7 @@ CREATE TABLE unread (stem TEXT PRIMARY KEY);
 """
 
 
-class Store(Protocol):
+class RowStore(Protocol):
     def known(self) -> Iterator[tuple[str, str | None, int]]:
         """Each row's image, its stamp unless it has an error, and a number to find it again by."""
 
@@ -42,13 +42,13 @@ class Store(Protocol):
     def add(self, rows: list[PredictionRow]) -> None: ...
 
     def restamp(self, rows: list[tuple[str, str, int]]) -> None:
-        """Gives these rows, as `known` lists them, those stamps."""
+        """Sets new stamps on these rows, which are given as `known` lists them."""
 
 
 @dataclass
 class Counts:
     images: int = 0
-    """In the source."""
+    """The number of images in the source."""
     predicted: int = 0
     failed: int = 0
     removed: int = 0
@@ -69,7 +69,11 @@ class Counts:
 
 
 def update(
-    store: Store, images: Images, predict: Predict, report: Report, replaced: Iterable[str] = ()
+    store: RowStore,
+    images: ImageListing,
+    predict: Predict,
+    report: Report,
+    replaced: Iterable[str] = (),
 ) -> Counts:
     """`replaced` are the images that have rows in the store that this one is to replace."""
     # A nameless database lies on disk once it is large, so memory does not grow with the source.
@@ -86,7 +90,7 @@ def update(
 
 
 class _Update:
-    def __init__(self, store: Store, ledger: sqlite3.Connection, report: Report) -> None:
+    def __init__(self, store: RowStore, ledger: sqlite3.Connection, report: Report) -> None:
         self._store, self._ledger, self._report = store, ledger, report
         self.counts = Counts()
         self._started = self._shown = time.monotonic()

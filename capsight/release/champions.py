@@ -42,7 +42,7 @@ def audit(client: MlflowClient, name: str, number: str, entry: Entry) -> None:
 
 
 def audit_trail(version: ModelVersion, model: RegisteredModel | None = None) -> list[Entry]:
-    """With the model, also of a move that was made and not yet recorded."""
+    """A version's audit entries. With `model`, also that of a move not yet recorded."""
     entries = [json.loads(text) for key, text in version.tags.items() if key.startswith(_AUDIT)]
     unrecorded = _made(model).get(str(version.version)) if model else None
     entries += [unrecorded] if unrecorded and unrecorded not in entries else []

@@ -32,7 +32,7 @@ class Entry:
     metrics: Mapping[str, float]
     run_id: str | None = None
     counts: Mapping[str, Any] = field(default_factory=dict)
-    """Of the data that it was trained on."""
+    """The counts of the data that it was trained on."""
 
     @classmethod
     def of(cls, run: Run) -> "Entry":
@@ -56,7 +56,7 @@ class Entry:
         return by_task
 
     def declared(self, task: str) -> Sequence[Metric]:
-        """Nothing, for the task of a plug-in that is not installed here."""
+        """A task's metrics. There are none for the task of a plug-in that is not installed here."""
         kind = self.tags.get(f"evaluate.{task}.kind", "")
         return TASKS.load(kind).metrics if kind in TASKS else ()
 
@@ -82,7 +82,7 @@ def named_run(client: MlflowClient, name: str) -> Run:
     return client.get_run(name)
 
 
-class Comparison:
+class RunComparison:
     def __init__(self, entries: Sequence[Entry]) -> None:
         if not entries:
             raise CapsightError("There are no finished runs to compare. Run `capsight run` first.")
@@ -157,7 +157,7 @@ class Comparison:
 
 
 def _groups(entries: Sequence[Entry], value_of: Callable[..., str | None]) -> str:
-    """Empty if they are all alike."""
+    """The entries' names, grouped by a value. Empty if they are all alike."""
     groups: dict[str | None, list[str]] = {}
     for entry in entries:
         groups.setdefault(value_of(entry), []).append(entry.name)

@@ -13,14 +13,14 @@ from mlflow import MlflowClient
 
 from capsight.config.metrics import headline_metrics
 from capsight.evaluation.caption_samples import SAMPLES_FILE
-from capsight.release.comparison import Comparison
+from capsight.release.comparison import RunComparison
 from capsight.reporting.pages import write_page
 
 _CURVES = ("train/loss", "val/loss", "val/top1", "lr/backbone")
 _PANELS_IN_A_ROW = 3
 
 
-def write_comparison(client: MlflowClient, comparison: Comparison, path: Path) -> None:
+def write_comparison(client: MlflowClient, comparison: RunComparison, path: Path) -> None:
     write_page(
         path,
         "comparison",
@@ -51,7 +51,7 @@ def _embedded(figure: Figure) -> str:
     return f"data:image/png;base64,{base64.b64encode(encoded.getvalue()).decode()}"
 
 
-def _curves(client: MlflowClient, comparison: Comparison) -> str:
+def _curves(client: MlflowClient, comparison: RunComparison) -> str:
     entries = comparison.entries
     names = [name for name in _CURVES if any(name in e.metrics for e in entries)]
     if not names:
@@ -79,7 +79,7 @@ def _curves(client: MlflowClient, comparison: Comparison) -> str:
     return _embedded(figure)
 
 
-def _intervals(comparison: Comparison) -> str:
+def _intervals(comparison: RunComparison) -> str:
     entries = comparison.entries
     shown = {
         (task, key): f"{task}, {metric.headline}"
@@ -106,8 +106,10 @@ def _intervals(comparison: Comparison) -> str:
     return _embedded(figure)
 
 
-def _samples(client: MlflowClient, comparison: Comparison) -> list[dict[str, Any]]:
-    """By the picture itself, since one name may be two images in two datasets."""
+def _samples(client: MlflowClient, comparison: RunComparison) -> list[dict[str, Any]]:
+    """The runs' captions, grouped by the picture itself, since one name may be two images in two
+    datasets.
+    """
     samples: dict[str, dict[str, Any]] = {}
     for entry in comparison.entries:
         for task in entry.scores:

@@ -21,16 +21,16 @@ _COUNTS = {
 }
 
 
-class _Image(NamedTuple):
+class _ImageHashes(NamedTuple):
     pixels: int
     notes: int
 
 
-_Images = dict[tuple[str, str], _Image]
-"""By split and name, since splits may use the same names."""
+_Images = dict[tuple[str, str], _ImageHashes]
+"""Images by split and name, since splits may use the same names."""
 
 
-class _Data(NamedTuple):
+class _PreparedData(NamedTuple):
     counts: dict[str, Any]
     images: _Images | None
 
@@ -82,14 +82,14 @@ def _changes(first: _Images, second: _Images) -> dict[str, list[str]]:
     }
 
 
-def _read_all(hashes: Sequence[str], paths: WorkspacePaths) -> dict[str, _Data]:
+def _read_all(hashes: Sequence[str], paths: WorkspacePaths) -> dict[str, _PreparedData]:
     from capsight.pipeline.dvc.cache import opened_cache
 
     with opened_cache(paths) as cache:
         return {md5: data for md5 in hashes if (data := _read(cache, md5))}
 
 
-def _read(cache: "Cache", md5: str) -> _Data | None:
+def _read(cache: "Cache", md5: str) -> _PreparedData | None:
     files = {name: cache.path(member) for name, member in cache.members(md5).items()}
     if MANIFEST not in files or not all(path.exists() for path in files.values()):
         return None
@@ -100,11 +100,13 @@ def _read(cache: "Cache", md5: str) -> _Data | None:
         splits = {split: Shards(Path(scratch), split) for split in manifest["splits"]}
         counts = manifest.get("counts", {})
         if sum(map(len, splits.values())) > _MOST_IMAGES:
-            return _Data(counts, None)
-        return _Data(counts, dict(item for split in splits.items() for item in _images(*split)))
+            return _PreparedData(counts, None)
+        return _PreparedData(
+            counts, dict(item for split in splits.items() for item in _images(*split))
+        )
 
 
-def _images(split: str, shards: Shards) -> Iterator[tuple[tuple[str, str], _Image]]:
+def _images(split: str, shards: Shards) -> Iterator[tuple[tuple[str, str], _ImageHashes]]:
     if not len(shards):
         return
     columns = ("key", "digest" if shards.has("digest") else "image", "captions", "labels")
@@ -112,4 +114,4 @@ def _images(split: str, shards: Shards) -> Iterator[tuple[tuple[str, str], _Imag
         for key, pixels, captions, labels in zip(*shard, strict=True):
             # By name, since a new class renumbers the others.
             classes = [shards.classes[label] for label in labels or ()]
-            yield (split, key), _Image(hash(pixels), hash(ascii((captions, classes))))
+            yield (split, key), _ImageHashes(hash(pixels), hash(ascii((captions, classes))))

@@ -18,7 +18,7 @@ from capsight.errors import suggestion
 from capsight.evaluation.evaluator import Baseline
 
 Scores = Mapping[str, Mapping[str, float]]
-"""By task, then by metric."""
+"""Scores by task, then by metric."""
 
 
 class Verdict(NamedTuple):
@@ -34,7 +34,7 @@ def judge(
     champion: Scores | None,
     same_vocabulary: bool,
 ) -> list[Verdict]:
-    """Whatever cannot be shown to hold, fails."""
+    """Applies the gates. Whatever cannot be shown to hold, fails."""
     gates = dict(config.gates)
     for task, metrics in scores.items() if config.regression is not None else ():
         # The champion's main metric, so that a model cannot pass by lacking it.
@@ -57,7 +57,7 @@ def judge(
 def against_start(
     config: PromotionConfig, name: str, task: TaskConfig, metrics: Mapping[str, float]
 ) -> Iterator[Verdict]:
-    """On the task's main metric, if the starting model has one."""
+    """Compares with the start on the task's main metric, if the starting model has one."""
     start = starting_metrics(metrics)
     if found := main_metric(task.metrics, start):
         key, main = found

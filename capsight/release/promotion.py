@@ -73,10 +73,8 @@ def promote(
     if dry_run:
         return outcome | {"decision": f"would be {decision}"}
 
-    number, details = (
-        str(version.version),
-        {"reason": forced_because, "previous": outcome["previous"], "gates": verdicts},
-    )
+    number = str(version.version)
+    details = {"reason": forced_because, "previous": outcome["previous"], "gates": verdicts}
     if decision == "refused":
         audit(client, version.name, number, audit_entry(decision, **details))
         return outcome | {"decision": decision}
@@ -101,7 +99,7 @@ def promote(
 
 
 def rollback(client: MlflowClient, name: str, reason: str | None = None) -> dict[str, Any]:
-    """To the champion before this one. Called again, it goes further back."""
+    """Moves the alias to the champion before this one. Called again, it goes further back."""
     if not client.search_registered_models(f"name = {name!r}"):
         raise CapsightError(f"There is no registered model {printable(name)}. Check the name.")
     with locked_champions(client, name) as champions:
@@ -184,7 +182,9 @@ def _judged(
     signatures = {name: signature(task, context) for name, task in tasks.items()}
 
     def scores(scored: ModelVersion, opened: Bundle | None) -> Scores:
-        """As recorded, if that was on today's data with today's settings; else measured now."""
+        """A version's scores: as recorded, if that was on today's data with today's settings; else
+        measured now.
+        """
         found: dict[str, dict[str, float]] = {}
         for name, settings in tasks.items():
             prefix, found[name] = f"eval/{name}/", {}
@@ -221,10 +221,8 @@ def _judged(
             if found and (baseline := build_task(task, context).baseline(bundle)):
                 yield against_baseline(name, *found, candidate_scores[name], baseline)
 
-    candidate_scores, theirs = (
-        scores(version, bundle),
-        _open_checked(client, champion)[0] if champion else None,
-    )
+    candidate_scores = scores(version, bundle)
+    theirs = _open_checked(client, champion)[0] if champion else None
     alike = not champion or bool(theirs and _loss_means(theirs) == _loss_means(bundle))
     to_beat = scores(champion, theirs) if champion else None
     verdicts = judge(config, declared_by(tasks), candidate_scores, to_beat, alike)

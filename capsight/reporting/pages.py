@@ -12,7 +12,10 @@ from capsight.utils.files import write_atomically
 
 
 def fitted(image: Image.Image, side: int) -> Image.Image:
-    """As large as fits the square. Pillow's `contain` fails on a strip that would have no width."""
+    """The image, as large as fits the square.
+
+    Pillow's `contain` fails on a strip that would have no width.
+    """
     width, height = (max(1, round(length * side / max(image.size))) for length in image.size)
     return image.resize((width, height), Image.Resampling.BICUBIC)
 

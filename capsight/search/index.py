@@ -250,7 +250,9 @@ class Index:
         return [name if is_url(name) else posixpath.join(root, name) for name in names]
 
     def _probes(self, kind: str, top: int) -> int | None:
-        """None for an exact scan, as on an index that was not tuned for such queries."""
+        """The clusters to read, or None for an exact scan, as on an index that was not tuned for
+        such queries.
+        """
         tuning = self._header["tuning"] or {}
         if "clusters" not in tuning or not (probes := tuning["probes"].get(kind)):
             return None

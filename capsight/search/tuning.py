@@ -21,7 +21,7 @@ def unit(vectors: Vectors) -> Vectors:
 
 
 def search(table: Any, query: Vectors, top: int, probes: int | None) -> pa.Table:
-    """Without `probes`, an exact scan."""
+    """The nearest rows. Without `probes`, it is an exact scan."""
     found = table.search(query).distance_type("cosine").select(["id", "image", "_distance"])
     found = found.nprobes(probes).refine_factor(_REFINED) if probes else found.bypass_vector_index()
     return found.limit(top).to_arrow()
@@ -70,7 +70,7 @@ def _unseen_images(table: Any) -> Vectors:
 
 
 def _recall(table: Any, queries: Vectors, lowest: Vectors, probes: int) -> float:
-    """By score, so that a copy of an image counts as much as the image."""
+    """Measures recall by score, so that a copy of an image counts as much as the image."""
     hits = 0
     for query, bound in zip(queries, lowest, strict=True):
         scores = 1 - search(table, query, TOP, probes)["_distance"].to_numpy()

@@ -214,7 +214,9 @@ def _signature(family: type[Family]) -> ModelSignature:
 
 
 def _copy_package(scratch: Path) -> Path:
-    """As a wheel lays it out, also from an editable install, where its parts lie apart."""
+    """Copies capsight as a wheel lays it out, also from an editable install, where its parts lie
+    apart.
+    """
     for name in ("capsight", "capsight.flows", "capsight.models", "capsight.steps"):
         shutil.copytree(
             import_module(name).__path__[0],

@@ -55,7 +55,7 @@ def guard_requests() -> None:
 
 
 def _identity(model: Any) -> dict[str, Any] | None:
-    """None for a model that is not capsight's."""
+    """The served version, or None for a model that is not capsight's."""
     with suppress(NotImplementedError):
         return getattr(model.get_raw_model(), "identity", None)
     return None

@@ -17,7 +17,10 @@ def is_registry_address(model: str) -> bool:
 
 
 def sqlite_uri(database: Path, driver: str = "sqlite") -> str:
-    """Only what SQLAlchemy would decode is escaped, since receipts store this text."""
+    """A database's URI.
+
+    Only what SQLAlchemy would decode is escaped, since receipts store this text.
+    """
     path = re.sub(r"%(?=[0-9A-Fa-f]{2})", "%25", str(database)).replace("?", "%3F")
     return f"{driver}:///{path}"
 
@@ -36,7 +39,7 @@ class StoreAddress:
 
     @property
     def is_still_to_be_made(self) -> bool:
-        """It is the embedded store, and nothing has been recorded yet."""
+        """Whether this is the embedded store, and nothing has been recorded yet."""
         return bool(self.database and not self.database.exists())
 
     @property
@@ -58,7 +61,7 @@ class StoreAddress:
         return without_credentials(self.uri)
 
     def check(self, thoroughly: bool = False) -> None:
-        """Of the embedded store, if there is one yet; it also follows a workspace that has moved.
+        """Checks the embedded store, if there is one yet, and follows a workspace that has moved.
 
         Thoroughly, every page is read.
         """

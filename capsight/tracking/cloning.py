@@ -13,7 +13,7 @@ from capsight.utils.terminal import report
 
 
 def copy_from_origin(store: StoreAddress) -> None:
-    """Once: a store that its user has moved away is not brought back."""
+    """Copies the origin's store once: a store that its user has moved away is not brought back."""
     if (database := store.database) is None or database.exists():
         return
     home, state = database.parent, database.with_name(".capsight")

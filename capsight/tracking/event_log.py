@@ -22,7 +22,9 @@ EVENTS, SYSTEM = "events.jsonl", "system.jsonl"
 _HEADER = "spool.json"
 
 Event = dict[str, Any]
-"""Its `time`, and any of `experiment`, `parameters`, `tags`, `status`, or `step` and `metrics`."""
+"""An event's `time`, and any of `experiment`, `parameters`, `tags`, `status`, or `step` and
+`metrics`.
+"""
 
 
 class EventLog:
@@ -55,7 +57,9 @@ class EventLog:
             self.add(step=step, metrics=new)
 
     def flush(self) -> None:
-        """Before each checkpoint, which must not outlast the points that led to it."""
+        """Flushes the log before each checkpoint, which must not outlast the points that led to
+        it.
+        """
         flush_to_disk(self.folder / EVENTS, self.folder)
 
     def read(self, file: str = EVENTS, start: int = 0) -> tuple[list[Event], int]:
@@ -85,7 +89,7 @@ class EventLog:
         return record
 
     def end(self, status: str) -> None:
-        """Of a run that was begun, unless it has ended so already."""
+        """Records the end of a run that was begun, unless it has ended so already."""
         statuses = [event["status"] for event in self.read()[0] if "status" in event]
         if statuses and statuses[-1] != status:
             # On a full disk, the first error is the one to tell.

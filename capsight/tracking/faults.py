@@ -34,7 +34,7 @@ _LONGEST_CAUSE = 1000
 
 
 def _behind(error: BaseException) -> Iterator[object]:
-    """Its causes, with the responses and the threads' errors that they were raised about.
+    """An error's causes, with the responses and the threads' errors that they were raised about.
 
     MLflow's exceptions keep neither: a 502 becomes an internal error. The frames still have them.
     """

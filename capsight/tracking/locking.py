@@ -21,7 +21,10 @@ from capsight.errors import TransientError
 from capsight.utils.locks import is_held, locked
 
 SECONDS_TO_EXPIRE = 60.0
-"""Without a heartbeat. A holder that has died on this machine is noticed at once."""
+"""How long a lock lasts without a heartbeat.
+
+A holder that has died on this machine is noticed at once.
+"""
 _BEATS_TO_EXPIRE = 6
 
 
@@ -60,13 +63,14 @@ class _Others:
 def registry_lock(
     client: MlflowClient, name: str, purpose: str = "model"
 ) -> Iterator[Callable[[], None]]:
-    """Gives a check that it is still held, for just before the write that matters."""
+    """Holds the lock.
+
+    Yields a check that it is still held, for just before the write that matters.
+    """
     our_tag = f"lock.{purpose}.{uuid.uuid4().hex}"
-    others, released, dice = (
-        _Others(client, name, our_tag),
-        threading.Event(),
-        random.SystemRandom(),
-    )
+    others = _Others(client, name, our_tag)
+    released = threading.Event()
+    dice = random.SystemRandom()
 
     def check() -> None:
         if our_tag not in client.get_registered_model(name).tags:

@@ -14,12 +14,12 @@ from capsight.utils.files import folder_digest
 class Identified(NamedTuple):
     bundle: Bundle
     name: str
-    """Its version's address, whatever alias it was given by; or its folder."""
+    """The version's address, whatever alias it was given by; or its folder."""
     digest: str
     version: int | None = None
     run_id: str | None = None
     model_id: str | None = None
-    """Of its logged model."""
+    """The id of its logged model."""
 
 
 def open_identified(model: str, store: StoreAddress) -> Identified:

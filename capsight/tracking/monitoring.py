@@ -8,17 +8,17 @@ from pathlib import Path
 from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, InputTag, LoggedModelInput, Metric, Param
 
-from capsight.prediction.drift import REFERENCE_FILE, Features, load_reference, save_reference
+from capsight.prediction.drift import REFERENCE_FILE, FeatureMatrix, load_reference, save_reference
 from capsight.tracking.runs import upload
 
 
 def _folder(digest: str) -> str:
-    """By the bundle, since a run may have several."""
+    """The sample's folder. It is named by the bundle, since a run may have several."""
     return f"reference/{digest[:16]}"
 
 
 def keep_reference(
-    client: MlflowClient, run_id: str, digest: str, compute: Callable[[], Features]
+    client: MlflowClient, run_id: str, digest: str, compute: Callable[[], FeatureMatrix]
 ) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         if not client.list_artifacts(run_id, _folder(digest)):
@@ -26,7 +26,7 @@ def keep_reference(
             upload(client, run_id, Path(scratch), _folder(digest))
 
 
-def stored_reference(client: MlflowClient, run_id: str, digest: str) -> Features | None:
+def stored_reference(client: MlflowClient, run_id: str, digest: str) -> FeatureMatrix | None:
     if not client.list_artifacts(run_id, _folder(digest)):
         return None
     with tempfile.TemporaryDirectory() as scratch:

@@ -72,7 +72,7 @@ def private_name(wanted: str, folder: str, project: Project) -> str:
 
 
 def as_meant_here(address: str, name: str, project_id: str | None) -> str:
-    """In a project with a private name, `models:/capsight@ALIAS` means that project's model."""
+    """Resolves `models:/capsight@ALIAS` to this project's model, if that has a private name."""
     wanted, is_alias, alias = address.removeprefix("models:/").partition("@")
     is_private = project_id and name.endswith(f"-{project_id[:_ID_IN_A_NAME]}")
     if is_alias and is_private and wanted == "capsight" and name.startswith("capsight-"):

@@ -16,7 +16,7 @@ FORMAT_VERSION = 1
 EVENT_LOG_TAG = "capsight.spool_id"
 """Names a run even before MLflow has heard of it."""
 WEIGHTS_TAG = "started_from."
-"""Then a part of the model. Its value names the weights, with their revision or digest."""
+"""A tag's prefix, before a part of the model. The tag names that part's starting weights."""
 _HEADER = "record.json"
 
 

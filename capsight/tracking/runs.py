@@ -18,17 +18,15 @@ _EXPERIMENTS_AT_A_TIME = 500
 
 
 def _log_points(client: MlflowClient, run: Run, points: Iterable[tuple[str, int, float]]) -> None:
-    """At the run's own time, so that MLflow ignores those that are sent again."""
+    """Logs points at the run's own time, so that MLflow ignores those that are sent again."""
     when = run.info.start_time
     client.log_batch(run.info.run_id, [Metric(k, value, when, step) for k, step, value in points])
 
 
 def search_runs(client: MlflowClient, wanted: str, most: int = 1000) -> list[Run]:
-    """In every experiment, the newest first."""
-    ids, found = (
-        [original.experiment_id for original in every(client.search_experiments)],
-        list[Run](),
-    )
+    """Finds runs in every experiment, the newest first."""
+    ids = [original.experiment_id for original in every(client.search_experiments)]
+    found = list[Run]()
     for start in range(0, len(ids), _EXPERIMENTS_AT_A_TIME):
         found += client.search_runs(
             ids[start : start + _EXPERIMENTS_AT_A_TIME], wanted, max_results=most
@@ -69,7 +67,10 @@ def log_scores(
     scores: Mapping[str, Mapping[str, float]],
     datasets: Mapping[str, Dataset],
 ) -> None:
-    """By task. Each is linked to the logged model, and to the data that it was measured on."""
+    """Logs scores by task.
+
+    Each is linked to the logged model, and to the data that it was measured on.
+    """
     step, now, points = int(run.data.params["train.steps"]), int(time.time() * 1000), []
     linked = (client.get_logged_model(model_id).metrics or ()) if model_id else ()
     known = {
@@ -102,7 +103,7 @@ def log_evaluations(
     results: Mapping[str, Mapping[str, Mapping[str, float]]],
     details: Path,
 ) -> str:
-    """In a run of their own, since the models' runs hold the scores that they were registered with.
+    """Logs scores in a new run, since a model's run holds those that it was registered with.
 
     The step is the model's place in the parameter `models`.
     """

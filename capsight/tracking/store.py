@@ -51,7 +51,7 @@ def _client(store: StoreAddress) -> MlflowClient:
 
 
 def every(search: Callable[..., PagedList[Found]], *arguments: Any) -> Iterator[Found]:
-    """Through all of a search's pages."""
+    """Iterates through all of a search's pages."""
     token = None
     while True:
         yield from (page := search(*arguments, page_token=token))
@@ -110,7 +110,7 @@ def create_embedded(store: StoreAddress) -> None:
 
 @contextmanager
 def as_default_store(client: MlflowClient) -> Iterator[None]:
-    """For logging and registering a model, where MLflow consults its default store."""
+    """Sets MLflow's default store, which it consults to log and register a model."""
     before = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
     mlflow.set_tracking_uri(client.tracking_uri)
     try:

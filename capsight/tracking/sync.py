@@ -19,7 +19,7 @@ from capsight.utils.locks import locked
 def sync(
     event_log: EventLog, store: StoreAddress, is_known_store: bool = False, experiment: str = ""
 ) -> None:
-    """With `is_known_store`, the run that was last sent to is not looked for again.
+    """Sends what is new. With `is_known_store`, the last run is not looked for again.
 
     A new run goes to `experiment`, or else to that of the latest attempt.
     """

@@ -19,7 +19,7 @@ def interval_for(cost: float) -> float:
     return min(_MOST_SECONDS, max(_FEWEST_SECONDS, cost / _COST_SHARE))
 
 
-class Verdict(NamedTuple):
+class StepDecision(NamedTuple):
     save: bool = False
     interrupted: bool = False
     out_of_time: bool = False
@@ -27,13 +27,13 @@ class Verdict(NamedTuple):
 
 class Limits(NamedTuple):
     deadline: float | None = None
-    """As `time.time()`."""
+    """The time to stop, as `time.time()`."""
     stop_file: Path | None = None
     """Stands in for a signal, which cannot reach a cluster's workers."""
 
 
 class CheckpointManager:
-    """Only the first rank has a writer, and goes by its clock."""
+    """Decides when to save and stop. Only the first rank has a writer, and goes by its clock."""
 
     def __init__(
         self,
@@ -53,14 +53,14 @@ class CheckpointManager:
 
     @property
     def seconds(self) -> float:
-        """Of the work that was kept, over all attempts."""
+        """The duration of the work that was kept, over all attempts."""
         return time.monotonic() - self._started + (self.resumed.seconds if self.resumed else 0)
 
-    def verdict(self, step: int, is_signalled: bool) -> Verdict:
+    def verdict(self, step: int, is_signalled: bool) -> StepDecision:
         """Alike on all ranks, which must all ask."""
-        local = self._judged(step) if self._writer else Verdict()
+        local = self._judged(step) if self._writer else StepDecision()
         votes = [local.save, local.interrupted or is_signalled, local.out_of_time]
-        return Verdict(*map(bool, all_reduce_sum(votes, self._world)))
+        return StepDecision(*map(bool, all_reduce_sum(votes, self._world)))
 
     def save(self, step: int, optimizer: Optimizer, running: RunningMetrics) -> None:
         # First, so that weights that are not finite never replace good ones.
@@ -86,7 +86,7 @@ class CheckpointManager:
         if self._writer:
             self._writer.wait()
 
-    def _judged(self, step: int) -> Verdict:
+    def _judged(self, step: int) -> StepDecision:
         assert self._writer
         self._writer.raise_any_failure()
         now, (deadline, stop_file) = time.monotonic(), self._limits
@@ -96,7 +96,7 @@ class CheckpointManager:
         if seconds == "auto":
             seconds = interval_for(self._seconds_copying + self._writer.seconds_writing)
         is_due = bool(seconds and now + step_seconds - self._last_saved >= seconds)
-        return Verdict(
+        return StepDecision(
             save=is_due or bool(steps and step % steps == 0),
             interrupted=bool(stop_file and stop_file.exists()),
             out_of_time=bool(deadline and time.time() >= deadline),

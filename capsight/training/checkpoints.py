@@ -87,7 +87,10 @@ class Saved(Protocol):
 
 
 class CheckpointWriter:
-    """In the background, training waits only for a copy in memory; a thread writes that."""
+    """Writes checkpoints.
+
+    In the background, training waits only for a copy in memory; a thread writes that.
+    """
 
     def __init__(
         self,
@@ -98,7 +101,7 @@ class CheckpointWriter:
     ) -> None:
         self._folder, self._bundle, self._keep, self._upload = folder, bundle, config.keep, upload
         self.seconds_writing = 0.0
-        """Of the latest checkpoint."""
+        """The duration of the latest checkpoint."""
         self.copies = config.in_background
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None

@@ -103,7 +103,7 @@ def _recomputed(block: nn.Module, is_compiled: bool) -> Callable[..., Any]:
 
 @contextmanager
 def buffers_kept(block: nn.Module) -> Iterator[None]:
-    """Or batch norm would count each batch twice."""
+    """Restores a block's buffers afterwards, or batch norm would count each batch twice."""
     saved = [(buffer, buffer.clone()) for buffer in block.buffers()]
     try:
         yield

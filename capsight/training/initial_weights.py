@@ -18,7 +18,7 @@ from capsight.inference.bundle import Bundle
 from capsight.models.adaptation import adapt
 from capsight.models.backbones.base import IMAGENET, PixelStatistics, View
 from capsight.models.network import seeded
-from capsight.models.published.sources import BACKBONE, Source, pinned
+from capsight.models.published.sources import BACKBONE, WeightsSource, pinned
 from capsight.models.towers import NO_TOWERS, published_sources
 from capsight.models.weights import distinct_weights, load_strictly
 
@@ -61,7 +61,7 @@ def starting_bundle(
 def with_published_weights(bundle: Bundle, base: Path = Path()) -> Bundle:
     shape, published = bundle.network.architecture, bundle.network.backbone
     if not bundle.network.towers.image:
-        source = Source(BACKBONE, shape.model.backbone, base)
+        source = WeightsSource(BACKBONE, shape.model.backbone, base)
         if source.folder and not source.repository:
             raise CapsightError(
                 f"{BACKBONE}.folder is for timm's and Hugging Face's models. For "
@@ -84,7 +84,7 @@ def differs_from_its_processor(bundle: Bundle, base: Path) -> bool:
     y, x, channel = np.indices((300, 400, 3))
     image = Image.fromarray((128 + 100 * np.sin(x / 9 + channel) * np.cos(y / 7)).astype(np.uint8))
     theirs = tower.processed(
-        Source(BACKBONE, bundle.network.architecture.model.backbone, base), image
+        WeightsSource(BACKBONE, bundle.network.architecture.model.backbone, base), image
     )
     ours = view.normalize(stack_pixels([view.resize(image)]), theirs.device)
     return ours.shape != theirs.shape or bool((ours - theirs).abs().mean() > 0.05 * theirs.std())

@@ -21,7 +21,7 @@ from capsight.utils.terminal import Report
 @dataclass(frozen=True)
 class RemoteCheckpoints:
     store: Store
-    """Of this run alone."""
+    """The store of this run alone."""
     folder: Path
     """Where this host keeps its own."""
     keep: int
@@ -34,7 +34,7 @@ class RemoteCheckpoints:
             self.store.remove(old)
 
     def newest(self, report: Report) -> Path | None:
-        """Whether it was here or there, it is afterwards in both places."""
+        """The newest checkpoint, local or uploaded. Afterwards it is in both places."""
         here = newest_sound(self.folder, report)
         for name in self._names():
             if here and name < here.name:

@@ -39,7 +39,9 @@ class RunningMetrics:
     def add(
         self, step: int, metrics: dict[str, Tensor], waited: float, seconds_at_peak: float
     ) -> None:
-        """With the wait for its batch, and the time that it would take at the device's peak."""
+        """Records a step, with the wait for its batch, and the time that it would take at the
+        device's peak.
+        """
         self._on_device[step] = metrics
         self._timed_steps += 1
         self._waited += waited

@@ -17,7 +17,7 @@ from capsight.data.sampler import ExampleStream
 from capsight.errors import CapsightError, Paused
 from capsight.inference.bundle import Bundle
 from capsight.models.hardware import Hardware, place
-from capsight.training.checkpoint_manager import CheckpointManager, Verdict
+from capsight.training.checkpoint_manager import CheckpointManager, StepDecision
 from capsight.training.distributed.ddp import broadcast, replicated
 from capsight.training.distributed.world import SINGLE_PROCESS, World
 from capsight.training.execution import executing
@@ -40,7 +40,7 @@ class Job:
     """What is trained, on what. Pretraining, baselines, fine-tuning and detection are all jobs."""
 
     network: nn.Module
-    """From images and targets to sums of losses. Its backbone is `visual["cnn"]`."""
+    """The module from images and targets to sums of losses. Its backbone is `visual["cnn"]`."""
     source: InputSource
     train: TrainConfig
     optimizer: OptimizerConfig
@@ -161,11 +161,13 @@ class _Loop:
 
     def _until_a_pause(
         self, replica: nn.Module, batches: Iterator[Sequence[MicroBatch]], signals: list[int]
-    ) -> Verdict:
+    ) -> StepDecision:
         while True:
             step, manager = self._step(replica, batches), self._manager
             verdict = (
-                manager.verdict(step, bool(signals)) if manager else Verdict(False, bool(signals))
+                manager.verdict(step, bool(signals))
+                if manager
+                else StepDecision(False, bool(signals))
             )
             stops = verdict.interrupted or verdict.out_of_time
             pauses = stops or step == self._job.steps or bool(self._due_callbacks())

@@ -34,7 +34,8 @@ def peak_tflops(hardware: Hardware) -> float | None:
 
 
 def training_flops(network: nn.Module, inputs: Any, targets: Any, hardware: Hardware) -> float:
-    """Of one micro-batch: its forward pass, and twice that again for all but a frozen backbone.
+    """The FLOPs of one micro-batch: its forward pass, and twice that again for all but a frozen
+    backbone.
 
     Activation checkpointing's second pass does not count.
     """

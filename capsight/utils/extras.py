@@ -15,7 +15,9 @@ EXTRAS = {
 
 
 def install_command(extra: str) -> str:
-    """For this very environment, which has no pip if uv made it."""
+    """The command that installs an extra for this very environment, which has no pip if uv made
+    it.
+    """
     python = sys.executable
     with_pip, with_uv = [python, "-m", "pip", "install"], ["uv", "pip", "install", "-p", python]
     return f"`{shlex.join([*(with_pip if find_spec('pip') else with_uv), *EXTRAS[extra]])}`"

@@ -73,7 +73,7 @@ def read_versioned(
 
 
 def read_if_sound(path: Path, newest_version: int, *keys: str) -> dict[str, Any] | None:
-    """For a header that can be made again. A newer release's is not taken for damaged."""
+    """Reads a header, or gives None if it is damaged. A newer release's header is an error."""
     try:
         return read_versioned(path, newest_version, *keys)
     except NewerFormatError:
@@ -130,7 +130,10 @@ def file_checksum(path: Path) -> int:
 
 
 def flush_to_disk(*paths: Path) -> None:
-    """So that they outlast a power cut. A folder's own flush is of its list of names."""
+    """Flushes paths so that they outlast a power cut.
+
+    A folder's own flush is of its list of names.
+    """
     for path in paths if os.name == "posix" else ():
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -140,7 +143,7 @@ def flush_to_disk(*paths: Path) -> None:
 
 
 def link_or_copy(folder: Path, to: Path) -> None:
-    """For files that are never changed in place."""
+    """Copies a folder by hard links, for files that are never changed in place."""
 
     def link(source: str, target: str) -> None:
         try:
@@ -177,7 +180,7 @@ def user_cache() -> Path:
 
 
 def replace_keeping_backup(path: Path, content: bytes, backup: Path) -> Path | None:
-    """Gives where the earlier content is, if it differed: `backup`, numbered if that is taken."""
+    """Writes a file. Returns where any different earlier content is kept: `backup`, numbered."""
     before, kept = read_bytes(path) if path.exists() else content, None
     if before != content:
         names = (backup.with_stem(f"{backup.stem}.{n}") if n > 1 else backup for n in count(1))

@@ -4,19 +4,19 @@ MAX_PIXELS = 100_000_000
 MAX_SIDE = 1_000_000
 """Each row of an image costs memory of its own, however short it is."""
 MAX_DECODED_BYTES = 2**30
-"""Of an image with many bands or pages."""
+"""The decoded size of an image with many bands or pages."""
 MAX_CAPTION_CHARACTERS = 10_000
 MAX_RECORD_BYTES = 256 * 2**20
 """One image, archive member or compressed block."""
 MAX_LINE_CHARACTERS = 16 * 2**20
 MAX_NESTING = 64
 MAX_CELLS = 20_000_000
-"""Of a sheet, up to its last row and column."""
+"""The cells of a sheet, up to its last row and column."""
 MAX_CLASSES = 1_000_000
 MAX_FILES_IN_A_PATTERN = 1_000_000
 MAX_YAML_VALUES = 100_000
 MAX_REQUEST_BYTES, MAX_REQUEST_DEPTH, MAX_REQUEST_ROWS = 32 * 2**20, 16, 1024
-"""Of a served model."""
+"""The limits of a served model."""
 MAX_SERVED_BEAM_SIZE = 20
 MAX_SERVED_PROMPTS = 10_000
 """Labels times templates."""

@@ -54,7 +54,7 @@ def recording_outcome(path: Path | None) -> Iterator[None]:
 
 
 def recorded_error(path: Path) -> BaseException | None:
-    """None if the process succeeded, or never began."""
+    """The child's error, or None if the process succeeded, or never began."""
     outcome = json.loads(path.read_bytes()) if path.exists() else {}
     kind = {kind.__name__: kind for kind in (*_TYPES, KilledError)}.get(outcome.get("type", ""))
     return kind(outcome["message"]) if kind else None

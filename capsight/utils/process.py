@@ -83,7 +83,7 @@ def library_call() -> Iterator[None]:
 
 @contextmanager
 def without_logging() -> Iterator[None]:
-    """For a library that logs a traceback of what it then raises."""
+    """Silences logging, for a library that logs a traceback of what it then raises."""
     before = logging.root.manager.disable
     logging.disable()
     try:

@@ -30,7 +30,10 @@ _SHORTEST_CREDENTIAL, _HIDDEN = 16, "hidden-"
 
 
 def unsigned(url: str) -> str:
-    """Without its credentials. A value that may as well be an id is replaced by its digest."""
+    """A URL without its credentials.
+
+    A value that may as well be an id is replaced by its digest.
+    """
     address, _, query = url.partition("?")
     if not query or not address.startswith(("http://", "https://")):
         return url
@@ -63,7 +66,10 @@ def without_signatures(text: str) -> str:
 
 
 def remember_signature(url: str) -> str:
-    """Gives the unsigned URL, which `signed` then turns back into this one."""
+    """Stores a signature.
+
+    Returns the unsigned URL, which `signed` then turns back into this one.
+    """
     if (plain := unsigned(url)) != url:
         _folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         write_atomically(_folder() / _digest(plain), url.encode())
@@ -76,7 +82,7 @@ def remember_signatures(text: str) -> str:
 
 
 def signed(url: str) -> str:
-    """With the signature that it was last given with, if it has none itself."""
+    """The URL with the signature that it was last given with, if it has none itself."""
     if given := _in_environment(os.environ.get(VARIABLE, "")).get(url):
         return given
     try:

@@ -31,7 +31,9 @@ def scripts_folder() -> str:
 
 
 def tool_environment() -> dict[str, str]:
-    """For child processes, which must find this installation even if it is not activated."""
+    """The environment for child processes, which must find this installation even if it is not
+    activated.
+    """
     path = os.pathsep.join([scripts_folder(), os.environ.get("PATH", os.defpath)])
     return {**os.environ, **NO_TELEMETRY, "PATH": path}
 
@@ -66,7 +68,7 @@ class Command:
     folder: Path
     environment: Mapping[str, str] = field(default_factory=dict)
     has_result: bool = False
-    """Its standard output is the result, and not a part of its log."""
+    """Whether the command's standard output is the result, and not a part of its log."""
 
     def run(self, report: Report) -> str:
         last_lines = deque[str](maxlen=4)

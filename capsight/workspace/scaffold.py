@@ -30,7 +30,7 @@ def check_free(root: Path) -> None:
 def create_workspace(
     root: Path, config: Config, with_ci: bool = False, chosen: Iterable[str] = ()
 ) -> bool:
-    """Gives whether the files were committed, which is only done in a repository made here."""
+    """Returns whether the files were committed, which is only done in a repository made here."""
     root.mkdir(parents=True, exist_ok=True)
 
     # A folder that its repository ignores cannot hold DVC files, so it gets its own.
@@ -59,7 +59,9 @@ def create_workspace(
 
 
 def _write_workflow(root: Path) -> Path:
-    """At the repository's top, where GitHub looks, and beside any workflows that are there."""
+    """Writes the CI workflow at the repository's top, where GitHub looks, and beside any workflows
+    that are there.
+    """
     top = Path(run_tool("git", "rev-parse", "--show-toplevel", folder=root))
     folder = root.resolve().relative_to(top.resolve()).as_posix()
     names = (f"capsight{f'-{number}' * (number > 1)}.yml" for number in count(1))

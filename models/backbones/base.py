@@ -66,12 +66,12 @@ class Backbone(nn.Module):
 
     @classmethod
     def build(cls, config: BackboneConfig, image_size: int) -> "Backbone":
-        """With random weights: building never downloads."""
+        """Builds the backbone with random weights: building never downloads."""
         return cls(cls.Settings(**config.settings))
 
     @classmethod
     def published(cls, config: BackboneConfig, image_size: int) -> "Backbone":
-        """With the weights that its `library` publishes."""
+        """Builds the backbone with the weights that its `library` publishes."""
         raise NotImplementedError
 
     @classmethod
@@ -103,7 +103,10 @@ class Backbone(nn.Module):
         return _blocks(self.library_module)
 
     def measure(self, image_size: int) -> Features:
-        """Of one blank image. Shapes are found by running, so that nobody has to type them."""
+        """The features of one blank image.
+
+        Shapes are found by running, so that nobody has to type them.
+        """
         was_training = self.training
         try:
             with torch.no_grad():
@@ -118,16 +121,18 @@ class Backbone(nn.Module):
 
 
 class PoolingBackbone(Backbone):
-    """It has a pooling of its own, such as a class token or an attention pool."""
+    """A backbone that has a pooling of its own, such as a class token or an attention pool."""
 
     pools_itself = True
-    """Else its map is averaged."""
+    """Whether it uses that pooling. If false, its map is averaged."""
 
     def map_and_pooled(self, images: Tensor) -> Features:
         raise NotImplementedError
 
     def forward(self, images: Tensor, with_pooled: bool = False) -> Any:
-        """Both come through here, since this is what is compiled."""
+        """The map and the pooled features both come through here, since this is what is
+        compiled.
+        """
         features = self.map_and_pooled(images)
         return features if with_pooled else features.map
 

@@ -12,7 +12,7 @@ from capsight.config.sections.towers import BackboneConfig
 from capsight.errors import CapsightError
 from capsight.models.backbones.base import Features, PixelStatistics, PoolingBackbone, View
 from capsight.models.published import transformers_models
-from capsight.models.published.sources import Source
+from capsight.models.published.sources import WeightsSource
 from capsight.models.published.transformers_models import Repository
 
 _WARPS_FROM = 384
@@ -20,7 +20,10 @@ _WARPS_FROM = 384
 
 
 class HuggingFaceBackbone(PoolingBackbone):
-    """Its shape is known only from its files, so it is loaded and never built."""
+    """A transformers model.
+
+    Its shape is known only from its files, so it is loaded and never built.
+    """
 
     library = "transformers"
     has_unused_weights = True  # Such as a mask token.
@@ -34,7 +37,7 @@ class HuggingFaceBackbone(PoolingBackbone):
 
     @classmethod
     def check(cls, config: BackboneConfig) -> None:
-        """Only the hub can tell, and it is asked when the weights are pinned."""
+        """Checks nothing. Only the hub can tell, and it is asked when the weights are pinned."""
 
     @classmethod
     def build(cls, config: BackboneConfig, image_size: int) -> Self:
@@ -44,7 +47,7 @@ class HuggingFaceBackbone(PoolingBackbone):
         )
 
     @classmethod
-    def fetched(cls, source: Source, with_weights: bool = True) -> Self:
+    def fetched(cls, source: WeightsSource, with_weights: bool = True) -> Self:
         repository = Repository.of(source)
         with source.explained():
             model = repository.tower("vision", with_weights)
@@ -59,7 +62,7 @@ class HuggingFaceBackbone(PoolingBackbone):
         return backbone
 
     @staticmethod
-    def described(source: Source) -> tuple[View, PixelStatistics]:
+    def described(source: WeightsSource) -> tuple[View, PixelStatistics]:
         """What its image processor does."""
         with source.explained():
             processor = Repository.of(source).load("AutoImageProcessor").to_dict()
@@ -81,8 +84,8 @@ class HuggingFaceBackbone(PoolingBackbone):
         return View(size, resize_to, interpolation, squash, floor_crop=True), statistics
 
     @staticmethod
-    def processed(source: Source, image: Image.Image) -> Tensor:
-        """By its own image processor."""
+    def processed(source: WeightsSource, image: Image.Image) -> Tensor:
+        """An image, preprocessed by its own image processor."""
         with source.explained():
             processor = Repository.of(source).load("AutoImageProcessor")
             return processor(image, return_tensors="pt").pixel_values

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from capsight.config.sections.towers import BackboneConfig
 from capsight.errors import CapsightError, suggestion
 from capsight.models.backbones.base import Features, PixelStatistics, PoolingBackbone, State, View
-from capsight.models.published.sources import BACKBONE, Source
+from capsight.models.published.sources import BACKBONE, WeightsSource
 
 TIMM_PREFIX = "timm/"
 
@@ -63,7 +63,7 @@ class TimmBackbone(PoolingBackbone):
 
     @classmethod
     def published(cls, config: BackboneConfig, image_size: int) -> Self:
-        source, place = Source(BACKBONE, config), {}
+        source, place = WeightsSource(BACKBONE, config), {}
         if source.folder:
             place = {"file": str(_weights_in(source.folder))}
         elif config.revision:

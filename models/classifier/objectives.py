@@ -54,10 +54,8 @@ class _PooledClassification(Objective):
         )
 
     def loss_sums(self, network: Network, features: Features, targets: Any) -> dict[str, Tensor]:
-        logits, smoothing = (
-            network.textual(features.pooled)[targets.images],
-            self.smoothing(network),
-        )
+        logits = network.textual(features.pooled)[targets.images]
+        smoothing = self.smoothing(network)
         each = cross_entropy(logits, targets.labels, reduction="none", label_smoothing=smoothing)
         return {"classification": (each * targets.weights).sum()}
 

@@ -13,7 +13,7 @@ def cpu_precision() -> Literal["bf16", "fp32"]:
 
 @cache
 def mkl_lags() -> bool:
-    """On AMD's processors with AVX-512, MKL multiplies at under half of oneDNN's speed.
+    """Whether MKL is slow here: on AMD with AVX-512, it has under half of oneDNN's speed.
 
     By make and not by timing, since a resumed run must round as the first attempt did.
     """

@@ -27,7 +27,7 @@ def is_plain_3x3(module: nn.Conv2d) -> bool:
 
 
 def choose_tile(images: int, channels: int, height: int, width: int) -> int | None:
-    """None where the transforms would cost more than they save.
+    """The tile size, or None where the transforms would cost more than they save.
 
     By shape and not by timing, since a resumed run must round as the first attempt did.
     """
@@ -50,7 +50,7 @@ def forward(layer: nn.Conv2d, inputs: Tensor) -> Tensor:
 
 
 def convolve(inputs: Tensor, weight: Tensor, tile: int) -> Tensor:
-    """As `conv2d(inputs, weight, padding=1)`, and channels-last."""
+    """Computes `conv2d(inputs, weight, padding=1)`, and channels-last."""
     return _Convolution.apply(inputs, weight, tile)
 
 
@@ -75,7 +75,9 @@ class _Convolution(torch.autograd.Function):
 
 
 def _to_tiles(maps: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    """To (points², tiles of all images, channels), in an order that needs only the first copy."""
+    """Rearranges to (points², tiles of all images, channels), in an order that needs only the first
+    copy.
+    """
     (points, _, height), width = rows.shape, columns.shape[2]
     grid = maps.permute(2, 3, 0, 1).reshape(height, width, -1)
     half = torch.bmm(columns.flatten(0, 1).expand(height, -1, -1), grid).view(height, points, -1)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 _IMAGES_AT_A_TIME = 1024
-"""So that a whole validation split can be one batch."""
+"""The block size, so that a whole validation split can be one batch."""
 
 
 def _blocks(rows: Mapping[str, Tensor]) -> Iterator[tuple[Tensor, Tensor]]:

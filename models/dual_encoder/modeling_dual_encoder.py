@@ -66,10 +66,8 @@ class DualEncoderModel(transformers.PreTrainedModel):  # type: ignore[misc]
     def get_image_features(self, pixel_values: Tensor) -> Tensor:
         """Unit vectors."""
         output = self.image_tower(pixel_values, **self.config.image_arguments)
-        pooled, hidden = (
-            output.get("image_embeds", output.get("pooler_output")),
-            output.last_hidden_state,
-        )
+        pooled = output.get("image_embeds", output.get("pooler_output"))
+        hidden = output.last_hidden_state
         if pooled is None:
             pooled = hidden.mean(dim=(2, 3)) if hidden.ndim == 4 else hidden[:, 0]
         return self._projected("image", pooled.flatten(1))

@@ -33,7 +33,7 @@ class PairTargets(NamedTuple):
     ids: Tensor
     """Equal for equal captions."""
     counts: Tensor
-    """Of each image's captions."""
+    """The number of each image's captions."""
     terms: int
     captions: Any = None
 
@@ -143,7 +143,7 @@ class Contrastive(WholeBatchObjective):
 
 
 class ContrastiveCaptioning(Contrastive, Captioning):
-    """Both losses, from one pass of the backbone."""
+    """Contrastive and captioning: both losses, from one pass of the backbone."""
 
     family = CaptioningDualEncoder
     reads_map = True

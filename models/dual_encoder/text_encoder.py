@@ -26,7 +26,7 @@ class TextEncoder(nn.Module):
         )
 
     def forward(self, tokens: Tensor, is_real: Tensor) -> Tensor:
-        """From (texts, longest) to the mean of each text's tokens."""
+        """Maps tokens from (texts, longest) to the mean of each text's tokens."""
         rows = self.embedding(tokens, torch.arange(tokens.shape[1], device=tokens.device))
         for layer in self.layers:
             rows = layer(rows, src_key_padding_mask=~is_real)

@@ -12,7 +12,7 @@ from capsight.models.network import Network
 
 
 class Texts(NamedTuple):
-    """In the one form that the text tower at hand reads."""
+    """Texts in the one form that the text tower at hand reads."""
 
     features: Tensor | None = None
     strings: Sequence[str] = ()

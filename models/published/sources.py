@@ -18,7 +18,7 @@ _NOT_WEIGHTS = (".git", ".cache")
 """What git and `hf download` keep in a folder, which differs from one copy to the next."""
 
 
-class Source(NamedTuple):
+class WeightsSource(NamedTuple):
     key: str
     """The tower's place in params.yaml."""
     tower: TowerConfig
@@ -33,7 +33,9 @@ class Source(NamedTuple):
 
     @property
     def repository(self) -> str | None:
-        """None for weights that their library fetches from elsewhere, as torchvision does."""
+        """The hub's repository, or None for weights that their library fetches from elsewhere, as
+        torchvision does.
+        """
         name = self.tower.name
         family = backbone_family(name) if self.key == BACKBONE else "hf"
         if family == "timm":
@@ -106,7 +108,7 @@ class Source(NamedTuple):
         return bool(re.fullmatch("[0-9a-f]{40}", self.tower.revision or ""))
 
     def _cached(self, name: str) -> object:
-        """Its path; or a marker, if it is known not to exist; or None."""
+        """A file's cached path; or a marker, if it is known not to exist; or None."""
         from huggingface_hub import try_to_load_from_cache
 
         with self.explained():
@@ -123,8 +125,8 @@ class Source(NamedTuple):
         return digest
 
 
-def pinned(model: ModelConfig, sources: list[Source]) -> ModelConfig:
-    """With a revision or a digest for each of those towers."""
+def pinned(model: ModelConfig, sources: list[WeightsSource]) -> ModelConfig:
+    """The model's settings, with a revision or a digest for each of those towers."""
     pins = {source.key: source.pins() for source in sources}
     text_tower = model.contrastive.text_tower.model_copy(update=pins.get(TEXT_TOWER))
     return model.model_copy(

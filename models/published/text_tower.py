@@ -10,7 +10,7 @@ from capsight.config.base import Section
 from capsight.errors import CapsightError
 from capsight.models.hardware import to_device
 from capsight.models.published import transformers_models
-from capsight.models.published.sources import TEXT_TOWER, Source
+from capsight.models.published.sources import TEXT_TOWER, WeightsSource
 from capsight.models.published.transformers_models import PAIRS, Repository
 from capsight.utils.files import read_json, write_json
 
@@ -26,7 +26,10 @@ class Reading(Section):
     max_length: int
     lower_case: bool = False
     prompt: str = ""
-    """It goes before every text. The tokenizer applies both of these, so exports have them too."""
+    """The prompt goes before every text.
+
+    The tokenizer applies both of these, so exports have them too.
+    """
 
 
 class Logits(NamedTuple):
@@ -37,7 +40,7 @@ class Logits(NamedTuple):
 
 
 class TextTower(nn.Module):
-    """It reads plain text, with its publisher's tokenizer."""
+    """A text encoder that reads plain text, with its publisher's tokenizer."""
 
     logits: Logits | None = None
 
@@ -48,7 +51,7 @@ class TextTower(nn.Module):
             model.pooler = None
 
     @classmethod
-    def sentence_encoder(cls, source: Source, with_weights: bool = True) -> Self:
+    def sentence_encoder(cls, source: WeightsSource, with_weights: bool = True) -> Self:
         repository = Repository.of(source)
         with source.explained():
             model = repository.tower("text", with_weights)
@@ -81,7 +84,7 @@ class TextTower(nn.Module):
             return cls(model, tokenizer, reading)
 
     @classmethod
-    def partner(cls, backbone: Source, with_weights: bool = True) -> Self:
+    def partner(cls, backbone: WeightsSource, with_weights: bool = True) -> Self:
         repository, is_hosted = Repository.of(backbone), not backbone.tower.name.startswith("timm/")
         with backbone.explained():
             is_hosted = is_hosted and bool(backbone.repository)
@@ -124,7 +127,7 @@ class TextTower(nn.Module):
         return projected if self.reading.pooling == "own" and projected else config.hidden_size
 
     def lengths(self, texts: Sequence[str]) -> list[int]:
-        """In tokens, before any is cut."""
+        """The texts' lengths in tokens, before any is cut."""
         return list(map(len, self._tokenizer(list(texts), verbose=False)["input_ids"]))
 
     def forward(self, texts: Sequence[str]) -> Tensor:
@@ -164,18 +167,20 @@ class TextTower(nn.Module):
         return (hidden * is_real).sum(dim=1) / is_real.sum(dim=1)
 
 
-def _settings(source: Source, name: str) -> dict[str, Any]:
+def _settings(source: WeightsSource, name: str) -> dict[str, Any]:
     return read_json(file) if (file := source.file(name)) else {}
 
 
-def _prompt(source: Source) -> str:
+def _prompt(source: WeightsSource) -> str:
     """The model's default prompt, or else its prompt for queries, which is what texts are here."""
     settings = _settings(source, "config_sentence_transformers.json")
     return (settings.get("prompts") or {}).get(settings.get("default_prompt_name") or "query") or ""
 
 
-def _pooling(source: Source, has_prompt: bool) -> Any:
-    """As sentence-transformers does it, which takes the mean where a model does not say."""
+def _pooling(source: WeightsSource, has_prompt: bool) -> Any:
+    """The pooling, as sentence-transformers does it, which takes the mean where a model does not
+    say.
+    """
     listing = source.file("modules.json")
     modules = (
         {module["type"].rpartition(".")[2]: module["path"] for module in read_json(listing)}

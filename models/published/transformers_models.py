@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from capsight.errors import CapsightError
-from capsight.models.published.sources import Source
+from capsight.models.published.sources import WeightsSource
 from capsight.utils.process import without_logging
 
 PAIRS = ("clip", "siglip")
@@ -33,7 +33,7 @@ class Repository(NamedTuple):
     options: dict[str, Any]
 
     @classmethod
-    def of(cls, source: Source) -> "Repository":
+    def of(cls, source: WeightsSource) -> "Repository":
         if source.folder:
             return cls(str(source.folder), {})
         return cls(str(source.repository), {"revision": source.tower.revision})
@@ -125,7 +125,9 @@ def with_random_weights(model: Any) -> Any:
 
 @contextmanager
 def _library() -> Iterator[Any]:
-    """Without its progress bars and notes, and leaving the caller's random state alone."""
+    """Yields transformers, without its progress bars and notes, and leaving the caller's random
+    state alone.
+    """
     import transformers
 
     had_bars = transformers.logging.is_progress_bar_enabled()

@@ -84,10 +84,8 @@ class Captioning(Objective):
                 self.architecture.max_length, config.length_bucketing.enabled
             )
             rows = len(layout.captions.slots)
-            inputs, labels = (
-                filled(targets.inputs, rows, MASK),
-                filled(targets.labels, rows, NO_LABEL),
-            )
+            inputs = filled(targets.inputs, rows, MASK)
+            labels = filled(targets.labels, rows, NO_LABEL)
             targets = targets._replace(inputs=inputs, labels=labels, layout=layout)
         return targets._replace(loss_chunk_size=config.loss_chunk_size)
 
@@ -95,16 +93,14 @@ class Captioning(Objective):
         self, network: Network, feature_map: Tensor, targets: Any
     ) -> Iterator[tuple[str, Tensor]]:
         head, layout = network.textual, targets.layout
-        image, embedded = (
-            head.project(feature_map),
-            head.embedding(targets.inputs, layout.positions),
-        )
+        image = head.project(feature_map)
+        embedded = head.embedding(targets.inputs, layout.positions)
         ways = zip(self.directions, self.decoders(network), embedded, strict=True)
         for name, decoder, rows in ways:
             yield name, decoder(rows, layout, decoder.memorize(image))
 
     def logits(self, network: Network, feature_map: Tensor, targets: Any) -> dict[str, Tensor]:
-        """For each direction, a row per token."""
+        """The logits for each direction, a row per token."""
         decoded = self._decoded(network, feature_map, targets)
         return {name: network.textual.output(hidden) for name, hidden in decoded}
 
@@ -129,7 +125,9 @@ class Captioning(Objective):
     def log_likelihoods(
         self, network: Network, one_map: Tensor, captions: CaptionTargets
     ) -> Tensor:
-        """Of each caption given one image, summed over its tokens and the directions."""
+        """The log-likelihood of each caption given one image, summed over its tokens and the
+        directions.
+        """
         every = torch.arange(len(captions.layout.captions.slots), device=one_map.device)
         on_one_image = Grid(torch.ones_like(every[None], dtype=torch.bool), every)
         layout = captions.layout._replace(images=on_one_image)
@@ -155,7 +153,7 @@ class Bicaptioning(Captioning):
 
 
 def inverse_frequencies(captions: Sequence[Ids], pieces: int) -> NDArray[np.float64]:
-    """Of each piece, over these captions (SuperClass: Huang et al., 2024)."""
+    """The inverse frequency of each piece, over these captions (SuperClass: Huang et al., 2024)."""
     holding = np.bincount(
         [token for caption in captions for token in set(caption)], minlength=pieces
     )

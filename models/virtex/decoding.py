@@ -15,7 +15,7 @@ from capsight.models.virtex.packing import KeyValueCache
 
 class Decoded(NamedTuple):
     tokens: list[int]
-    """With the prompt; without the start and end tokens."""
+    """The tokens with the prompt; without the start and end tokens."""
     log_prob: float
     """Summed over the tokens that the model chose, the end token included."""
 
@@ -123,7 +123,7 @@ def nucleus_sampling(
 
 
 def draw_from_nucleus(log_probs: Tensor, nucleus_size: float, uniform: Tensor) -> Tensor:
-    """From the fewest likeliest tokens whose probability reaches the nucleus size."""
+    """Draws from the fewest likeliest tokens whose probability reaches the nucleus size."""
     probabilities, tokens = log_probs.softmax(dim=1).sort(dim=1, descending=True, stable=True)
     likelier = probabilities.cumsum(dim=1) - probabilities
     cumulative = probabilities.masked_fill(likelier >= nucleus_size, 0).cumsum(dim=1)

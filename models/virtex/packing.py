@@ -73,14 +73,18 @@ class Packed(NamedTuple):
         return self.captions.slots % self.captions.is_real.shape[1]
 
     def sharing_images(self, counts: Sequence[int]) -> "Packed":
-        """So many captions in a row are queries on one image, whose keys are made only once."""
+        """This layout, where each run of captions shares one image, whose keys are made only
+        once.
+        """
         if len(counts) == len(self.captions.is_real):
             return self
         lengths = self.captions.is_real.sum(dim=1).split(list(counts))
         return self._replace(images=Grid.of(torch.stack([length.sum() for length in lengths])))
 
     def bucketed(self, max_length: int, coarse: bool) -> "Packed":
-        """In one of a few shapes, so that compiled code is reused. Filler rows come last.
+        """This layout in one of a few shapes, so that compiled code is reused.
+
+        Filler rows come last.
 
         A bucket is about three standard deviations of a random batch's token count. Batches that
         are sorted by length range over all counts, and need `coarse` ones.

@@ -56,7 +56,7 @@ class TrainingRun:
     pruning: dict[str, Any] | None = None
     """How a search judges this trial, by `Pruning`'s fields."""
     catalog: Catalog | None = None
-    """Of the data, if it is streamed from a URL."""
+    """The catalog of the data, if it is streamed from a URL."""
 
 
 def pretrain(run: TrainingRun, report: Report) -> None:

@@ -78,7 +78,9 @@ KEYS = [
 
 
 def differences(config):
-    ours, defaults = (flatten(c.model_dump(mode="json")) for c in (config, config_from_presets([])))
+    ours, defaults = (
+        flatten(c.model_dump(mode="json")) for c in (config, config_from_presets(["virtex"]))
+    )
     return {key: value for key, value in ours.items() if value != defaults.get(key)}
 
 
@@ -87,7 +89,7 @@ def test_each_original_key_arrives(tmp_path, key, value, expected):
     document = {}
     apply_overrides(document, {key: value})
     (tmp_path / "in.yaml").write_text(dump_yaml(document))
-    config = config_from_presets([], file_overrides(tmp_path / "in.yaml"))
+    config = config_from_presets(["virtex"], file_overrides(tmp_path / "in.yaml"))
     assert differences(config) == expected | {"vocabulary.strip_accents": "all"}
 
 
@@ -106,7 +108,7 @@ def test_a_chain_of_bases_makes_a_workspace_whose_config_reads_back_equal(tmp_pa
         str(tokenizer),
         64,
     )
-    assert config_from_presets([], file_overrides(tmp_path / "ws/params.yaml")) == config
+    assert config_from_presets(["virtex"], file_overrides(tmp_path / "ws/params.yaml")) == config
     with pytest.raises(CapsightError, match="capsight init DIR --config"):
         load_config(tmp_path / "base.yaml")
 

@@ -3,7 +3,7 @@ from capsight.data import sampler as sampling
 from capsight.data.scenes import generate_scenes
 from capsight.data.shards import Shards
 from capsight.data.text.normalization import mirror_caption
-from capsight.data.transforms.augmentation import View
+from capsight.data.transforms.augmentation import AugmentedImage
 from capsight.utils.files import folder_digest
 from support import prepare_from, tiny_config
 
@@ -29,7 +29,7 @@ def test_no_two_visits_share_an_augmentation_seed(corpus, monkeypatch):
 
     def recording(image, config, random, pixel_range):
         draws.append(random.random())
-        return View(image, False, ())
+        return AugmentedImage(image, False, ())
 
     monkeypatch.setattr(sampling, "augment", recording)
     stream = corpus.stream(tiny_config())

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from capsight.config.schema import Config
+from capsight.config.loading import config_from_presets
 from capsight.config.tokens import END, START, UNKNOWN
 from capsight.errors import CapsightError
 from capsight.models.architecture import Architecture
@@ -11,7 +11,12 @@ from support import targets_of
 
 
 def test_the_default_model_has_the_published_size():
-    shape = Architecture(model=Config().model, vocabulary_size=10000, max_length=30, image_size=224)
+    shape = Architecture(
+        model=config_from_presets(["virtex"]).model,
+        vocabulary_size=10000,
+        max_length=30,
+        image_size=224,
+    )
     with torch.device("meta"):
         network = Network(shape)
     assert sum(parameter.numel() for parameter in network.parameters()) == 182_555_472

@@ -18,7 +18,7 @@ from capsight.inference.bundle import Bundle
 from capsight.inference.convert.importers import import_checkpoint
 from capsight.inference.model import Model
 from capsight.inference.predictor import PredictionRequest, Predictor
-from capsight.models.published.sources import BACKBONE, TEXT_TOWER, Source
+from capsight.models.published.sources import BACKBONE, TEXT_TOWER, WeightsSource
 from capsight.models.published.text_tower import TextTower
 from capsight.training.initial_weights import differs_from_its_processor
 from tiny_models import TEXT_LIMIT, as_sentence_encoder, config_for, started
@@ -138,7 +138,9 @@ def test_a_sentence_encoder_pools_as_it_says_whatever_the_padding(mode, hub, tmp
     folder = shutil.copytree(hub / "bert", tmp_path / "bert")
     if mode:
         as_sentence_encoder(folder, {mode: True}, "Normalize")
-    source = Source(TEXT_TOWER, config_for(tmp_path, "dinov2", "bert").model.contrastive.text_tower)
+    source = WeightsSource(
+        TEXT_TOWER, config_for(tmp_path, "dinov2", "bert").model.contrastive.text_tower
+    )
     model, tokenizer = (
         hf.AutoModel.from_pretrained(folder),
         hf.AutoTokenizer.from_pretrained(folder),
@@ -159,7 +161,9 @@ def test_a_sentence_encoder_pools_as_it_says_whatever_the_padding(mode, hub, tmp
 )
 def test_a_sentence_encoder_that_would_be_misread_is_refused(pooling, others, named, hub, tmp_path):
     as_sentence_encoder(shutil.copytree(hub / "bert", tmp_path / "bert"), pooling, *others)
-    source = Source(TEXT_TOWER, config_for(tmp_path, "dinov2", "bert").model.contrastive.text_tower)
+    source = WeightsSource(
+        TEXT_TOWER, config_for(tmp_path, "dinov2", "bert").model.contrastive.text_tower
+    )
     with pytest.raises(CapsightError, match=named):
         TextTower.sentence_encoder(source)
 
@@ -213,7 +217,7 @@ def test_dinov2_and_minilm_from_the_hub(corpus, photographs):
         40,
         40,
     ]
-    assert Source(BACKBONE, model.backbone).is_at_hand()
+    assert WeightsSource(BACKBONE, model.backbone).is_at_hand()
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from PIL import Image
 from capsight.config.sections.images import ImagesConfig
 from capsight.config.sections.tasks import DetectionTask
 from capsight.data.transforms import device_decoding
-from capsight.data.transforms.augmentation import Pixels, View, augment
+from capsight.data.transforms.augmentation import AugmentedImage, Pixels, augment
 from capsight.data.transforms.device_decoding import EncodedPixels, leave_encoded
 from capsight.errors import CapsightError
 from capsight.evaluation.tasks import recipes
@@ -102,7 +102,9 @@ def test_decoding_on_the_device_gives_the_workers_view(monkeypatch, decoder_fail
         expected.append(augment(file, config, theirs))
         views.append(leave_encoded(file, config, ours) or augment(file, config, ours))
         after.append(ours.random() == theirs.random())  # The caption is drawn next.
-    by_worker = [kind for kind, view in zip(kinds, views, strict=True) if isinstance(view, View)]
+    by_worker = [
+        kind for kind, view in zip(kinds, views, strict=True) if isinstance(view, AugmentedImage)
+    ]
     assert (by_worker, all(after)) == (["png", "cmyk", "turned"], True)
     assert {view.mirrored for view in views} == {False, True}
     if decoder_fails:

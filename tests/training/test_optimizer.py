@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from capsight.config.sections.optimizer import OptimizerConfig, ScheduleConfig
+from capsight.config.loading import config_from_presets
+from capsight.config.sections.optimizer import ScheduleConfig
 from capsight.training.optim.optimizer import parameter_groups
 from capsight.training.optim.schedules import rate_multiplier
 from support import FIXTURES
@@ -21,7 +22,7 @@ def test_schedules_equal_the_originals(name, expected):
 
 def test_three_groups_follow_the_published_decay_pattern(corpus):
     network = corpus.bundle().network
-    groups = parameter_groups(network, OptimizerConfig())
+    groups = parameter_groups(network, config_from_presets(["virtex"]).optimizer)
     assert len(groups) == 3
     found = {id(p): (g["part"], g["weight_decay"]) for g in groups for p in g["params"]}
     for name, expected in {

@@ -5,7 +5,15 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
-from capsight.config.base import Count, PluginSettings, Section, Share, Text, with_plugin_settings
+from capsight.config.base import (
+    Count,
+    PluginSettings,
+    Section,
+    Share,
+    Text,
+    setting,
+    with_plugin_settings,
+)
 from capsight.plugins import READERS
 
 
@@ -28,16 +36,12 @@ PerChannel = float | tuple[float, float, float]
 
 
 class PixelsConfig(Section):
-    low: PerChannel | None = Field(
-        default=None, description="the value that becomes black; null: from the data"
+    low: PerChannel | None = setting(None, "the value that becomes black; null: from the data")
+    high: PerChannel | None = setting(None, "the value that becomes white; one number, or three")
+    bands: tuple[Count] | tuple[Count, Count, Count] | None = setting(
+        None, "bands for red, green and blue, from 1; null: the first"
     )
-    high: PerChannel | None = Field(
-        default=None, description="the value that becomes white; one number, or three"
-    )
-    bands: tuple[Count] | tuple[Count, Count, Count] | None = Field(
-        default=None, description="bands for red, green and blue, from 1; null: the first"
-    )
-    no_data: float | None = Field(default=None, description="a value that marks missing pixels")
+    no_data: float | None = setting(None, "a value that marks missing pixels")
 
     @model_validator(mode="after")
     def _rises(self) -> Self:
@@ -53,44 +57,29 @@ def per_channel(value: PerChannel) -> tuple[float, float, float]:
 
 
 class SourceConfig(Section):
-    files: Text | None = Field(
-        default=None, description="read only these files in it, such as part-{000..099}.tar"
+    files: Text | None = setting(None, "read only these files in it, such as part-{000..099}.tar")
+    images: Place | None = setting(None, "the images' folder, if it is not beside the captions")
+    format: str = setting("auto", "auto, or a format's name; see `capsight inspect`")
+    encoding: Text | None = setting(None, "text encoding, such as cp1251; null: detect it")
+    image_column: Text | None = setting(None, "a table's column of images; null: detect it")
+    caption_column: Text | None = setting(None, "its column of captions")
+    split_column: Text | None = setting(None, "its column of train, val and test")
+    label_column: Text | None = setting(None, "its column of labels")
+    sheet: Text | None = setting(None, "the workbook's sheet to read")
+    classes: Count | None = setting(None, "SequenceFiles only: drop labels above this")
+    validation_share: float = setting(
+        0.1, "share held out, if the data has no validation split", gt=0, lt=1
     )
-    images: Place | None = Field(
-        default=None, description="the images' folder, if it is not beside the captions"
+    max_skipped_share: Share = setting(0.05, "fail if a larger share of the images is unusable")
+    code_captions: bool = setting(
+        False, "accept captions that look like ids, numbers or file names"
     )
-    format: str = Field(
-        default="auto", description="auto, or a format's name; see `capsight inspect`"
+    skip_unreachable: bool = setting(False, "skip images whose server stays down")
+    shrink_to: Annotated[int, Field(ge=16)] | None = setting(
+        None, "store images with at most this shorter side; faster to load"
     )
-    encoding: Text | None = Field(
-        default=None, description="text encoding, such as cp1251; null: detect it"
-    )
-    image_column: Text | None = Field(
-        default=None, description="a table's column of images; null: detect it"
-    )
-    caption_column: Text | None = Field(default=None, description="its column of captions")
-    split_column: Text | None = Field(default=None, description="its column of train, val and test")
-    label_column: Text | None = Field(default=None, description="its column of labels")
-    sheet: Text | None = Field(default=None, description="the workbook's sheet to read")
-    classes: Count | None = Field(
-        default=None, description="SequenceFiles only: drop labels above this"
-    )
-    validation_share: float = Field(
-        default=0.1, gt=0, lt=1, description="share held out, if the data has no validation split"
-    )
-    max_skipped_share: Share = Field(
-        default=0.05, description="fail if a larger share of the images is unusable"
-    )
-    code_captions: bool = Field(
-        default=False, description="accept captions that look like ids, numbers or file names"
-    )
-    skip_unreachable: bool = Field(default=False, description="skip images whose server stays down")
-    shrink_to: Annotated[int, Field(ge=16)] | None = Field(
-        default=None, description="store images with at most this shorter side; faster to load"
-    )
-    pixels: PixelsConfig = Field(
-        default=PixelsConfig(),
-        description="for images with more than 8 bits, floats or extra bands",
+    pixels: PixelsConfig = setting(
+        PixelsConfig(), "for images with more than 8 bits, floats or extra bands"
     )
     settings: PluginSettings = Field(default={})
 
@@ -112,12 +101,12 @@ class SourceConfig(Section):
 
 
 class _Path(Section):
-    path: Place = Field(default="data/coco", description="a folder, a file or a URL")
+    path: Place = setting("data/coco", "a folder, a file or a URL")
 
 
 class DataConfig(SourceConfig, _Path):
-    labels: bool = Field(default=False, description="also read COCO's instances*.json")
+    labels: bool = setting(False, "also read COCO's instances*.json")
 
 
 class ImagesOnly(SourceConfig):
-    """For reading a dataset's images, whether or not it has captions or labels."""
+    """Settings for reading a dataset's images, whether or not it has captions or labels."""

@@ -2,9 +2,9 @@
 
 from typing import Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
-from capsight.config.base import Count, Section
+from capsight.config.base import Count, Section, setting
 
 EvalTransform = Literal["smallest_resize", "center_crop", "global_resize", "normalize"]
 Transform = Literal[
@@ -22,42 +22,34 @@ def check_transforms(key: str, names: tuple[str, ...]) -> None:
 
 
 class ImagesConfig(Section):
-    resolution: int = Field(
-        default=224, ge=16, description="side of the square that the backbone sees, in pixels"
+    resolution: int = setting(224, "side of the square that the backbone sees, in pixels", ge=16)
+    start_resolution: int | None = setting(
+        None, "progressive resizing: start training at this size", ge=16
     )
-    start_resolution: int | None = Field(
-        default=None, ge=16, description="progressive resizing: start training at this size"
-    )
-    rise_share: float = Field(
-        default=0.75, gt=0, le=1, description="share of the steps over which the size rises"
-    )
-    train_transforms: tuple[Transform, ...] = Field(
-        default=(
+    rise_share: float = setting(0.75, "share of the steps over which the size rises", gt=0, le=1)
+    train_transforms: tuple[Transform, ...] = setting(
+        (
             "random_resized_crop",
             "horizontal_flip",
             "color_jitter",
             "normalize",
         ),
-        description="augmentation, in order",
+        "augmentation, in order",
     )
-    eval_transforms: tuple[EvalTransform, ...] = Field(
-        default=("smallest_resize", "center_crop", "normalize"),
-        description="preprocessing for evaluation and inference",
+    eval_transforms: tuple[EvalTransform, ...] = setting(
+        ("smallest_resize", "center_crop", "normalize"),
+        "preprocessing for evaluation and inference",
     )
-    min_crop_area: float = Field(
-        default=0.2, gt=0, le=1, description="smallest share of the image in random_resized_crop"
+    min_crop_area: float = setting(
+        0.2, "smallest share of the image in random_resized_crop", gt=0, le=1
     )
-    crop_padding: Count = Field(default=4, description="pixels that padded_crop adds on each side")
-    resize_to: Count | None = Field(
-        default=None, description="shorter side after smallest_resize; null: resolution"
-    )
-    statistics: Literal["imagenet", "bgr_128", "per_pixel"] = Field(
-        default="imagenet", description="mean and std for normalize: imagenet, bgr_128 or per_pixel"
+    crop_padding: Count = setting(4, "pixels that padded_crop adds on each side")
+    resize_to: Count | None = setting(None, "shorter side after smallest_resize; null: resolution")
+    statistics: Literal["imagenet", "bgr_128", "per_pixel"] = setting(
+        "imagenet", "mean and std for normalize: imagenet, bgr_128 or per_pixel"
     )
 
-    decode_on_device: bool = Field(
-        default=False, description="decode and crop training JPEGs on the GPU"
-    )
+    decode_on_device: bool = setting(False, "decode and crop training JPEGs on the GPU")
 
     @model_validator(mode="after")
     def _lists_give_equal_squares(self) -> Self:

@@ -4,31 +4,36 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from capsight.config.base import Count, PluginSettings, Section, Share, with_plugin_settings
+from capsight.config.base import (
+    Count,
+    PluginSettings,
+    Section,
+    Share,
+    setting,
+    with_plugin_settings,
+)
 from capsight.config.sections.towers import BackboneConfig, TextTowerConfig
 from capsight.plugins import OBJECTIVES
 
 
 class ClassifierConfig(Section):
-    hidden: int = Field(default=0, ge=0, description="width of a hidden layer; 0: none")
-    dropout: float = Field(default=0.0, ge=0, lt=1, description="dropout before each layer")
+    hidden: int = setting(0, "width of a hidden layer; 0: none", ge=0)
+    dropout: float = setting(0.0, "dropout before each layer", ge=0, lt=1)
 
 
 class HeadConfig(Section):
-    layers: Count = Field(default=1, description="transformer layers")
-    width: Count = Field(default=192, description="hidden size")
-    heads: Count = Field(default=6, description="attention heads; must divide the width")
-    feedforward: Count = Field(default=512, description="size of the feed-forward layer")
-    norm: Literal["post", "pre"] = Field(
-        default="post", description="layer norm after (post) or before (pre) each block"
+    layers: Count = setting(1, "transformer layers")
+    width: Count = setting(192, "hidden size")
+    heads: Count = setting(6, "attention heads; must divide the width")
+    feedforward: Count = setting(512, "size of the feed-forward layer")
+    norm: Literal["post", "pre"] = setting(
+        "post", "layer norm after (post) or before (pre) each block"
     )
-    dropout: float = Field(default=0.1, ge=0, lt=1, description="dropout probability")
-    init_std: float = Field(
-        default=0.07, gt=0, description="of the initial weights; about 1 / sqrt(width)"
-    )
+    dropout: float = setting(0.1, "dropout probability", ge=0, lt=1)
+    init_std: float = setting(0.07, "of the initial weights; about 1 / sqrt(width)", gt=0)
 
-    grid: Count | None = Field(
-        default=None, description="pool the feature map to this many cells a side; null: keep it"
+    grid: Count | None = setting(
+        None, "pool the feature map to this many cells a side; null: keep it"
     )
 
     @model_validator(mode="after")
@@ -39,11 +44,9 @@ class HeadConfig(Section):
 
 
 class MaskingConfig(Section):
-    proportion: float = Field(default=0.15, gt=0, le=1, description="share of tokens to predict")
-    mask_probability: Share = Field(default=0.85, description="share of those that are masked")
-    replace_probability: Share = Field(
-        default=0.1, description="share of those that become a random token"
-    )
+    proportion: float = setting(0.15, "share of tokens to predict", gt=0, le=1)
+    mask_probability: Share = setting(0.85, "share of those that are masked")
+    replace_probability: Share = setting(0.1, "share of those that become a random token")
 
     @model_validator(mode="after")
     def _probabilities_fit(self) -> Self:
@@ -53,40 +56,25 @@ class MaskingConfig(Section):
 
 
 class ContrastiveConfig(Section):
-    loss: Literal["softmax", "sigmoid"] = Field(
-        default="softmax", description="softmax (CLIP) or sigmoid (SigLIP)"
-    )
-    weight: float = Field(
-        default=1.0, gt=0, description="weight of this loss beside the captioning loss"
-    )
-    width: Count = Field(default=512, description="embedding size; a published pair keeps its own")
-    hidden: int = Field(
-        default=0, ge=0, description="width of an MLP beside each projection; 0: none"
-    )
-    dropout: float = Field(default=0.0, ge=0, lt=1, description="dropout in the projections")
-    temperature: float = Field(
-        default=0.07, gt=0, description="initial temperature; a published pair keeps its own"
-    )
-    text_tower: TextTowerConfig = Field(default=TextTowerConfig(), description="the text encoder")
+    loss: Literal["softmax", "sigmoid"] = setting("softmax", "softmax (CLIP) or sigmoid (SigLIP)")
+    weight: float = setting(1.0, "weight of this loss beside the captioning loss", gt=0)
+    width: Count = setting(512, "embedding size; a published pair keeps its own")
+    hidden: int = setting(0, "width of an MLP beside each projection; 0: none", ge=0)
+    dropout: float = setting(0.0, "dropout in the projections", ge=0, lt=1)
+    temperature: float = setting(0.07, "initial temperature; a published pair keeps its own", gt=0)
+    text_tower: TextTowerConfig = setting(TextTowerConfig(), "the text encoder")
 
 
 class ModelConfig(Section):
-    objective: str = Field(
-        default="bicaptioning",
-        description="bicaptioning, captioning, contrastive, masked_lm, classification, ...",
+    objective: str = setting(
+        "bicaptioning", "bicaptioning, captioning, contrastive, masked_lm, classification, ..."
     )
-    label_smoothing: float = Field(default=0.0, ge=0, lt=1, description="applies in training only")
-    backbone: BackboneConfig = Field(default=BackboneConfig(), description="the image encoder")
-    head: HeadConfig = Field(default=HeadConfig(), description="the text transformer")
-    masking: MaskingConfig = Field(
-        default=MaskingConfig(), description="for the objective masked_lm"
-    )
-    classifier: ClassifierConfig = Field(
-        default=ClassifierConfig(), description="for the classification objectives"
-    )
-    contrastive: ContrastiveConfig = Field(
-        default=ContrastiveConfig(), description="for the contrastive objectives"
-    )
+    label_smoothing: float = setting(0.0, "applies in training only", ge=0, lt=1)
+    backbone: BackboneConfig = setting(BackboneConfig(), "the image encoder")
+    head: HeadConfig = setting(HeadConfig(), "the text transformer")
+    masking: MaskingConfig = setting(MaskingConfig(), "for the objective masked_lm")
+    classifier: ClassifierConfig = setting(ClassifierConfig(), "for the classification objectives")
+    contrastive: ContrastiveConfig = setting(ContrastiveConfig(), "for the contrastive objectives")
     settings: PluginSettings = Field(default={})
 
     @model_validator(mode="before")
@@ -98,7 +86,7 @@ class ModelConfig(Section):
 
     @property
     def is_default_objective(self) -> bool:
-        """It suits any captions, so checks need not import it, and torch with it."""
+        """Whether the objective is the default, which checks need not import, nor torch with it."""
         return self.objective == ModelConfig.model_fields["objective"].default
 
     @property

@@ -5,36 +5,28 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from capsight.config.base import Count, Section
+from capsight.config.base import Count, Section, setting
 
 Positive = Annotated[float, Field(gt=0)]
 
 
 class LookaheadConfig(Section):
-    enabled: bool = Field(default=True, description="use the Lookahead optimiser")
-    alpha: float = Field(
-        default=0.5, gt=0, le=1, description="how far the slow weights move to the fast ones"
-    )
-    steps: Count = Field(default=5, description="steps between those moves")
+    enabled: bool = setting(True, "use the Lookahead optimiser")
+    alpha: float = setting(0.5, "how far the slow weights move to the fast ones", gt=0, le=1)
+    steps: Count = setting(5, "steps between those moves")
 
 
 class ScheduleConfig(Section):
-    name: Literal["cosine", "linear", "multistep", "none"] = Field(
-        default="cosine", description="cosine, linear, multistep or none"
+    name: Literal["cosine", "linear", "multistep", "none"] = setting(
+        "cosine", "cosine, linear, multistep or none"
     )
-    warmup_steps: int = Field(default=100, ge=0, description="steps of linear warm-up")
-    warmup_epochs: Positive | None = Field(default=None, description="the same in epochs")
-    max_lr: Positive | None = Field(
-        default=None, description="warm up from lr to this, instead of from 0 to lr"
-    )
-    milestones: tuple[Count, ...] = Field(
-        default=(), description="multistep: steps at which the rate drops"
-    )
-    drop_epochs: tuple[Positive, ...] = Field(default=(), description="the same in epochs")
-    drop_every_epochs: Positive | None = Field(
-        default=None, description="or drop it at this interval"
-    )
-    gamma: float = Field(default=0.1, gt=0, description="factor of each drop")
+    warmup_steps: int = setting(100, "steps of linear warm-up", ge=0)
+    warmup_epochs: Positive | None = setting(None, "the same in epochs")
+    max_lr: Positive | None = setting(None, "warm up from lr to this, instead of from 0 to lr")
+    milestones: tuple[Count, ...] = setting((), "multistep: steps at which the rate drops")
+    drop_epochs: tuple[Positive, ...] = setting((), "the same in epochs")
+    drop_every_epochs: Positive | None = setting(None, "or drop it at this interval")
+    gamma: float = setting(0.1, "factor of each drop", gt=0)
 
     @model_validator(mode="after")
     def _each_has_an_effect(self) -> Self:
@@ -48,46 +40,31 @@ class ScheduleConfig(Section):
 
 
 class OptimizerConfig(Section):
-    name: Literal["sgd", "adamw", "muon"] = Field(default="adamw", description="sgd, adamw or muon")
-    backbone_lr: Annotated[float, Field(ge=0)] | None = Field(
-        default=0.002, description="learning rate of the backbone; null: lr"
+    name: Literal["sgd", "adamw", "muon"] = setting("adamw", "sgd, adamw or muon")
+    backbone_lr: Annotated[float, Field(ge=0)] | None = setting(
+        0.002, "learning rate of the backbone; null: lr"
     )
-    transformer_lr: Positive | None = Field(
-        default=None, description="replaces backbone_lr for a backbone without batch norm"
+    transformer_lr: Positive | None = setting(
+        None, "replaces backbone_lr for a backbone without batch norm"
     )
-    lr: float = Field(
-        default=0.003, ge=0, description="learning rate of everything but the backbone"
+    lr: float = setting(0.003, "learning rate of everything but the backbone", ge=0)
+    momentum: float = setting(0.9, "SGD's momentum, and AdamW's beta1", ge=0, lt=1)
+    dampening: float = setting(0.0, "SGD only", ge=0, lt=1)
+    nesterov: bool = setting(False, "SGD only")
+    beta2: float = setting(0.999, "AdamW only", ge=0, lt=1)
+    muon_max_side: Count | None = setting(None, "Muon only: larger matrices use AdamW")
+    weight_decay: float = setting(0.05, "weight decay", ge=0)
+    no_decay: str = setting(
+        r".*textual.(embedding|transformer).*(norm.*|bias)",
+        "regex of parameter names without decay",
     )
-    momentum: float = Field(
-        default=0.9, ge=0, lt=1, description="SGD's momentum, and AdamW's beta1"
+    double_rate: str = setting("", "regex of parameter names with twice the rate")
+    clip_norm: float | None = setting(10.0, "gradient clipping, by norm; null: none", gt=0)
+    average_decay: float | None = setting(
+        None, "decay of an EMA of the weights, which becomes the model", gt=0, lt=1
     )
-    dampening: float = Field(default=0.0, ge=0, lt=1, description="SGD only")
-    nesterov: bool = Field(default=False, description="SGD only")
-    beta2: float = Field(default=0.999, ge=0, lt=1, description="AdamW only")
-    muon_max_side: Count | None = Field(
-        default=None, description="Muon only: larger matrices use AdamW"
-    )
-    weight_decay: float = Field(default=0.05, ge=0, description="weight decay")
-    no_decay: str = Field(
-        default=r".*textual.(embedding|transformer).*(norm.*|bias)",
-        description="regex of parameter names without decay",
-    )
-    double_rate: str = Field(default="", description="regex of parameter names with twice the rate")
-    clip_norm: float | None = Field(
-        default=10.0, gt=0, description="gradient clipping, by norm; null: none"
-    )
-    average_decay: float | None = Field(
-        default=None,
-        gt=0,
-        lt=1,
-        description="decay of an EMA of the weights, which becomes the model",
-    )
-    lookahead: LookaheadConfig = Field(
-        default=LookaheadConfig(), description="Lookahead (Zhang et al., 2019)"
-    )
-    schedule: ScheduleConfig = Field(
-        default=ScheduleConfig(), description="the learning-rate schedule"
-    )
+    lookahead: LookaheadConfig = setting(LookaheadConfig(), "Lookahead (Zhang et al., 2019)")
+    schedule: ScheduleConfig = setting(ScheduleConfig(), "the learning-rate schedule")
 
     @field_validator("no_decay", "double_rate")
     @classmethod

@@ -4,20 +4,18 @@ from typing import Annotated, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from capsight.config.base import Section
+from capsight.config.base import Section, setting
 from capsight.config.metrics import Direction
 
 
 class Gate(Section):
-    at_least: float | None = Field(default=None, description="the lowest value that passes")
-    at_most: float | None = Field(default=None, description="the highest value that passes")
-    tolerance: Annotated[float, Field(ge=0)] | None = Field(
-        default=None, description="how much worse than the champion it may be, in its own units"
+    at_least: float | None = setting(None, "the lowest value that passes")
+    at_most: float | None = setting(None, "the highest value that passes")
+    tolerance: Annotated[float, Field(ge=0)] | None = setting(
+        None, "how much worse than the champion it may be, in its own units"
     )
-    better: Direction | None = Field(
-        default=None,
-        exclude_if=lambda better: better is None,
-        description="higher or lower, if its task does not say",
+    better: Direction | None = setting(
+        None, "higher or lower, if its task does not say", exclude_if=lambda better: better is None
     )
 
     @model_validator(mode="after")
@@ -28,15 +26,11 @@ class Gate(Section):
 
 
 class PromotionConfig(Section):
-    regression: Annotated[float, Field(ge=0)] | None = Field(
-        default=0.02, description="share by which a main metric may trail the champion's"
+    regression: Annotated[float, Field(ge=0)] | None = setting(
+        0.02, "share by which a main metric may trail the champion's"
     )
-    beat_baseline: bool = Field(
-        default=True, description="a first champion must beat a guess that ignores the image"
-    )
-    gates: dict[str, Gate] = Field(
-        default={}, description="more limits, as eval/TASK/METRIC: {at_least: 0.5}"
-    )
+    beat_baseline: bool = setting(True, "a first champion must beat a guess that ignores the image")
+    gates: dict[str, Gate] = setting({}, "more limits, as eval/TASK/METRIC: {at_least: 0.5}")
 
     @field_validator("gates")
     @classmethod

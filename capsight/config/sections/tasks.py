@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
 from pydantic_core import PydanticCustomError
 
-from capsight.config.base import Count, Name, Precision, Section, Seed, Text
+from capsight.config.base import Count, Name, Precision, Section, Seed, Text, setting
 from capsight.config.metrics import ACCURACIES, LOSSES, Direction, Metric
 from capsight.config.sections.data import Place, SourceConfig
 from capsight.config.sections.images import Transform, check_transforms
@@ -16,22 +16,20 @@ from capsight.errors import CapsightError
 from capsight.plugins import TASKS
 
 IMAGES_PER_STEP = 64
-"""In `step_limit`, whatever the batch size, so that the batch size cannot change a result."""
+"""The unit of `step_limit`. It is fixed, so that the batch size cannot change a result."""
 DEFAULT_TEMPLATE = "a photo of a {}."
 Resolution = Annotated[int, Field(ge=16)]
 
 
 class DecodingConfig(Section):
-    name: Literal["beam_search", "nucleus_sampling"] = Field(
-        default="beam_search", description="beam_search or nucleus_sampling"
+    name: Literal["beam_search", "nucleus_sampling"] = setting(
+        "beam_search", "beam_search or nucleus_sampling"
     )
-    beam_size: Count = Field(default=5, description="beams")
-    nucleus_size: float = Field(default=0.9, gt=0, le=1, description="top-p of the sampling")
-    seed: Seed = Field(default=0, description="random seed of the sampling")
-    max_steps: Count | None = Field(
-        default=None, description="most tokens to write; null: tokenize.max_length"
-    )
-    prompt: str = Field(default="", description="words that every caption begins with")
+    beam_size: Count = setting(5, "beams")
+    nucleus_size: float = setting(0.9, "top-p of the sampling", gt=0, le=1)
+    seed: Seed = setting(0, "random seed of the sampling")
+    max_steps: Count | None = setting(None, "most tokens to write; null: tokenize.max_length")
+    prompt: str = setting("", "words that every caption begins with")
 
 
 class TaskConfig(Section):
@@ -42,7 +40,7 @@ class TaskConfig(Section):
     metrics: ClassVar[tuple[Metric, ...]] = ()
     """The first headline among them is the one that promotion gates on."""
     needs_captions: ClassVar[bool] = False
-    """Else labels."""
+    """Whether its data needs captions. If false, it needs labels."""
     is_fitted: ClassVar[bool] = False
     """Whether its score depends on the training split too."""
     picture: ClassVar[str] = ""
@@ -50,21 +48,17 @@ class TaskConfig(Section):
 
     kind: str
     data: Place = Field(description="the dataset; artifacts/prepared is the training data")
-    reading: SourceConfig | None = Field(
-        default=None, description="how to read it, with the keys of the section data"
+    reading: SourceConfig | None = setting(
+        None, "how to read it, with the keys of the section data"
     )
-    split: Literal["val", "test"] | None = Field(
-        default=None, description="val or test; null: val for captions, test for labels"
+    split: Literal["val", "test"] | None = setting(
+        None, "val or test; null: val for captions, test for labels"
     )
-    step_limit: Count | None = Field(
-        default=None, description="use at most this many times 64 images of each split"
+    step_limit: Count | None = setting(None, "use at most this many times 64 images of each split")
+    general_knowledge: bool = setting(
+        False, "promotion checks that adapting did not forget this task"
     )
-    general_knowledge: bool = Field(
-        default=False, description="promotion checks that adapting did not forget this task"
-    )
-    max_forgetting: float = Field(
-        default=0.02, ge=0, description="how far its main metric may then fall"
-    )
+    max_forgetting: float = setting(0.02, "how far its main metric may then fall", ge=0)
 
     @property
     def scored_split(self) -> str:
@@ -82,16 +76,11 @@ class CaptionsTask(TaskConfig):
     needs_captions = True
     picture = "samples.png"
 
-    kind: Literal["captions"] = Field(
-        default="captions", description="loss, CIDEr-D, BLEU, ROUGE-L"
+    kind: Literal["captions"] = setting("captions", "loss, CIDEr-D, BLEU, ROUGE-L")
+    data: Place = setting(
+        "artifacts/prepared", "the dataset; artifacts/prepared is the training data"
     )
-    data: Place = Field(
-        default="artifacts/prepared",
-        description="the dataset; artifacts/prepared is the training data",
-    )
-    decoding: DecodingConfig = Field(
-        default=DecodingConfig(), description="how captions are written"
-    )
+    decoding: DecodingConfig = setting(DecodingConfig(), "how captions are written")
 
 
 class RetrievalTask(TaskConfig):
@@ -106,9 +95,8 @@ class RetrievalTask(TaskConfig):
     picture = "samples.png"
 
     kind: Literal["retrieval"] = "retrieval"
-    data: Place = Field(
-        default="artifacts/prepared",
-        description="the dataset; artifacts/prepared is the training data",
+    data: Place = setting(
+        "artifacts/prepared", "the dataset; artifacts/prepared is the training data"
     )
 
 
@@ -117,12 +105,10 @@ class ZeroShotTask(TaskConfig):
     metrics = ACCURACIES
 
     kind: Literal["zero_shot"] = "zero_shot"
-    templates: tuple[Text, ...] = Field(
-        default=(DEFAULT_TEMPLATE,), min_length=1, description="prompts, with {} for the class name"
+    templates: tuple[Text, ...] = setting(
+        (DEFAULT_TEMPLATE,), "prompts, with {} for the class name", min_length=1
     )
-    class_names: dict[str, Text] = Field(
-        default={}, description="words for a class, as in {gt: golden retriever}"
-    )
+    class_names: dict[str, Text] = setting({}, "words for a class, as in {gt: golden retriever}")
 
     @field_validator("templates")
     @classmethod
@@ -138,12 +124,11 @@ class ClassificationTask(TaskConfig):
     metrics = (*ACCURACIES, *LOSSES)
     picture = "confusion.png"
 
-    kind: Literal["classification"] = Field(
-        default="classification", description="accuracy of the model's own classifier"
+    kind: Literal["classification"] = setting(
+        "classification", "accuracy of the model's own classifier"
     )
-    data: Place = Field(
-        default="artifacts/prepared",
-        description="the dataset; artifacts/prepared is the training data",
+    data: Place = setting(
+        "artifacts/prepared", "the dataset; artifacts/prepared is the training data"
     )
 
 
@@ -151,36 +136,30 @@ class TransferTask(TaskConfig):
     metrics: ClassVar[tuple[Metric, ...]] = (*ACCURACIES, *LOSSES)
     is_fitted = True
 
-    resolution: Resolution | None = Field(
-        default=None, description="image size; null: the model's own"
-    )
-    resize_to: Count | None = Field(default=None, description="shorter side before the centre crop")
+    resolution: Resolution | None = setting(None, "image size; null: the model's own")
+    resize_to: Count | None = setting(None, "shorter side before the centre crop")
 
 
 class ProbeTask(TransferTask):
     implementation = "capsight.evaluation.tasks.frozen:LinearProbe"
 
     kind: Literal["linear_probe"] = "linear_probe"
-    l2_grid: tuple[Positive, ...] = Field(
-        default=(0.1, 0.01, 1e-3, 1e-4, 1e-5, 1e-6),
+    l2_grid: tuple[Positive, ...] = setting(
+        (0.1, 0.01, 1e-3, 1e-4, 1e-5, 1e-6),
+        "L2 penalties to try, on a fifth of train",
         min_length=1,
-        description="L2 penalties to try, on a fifth of train",
     )
-    rates: tuple[Positive, ...] = Field(
-        default=(), description="if any: use SGD, and try these learning rates"
-    )
-    epochs: Count = Field(default=30, description="epochs of SGD")
-    untrained: bool = Field(default=True, description="also score the untrained backbone")
+    rates: tuple[Positive, ...] = setting((), "if any: use SGD, and try these learning rates")
+    epochs: Count = setting(30, "epochs of SGD")
+    untrained: bool = setting(True, "also score the untrained backbone")
 
 
 class KnnTask(TransferTask):
     implementation = "capsight.evaluation.tasks.frozen:NearestNeighbours"
 
     kind: Literal["knn"] = "knn"
-    neighbours: tuple[Count, ...] = Field(
-        default=(1, 5, 10, 20, 100), min_length=1, description="values of k to try"
-    )
-    temperature: Positive = Field(default=0.07, description="of the neighbours' vote weights")
+    neighbours: tuple[Count, ...] = setting((1, 5, 10, 20, 100), "values of k to try", min_length=1)
+    temperature: Positive = setting(0.07, "of the neighbours' vote weights")
 
 
 class LowShotTask(TransferTask):
@@ -191,59 +170,47 @@ class LowShotTask(TransferTask):
     )
 
     kind: Literal["low_shot"] = "low_shot"
-    shots: tuple[Count, ...] = Field(
-        default=(1, 2, 4, 8, 16), min_length=1, description="labelled images per class"
-    )
-    draws: Count = Field(default=5, description="random draws of those images")
-    l2: Positive = Field(default=0.1, description="L2 penalty")
-    seed: Seed = Field(default=0, description="random seed")
+    shots: tuple[Count, ...] = setting((1, 2, 4, 8, 16), "labelled images per class", min_length=1)
+    draws: Count = setting(5, "random draws of those images")
+    l2: Positive = setting(0.1, "L2 penalty")
+    seed: Seed = setting(0, "random seed")
 
 
 class SvmTask(TransferTask):
     implementation = "capsight.evaluation.tasks.frozen:Svm"
     metrics = (Metric("map", "higher", "mAP", is_share=True),)
 
-    kind: Literal["svm"] = Field(default="svm", description="the VOC07 protocol")
-    resolution: Resolution | None = Field(default=224, description="image size")
-    resize_to: Count | None = Field(
-        default=None, description="shorter side before the crop; null: 8/7 of the size"
-    )
-    costs: tuple[Positive, ...] = Field(
-        default=(0.01, 0.1, 1.0, 10.0), min_length=1, description="SVM costs to try"
-    )
+    kind: Literal["svm"] = setting("svm", "the VOC07 protocol")
+    resolution: Resolution | None = setting(224, "image size")
+    resize_to: Count | None = setting(None, "shorter side before the crop; null: 8/7 of the size")
+    costs: tuple[Positive, ...] = setting((0.01, 0.1, 1.0, 10.0), "SVM costs to try", min_length=1)
 
 
-class Trained(Section):
+class TrainingSettings(Section):
     """What a task that trains is trained with."""
 
-    optimizer: Literal["sgd", "adamw"] = Field(default="sgd", description="sgd or adamw")
+    optimizer: Literal["sgd", "adamw"] = setting("sgd", "sgd or adamw")
     lr: Positive
-    weight_decay: float = Field(default=1e-4, ge=0, description="weight decay")
-    epochs: Positive = Field(default=100.0, description="passes over the data")
-    batch_size: int = Field(default=256, ge=2, description="images per update")
-    micro_batch_size: int = Field(default=32, ge=2, description="images per forward pass")
-    warmup_steps: int = Field(default=0, ge=0, description="steps of linear warm-up")
-    drops: tuple[Annotated[float, Field(gt=0, lt=1)], ...] = Field(
-        default=(), description="divide the rate by 10 at these shares of the run; none: cosine"
+    weight_decay: float = setting(1e-4, "weight decay", ge=0)
+    epochs: Positive = setting(100.0, "passes over the data")
+    batch_size: int = setting(256, "images per update", ge=2)
+    micro_batch_size: int = setting(32, "images per forward pass", ge=2)
+    warmup_steps: int = setting(0, "steps of linear warm-up", ge=0)
+    drops: tuple[Annotated[float, Field(gt=0, lt=1)], ...] = setting(
+        (), "divide the rate by 10 at these shares of the run; none: cosine"
     )
-    seed: Seed = Field(default=0, description="random seed")
-    precision: Precision = Field(
-        default="auto", description="precision of its training; scoring is in fp32"
-    )
+    seed: Seed = setting(0, "random seed")
+    precision: Precision = setting("auto", "precision of its training; scoring is in fp32")
 
 
-class TunedTask(Trained, TransferTask):
+class TunedTask(TrainingSettings, TransferTask):
     implementation = "capsight.evaluation.tasks.finetuning:Finetuning"
 
-    train_transforms: tuple[Transform, ...] = Field(
-        default=("random_resized_crop", "horizontal_flip"), description="augmentation, in order"
+    train_transforms: tuple[Transform, ...] = setting(
+        ("random_resized_crop", "horizontal_flip"), "augmentation, in order"
     )
-    min_crop_area: float = Field(
-        default=0.08, gt=0, le=1, description="smallest share of the image in a crop"
-    )
-    checks: Count = Field(
-        default=10, description="validations during training; the best weights are tested"
-    )
+    min_crop_area: float = setting(0.08, "smallest share of the image in a crop", gt=0, le=1)
+    checks: Count = setting(10, "validations during training; the best weights are tested")
 
     @model_validator(mode="after")
     def _gives_squares(self) -> Self:
@@ -253,19 +220,19 @@ class TunedTask(Trained, TransferTask):
 
 class AugmentedLinearTask(TunedTask):
     kind: Literal["augmented_linear"] = "augmented_linear"
-    lr: Positive = Field(default=0.3, description="learning rate")
-    weight_decay: float = Field(default=0.0, ge=0, description="weight decay")
+    lr: Positive = setting(0.3, "learning rate")
+    weight_decay: float = setting(0.0, "weight decay", ge=0)
 
 
 class FinetuneTask(TunedTask):
     kind: Literal["finetune"] = "finetune"
-    lr: Positive = Field(default=0.025, description="learning rate")
-    drops: tuple[Annotated[float, Field(gt=0, lt=1)], ...] = Field(
-        default=(0.7, 0.9), description="divide the rate by 10 at these shares of the run"
+    lr: Positive = setting(0.025, "learning rate")
+    drops: tuple[Annotated[float, Field(gt=0, lt=1)], ...] = setting(
+        (0.7, 0.9), "divide the rate by 10 at these shares of the run"
     )
 
 
-class DetectionTask(Trained, TaskConfig):
+class DetectionTask(TrainingSettings, TaskConfig):
     implementation = "capsight.evaluation.tasks.detection:Detecting"
     metrics = (
         Metric("box_ap", "higher", "box AP", is_share=True),
@@ -276,26 +243,22 @@ class DetectionTask(Trained, TaskConfig):
     is_fitted = True
 
     kind: Literal["detection"] = "detection"
-    detector: Literal["auto", "faster_rcnn", "mask_rcnn"] = Field(
-        default="auto", description="auto: mask_rcnn if the data has masks"
+    detector: Literal["auto", "faster_rcnn", "mask_rcnn"] = setting(
+        "auto", "auto: mask_rcnn if the data has masks"
     )
-    lr: Positive = Field(default=0.02, description="learning rate")
-    epochs: Positive = Field(default=12.0, description="passes over the data")
-    batch_size: int = Field(default=16, ge=1, description="images per update")
-    micro_batch_size: int = Field(default=2, ge=1, description="images per forward pass")
-    warmup_steps: int = Field(default=500, ge=0, description="steps of linear warm-up")
-    drops: tuple[Annotated[float, Field(gt=0, lt=1)], ...] = Field(
-        default=(0.67, 0.89), description="divide the rate by 10 at these shares of the run"
+    lr: Positive = setting(0.02, "learning rate")
+    epochs: Positive = setting(12.0, "passes over the data")
+    batch_size: int = setting(16, "images per update", ge=1)
+    micro_batch_size: int = setting(2, "images per forward pass", ge=1)
+    warmup_steps: int = setting(500, "steps of linear warm-up", ge=0)
+    drops: tuple[Annotated[float, Field(gt=0, lt=1)], ...] = setting(
+        (0.67, 0.89), "divide the rate by 10 at these shares of the run"
     )
-    shorter_side: Resolution = Field(default=800, description="resize images to this shorter side")
-    longest_side: Resolution = Field(default=1333, description="but to no longer side than this")
-    channels: Annotated[int, Field(ge=8)] = Field(
-        default=256, description="width of the FPN and the heads"
-    )
-    regions: Annotated[int, Field(ge=4)] = Field(
-        default=512, description="region proposals trained on, per image"
-    )
-    freeze_norm: bool = Field(default=True, description="freeze batch norm's statistics")
+    shorter_side: Resolution = setting(800, "resize images to this shorter side")
+    longest_side: Resolution = setting(1333, "but to no longer side than this")
+    channels: Annotated[int, Field(ge=8)] = setting(256, "width of the FPN and the heads")
+    regions: Annotated[int, Field(ge=4)] = setting(512, "region proposals trained on, per image")
+    freeze_norm: bool = setting(True, "freeze batch norm's statistics")
 
 
 def _as_its_kind(given: Any) -> TaskConfig:
@@ -324,16 +287,14 @@ class KeepBestConfig(Section):
 
 
 class ChecksConfig(Section):
-    every: Count = Field(default=2000, description="steps between checks")
-    every_epochs: Positive | None = Field(default=None, description="the same in epochs")
-    patience: Count | None = Field(
-        default=None, description="stop after so many checks without a new best"
+    every: Count = setting(2000, "steps between checks")
+    every_epochs: Positive | None = setting(None, "the same in epochs")
+    patience: Count | None = setting(None, "stop after so many checks without a new best")
+    tasks: dict[Name, AnyTask] = setting(
+        {}, "tasks as in evaluate, scored on their validation split"
     )
-    tasks: dict[Name, AnyTask] = Field(
-        default={}, description="tasks as in evaluate, scored on their validation split"
-    )
-    keep_best: KeepBestConfig | None = Field(
-        default=None, description="{metric, better}: keep the best weights; null: the last"
+    keep_best: KeepBestConfig | None = setting(
+        None, "{metric, better}: keep the best weights; null: the last"
     )
 
     @model_validator(mode="after")

@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from capsight.config.base import Count, PluginSettings, Section, Text, with_plugin_settings
+from capsight.config.base import Count, PluginSettings, Section, Text, setting, with_plugin_settings
 from capsight.plugins import BACKBONES
 
 RESNET_FAMILY = ("cifar_resnet", "imagenet_resnet")
@@ -15,7 +15,7 @@ FULLY_TRAINED = {"frozen": False, "trained_blocks": None, "lora_rank": None}
 
 
 def backbone_family(name: str) -> str:
-    """Its entry in the registry: `NAME` or `NAME/MODEL`.
+    """A backbone's entry in the registry: `NAME` or `NAME/MODEL`.
 
     Any other name is Hugging Face's if it has a slash, and else torchvision's.
     """
@@ -25,20 +25,12 @@ def backbone_family(name: str) -> str:
 
 class TowerConfig(Section):
     name: str
-    frozen: bool = Field(default=False, description="train none of it, and freeze its batch norm")
-    trained_blocks: Count | None = Field(
-        default=None, description="train only its last so many blocks"
-    )
-    lora_rank: Count | None = Field(
-        default=None, description="train LoRA adapters of this rank instead"
-    )
-    revision: Text | None = Field(
-        default=None, description="commit of the weights on the Hugging Face Hub"
-    )
-    folder: Text | None = Field(
-        default=None, description="load the weights from this folder instead"
-    )
-    sha256: Text | None = Field(default=None, description="digest of that folder")
+    frozen: bool = setting(False, "train none of it, and freeze its batch norm")
+    trained_blocks: Count | None = setting(None, "train only its last so many blocks")
+    lora_rank: Count | None = setting(None, "train LoRA adapters of this rank instead")
+    revision: Text | None = setting(None, "commit of the weights on the Hugging Face Hub")
+    folder: Text | None = setting(None, "load the weights from this folder instead")
+    sha256: Text | None = setting(None, "digest of that folder")
 
     @model_validator(mode="after")
     def _each_has_an_effect(self) -> Self:
@@ -61,17 +53,10 @@ class TowerConfig(Section):
 
 
 class BackboneConfig(TowerConfig):
-    name: str = Field(
-        default="resnet18",
-        description="a torchvision CNN, timm/NAME, or OWNER/MODEL on Hugging Face",
-    )
-    depth: Count | None = Field(
-        default=None, description="layers of cifar_resnet or imagenet_resnet"
-    )
-    shortcut: Literal["A", "B", "C"] | None = Field(
-        default=None, description="their shortcut type: A, B or C"
-    )
-    pretrained: bool = Field(default=False, description="start from published weights")
+    name: str = setting("resnet18", "a torchvision CNN, timm/NAME, or OWNER/MODEL on Hugging Face")
+    depth: Count | None = setting(None, "layers of cifar_resnet or imagenet_resnet")
+    shortcut: Literal["A", "B", "C"] | None = setting(None, "their shortcut type: A, B or C")
+    pretrained: bool = setting(False, "start from published weights")
     settings: PluginSettings = Field(default={})
 
     @model_validator(mode="before")
@@ -95,9 +80,8 @@ class BackboneConfig(TowerConfig):
 
 
 class TextTowerConfig(TowerConfig):
-    name: Text = Field(
-        default=FROM_SCRATCH,
-        description="own (trained here), paired (the backbone's), or OWNER/MODEL",
+    name: Text = setting(
+        FROM_SCRATCH, "own (trained here), paired (the backbone's), or OWNER/MODEL"
     )
 
     @model_validator(mode="after")
@@ -115,5 +99,5 @@ class TextTowerConfig(TowerConfig):
 
     @property
     def is_named(self) -> bool:
-        """It is published apart from the backbone."""
+        """Whether the tower is published apart from the backbone."""
         return self.name not in (FROM_SCRATCH, PAIRED)

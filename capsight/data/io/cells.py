@@ -20,7 +20,7 @@ _PARSERS: tuple[Callable[[str], Any], ...] = (json.loads, ast.literal_eval)
 
 
 class Label(NamedTuple):
-    """By name, as a reader finds it before it knows all the classes."""
+    """A label by name, as a reader finds it before it knows all the classes."""
 
     name: str
     box: list[float] | None = None
@@ -118,7 +118,7 @@ def as_labels(cell: Any) -> list[Label]:
 
 
 def _label_studio_box(region: dict[str, Any]) -> list[float] | None:
-    """It measures in per cent of the image."""
+    """Label Studio measures in per cent of the image."""
     if region.get("rotation"):
         raise ValueError("a box is rotated")
     try:

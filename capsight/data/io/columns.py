@@ -15,7 +15,7 @@ from capsight.data.io.cells import (
     image_name,
     names_an_image,
 )
-from capsight.data.split_names import split_of_folder
+from capsight.data.io.split_names import split_of_folder
 from capsight.data.text.appearance import are_repeated, looks_like, usual_length
 from capsight.errors import CapsightError, suggestion
 
@@ -75,7 +75,7 @@ def heads_a_column(cell: str, config: SourceConfig) -> bool:
 
 
 def usual_captions(record: Row, config: SourceConfig) -> list[str]:
-    """Those of a record that stands alone, such as the JSON beside an image."""
+    """The captions of a record that stands alone, such as the JSON beside an image."""
     return as_captions(_usual(record, config.caption_column, _CAPTION_NAMES))
 
 
@@ -98,7 +98,7 @@ class Columns:
     corners: tuple[str, ...] = ()
     is_captioned_too: bool = False
     is_doubtful: bool = False
-    """They were chosen for want of any other."""
+    """Whether the columns were chosen for want of any other."""
 
     def __str__(self) -> str:
         roles = {"images": (self.image,), "captions": self.captions, "labels": self.labels}
@@ -147,7 +147,9 @@ def _flag(cell: Any) -> bool | None:
 
 
 class ColumnChooser:
-    """By the names given, else by the usual names, else by what the first rows hold."""
+    """Chooses columns by the names given, else by the usual names, else by what the first rows
+    hold.
+    """
 
     def __init__(self, rows: Sequence[Row], config: SourceConfig, file: object) -> None:
         self._rows, self._config, self._file = rows, config, file

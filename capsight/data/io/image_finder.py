@@ -8,14 +8,14 @@ from urllib.parse import unquote
 
 from capsight.data.images import has_image_suffix
 from capsight.data.io.locations import Location, loose
-from capsight.data.io.zips import ZipMember, as_folder
-from capsight.data.split_names import (
+from capsight.data.io.split_names import (
     Split,
     sibling_splits,
     split_in_path,
     split_named,
     split_of_folder,
 )
+from capsight.data.io.zips import ZipMember, as_folder
 from capsight.errors import CapsightError, TransientError
 
 _URL = re.compile(r"(https?|s3|gs|gcs|az|abfs|hf)://(?!.*::)")
@@ -74,7 +74,7 @@ class ImageFinder:
         return self._expected[0] / name
 
     def has(self, name: str) -> bool:
-        """Whether it lies with the dataset. No URL in it is asked for."""
+        """Whether the image lies with the dataset. No URL in it is asked for."""
         try:
             if not name or (is_fetched(name) and not _SERVED_FROM_FOLDER.fullmatch(name)):
                 return False
@@ -85,7 +85,7 @@ class ImageFinder:
             return True  # Twice over.
 
     def split_of(self, image: Location) -> Split | None:
-        """By the folders between the base and it."""
+        """An image's split, by the folders between the base and it."""
         return self._split_of_folder((image.below(self._base) or "").rpartition("/")[0])
 
     def _folder_split(self, path: str) -> Split | None:
@@ -142,7 +142,9 @@ class ImageFinder:
         return list(dict.fromkeys(file for files in kept for file in files))
 
     def _is_of_another_split(self, folder: Location, name: str) -> bool:
-        """Then a namesake there is another picture, unless it is named for that folder."""
+        """Whether a folder is another split's, where an image of the same name is another
+        picture.
+        """
         if not (theirs := split_of_folder(folder.name)):
             return False
         *above, file = name.split("/")
@@ -194,7 +196,9 @@ def _if_few(folders: list[Location]) -> list[Location]:
 
 
 def _by_loose_name(folder: Location) -> tuple[_Names, _Names]:
-    """Its folders, and its images with and without their suffix: an id 007 stands for 007.jpg."""
+    """A folder's folders, and its images with and without their suffix: an id 007 stands for
+    007.jpg.
+    """
     folders, files = folder.listing()
     inner, images = _Names(), _Names()
     for real in folders:

@@ -40,7 +40,7 @@ class JsonFile:
         self._whole = None if self._is_streamed else parse_json(b"".join(pieces).decode(), file)
 
     def items(self, key: str) -> Iterator[Any]:
-        """Those of the list under a top-level key; for "", of the list that the file is."""
+        """The items of the list under a top-level key; for "", of the list that the file is."""
         if self._is_streamed:
             return self._streamed(f"{key}.item" if key else "item", ijson.items_coro)
         found = self._whole.get(key) if key and isinstance(self._whole, dict) else None
@@ -48,14 +48,14 @@ class JsonFile:
         return iter(found if isinstance(found, list) else ())
 
     def pairs(self, key: str) -> Iterator[tuple[str, Any]]:
-        """Those of the object under a top-level key; for "", of the object that the file is."""
+        """The pairs of the object under a top-level key; for "", of the object that the file is."""
         if self._is_streamed:
             return self._streamed(key, ijson.kvitems_coro)
         found = self._whole.get(key) if key and isinstance(self._whole, dict) else self._whole
         return iter(found.items() if isinstance(found, dict) else ())
 
     def first_keys(self) -> list[str]:
-        """At the top level. Of a large file, those in its first piece."""
+        """The keys at the top level. Of a large file, those in its first piece."""
         if not self._is_streamed:
             return list(self._whole) if isinstance(self._whole, dict) else []
         events = ijson.sendable_list()

@@ -9,7 +9,7 @@ from capsight.errors import CapsightError, TransientError
 from capsight.utils.charsets import decode
 
 FEW_KEYS = 20
-"""With more, the keys are data rather than sections."""
+"""With more keys than this, the keys are data rather than sections."""
 
 
 class JsonShape(NamedTuple):
@@ -34,7 +34,7 @@ class JsonShape(NamedTuple):
 
     @property
     def format(self) -> str | None:
-        """Of those that have a list `images`."""
+        """The format, out of those that have a list `images`."""
         if "sentences" in self.image:
             return "karpathy"
         if "neg_category_ids" in self.image:
@@ -52,7 +52,7 @@ def is_a_list(file: Location, encoding: str | None) -> bool:
 
 
 def has_a_record_on_each_line(file: Location, encoding: str | None) -> bool:
-    """As Hugging Face's `to_json` writes, under the suffix .json."""
+    """Whether it is JSON Lines, as Hugging Face's `to_json` writes, under the suffix .json."""
     try:
         lines = (line.strip() for _, line in numbered_lines(file, encoding))
         return next(lines, "").endswith("}") and next(lines, "").startswith("{")

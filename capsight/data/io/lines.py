@@ -10,7 +10,7 @@ from capsight.utils.limits import MAX_LINE_CHARACTERS
 
 
 def numbered_lines(file: Location, encoding: str | None = None) -> Iterator[tuple[int, str]]:
-    """From 1, and without their endings."""
+    """A file's lines, numbered from 1, and without their endings."""
     number, unfinished = 1, ""
     for text in decode(file.pieces, file, encoding):
         *lines, unfinished = (unfinished + text).split("\n")

@@ -95,7 +95,9 @@ class Location:
         return next((f for f in self.folders() if loose(f.name) == loose(name)), exact)
 
     def below(self, folder: "Location") -> str | None:
-        """Its path from that folder, with forward slashes; None if it lies elsewhere."""
+        """This location's path from that folder, with forward slashes; None if it lies
+        elsewhere.
+        """
         path, top = (str(place).replace(os.sep, "/").rstrip("/") + "/" for place in (self, folder))
         if top == "./" and not (os.path.isabs(path) or path.startswith("../") or self.fs):
             return path.removeprefix(top).rstrip("/")
@@ -139,7 +141,7 @@ class Location:
 
     @property
     def suffix(self) -> str:
-        """In lower case, and looking through `.gz`."""
+        """The suffix, in lower case, and looking through `.gz`."""
         return os.path.splitext(self.name.lower().removesuffix(".gz"))[1]
 
     @property
@@ -227,7 +229,7 @@ class Location:
         return self._named(self.listing()[0], patterns or ("*",))
 
     def files(self, *patterns: str) -> list["Location"]:
-        """Those directly inside whose names match, in any case."""
+        """The files directly inside whose names match, in any case."""
         return self._named(self.listing()[1], patterns)
 
     def _named(self, names: list[str], patterns: tuple[str, ...]) -> list["Location"]:

@@ -49,7 +49,7 @@ _hosts: defaultdict[str, _Host] = defaultdict(_Host)
 
 
 def file_system(url: str) -> tuple[Any, str]:
-    """With the path in it."""
+    """The fsspec file system of a URL, and the path in it."""
     web = re.search(r"(?:^|::)(https?)://", url)
     try:
         return fsspec.url_to_fs(url, **({web[1]: {"get_client": _session}} if web else {}))

@@ -18,7 +18,7 @@ _CELL = re.compile(rb"""<(?:\w+:)?c [^>]*?\br=["']([A-Z]{1,3})(\d+)["'][^>]*(?<!
 
 
 def sheets(file: Location) -> Iterator[tuple[str, list[Row]]]:
-    """By name. A formula gives the value that was saved with it."""
+    """A workbook's sheets, by name. A formula gives the value that was saved with it."""
     content = io.BytesIO(file.read())
     try:
         _check_size(content, file)

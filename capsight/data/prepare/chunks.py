@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 
 from capsight.data.digests import content_digest
 from capsight.data.io.locations import Location
+from capsight.data.io.split_names import SPLITS, Split
 from capsight.data.pixel_range import Spread
 from capsight.data.prepare.rows import ROW_SCHEMA, Rules, check
 from capsight.data.samples import Problem, Record, Sample
 from capsight.data.shards import write_shard
-from capsight.data.split_names import SPLITS, Split
 from capsight.errors import CapsightError, TransientError
 from capsight.utils.files import read_json, write_json
 
 IMAGES_SHOWN = 20
-"""Of each split. Only these are kept when a dataset is inspected."""
+"""The number shown of each split. Only these are kept when a dataset is inspected."""
 IMAGES_PER_SHARD = 1024
 BYTES_PER_SHARD = 64 * 2**20
 _REQUESTS_AT_ONCE = 16
@@ -34,15 +34,15 @@ class Chunk(NamedTuple):
     records: list[Record]
 
 
-class Packed(NamedTuple):
+class PackedChunk(NamedTuple):
     split: Split
     shards: list[dict[str, Any]]
     captions: int
     problems: list[Problem]
     flat: int
-    """Of the ordinary images."""
+    """The number that are flat, out of the ordinary images."""
     spreads: list[Spread]
-    """Of the deep ones."""
+    """The spreads of the deep images."""
     was_done: bool = False
 
 
@@ -65,7 +65,7 @@ def chunks(records: Iterable[Record]) -> Iterator[Chunk]:
     yield from (cut(split) for split in SPLITS if waiting[split])
 
 
-def pack(chunk: Chunk, folder: Path, rules: Rules, threads: int) -> Packed:
+def pack(chunk: Chunk, folder: Path, rules: Rules, threads: int) -> PackedChunk:
     """A receipt, written last, lets a later run take the shards as they are."""
     is_remote = any(isinstance(r, Sample) and getattr(r.image, "fs", None) for r in chunk.records)
     threads = _REQUESTS_AT_ONCE if is_remote else threads
@@ -102,7 +102,7 @@ def _write(
     checked: Iterable[tuple[dict[str, Any] | None, list[Problem]]],
     folder: Path,
     keep_images: bool,
-) -> Packed:
+) -> PackedChunk:
     shards: list[dict[str, Any]] = []
     rows: list[dict[str, Any]] = []
     problems, spreads, size, captions, flat = [], [], 0, 0, 0
@@ -127,7 +127,7 @@ def _write(
             size, captions = size + len(row["image"]), captions + len(row["captions"])
     if rows:
         flush()
-    return Packed(chunk.split, shards, captions, problems, flat, spreads)
+    return PackedChunk(chunk.split, shards, captions, problems, flat, spreads)
 
 
 def _described(record: Record) -> tuple[Any, ...]:
@@ -142,7 +142,7 @@ def _described(record: Record) -> tuple[Any, ...]:
     return key, content_digest(image), *rest
 
 
-def _earlier_work(receipt: Path, fingerprint: str, split: Split) -> Packed | None:
+def _earlier_work(receipt: Path, fingerprint: str, split: Split) -> PackedChunk | None:
     with contextlib.suppress(CapsightError, OSError):
         done = read_json(receipt)
         sizes = [(receipt.parent / shard["file"]).stat().st_size for shard in done["shards"]]
@@ -150,5 +150,5 @@ def _earlier_work(receipt: Path, fingerprint: str, split: Split) -> Packed | Non
             problems = [Problem(*problem) for problem in done["problems"]]
             spreads = [Spread(*spread) for spread in done["spreads"]]
             found = (done["shards"], done["captions"], problems, done["flat"], spreads)
-            return Packed(split, *found, was_done=True)
+            return PackedChunk(split, *found, was_done=True)
     return None

@@ -15,7 +15,7 @@ def labelled_lines(facts: Mapping[str, str | None]) -> list[str]:
 
 
 def conclusions(source: Source) -> list[str]:
-    """From its first records, without decoding an image."""
+    """Describes a source from its first records, without decoding an image."""
     is_slow = source.holds_images or any(file.fs for file in source.files)
     records = islice(source.records(), _REMOTE_RECORDS_LOOKED_AT if is_slow else _RECORDS_LOOKED_AT)
     first = [record for record in records if isinstance(record, Sample)]

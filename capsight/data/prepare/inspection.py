@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from capsight.config.sections.data import SourceConfig
+from capsight.data.io.split_names import SPLITS
 from capsight.data.prepare.chunks import IMAGES_SHOWN
 from capsight.data.prepare.pipeline import first_problems, objection, pack_all
 from capsight.data.prepare.rows import Rules
 from capsight.data.prepare.splits import with_splits
 from capsight.data.readers import open_source
 from capsight.data.shards import Shards
-from capsight.data.split_names import SPLITS
 from capsight.utils.terminal import Report
 
 _PROBLEMS_SHOWN = 100_000

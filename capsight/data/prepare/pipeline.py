@@ -12,9 +12,10 @@ from typing import Any, NamedTuple, TextIO
 
 from capsight.config.sections.data import PixelsConfig, SourceConfig
 from capsight.config.sections.runtime import RayConfig
+from capsight.data.io.split_names import SPLITS
 from capsight.data.io.zips import ZipMember
 from capsight.data.pixel_range import Spread, choose_range
-from capsight.data.prepare.chunks import Packed, chunks, pack
+from capsight.data.prepare.chunks import PackedChunk, chunks, pack
 from capsight.data.prepare.duplicates import duplicates_across
 from capsight.data.prepare.rows import Rules
 from capsight.data.prepare.suspicions import (
@@ -26,7 +27,6 @@ from capsight.data.prepare.suspicions import (
 )
 from capsight.data.samples import Problem, Source
 from capsight.data.shards import FORMAT_VERSION, MANIFEST, WITH_PIXEL_RANGE, Shards, read_manifest
-from capsight.data.split_names import SPLITS
 from capsight.errors import CapsightError, printable
 from capsight.ray_cluster import on_cluster
 from capsight.utils.files import write_json
@@ -77,7 +77,10 @@ def prepare(
     ray: RayConfig | None = None,
     approve: Callable[[Path, list[str]], None] = lambda *_: None,
 ) -> dict[str, int]:
-    """Gives the counts. Until they are approved the shards lie in `drafts`, for the next try."""
+    """Packs a source, and returns the counts.
+
+    Until they are approved the shards lie in `drafts`, for the next try.
+    """
     drafts = drafts or folder.with_name(f"{folder.name}.drafts")
     outcome = pack_all(source, drafts, Rules.of(source.kind, config), report, workers, ray)
     counts, warnings = outcome.counts, outcome.warnings
@@ -103,7 +106,7 @@ def pack_all(
     workers: int | None = None,
     ray: RayConfig | None = None,
 ) -> Outcome:
-    """Whatever the source's state."""
+    """Packs every chunk, whatever the source's state."""
     folder.mkdir(parents=True, exist_ok=True)
     splits: dict[str, list[dict[str, Any]]] = {s: [] for s in SPLITS if s in source.splits}
     manifest: dict[str, Any] = {"format_version": FORMAT_VERSION, "source_format": source.format}
@@ -159,7 +162,7 @@ def _some_captions(shards: Shards) -> list[str]:
 
 def _packed_chunks(
     source: Source, folder: Path, rules: Rules, workers: int | None, ray: RayConfig | None
-) -> Iterator[Packed]:
+) -> Iterator[PackedChunk]:
     one_thread = partial(pack, folder=folder, rules=rules, threads=1)
     if ray and ray.enabled:
         return on_cluster(one_thread, chunks(source.records()), ray, folder)

@@ -93,10 +93,8 @@ def check(record: Record, rules: Rules) -> tuple[dict[str, Any] | None, list[Pro
 def _picture(content: bytes, shrink_to: int | None, pixels: PixelsConfig) -> dict[str, Any]:
     found: dict[str, Any]
     if deep := open_deep(content, bool(pixels.bands)):
-        size, found = (
-            (deep.values.shape[1], deep.values.shape[0]),
-            {"spread": Spread.of(deep, pixels)},
-        )
+        size = (deep.values.shape[1], deep.values.shape[0])
+        found = {"spread": Spread.of(deep, pixels)}
     else:
         image, size = open_reduced(content, shrink_to or _SIDE_LOOKED_AT)
         found = {"is_flat": is_flat(image)}

@@ -6,8 +6,8 @@ from itertools import chain, islice
 
 from capsight.data.digests import content_digest
 from capsight.data.images import has_image_suffix
+from capsight.data.io.split_names import SPLITS, Split
 from capsight.data.samples import Problem, Record, Sample, Source, stable_fraction
-from capsight.data.split_names import SPLITS, Split
 from capsight.data.text.normalization import valid_text
 from capsight.utils.signed_urls import without_token
 
@@ -64,7 +64,9 @@ def _described(roles: dict[Split, Split], made: list[Split], share: float) -> st
 
 
 def _fraction(sample: Sample) -> float:
-    """By the image alone, so that it keeps its split as the dataset grows.
+    """An image's draw for the split.
+
+    It goes by the image alone, so that it keeps its split as the dataset grows.
 
     Names inside archives and Parquet files repeat from shard to shard, so there content decides.
     """
@@ -90,7 +92,7 @@ def _none_empty(records: list[Record], made: list[Split]) -> list[Record]:
 
 
 def first_captions(source: Source) -> tuple[list[str], bool]:
-    """Those of the first training samples, and whether there are no more."""
+    """The captions of the first training samples, and whether there are no more."""
     if source.kind != "captions":
         return [], True
     captions, count = [], 0

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from PIL import Image
 
+from capsight.data.io.split_names import sibling_splits, split_of_folder
 from capsight.data.samples import Source
-from capsight.data.split_names import sibling_splits, split_of_folder
 from capsight.data.text.appearance import looks_like, usual_length
 from capsight.errors import printable
 
@@ -37,7 +37,7 @@ def caption_fault(captions: Sequence[str]) -> str:
 
 
 def about_captions(captions: Sequence[str]) -> Iterator[str]:
-    """They are a sample that is spread over the dataset."""
+    """Warnings about captions, from a sample that is spread over the dataset."""
     distinct = list(dict.fromkeys(captions))
     examples = ", ".join(repr(text[:40]) for text in distinct[:3])
     are_few = len(distinct) <= _FEW_TEXTS and 5 * len(distinct) <= len(captions)

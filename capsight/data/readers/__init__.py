@@ -8,7 +8,7 @@ from capsight.data.io.locations import Location
 from capsight.data.io.zips import as_folder
 from capsight.data.readers.inventory import Inventory
 from capsight.data.readers.labelled.coco_labels import with_labels
-from capsight.data.readers.recognition import Reading, recognize
+from capsight.data.readers.recognition import Interpretation, recognize
 from capsight.data.readers.unused_files import unused_files
 from capsight.data.samples import Problem, Record, Source
 from capsight.errors import CapsightError
@@ -68,7 +68,7 @@ def _recognizing_plugin(place: Location) -> str | None:
 
 
 def _given_files(place: Location, config: SourceConfig) -> list[Location]:
-    """None for a folder."""
+    """The files that a path or pattern names, or None for a folder."""
     if config.files:
         return place.within(config.files).expand()
     if place.is_pattern:
@@ -104,7 +104,7 @@ def _inventory(place: Location, config: SourceConfig, labelled: bool) -> Invento
     return inventory
 
 
-def _why(reading: Reading, inventory: Inventory) -> str:
+def _why(reading: Interpretation, inventory: Inventory) -> str:
     why = reading.claim.finding.why or "nothing else would read it"
     if not reading.was_counted:
         return why

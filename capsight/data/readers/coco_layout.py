@@ -10,10 +10,10 @@ from typing_extensions import TypedDict
 from capsight.data.io.groups import Groups
 from capsight.data.io.json_files import JsonFile
 from capsight.data.io.locations import Location
+from capsight.data.io.split_names import Split
 from capsight.data.readers.inventory import Claim, Finding, Inventory
 from capsight.data.readers.request import Request
 from capsight.data.samples import Problem, Sample
-from capsight.data.split_names import Split
 from capsight.errors import CapsightError
 
 _JSON_NAMES = ("*.json", "*.json.gz")
@@ -32,7 +32,7 @@ class CocoImage(TypedDict):
 def json_claims(
     inventory: Inventory, format: str, finding: Finding, preferred: str
 ) -> Iterator[Claim]:
-    """Of one of the formats that have a list `images`."""
+    """Claims the files of one of the formats that have a list `images`."""
     return inventory.claims(
         _JSON_NAMES,
         lambda file: finding if inventory.shape(file).format == format else None,

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from capsight.data.images import has_image_suffix, may_be_image
 from capsight.data.io.locations import Location, loose
+from capsight.data.io.split_names import Split, folder_splits
 from capsight.data.readers.inventory import Inventory
 from capsight.data.samples import Problem, Sample
-from capsight.data.split_names import Split, folder_splits
 
 _IMAGE_FOLDERS = ("images", "image", "imgs", "img", "jpegimages")
 _FOLDERS_LOOKED_AT, _IMAGES_LOOKED_AT = 12, 24
@@ -24,7 +24,7 @@ class Companions(NamedTuple):
     """The names of folders that mirror `images`."""
 
     def some(self, inventory: Inventory) -> list[list[Location]]:
-        """Those of a few images that have any."""
+        """The companion files of a few images that have any."""
         root, folders = inventory.root, inventory.folders
         with_files = {loose(at) for at, folder in folders.items() if folder.has(self.suffixes)}
         promising = [
@@ -87,7 +87,7 @@ class Companions(NamedTuple):
     def _files_for(
         self, root: Location, prefix: str, names: list[str]
     ) -> tuple[Location, dict[str, list[str]]]:
-        """Their folder, and their names by stem."""
+        """The companion files' folder, and their names by stem."""
         beside, images = self._by_stem(names), list(filter(has_image_suffix, names))
         if images and not any(_of(name, beside) for name in images):
             for twin in self._twins_of(prefix):

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
 
-from capsight.data.split_names import Split, split_in_path, split_named, without_split
+from capsight.data.io.split_names import Split, split_in_path, split_named, without_split
 
 # Years are not parts: COCO 2014 and 2017 hold the same images.
 _PART = re.compile(r"(?<![0-9a-z])(?=[a-f]*\d)[0-9a-f]{8,}|(?<!\d)(?!20[0-3]\d(?!\d))\d+")
@@ -51,7 +51,9 @@ def datasets(
 
 
 def _without_rivals(places: Sequence[tuple[str, str]]) -> Iterator[list[str]]:
-    """All as one, unless differently named files are in one place: a split, or a folder."""
+    """Groups the files: all as one, unless differently named files are in one place: a split, or a
+    folder.
+    """
     names = {(place, family(path)[0]) for place, path in places}
     is_one = len(names) == len({place for place, _ in names})
     groups = defaultdict[str, list[str]](list)

@@ -36,7 +36,7 @@ class Finding(NamedTuple):
 
 class Claim(NamedTuple):
     files: list[Location]
-    """Or the one folder that is the dataset."""
+    """The dataset's files, or the one folder that is the dataset."""
     finding: Finding
     uses: tuple[str, ...] = ()
     """Patterns for the names of the files that it reads besides."""
@@ -77,7 +77,7 @@ class Folder(NamedTuple):
 
 
 class Inventory:
-    """Of a folder, or of the files that were `given`."""
+    """A listing of a folder, or of the files that were `given`."""
 
     def __init__(
         self, root: Location, config: SourceConfig, labelled: bool, given: Sequence[Location] = ()
@@ -86,7 +86,7 @@ class Inventory:
         self.folders = {} if given else {at: Folder.of(names) for at, names in root.walk()}
         self.images = sum(folder.images for folder in self.folders.values())
         self.faults: dict[Location, CapsightError] = {}
-        """Of the files that could not be looked into."""
+        """The errors of the files that could not be looked into."""
         self._shapes: dict[Location, JsonShape] = {}
 
     @cached_property
@@ -115,7 +115,7 @@ class Inventory:
         )
 
     def names(self, *patterns: str) -> list[str]:
-        """Of the files that match, with their folders; the shallowest first."""
+        """The names of the files that match, with their folders; the shallowest first."""
         fits = matching(*patterns)
         found = (
             at + name for at, folder in self.folders.items() for name in filter(fits, folder.files)

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from capsight.data.io.cells import Label
 from capsight.data.io.groups import Groups
 from capsight.data.io.locations import Location
+from capsight.data.io.split_names import Split
 from capsight.data.samples import Instance, Kind, Objects, Problem, Record, Sample, Source
-from capsight.data.split_names import Split
 from capsight.errors import CapsightError
 from capsight.utils.limits import MAX_CLASSES
 

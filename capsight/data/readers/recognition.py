@@ -27,7 +27,7 @@ _SURELY_CAPTIONS = matching("*caption*", "metadata.*", "dataset*.json")
 _SURELY_MEANT = matching("instances*", "lvis*", "train*", "val*", "*annotation*", "labels*")
 
 
-class Reading:
+class Interpretation:
     def __init__(self, format: str, claim: Claim, inventory: Inventory) -> None:
         self.format, self.claim, self.evidence = format, claim, claim.finding.evidence
         root = inventory.root_of(claim.files)
@@ -78,7 +78,7 @@ class Reading:
         if 0 < _RECORDS_FOR_EACH * self._images_at_hand <= len(elsewhere):
             yield from elsewhere
 
-    def agrees_with(self, other: "Reading") -> bool:
+    def agrees_with(self, other: "Interpretation") -> bool:
         both = self.accounted.keys() & other.accounted.keys()
         # Two large files that begin alike may be a sample and the whole.
         is_unsure = self.format == other.format and len(self.accounted) == self.enough
@@ -91,12 +91,12 @@ def _sizes(claim: Claim) -> list[str]:
     return [file.stamp().partition(" ")[0] for file in claim.files]
 
 
-def recognize(inventory: Inventory) -> Reading:
+def recognize(inventory: Inventory) -> Interpretation:
     wanted, given = inventory.config.format, inventory.given
     if given and wanted != "auto":
-        return Reading(wanted, Claim(given, Finding(Evidence.NONE, "")), inventory)
+        return Interpretation(wanted, Claim(given, Finding(Evidence.NONE, "")), inventory)
     readings = [
-        Reading(format, claim, inventory)
+        Interpretation(format, claim, inventory)
         for format in (_ORDER if wanted == "auto" else [wanted])
         for claim in READERS.load(format).claims(inventory)
     ]
@@ -117,7 +117,7 @@ def recognize(inventory: Inventory) -> Reading:
     raise CapsightError(f"{inventory.root} does not hold {what}. {ADVICE}")
 
 
-def _is_missed(unreadable: Location, best: Reading, labelled: bool) -> bool:
+def _is_missed(unreadable: Location, best: Interpretation, labelled: bool) -> bool:
     """A stray file need not be valid, but the one that is meant must be."""
     name = unreadable.name
     if series(name) in {series(file.name) for file in best.claim.files}:
@@ -127,7 +127,7 @@ def _is_missed(unreadable: Location, best: Reading, labelled: bool) -> bool:
     return best.evidence < Evidence.LABELS and _SURELY_MEANT(name)
 
 
-def _best(readings: list[Reading], inventory: Inventory) -> Reading:
+def _best(readings: list[Interpretation], inventory: Inventory) -> Interpretation:
     ranked = sorted(
         (reading for reading in readings if reading.evidence), key=lambda reading: -reading.evidence
     )
@@ -152,7 +152,7 @@ def _best(readings: list[Reading], inventory: Inventory) -> Reading:
     raise AssertionError("The reading with the most images accounts for them.")
 
 
-def _only(rivals: list[Reading], root: Location) -> Reading:
+def _only(rivals: list[Interpretation], root: Location) -> Interpretation:
     most = max(len(rival.accounted) for rival in rivals)
     leaders = [rival for rival in rivals if len(rival.accounted) >= _AS_MANY * most]
     first = max(leaders, key=lambda reading: len(reading.accounted))
@@ -163,7 +163,7 @@ def _only(rivals: list[Reading], root: Location) -> Reading:
     return first
 
 
-def _tie(both: list[Reading], root: Location) -> CapsightError:
+def _tie(both: list[Interpretation], root: Location) -> CapsightError:
     one, other = both
     files = [reading.claim.files[0].below(root) or "the folder itself" for reading in both]
     if one.format != other.format:

@@ -10,10 +10,10 @@ from capsight.data.images import has_image_suffix
 from capsight.data.io.groups import Groups
 from capsight.data.io.image_finder import ImageFinder
 from capsight.data.io.locations import Location
+from capsight.data.io.split_names import Split, split_in_path, split_named
 from capsight.data.io.zips import as_folder
 from capsight.data.readers.inventory import Claim, Inventory
 from capsight.data.samples import Problem, Record, Sample, Source
-from capsight.data.split_names import Split, split_in_path, split_named
 
 
 @dataclass(frozen=True)
@@ -26,10 +26,10 @@ class Request:
     labelled: bool = False
     """Labels are wanted, even if there are captions too."""
     seen: Any = None
-    """That of the reader's own claim."""
+    """The evidence of the reader's own claim."""
 
     def given_split(self, file: Location) -> Split | None:
-        """By the name of its folder, else by its own, else by those further up."""
+        """A file's split, by the name of its folder, else by its own, else by those further up."""
         *above, folder = (file.parent.below(self.root) or "").split("/")
         is_coco_val = file.stem.startswith(("captions", "instances")) and "val" in file.stem
         named = split_named(folder) or split_named(file.stem) or split_in_path(reversed(above))
@@ -44,7 +44,7 @@ class Request:
     def finder(
         self, file: Location, subset: str = "", also: Iterable[Location] = ()
     ) -> ImageFinder:
-        """For the images that `file` names. `subset` is the folder that they may be in."""
+        """A finder for the images that `file` names. `subset` is the folder that they may be in."""
         split = self.given_split(file)
         if base := self.images_apart():
             images = base.child("images")
@@ -70,11 +70,11 @@ class Reader:
 
     read: Callable[[Request], Source]
     Settings: type[Section] = Section
-    """Its typed `data.settings`, which `Request.settings` gives."""
+    """The reader's typed `data.settings`, which `Request.settings` gives."""
     recognizes: Callable[[Location], bool] = lambda _: False
     """Whether a file or folder is of a plug-in's format, when `data.format` is auto."""
     claims: Callable[[Inventory], Iterable[Claim]] = lambda _: ()
-    """Of a built-in format: the datasets that it sees among some files."""
+    """For a built-in format, finds the datasets that it sees among some files."""
 
 
 class ByImage:

@@ -20,7 +20,7 @@ _SECONDS_UNTIL_ABANDONED = 3600
 
 class RemoteFile(NamedTuple):
     name: str
-    """In the store."""
+    """The file's name in the store."""
     md5: str
 
     @property

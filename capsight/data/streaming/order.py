@@ -31,13 +31,16 @@ class Window(NamedTuple):
 class _Epoch(NamedTuple):
     shards: Ints
     starts: Ints
-    """Of those shards, as they lie end to end."""
+    """The first rows of those shards, as they lie end to end."""
     cuts: list[list[int]]
-    """For each lane, where its windows begin, and where the last ends."""
+    """Where each lane's windows begin, and where its last one ends."""
 
 
 class StreamingOrder:
-    """It holds a few numbers for each shard, and the rows of one window for each lane."""
+    """The order of streamed rows.
+
+    It holds a few numbers for each shard, and the rows of one window for each lane.
+    """
 
     def __init__(self, shard_starts: Sequence[int], train: TrainConfig) -> None:
         self._starts, self._size = np.array(shard_starts), shard_starts[-1]
@@ -79,10 +82,8 @@ class StreamingOrder:
 
     def _taken(self, lane: int, position: int) -> int:
         """How many of the positions before this one are the lane's. Batches run across epochs."""
-        (first, end), (batches, slot) = (
-            self._slots[lane : lane + 2],
-            divmod(position, self._batch_size),
-        )
+        (first, end) = self._slots[lane : lane + 2]
+        (batches, slot) = divmod(position, self._batch_size)
         return batches * (end - first) + min(max(slot, first), end) - first
 
     def _epoch(self, epoch: int) -> _Epoch:

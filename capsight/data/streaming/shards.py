@@ -18,7 +18,7 @@ class Catalog(NamedTuple):
     digests: Mapping[str, Mapping[str, str]]
     """DVC's MD5 of each, by its folder's name and its own."""
     by_content: bool
-    """As in a DVC remote; else under their names."""
+    """Whether files are stored by hash, as in a DVC remote, and not by name."""
 
     def file(self, folder: str, name: str) -> RemoteFile:
         md5 = self.digests[folder][name]
@@ -28,7 +28,7 @@ class Catalog(NamedTuple):
 
 
 class StreamedShards(Shards):
-    """Only the manifest need be in `folder`."""
+    """Shards that are fetched on demand. Only the manifest need be in `folder`."""
 
     def __init__(self, folder: Path, split: str, catalog: Catalog, cache: ShardCache) -> None:
         super().__init__(folder, split)

@@ -66,13 +66,13 @@ def _protocols(system: Any) -> set[str]:
 @dataclass(frozen=True)
 class Store:
     url: str
-    """For messages."""
+    """The store's URL, for messages."""
     pickled: bytes
-    """Its fsspec file system, which a forked worker must make anew."""
+    """The store's fsspec file system, which a forked worker must make anew."""
     root: str
     stall_seconds: float
     remedy: str = "Check the URL."
-    """For a file that is missing or wrong."""
+    """The advice for a file that is missing or wrong."""
 
     @classmethod
     def at(cls, url: str, stall_seconds: float) -> "Store":
@@ -121,7 +121,10 @@ class Store:
         return posixpath.join(self.root, name).rstrip("/")
 
     def _download(self, system: Any, path: str, draft: Path) -> None:
-        """Not every file system has a timeout, so a transfer that gets nowhere is abandoned."""
+        """Downloads a file.
+
+        Not every file system has a timeout, so a transfer that gets nowhere is abandoned.
+        """
         outcome, progress, seen = Future[object](), _Progress(), (0, 0)
         # In parallel parts, s3fs shows no progress until up to 500 MiB have come.
         options = {"max_concurrency": 1} if "s3" in _protocols(system) else {}

@@ -35,7 +35,7 @@ def looks_like(texts: Sequence[str]) -> str | None:
 
 
 def usual_length(texts: Sequence[str]) -> float:
-    """In words."""
+    """The usual caption's length in words."""
     return median([count_words(text[:1000]) for text in texts if text] or [0])
 
 

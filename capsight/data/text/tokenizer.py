@@ -47,7 +47,7 @@ class Tokenizer:
         return tokens
 
     def piece(self, token: int) -> str:
-        """As text, with a space before it if it begins a word."""
+        """A token as text, with a space before it if it begins a word."""
         return self._pieces.id_to_piece(token).replace("\u2581", " ")
 
     def decode(self, tokens: Sequence[int]) -> str:
@@ -99,7 +99,7 @@ def _word_counts(captions: Iterable[str], rule: AccentRule) -> Counter[str]:
 
 
 def largest_tokenizer(captions: Iterable[str], config: VocabularyConfig) -> "Tokenizer":
-    """As near to `config.pieces` as the captions allow, from below or above."""
+    """A tokenizer as near to `config.pieces` as the captions allow, from below or above."""
     words = _word_counts(captions, config.strip_accents) or Counter("a")
     needed = len(set().union(*words)) + len(SPECIAL_PIECES) + 1
     return _train(words, config.model_copy(update={"pieces": max(config.pieces, needed)}), 0)

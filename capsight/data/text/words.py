@@ -8,7 +8,7 @@ _TIBETAN_SYLLABLE_END = "\u0f0b"
 
 
 def spaced(text: str) -> str:
-    """With spaces around each character of such a script, which keeps its marks."""
+    """The text, with spaces around each character of such a script, which keeps its marks."""
     if text.isascii():
         return text
     return _UNSPACED.sub(r" \g<0> ", text).replace(_TIBETAN_SYLLABLE_END, " ")

@@ -25,7 +25,7 @@ _BLIND_TO_COLOUR = {"horizontal_flip", "normalize"}
 _FEWEST_PIXELS, _MOST_PIXELS = 200**2, 1500**2
 
 
-class View(NamedTuple):
+class AugmentedImage(NamedTuple):
     image: Image.Image
     mirrored: bool
     jitter: Jitter
@@ -36,11 +36,11 @@ class Pixels(NamedTuple):
     """What crosses from a worker."""
 
     values: Tensor
-    """From 0 to 255, (images, height, width, 3)."""
+    """Pixel values from 0 to 255, (images, height, width, 3)."""
     jitters: Sequence[Jitter]
 
     @classmethod
-    def of(cls, views: Sequence[View]) -> "Pixels":
+    def of(cls, views: Sequence[AugmentedImage]) -> "Pixels":
         return cls(stack_pixels([view.image for view in views]), [view.jitter for view in views])
 
 
@@ -58,7 +58,7 @@ def augment(
     config: ImagesConfig,
     random: np.random.Generator,
     pixel_range: PixelRange | None = None,
-) -> View:
+) -> AugmentedImage:
     names, side = config.train_transforms, config.resolution
     if names[0] == "random_resized_crop":
         image, names = _cropped_while_decoded(encoded, config, random, pixel_range), names[1:]
@@ -85,7 +85,7 @@ def augment(
                 image, jitter = _jittered_now(image, jitter), ()
         else:
             image = fixed_transform(name, image, side, config.resize_to)
-    return View(image, mirrored, jitter)
+    return AugmentedImage(image, mirrored, jitter)
 
 
 def random_crop_box(width: int, height: int, min_area: float, random: np.random.Generator) -> Box:

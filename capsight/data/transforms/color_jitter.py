@@ -21,7 +21,7 @@ def draw_jitter(random: np.random.Generator) -> Jitter:
 
 
 def jitter_each(images: Tensor, jitters: Sequence[Jitter]) -> Tensor:
-    """For a CPU, whose cache holds one image. From and to (images, 3, height, width), 0 to 255."""
+    """Jitters one image at a time, to fit a CPU's cache. Pixels are (images, 3, H, W), 0 to 255."""
     results = torch.empty_like(images, dtype=torch.float)
     for image, result, jitter in zip(images, results, jitters, strict=True):
         planes = image.to(torch.float, memory_format=torch.contiguous_format, copy=True)

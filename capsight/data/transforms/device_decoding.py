@@ -18,7 +18,7 @@ from torchvision import io as codecs
 
 from capsight.config.sections.images import ImagesConfig
 from capsight.data.images import open_image
-from capsight.data.transforms.augmentation import Box, Pixels, View, random_crop_box
+from capsight.data.transforms.augmentation import AugmentedImage, Box, Pixels, random_crop_box
 from capsight.data.transforms.color_jitter import Jitter, draw_jitter
 from capsight.data.transforms.preprocessing import stack_pixels
 
@@ -65,16 +65,16 @@ class EncodedPixels(NamedTuple):
     """End to end."""
     lengths: list[int]
     boxes: list[Box | None]
-    """Of each image. None: the worker has decoded it, and it is the next in `ready`."""
+    """The crop of each image. None: the worker has decoded it, and it is the next in `ready`."""
     ready: Tensor | None
     mirrored: Tensor
     jitters: list[Jitter]
     side: int
 
     @classmethod
-    def of(cls, views: Sequence[View | EncodedView], side: int) -> "EncodedPixels":
+    def of(cls, views: Sequence[AugmentedImage | EncodedView], side: int) -> "EncodedPixels":
         jpegs = [view.jpeg for view in views if isinstance(view, EncodedView)]
-        ready = [view.image for view in views if isinstance(view, View)]
+        ready = [view.image for view in views if isinstance(view, AugmentedImage)]
         return cls(
             torch.from_numpy(np.frombuffer(bytearray().join(jpegs), np.uint8)),
             list(map(len, jpegs)),
@@ -86,7 +86,7 @@ class EncodedPixels(NamedTuple):
         )
 
     def decoded(self, device: torch.device) -> Pixels:
-        """As a worker would have made them, but as floats on the device."""
+        """The pixels as a worker would have made them, but as floats on the device."""
         whole = iter(_decode(list(self.jpegs.split(self.lengths)), device) if self.lengths else ())
         ready = iter(() if self.ready is None else self.ready.to(device, non_blocking=True))
         crops = torch.stack(

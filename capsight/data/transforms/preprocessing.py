@@ -22,7 +22,9 @@ _LONGEST_ASPECT, _MOST_PIXELS_RESIZED = 32, 2**23
 
 
 class PerPixel(Section):
-    """Of the training images on a scale of 0 to 1, each flattened from (3, side, side)."""
+    """The statistics of the training images on a scale of 0 to 1, each flattened from (3, side,
+    side).
+    """
 
     mean: tuple[float, ...]
     std: tuple[float, ...]
@@ -39,14 +41,14 @@ class Preprocessing(Section):
     bgr: bool = False
     """Channels are reversed first, and `mean` and `std` are in that order."""
     per_pixel: PerPixel | None = None
-    """In place of `mean` and `std`."""
+    """Statistics in place of `mean` and `std`."""
     interpolation: Interpolation = "bilinear"
     squash: bool = False
     """`smallest_resize` makes both sides that long."""
     floor_crop: bool = False
     """An odd margin is split as transformers does it, and not as torchvision."""
     pixel_range: PixelRange | None = None
-    """That of the deep images that it was trained on."""
+    """The range of the deep images that it was trained on."""
 
     def at(self, size: int | None, resize_to: int | None) -> "Preprocessing":
         """The same pixel values, in another view."""
@@ -70,7 +72,9 @@ class Preprocessing(Section):
         return image
 
     def normalize(self, pixels: Tensor, device: torch.device) -> Tensor:
-        """From uint8 (images, height, width, 3) to channels-last floats on the device."""
+        """Converts pixels from uint8 (images, height, width, 3) to channels-last floats on the
+        device.
+        """
         pixels = pixels.to(device, non_blocking=True)
         images = (pixels.flip(3) if self.bgr else pixels).permute(0, 3, 1, 2).float()
         if "normalize" not in self.transforms:
@@ -114,7 +118,9 @@ def fixed_transform(
 
 
 def _middle_resized(image: Image.Image, side: int, interpolation: Interpolation) -> Image.Image:
-    """Only the part of a long strip that a crop can reach: enlarged whole, it takes gigabytes."""
+    """Resizes only the part of a long strip that a crop can reach: enlarged whole, it takes
+    gigabytes.
+    """
     whole = int(side * max(image.size) / min(image.size))
     # An even margin on both sides, so that a central crop is rounded as it would be in the whole.
     margin = max(0, (whole - _LONGEST_ASPECT * side) // 4 * 2)

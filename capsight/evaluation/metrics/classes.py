@@ -17,7 +17,7 @@ Ids = NDArray[np.int64]
 
 
 def best_five(scores: Tensor) -> Ids:
-    """Of equal scores the first class wins, whichever is right."""
+    """The five best classes. Of equal scores the first class wins, whichever is right."""
     return scores.sort(dim=1, descending=True, stable=True).indices[:, :5].cpu().numpy().copy()
 
 

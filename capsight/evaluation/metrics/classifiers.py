@@ -74,7 +74,9 @@ def choose(
     grid: Sequence[Choice],
     score_all: Callable[[Labelled, Tensor, Sequence[Choice]], Sequence[Tensor]],
 ) -> Choice:
-    """By accuracy on a held-out fifth of the training images; a tie goes to the earlier."""
+    """Chooses from a grid by accuracy on a held-out fifth of the training images; a tie goes to the
+    earlier.
+    """
     if len(grid) == 1:
         return grid[0]
     # Drawn, not every fifth row, since five classes may well take turns.
@@ -128,7 +130,7 @@ def by_neighbours(
 
 
 def few_shots(train: Labelled, shots: int, seed: int) -> Labelled:
-    """That many images of each class, or all that it has. Fewer shots are among more."""
+    """Draws that many images of each class, or all that it has. Fewer shots are among more."""
     order = torch.randperm(len(train.labels), generator=torch.Generator().manual_seed(seed))
     labels = train.labels.cpu()[order]
     return train.rows(torch.cat([order[labels == label][:shots] for label in labels.unique()]))

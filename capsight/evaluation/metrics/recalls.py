@@ -31,7 +31,7 @@ def chance_of_hits(scores: Tensor, is_match: Tensor) -> Tensor:
 
 
 def embedding_recalls(images: Tensor, texts: Tensor, owners: Tensor) -> dict[str, float]:
-    """From unit vectors, and each caption's image."""
+    """Recalls from unit vectors, and each caption's image."""
     ids = torch.arange(len(images))
     return summary(_hits(images, texts, ids, owners), _hits(texts, images, owners, ids), owners)
 
@@ -50,7 +50,7 @@ def _hits(queries: Tensor, candidates: Tensor, query_ids: Tensor, ids: Tensor) -
 
 
 def summary(by_image: Tensor, by_text: Tensor, owners: Tensor) -> dict[str, float]:
-    """From each query's hits at each rank."""
+    """The recall metrics, from each query's hits at each rank."""
     metrics = {"images": float(len(by_image))}
     for name, hits in (("image_to_text", by_image), ("text_to_image", by_text)):
         for rank, at_rank in zip(RANKS, hits.T, strict=True):

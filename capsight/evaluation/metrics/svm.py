@@ -17,7 +17,7 @@ _FOLDS = 3
 
 
 def average_precision(is_positive: Flags, scores: Floats) -> Callable[[Weights], float]:
-    """As a function of how often each image counts. NaN if no positive does."""
+    """Average precision as a function of how often each image counts. NaN if no positive does."""
     order = np.argsort(-scores, kind="stable")
     # Equal scores are one threshold, so that their order cannot matter.
     ends = np.flatnonzero(np.diff(scores[order], append=-np.inf))

@@ -29,7 +29,7 @@ _PICTURES, _IMAGES_LOOKED_AT = 8, 100
 _CLIP_NORM = 10.0
 
 
-class Trained(NamedTuple):
+class TrainedDetector(NamedTuple):
     detector: Detector
     preprocessing: Preprocessing
     history: History
@@ -49,7 +49,7 @@ class Detecting(Task[Scored]):
     def unsuited(self, bundle: Bundle) -> str:
         return "" if bundle.network.backbone.sees_images else "it sees no image"
 
-    def sub_model(self, bundle: Bundle) -> Trained:
+    def sub_model(self, bundle: Bundle) -> TrainedDetector:
         config, context = self._config, self._context
         limits: dict[str, Any] = {}
         if self._train.format == "lvis":
@@ -57,10 +57,8 @@ class Detecting(Task[Scored]):
                 "box_detections_per_img": boxes.LVIS_MOST_DETECTIONS,
                 "box_score_thresh": 1e-4,
             }
-        backbone, classes = (
-            copy.deepcopy(bundle.merged().network.backbone).cpu(),
-            len(self._train.classes),
-        )
+        backbone = copy.deepcopy(bundle.merged().network.backbone).cpu()
+        classes = len(self._train.classes)
         with seeded(config.seed):
             detector = Detector(backbone, classes, config, self._with_masks, **limits)
         training, optimizer = recipe(config, len(self._train))
@@ -72,16 +70,16 @@ class Detecting(Task[Scored]):
             optimizer.model_copy(update={"clip_norm": _CLIP_NORM}),
         )
         with task_folder(config, bundle, context) as folder:
-            return Trained(detector, bundle.preprocessing, train_for_task(job, context, folder))
+            return TrainedDetector(
+                detector, bundle.preprocessing, train_for_task(job, context, folder)
+            )
 
     def baseline(self, bundle: Bundle) -> Baseline:
         return Baseline("finding nothing", 0.0)
 
-    def steps(self, model: Trained) -> Iterator[Step[Scored]]:
-        shards, rows = (
-            self._scored.shards.seen_with(model.preprocessing.pixel_range),
-            self._scored.rows,
-        )
+    def steps(self, model: TrainedDetector) -> Iterator[Step[Scored]]:
+        shards = self._scored.shards.seen_with(model.preprocessing.pixel_range)
+        rows = self._scored.rows
         for row in (rows[place] for place in self._context.world.share(len(rows))):
             image = shards.image(row)
             normalized = model.preprocessing.normalize(
@@ -91,7 +89,7 @@ class Detecting(Task[Scored]):
             width, height = (shards.value(row, side) for side in ("width", "height"))
             yield Step(Scored(width, height, shards.objects(row), _detections(found)))
 
-    def reduce(self, model: Trained, outputs: list[Scored], folder: Path | None) -> Metrics:
+    def reduce(self, model: TrainedDetector, outputs: list[Scored], folder: Path | None) -> Metrics:
         shards, metrics, table = self._scored.shards, Metrics(), dict[int, dict[str, Any]]()
         for shape in ("box", "mask")[: 1 + self._with_masks]:
             scores, by_class = self._scores(outputs, shape == "mask")
@@ -117,7 +115,7 @@ class Detecting(Task[Scored]):
         return boxes.coco_scores(images, with_masks)
 
     def _results(self, images: list[Scored]) -> Iterator[dict[str, Any]]:
-        """Under the dataset's own ids."""
+        """The detections, under the dataset's own ids."""
         shards = self._scored.shards
         ids = [category.get("id") for category in shards.categories] or shards.classes
         for row, image in zip(self._scored.rows, images, strict=True):

@@ -42,12 +42,10 @@ class Finetuning(Task[Any]):
 
     def sub_model(self, bundle: Bundle) -> Tuned:
         config, context, folder = self._config, self._context, self._data.folder
-        images, tuned = (
-            Shards(folder, "train", context.runtime.cache == "ram").seen_with(
-                bundle.preprocessing.pixel_range
-            ),
-            self._fresh(bundle.merged()),
+        images = Shards(folder, "train", context.runtime.cache == "ram").seen_with(
+            bundle.preprocessing.pixel_range
         )
+        tuned = self._fresh(bundle.merged())
         view = ImagesConfig(
             resolution=tuned.preprocessing.size,
             resize_to=tuned.preprocessing.resize_to,

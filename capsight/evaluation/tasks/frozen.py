@@ -24,15 +24,15 @@ from capsight.evaluation.metrics.classifiers import Labelled, choose
 from capsight.inference.bundle import Bundle
 from capsight.utils.files import write_json
 
-Config = TypeVar("Config", bound=TransferTask)
+Settings = TypeVar("Settings", bound=TransferTask)
 FeatureRows = tuple[str, Tensor]
 """Some pooled features, and what they are to the task, such as `fitted`."""
 
 
-class _Frozen(Task[FeatureRows], Generic[Config]):
+class _Frozen(Task[FeatureRows], Generic[Settings]):
     _KINDS: tuple[str, ...] = ("classes",)
 
-    def __init__(self, config: Config, context: EvalContext) -> None:
+    def __init__(self, config: Settings, context: EvalContext) -> None:
         data = TaskData(config, context).require(*self._KINDS)
         self._config, self._context = config, context
         self._fitted, self._scored = data.fitted(), data.scored
@@ -113,7 +113,7 @@ class NearestNeighbours(_Frozen[KnnTask]):
 
 
 class LowShot(_Frozen[LowShotTask]):
-    """Nothing is chosen here: so few labels leave none to choose on."""
+    """Accuracy from a few labels. Nothing is chosen here: so few labels leave none to choose on."""
 
     def _score(self, fitted: Tensor, scored: Tensor, folder: Path | None) -> Metrics:
         config, train, metrics, table = self._config, self._labelled(fitted), Metrics(), {}
@@ -153,10 +153,8 @@ class Svm(_Frozen[SvmTask]):
             scores, cost = fit_one_class(
                 train, in_train[:, label] == 1, self._config.costs, queries
             )
-            counted, precision = (
-                in_test[:, label] >= 0,
-                average_precision(in_test[:, label] == 1, scores),
-            )
+            counted = in_test[:, label] >= 0
+            precision = average_precision(in_test[:, label] == 1, scores)
             judged.append((precision, counted))
             table.append({"class": self._classes[label], "ap": precision(counted), "cost": cost})
         if not judged:

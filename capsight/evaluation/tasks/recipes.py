@@ -7,7 +7,7 @@ from pathlib import Path
 
 from capsight.config.schema import TrainConfig
 from capsight.config.sections.optimizer import LookaheadConfig, OptimizerConfig, ScheduleConfig
-from capsight.config.sections.tasks import Trained
+from capsight.config.sections.tasks import TrainingSettings
 from capsight.errors import CapsightError
 from capsight.evaluation.context import EvalContext
 from capsight.evaluation.tasks.resuming import TaskProgress
@@ -21,7 +21,7 @@ from capsight.training.running_metrics import is_timing
 from capsight.training.trainer import Callback, Job, train
 
 
-def recipe(task: Trained, images: int) -> tuple[TrainConfig, OptimizerConfig]:
+def recipe(task: TrainingSettings, images: int) -> tuple[TrainConfig, OptimizerConfig]:
     sizes = {"batch_size": task.batch_size, "micro_batch_size": task.micro_batch_size}
     # Unchecked, since a detector may take one image at a time.
     training = TrainConfig(
@@ -62,7 +62,10 @@ class History:
 def train_for_task(
     job: Job, context: EvalContext, folder: Path, callbacks: Sequence[Callback] = ()
 ) -> History:
-    """It goes on from a checkpoint in `folder`. Its faults name the task's own settings."""
+    """Trains a task's model, and goes on from a checkpoint in `folder`.
+
+    Its faults name the task's own settings.
+    """
     history, resume, resumed = History(), context.runtime.resume, None
     progress, checkpoints = TaskProgress(job.network, history.rows), folder / "checkpoints"
     if checkpoint := newest_sound(checkpoints, context.report):

@@ -33,7 +33,7 @@ Rows = list[dict[str, float]]
 
 @contextmanager
 def task_folder(task: TaskConfig, bundle: Bundle, context: EvalContext) -> Iterator[Path]:
-    """For this task on these weights. It is kept unless the block ends well."""
+    """Yields a folder for this task on these weights. It is kept unless the block ends well."""
     cache = context.shared or context.cache
     if cache is None or context.world.world_size > 1:
         # Each rank trains a copy of its own.
@@ -65,7 +65,7 @@ class TaskProgress:
         return changing_weights(self.network)
 
     def with_optimizer(self, state: dict[str, Tensor]) -> "TaskProgress":
-        """With a copy of the history, since it is written while training goes on."""
+        """This progress with a copy of the history, since it is written while training goes on."""
         return replace(self, history=list(map(dict, self.history)), optimizer_state=state)
 
     def save_progress(self, folder: Path, weights: Mapping[str, Tensor]) -> None:
@@ -75,7 +75,7 @@ class TaskProgress:
         write_json(folder / _HISTORY, self.history)
 
     def restore(self, checkpoint: Path) -> dict[str, Tensor]:
-        """In place. Gives the optimiser's state."""
+        """Restores the weights and history in place, and returns the optimiser's state."""
         copy_strictly(self.progress(), read_safetensors(checkpoint / _WEIGHTS), checkpoint)
         self.history[:] = read_json(checkpoint / _HISTORY)
         return read_safetensors(checkpoint / _OPTIMIZER)

@@ -79,7 +79,7 @@ class Retrieval(Task[Tensor]):
 
 
 def recalls(likelihoods: Tensor, owners: Tensor) -> Metrics:
-    """From (images, captions), and each caption's image. A tie counts against the model."""
+    """Recalls from (images, captions), and each caption's image. A tie counts against the model."""
     is_match = owners == torch.arange(len(likelihoods))[:, None]
     # Less each caption's likelihood over all images, or short and common ones would always win.
     scores = likelihoods.double() - likelihoods.double().logsumexp(dim=0)

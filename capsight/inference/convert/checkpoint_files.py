@@ -42,7 +42,7 @@ def read_checkpoint(path: Path) -> State:
 
 
 def _is_safetensors(path: Path) -> bool:
-    """By content: in a hub's cache, files have no extension."""
+    """Recognises the format by content: in a hub's cache, files have no extension."""
     with path.open("rb") as file:
         return file.read(10)[8:] == b'{"'
 

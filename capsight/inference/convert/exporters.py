@@ -79,7 +79,9 @@ def _detectron2(bundle: Bundle, path: Path) -> Files:
 
 
 def _virtex(bundle: Bundle, path: Path) -> Files:
-    """With the config and the tokenizer, which the original keeps in files of their own."""
+    """The checkpoint, with the config and the tokenizer, which the original keeps in files of their
+    own.
+    """
     network, objective = bundle.network, bundle.network.architecture.model.objective
     if network.backbone.library != "torchvision" or not hasattr(network.backbone, "layer4"):
         raise _refuse(bundle, "The original VirTex")

@@ -60,7 +60,9 @@ def export_for_the_hub(bundle: Bundle, folder: Path, card: str) -> None:
 
 
 def _image_tower(bundle: Bundle, folder: Path) -> dict[str, Any]:
-    """Gives the class of transformers that loads it, and that class's options."""
+    """Saves the image tower, and returns the class of transformers that loads it, and that class's
+    options.
+    """
     backbone, view = bundle.network.backbone, bundle.preprocessing
     if tower := bundle.network.towers.image:
         import transformers
@@ -137,11 +139,9 @@ def _image_arguments(bundle: Bundle) -> dict[str, bool]:
 
 @torch.no_grad()
 def _usage(bundle: Bundle, loading: dict[str, Any]) -> str:
-    tower, size, arguments = (
-        bundle.network.towers.image,
-        bundle.preprocessing.size,
-        _image_arguments(bundle),
-    )
+    tower = bundle.network.towers.image
+    size = bundle.preprocessing.size
+    arguments = _image_arguments(bundle)
     assert tower
     found = tower.model(torch.zeros(1, 3, size, size), **arguments)
     output = "last_hidden_state" + (

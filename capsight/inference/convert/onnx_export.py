@@ -56,7 +56,7 @@ def replacing_model(path: Path) -> Iterator[Path]:
 
 
 def export_onnx(bundle: Bundle, path: Path) -> dict[str, Path]:
-    """By what each file is. `path` gets the image tower."""
+    """Writes the ONNX files, and returns them by role. `path` gets the image tower."""
     if not (find_spec("onnx") and find_spec("onnxscript")):
         raise CapsightError(f"ONNX is not installed. Run {install_command('onnx')}.")
     view, batch = bundle.preprocessing, torch.export.Dim("batch")

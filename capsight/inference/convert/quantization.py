@@ -27,7 +27,7 @@ _CONVOLUTIONS_OF_A_CONVNET = 4
 
 
 def sample_batches(bundle: Bundle, folder: Path) -> list[Feed]:
-    """From all over the folder."""
+    """Calibration images from all over the folder."""
     if not find_spec("onnxruntime"):
         raise CapsightError(f"int8 needs ONNX Runtime. Run {install_command('onnx')}.")
     if len(paths := image_paths([folder])) < _FEWEST_IMAGES:

@@ -44,7 +44,7 @@ def opened_cache(paths: WorkspacePaths) -> Iterator[Cache]:
 
 
 def default_remote(paths: WorkspacePaths) -> tuple[str, Any, str]:
-    """Its name, its fsspec file system with DVC's credentials, and its path in that."""
+    """The remote's name, its fsspec file system with DVC's credentials, and its path in that."""
     with explained_dvc_error(), Repo(str(paths.root)) as repo:
         remote = repo.cloud.get_remote()
         return remote.name, remote.fs.fs, remote.path

@@ -31,11 +31,9 @@ def stamp_content(code: Code, data: Mapping[str, str] | None = None) -> bytes:
 
 def write_code_stamps(paths: WorkspacePaths, config: Config) -> None:
     forget_replaced_files(paths, config)
-    codes, data, has_run = (
-        code_by_stage(config),
-        unwatched_data(paths, config),
-        locked_stages(paths),
-    )
+    codes = code_by_stage(config)
+    data = unwatched_data(paths, config)
+    has_run = locked_stages(paths)
     for name, code in codes.items():
         path = paths.code / f"{name}.json"
         if name in has_run and (reasons := code_changes(read_code(path), code)):

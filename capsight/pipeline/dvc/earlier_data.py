@@ -15,7 +15,7 @@ from capsight.utils.files import read_json
 
 
 def changes_in_reading(paths: WorkspacePaths) -> list[str]:
-    """None the first time, or where the earlier data is not in DVC's cache."""
+    """How the prepared data has changed. Empty if DVC's cache lacks the earlier data."""
     outputs = locked_stages(paths).get(Stage.PREPARE, {}).get("outs", ())
     hashes = [
         output["md5"] for output in outputs if Path(output["path"]) == WorkspacePaths.prepared

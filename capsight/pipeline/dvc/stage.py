@@ -42,7 +42,7 @@ class StageRun:
         self.code = code_of_stage(self.config, name, task)
 
     def listed(self, *sections: str) -> list[str]:
-        """Its `deps`, `params` or `outs` in dvc.yaml, with the variables filled in."""
+        """The stage's `deps`, `params` or `outs` in dvc.yaml, with the variables filled in."""
         values = flatten(self.config.model_dump(mode="json")) | {"key": self.task}
 
         def filled(variable: re.Match[str]) -> str:

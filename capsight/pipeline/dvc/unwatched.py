@@ -26,7 +26,9 @@ FORMAT_VERSION = 1
 
 
 def unwatched_data(paths: WorkspacePaths, config: Config) -> dict[str, dict[str, str]]:
-    """By DVC's name for a stage: a digest for each key of params.yaml that leads to such data."""
+    """Digests by DVC's name for a stage: a digest for each key of params.yaml that leads to such
+    data.
+    """
 
     def of_task(task: TaskConfig, is_dep: bool) -> str:
         if Path(task.data) == WorkspacePaths.prepared:
@@ -67,7 +69,7 @@ def _digest(
     labelled: bool = False,
     is_dep: bool = True,
 ) -> str:
-    """Empty if there is nothing to watch. By content, so that a clone has the same digest."""
+    """A digest of the content, so that a clone has the same. Empty if nothing is to be watched."""
     if is_url(place):
         return "" if is_dep else data_fingerprint(place, reading, paths.home)
     base = original_base(paths.root, paths.home, place, reading.images)

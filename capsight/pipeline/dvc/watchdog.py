@@ -17,7 +17,7 @@ _STAGE = "DVC_STAGE"
 
 
 def when_dvc_ends(act: Callable[[], object]) -> None:
-    """Or anything between it and this process. Outside a stage, never."""
+    """Calls `act` when DVC, or a process between it and this one, ends. Outside a stage, never."""
     if _STAGE not in os.environ:
         return
     up_to_dvc: list[int] = []

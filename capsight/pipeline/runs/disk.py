@@ -10,7 +10,7 @@ from capsight.pipeline.paths import WorkspacePaths
 from capsight.utils.terminal import Report
 
 Stages = Mapping[str, Any]
-"""As in dvc.lock."""
+"""Stages by name, as in dvc.lock."""
 
 
 def disk_bytes(*folders: Path, unshared: bool = False) -> int:

@@ -163,7 +163,7 @@ class Driver:
                 )
 
     def _restored(self, stage: Any) -> bool:
-        """From DVC's run cache."""
+        """Tries to restore the stage's outputs from DVC's run cache."""
         if stage.frozen:
             return False
         try:
@@ -174,7 +174,7 @@ class Driver:
         return True
 
     def _record(self, stage: Any) -> None:
-        """As `dvc commit` does."""
+        """Records the stage as `dvc commit` does."""
         stage.save()
         stage.commit()
         stage.dump(update_pipeline=False)
@@ -201,7 +201,9 @@ class Driver:
         self._record(stage)
 
     def _hold_the_workspace(self) -> None:
-        """From `register` to the end, so that `candidate` and the outputs are the same run's."""
+        """Locks the outputs from `register` to the end, so that `candidate` and the outputs are the
+        same run's.
+        """
         if not (self._has_the_workspace or self._header.is_trial):
             self._held.enter_context(outputs_locked(self._paths, report))
             self._has_the_workspace = True

@@ -43,7 +43,10 @@ class Execution:
         self._unanswered, self._is_stopped = 0, False
 
     def send(self, request: str, *arguments: Any) -> None:
-        """Without waiting for it. A driver that has died is started again."""
+        """Sends a request without waiting for the reply.
+
+        A driver that has died is started again.
+        """
         if self._is_stopped:
             raise as_parent_sees(KeyboardInterrupt())
         if self._driver is None or self._driver.poll() is not None:
@@ -69,7 +72,7 @@ class Execution:
         raise as_parent_sees(KeyboardInterrupt() if self._is_stopped else KilledError())
 
     def stop(self) -> None:
-        """From any thread. A stage that is training saves a checkpoint first."""
+        """Stops the run, from any thread. A stage that is training saves a checkpoint first."""
         self._is_stopped = True
         if (driver := self._driver) and driver.stdin:
             with suppress(OSError):
@@ -94,7 +97,7 @@ class Execution:
 
 @contextmanager
 def executing(submission: Submission, report: Report, jobs: int = 1) -> Iterator[Execution]:
-    """As one of `jobs` runs that share the machine."""
+    """Carries out a submission, as one of `jobs` runs that share the machine."""
     run = submission.run
     with (
         waiting_for(run.lock, report, f"{run.name}, which is this very run, to end"),
@@ -113,6 +116,6 @@ def executing(submission: Submission, report: Report, jobs: int = 1) -> Iterator
 
 
 def apply_outputs(run: RunFolder, report: Report) -> None:
-    """Those of a finished run become the workspace's. The caller holds `outputs_locked`."""
+    """The outputs of a finished run become the workspace's. The caller holds `outputs_locked`."""
     command = [sys.executable, "-P", "-m", f"{__package__}.placing", str(run.folder)]
     Command(command, run.paths.root).run(report)

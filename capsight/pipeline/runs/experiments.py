@@ -37,7 +37,7 @@ def tracked_tree(root: Path) -> str | None:
 
 
 def save_experiment(run: RunFolder) -> None:
-    """Unless the repository has no commit to put it on."""
+    """Saves the run as an experiment, unless the repository has no commit to put it on."""
     header, copy = run.header, run.paths
     if not (header.tree and (baseline := header.git.get("mlflow.source.git.commit"))):
         return

@@ -14,10 +14,10 @@ _HEADER = "run.json"
 
 
 @dataclass(frozen=True)
-class Header:
+class RunHeader:
     submitted: str
     root: str
-    """Its copy of the workspace, from this file."""
+    """The path of the run's copy of the workspace, from this file."""
     overrides: dict[str, Any]
     inputs: dict[str, str]
     """Fingerprints of the data, by its place."""
@@ -26,12 +26,12 @@ class Header:
     tree: str | None
     """Git's, of the tracked files."""
     tags: dict[str, str] = field(default_factory=dict)
-    """For its MLflow run."""
+    """Tags for its MLflow run."""
     is_trial: bool = False
     """A sweep's trial leaves the alias `candidate` and the workspace's outputs alone."""
     pruning: dict[str, Any] | None = None
     outputs: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """Once it is finished: by stage, what dvc.lock does not say of them."""
+    """For a finished run, what dvc.lock does not say about each stage's outputs."""
     error: str | None = None
     state: str | None = None
     """The name of its training's folder, with the checkpoints."""
@@ -74,14 +74,14 @@ class RunFolder:
         return is_held(self.lock)
 
     @property
-    def header(self) -> Header:
-        keys = [entry.name for entry in fields(Header)]
+    def header(self) -> RunHeader:
+        keys = [entry.name for entry in fields(RunHeader)]
         stored = read_versioned(
             self.folder / _HEADER, FORMAT_VERSION, *keys, remedy="Delete that run's folder."
         )
-        return Header(**{key: stored[key] for key in keys})
+        return RunHeader(**{key: stored[key] for key in keys})
 
-    def write(self, header: Header) -> None:
+    def write(self, header: RunHeader) -> None:
         write_json(self.folder / _HEADER, {"format_version": FORMAT_VERSION, **asdict(header)})
 
     def note(self, **changes: Any) -> None:
@@ -99,6 +99,6 @@ def all_runs(paths: WorkspacePaths) -> list[RunFolder]:
     return sorted(sound, key=lambda run: run.header.submitted)
 
 
-def header_of(paths: WorkspacePaths) -> Header | None:
-    """For a stage. None under `dvc repro`."""
+def header_of(paths: WorkspacePaths) -> RunHeader | None:
+    """The header of the run that a stage belongs to. None under `dvc repro`."""
     return RunFolder(paths.run).header if paths.run else None

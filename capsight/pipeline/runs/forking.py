@@ -14,7 +14,9 @@ from capsight.utils.parallel import end_stray_workers
 from capsight.utils.process import import_quickly
 
 ASKS_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
-"""With it, a plug-in that asks for a GPU as it is imported does not spoil CUDA for a fork."""
+"""With this variable, a plug-in that asks for a GPU as it is imported does not spoil CUDA for a
+fork.
+"""
 # Imported while the first of them runs.
 _USED_LATER = (
     *(f"capsight.steps.{stage}" for stage, spec in STAGES.items() if spec.is_forked),
@@ -38,7 +40,10 @@ def can_fork(stage: Stage) -> bool:
 
 
 def import_stages() -> None:
-    """Nothing here may start CUDA or OpenMP's threads, which a fork would lose."""
+    """Imports training early.
+
+    Nothing here may start CUDA or OpenMP's threads, which a fork would lose.
+    """
     if can_fork(Stage.PRETRAIN):
         import_quickly(f"capsight.steps.{Stage.PRETRAIN}")
 

@@ -65,7 +65,7 @@ class Links:
                 self._link(Path(os.path.normpath(root / place)), home / place)
 
     def remove(self) -> None:
-        """With whatever a copy of the workspace has made of them."""
+        """Removes the links, with whatever a copy of the workspace has made of them."""
         # From the top, so that nothing is removed through a link.
         for path in sorted(self._folders | self._private):
             if path.is_symlink() and self._paths.run in path.parents:

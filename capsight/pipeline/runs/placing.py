@@ -26,14 +26,14 @@ from capsight.utils.terminal import Report, report
 
 
 def pipeline_stages(repo: Repo) -> dict[str, Any]:
-    """Those of the root's dvc.yaml. DVC also knows of `dvc add`ed data, and of other files."""
+    """The stages of the root's dvc.yaml. DVC also knows of `dvc add`ed data, and of other files."""
     pipeline = Path(repo.root_dir) / WorkspacePaths.pipeline
     stages = (stage for stage in repo.index.stages if isinstance(stage, PipelineStage))
     return {stage.name: stage for stage in stages if Path(stage.path) == pipeline}
 
 
 def copy_output(source: Path, target: Path) -> None:
-    """For one that DVC does not cache."""
+    """Copies an output that DVC does not cache."""
     if source.is_dir():
         shutil.rmtree(target, ignore_errors=True)
         shutil.copytree(source, target)
@@ -101,7 +101,7 @@ def _outputs(repo: Repo, entry: dict[str, Any], folder: str, uncached: list[str]
 
 
 def _make_relative(entry: dict[str, Any], root: Path) -> None:
-    """As the workspace's DVC spells an absolute path that lies inside it."""
+    """Rewrites a dep as the workspace's DVC spells an absolute path that lies inside it."""
     for dependency in entry.get("deps", ()):
         if Path(dependency["path"]).is_relative_to(root):
             dependency["path"] = Path(dependency["path"]).relative_to(root).as_posix()

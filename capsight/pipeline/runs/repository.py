@@ -34,12 +34,10 @@ class _Hashes:
     """DVC remembers hashes by path, so each new folder would have all the data read again."""
 
     def __init__(self, private: Any, shared: Any, links: Mapping[Path, Path], root: Path) -> None:
-        self._private, self._shared, self._links, self._root = (
-            private,
-            shared,
-            links,
-            f"{root}{os.sep}",
-        )
+        self._private = private
+        self._shared = shared
+        self._links = links
+        self._root = f"{root}{os.sep}"
 
     def _place(self, path: str) -> tuple[Any, str]:
         for link, target in self._links.items():

@@ -17,7 +17,7 @@ _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 def visible_gpus() -> list[str]:
-    """Without starting CUDA, which would fix the choice."""
+    """Lists the GPUs without starting CUDA, which would fix the choice."""
     if _VISIBLE in os.environ:
         return [
             part
@@ -39,7 +39,7 @@ def usual_jobs() -> int:
 
 
 def _gpus_wanted(runtime: RuntimeConfig) -> int:
-    """None on a cluster, where Ray hands them out."""
+    """The GPUs to reserve: none on a cluster, where Ray hands them out."""
     if runtime.device == "cpu" or (runtime.ray.enabled and named_cluster(runtime.ray)):
         return 0
     count = len(visible_gpus())

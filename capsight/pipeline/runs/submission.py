@@ -22,7 +22,7 @@ from capsight.pipeline.overrides import overridden, plain, unsigned_overrides, u
 from capsight.pipeline.paths import WorkspacePaths
 from capsight.pipeline.provenance import git_tags
 from capsight.pipeline.runs.experiments import tracked_tree
-from capsight.pipeline.runs.folder import Header, RunFolder
+from capsight.pipeline.runs.folder import RunFolder, RunHeader
 from capsight.pipeline.runs.links import levels_above
 from capsight.pipeline.stages import code_by_stage
 from capsight.utils.files import read_text, write_atomically
@@ -55,12 +55,12 @@ class Snapshot:
 class Submission:
     run: RunFolder
     config: Config
-    header: Header
+    header: RunHeader
     params: str
     pipeline: str
 
     def write(self) -> None:
-        """Only while the run's lock is held."""
+        """Writes the run's folder. Call it only while the run's lock is held."""
         copy, home = WorkspacePaths(self.run.folder / self.header.root), self.run.home
         write_atomically(copy.params, self.params.encode())
         write_atomically(copy.pipeline, self.pipeline.encode())
@@ -71,7 +71,9 @@ class Submission:
 
 
 def submit(snapshot: Snapshot, overrides: Mapping[str, Any], **options: Any) -> Submission:
-    """Its name follows from what decides its result, so the same run again has the same folder.
+    """Fixes a run.
+
+    Its name follows from what decides its result, so the same run again has the same folder.
 
     `options` are fields of its header.
     """
@@ -82,7 +84,7 @@ def submit(snapshot: Snapshot, overrides: Mapping[str, Any], **options: Any) -> 
     inputs = {place: input_fingerprint(paths, place) for place in data_places(config)}
     facts = (fingerprint(config, "runtime", "promotion"), snapshot.pipeline, inputs)
     digest = hashlib.sha256(ascii((*facts, code_by_stage(config))).encode()).hexdigest()
-    header = Header(
+    header = RunHeader(
         submitted=datetime.now(UTC).isoformat(timespec="milliseconds"),
         # So deep that a path such as ../photos stays inside the run's folder.
         root="up/" * levels_above(params + snapshot.pipeline) + "workspace",

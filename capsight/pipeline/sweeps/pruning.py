@@ -12,12 +12,14 @@ Curve = list[tuple[int, float]]
 
 
 class Pruning(NamedTuple):
-    """All that the judgement needs, so that the clock and other trials play no part in it."""
+    """A pruner's inputs: all that the judgement needs, so that the clock and other trials play no
+    part in it.
+    """
 
     metric: str
     better: Direction
     settings: dict[str, Any]
-    """Those of `PrunerConfig`."""
+    """The fields of `PrunerConfig`."""
     earlier: list[Curve]
 
     def is_hopeless(self, curve: Curve) -> bool:

@@ -41,10 +41,8 @@ def search(
     assert sweep.search
     optuna, space, left = import_optuna(), sweep.search.space, sweep.search.trials
     sampler = optuna.samplers.TPESampler(seed=sweep.search.seed)
-    study, states = (
-        optuna.create_study(direction=GOALS[better], sampler=sampler),
-        optuna.trial.TrialState,
-    )
+    study = optuna.create_study(direction=GOALS[better], sampler=sampler)
+    states = optuna.trial.TrialState
     outcomes, pruning = list[Outcome](), _pruning(sweep, better)
     while round_ := [study.ask() for _ in range(min(jobs, left))]:
         points = [
@@ -68,7 +66,7 @@ def search(
 
 
 def _pruning(sweep: Sweep, better: Direction) -> Pruning | None:
-    """By the sweep's metric if training logs it, and else by the validation loss."""
+    """Prunes by the sweep's metric if training logs it, and else by the validation loss."""
     assert sweep.search
     assert sweep.metric
     is_logged = not sweep.metric.startswith("eval/")

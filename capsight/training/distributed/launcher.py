@@ -25,7 +25,7 @@ from capsight.utils.process import claim_process, scoped_environment, without_lo
 from capsight.utils.terminal import Report, is_debugging, report
 
 Work = Callable[[Report], None]
-"""It finds its place with `current_world`."""
+"""A rank's work, which finds its place with `current_world`."""
 STOP_FILE = "stop"
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
@@ -64,7 +64,7 @@ def run_rank(work: Work, runtime: RuntimeConfig, meeting: Path, log: Report) -> 
 
 
 def rank_errors(scratch: Path) -> list[BaseException]:
-    """By rank, but those that only saw another one go come last."""
+    """The errors by rank, but those that only saw another one go come last."""
     outcomes = sorted(scratch.glob("[0-9]*.json"), key=lambda path: int(path.stem))
     errors = filter(None, map(recorded_error, outcomes))
     return sorted(errors, key=lambda e: isinstance(e, KeyboardInterrupt | TransientError))
@@ -73,7 +73,9 @@ def rank_errors(scratch: Path) -> list[BaseException]:
 def until_done(
     launch: Callable[[], Any], scratch: Path, meanwhile: Callable[[], Any] = bool
 ) -> None:
-    """In a thread: in the main one, a launcher takes Ctrl-C for an order to abort its ranks."""
+    """Runs a launcher in a thread: in the main one, a launcher takes Ctrl-C for an order to abort
+    its ranks.
+    """
     with uninterrupted() as signals, ThreadPoolExecutor(1) as thread:
         running, is_done = thread.submit(launch), False
         while not is_done:
@@ -114,7 +116,7 @@ def run_locally(work: Work, runtime: RuntimeConfig, ranks: int) -> None:
 
 
 def _root_cause(errors: list[BaseException], failures: dict[int, Any]) -> BaseException:
-    """Once a rank has failed, the launcher interrupts the others."""
+    """The first real error. Once a rank has failed, the launcher interrupts the others."""
     causes = [
         e for e in errors if not isinstance(e, KeyboardInterrupt | RankLostError | KilledError)
     ]

@@ -23,7 +23,7 @@ class World(NamedTuple):
     world_size: int = 1
 
     def share(self, count: int) -> range:
-        """Its part of `range(count)`. Nothing is padded, so a part may be empty."""
+        """This rank's part of `range(count)`. Nothing is padded, so a part may be empty."""
         return range(
             count * self.rank // self.world_size, count * (self.rank + 1) // self.world_size
         )
@@ -48,7 +48,7 @@ def all_gather(value: Value, world: World) -> list[Value]:
 
 
 def from_first_rank(value: Value, world: World) -> Value:
-    """For work of any length, such as packing data: only a rank that dies ends the wait."""
+    """The first rank's value, however long that takes. Only a rank that dies ends the wait."""
     if world.world_size == 1:
         return value
     values = [value]
@@ -63,7 +63,7 @@ def wait_for_all(world: World) -> None:
 
 
 def gather(value: Value, world: World) -> list[Value]:
-    """As `all_gather`, but empty on the others."""
+    """Like `all_gather`, but only the first rank gets the values."""
     if world.world_size == 1:
         return [value]
     values = [] if world.rank else [value] * world.world_size
@@ -72,7 +72,7 @@ def gather(value: Value, world: World) -> list[Value]:
 
 
 def all_reduce_sum(counts: Sequence[int], world: World) -> list[int]:
-    """Between the hosts, so that no GPU is waited for."""
+    """Sums between the hosts, so that no GPU is waited for."""
     if world.world_size == 1:
         return list(counts)
     totals = torch.tensor(counts, dtype=torch.long)
@@ -81,7 +81,9 @@ def all_reduce_sum(counts: Sequence[int], world: World) -> list[int]:
 
 
 def is_launched() -> bool:
-    """By torchrun, or anything else that names a rank as it does."""
+    """Whether this process was started by torchrun, or anything else that names a rank as it
+    does.
+    """
     return {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
 
 

@@ -10,7 +10,7 @@ import torch
 
 from capsight.config.schema import TrainConfig
 from capsight.data.sampler import Example, ExampleStream
-from capsight.data.transforms.augmentation import Pixels, View, finish
+from capsight.data.transforms.augmentation import AugmentedImage, Pixels, finish
 from capsight.data.transforms.device_decoding import EncodedPixels
 from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle
@@ -41,11 +41,13 @@ class InputSource(Protocol):
         """What the network takes."""
 
     def names(self, step: int) -> list[str]:
-        """Of the step's images, on all ranks."""
+        """The names of the step's images, on all ranks."""
 
 
 def count_micro_batches(config: TrainConfig, ranks: int) -> int:
-    """As many on every rank, since ranks may meet in each forward pass."""
+    """The number of micro-batches: as many on every rank, since ranks may meet in each forward
+    pass.
+    """
     most, fewest = math.ceil(config.batch_size / ranks), config.batch_size // ranks
     # Batch norm needs two images, so no micro-batch gets one alone.
     if fewest < 2:
@@ -92,14 +94,16 @@ class TrainingBatches:
         if self._frozen.images:
             inputs = self._frozen.images.of(list(map(images.image_key, rows)))
         elif view := self._view:
-            inputs = Pixels.of([View(view.resize(images.image(row)), False, ()) for row in rows])
+            inputs = Pixels.of(
+                [AugmentedImage(view.resize(images.image(row)), False, ()) for row in rows]
+            )
         elif self._stream.config.decode_on_device:
             inputs = EncodedPixels.of(
                 [example.view for example in examples if example.view], resolution
             )
         else:
             inputs = Pixels.of(
-                [example.view for example in examples if isinstance(example.view, View)]
+                [example.view for example in examples if isinstance(example.view, AugmentedImage)]
             )
         return MicroBatch(inputs, self._targets(list(map(self._annotations, examples))), rows)
 

@@ -23,7 +23,10 @@ _SECONDS_TO_DIE = 2
 
 
 def choose_workers(requested: int | None, device: torch.device, ranks: int | None = None) -> int:
-    """On a small CPU, workers would only take cores from the model."""
+    """The number of loader workers.
+
+    On a small CPU, workers would only take cores from the model.
+    """
     if requested is not None:
         return requested
     cores = max(1, usable_cores() // (ranks or ranks_on_this_host()))
@@ -46,7 +49,7 @@ class _Items(Dataset[Any], Generic[Item]):
 
 
 def _leave_signals_to_the_parent(_: int) -> None:
-    """It may want to finish its step. Workers end when it does."""
+    """The parent may want to finish its step. Workers end when it does."""
     ignore_interrupts()
 
 

@@ -10,7 +10,7 @@ from capsight.models.weights import changing_weights
 
 
 def move_towards(tensors: Iterable[Tensor], targets: Iterable[Tensor], share: float) -> None:
-    """All in one kernel."""
+    """Updates the averages, all in one kernel."""
     get_ema_multi_avg_fn(1 - share)(list(tensors), list(targets), None)
 
 

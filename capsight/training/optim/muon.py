@@ -16,7 +16,7 @@ _UPDATE_SIZE = 0.2
 
 
 def hidden_weights(network: nn.Module, max_side: int | None = None) -> set[Tensor]:
-    """Not those that read pixels or tokens, nor those that write logits.
+    """The hidden matrices: not those that read pixels or tokens, nor those that write logits.
 
     A matrix's cost grows with the square of its shorter side, which `max_side` limits.
     """
@@ -34,7 +34,7 @@ def hidden_weights(network: nn.Module, max_side: int | None = None) -> set[Tenso
 
 
 def orthogonalized(matrix: Tensor) -> Tensor:
-    """Its singular values brought near 1, by Newton and Schulz's iteration."""
+    """The matrix with its singular values brought near 1, by Newton and Schulz's iteration."""
     if len(matrix) > matrix.shape[1]:
         return orthogonalized(matrix.T).T
     first, third, fifth = _COEFFICIENTS
@@ -47,7 +47,7 @@ def orthogonalized(matrix: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    """Not a kind of fused AdamW, so that the loss scaler itself skips a step that overflowed."""
+    """The Muon optimiser. It is not fused, so that the loss scaler skips a step that overflowed."""
 
     def __init__(
         self,

@@ -115,7 +115,7 @@ class Optimizer:
         )
         self.updates_done = 0
         self.rates: dict[str, float] = {}
-        """Those of the latest update."""
+        """The learning rates of the latest update."""
 
     def backward(self, loss: Tensor) -> None:
         self._scaler.scale(loss).backward()
@@ -152,7 +152,8 @@ class Optimizer:
         return norm
 
     def state(self, copy: bool = True) -> dict[str, Tensor]:
-        """As `PART/PARAMETER`, so that it fits however the parameters are grouped or shared out.
+        """The state by keys such as `PART/PARAMETER`, so that it fits however the parameters are
+        grouped or shared out.
 
         All sharers must ask, and the first gets it whole.
         """

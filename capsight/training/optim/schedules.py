@@ -45,7 +45,10 @@ def rate_multiplier(
 
 
 def resolution_at(config: ImagesConfig, updates_done: int, total_updates: int) -> int:
-    """In a few even stages, since each new size makes the kernels be chosen again."""
+    """A step's image size.
+
+    It rises in a few even stages, since each new size makes the kernels be chosen again.
+    """
     if config.start_resolution is None:
         return config.resolution
     sizes = range(config.start_resolution, config.resolution, _RESOLUTION_STEP)

@@ -26,7 +26,9 @@ _DRIFT = 1.25
 class Estimate(NamedTuple):
     steps: int
     seconds: float
-    """Of the feature pass and the steps: with no validation, and no time for ranks to talk."""
+    """The duration of the feature pass and the steps: with no validation, and no time for ranks to
+    talk.
+    """
     images_per_second: float
     waits_for_the_loader: bool
     memory_bytes: int
@@ -72,10 +74,8 @@ def estimate(
     # The model lies in the run's state, in DVC's cache and in MLflow's store.
     kept = (config.runtime.resume.keep + 1) * trial.checkpoint_bytes
     seen = round(images) + trial.val_images
-    features, cache_bytes = (
-        trial.frozen.times(seen / (ranks if on_gpus else 1)),
-        seen * trial.cache_bytes,
-    )
+    features = trial.frozen.times(seen / (ranks if on_gpus else 1))
+    cache_bytes = seen * trial.cache_bytes
     training = trial.step.times(steps * step_seconds / trial.step.usual)
     return Estimate(
         steps,

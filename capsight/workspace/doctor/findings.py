@@ -37,14 +37,14 @@ _SHARED_MEMORY = Path("/dev/shm")
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
-class Finding(NamedTuple):
+class Check(NamedTuple):
     name: str
     status: Literal["ok", "warning", "error"]
     detail: str
 
 
-def examine(paths: WorkspacePaths | None, config: Config) -> tuple[list[Finding], Estimate | None]:
-    """With no workspace there is no run to estimate."""
+def examine(paths: WorkspacePaths | None, config: Config) -> tuple[list[Check], Estimate | None]:
+    """Runs the checks. With no workspace there is no run to estimate."""
     findings, needs = [], None
     try:
         hardware = choose_hardware(config.runtime.device, config.train.precision)
@@ -60,7 +60,7 @@ def examine(paths: WorkspacePaths | None, config: Config) -> tuple[list[Finding]
                 needs = estimate(paths, config, hardware, ranks, download)
                 findings += [*_features(needs, config), _time(needs, config)]
     except CapsightError as error:
-        findings.append(Finding("run" if findings else "devices", "error", str(error)))
+        findings.append(Check("run" if findings else "devices", "error", str(error)))
     findings += [
         *_room(paths.root if paths else Path(), needs),
         *_servers(paths),
@@ -69,50 +69,50 @@ def examine(paths: WorkspacePaths | None, config: Config) -> tuple[list[Finding]
     return findings + (list(_leftovers(paths)) if paths else []), needs
 
 
-def _devices(hardware: Hardware, ranks: int) -> Finding:
+def _devices(hardware: Hardware, ranks: int) -> Check:
     gpus = [torch.cuda.get_device_name(number) for number in range(torch.cuda.device_count())]
     found = f"{usable_cores()} cores and {', '.join(gpus) or 'no GPU'}"
     if not gpus and shutil.which("nvidia-smi"):
         remedy = "There is an NVIDIA driver, so check that torch is a CUDA build that suits it."
-        return Finding("devices", "warning", f"{found}. {remedy}")
+        return Check("devices", "warning", f"{found}. {remedy}")
     if len(gpus) > (ranks if hardware.device.type == "cuda" else 0):
-        return Finding("devices", "warning", f"{found}; some are idle. Set runtime.devices to all.")
-    return Finding("devices", "ok", f"{found}; {ranks} {'rank' if ranks == 1 else 'ranks'}")
+        return Check("devices", "warning", f"{found}; some are idle. Set runtime.devices to all.")
+    return Check("devices", "ok", f"{found}; {ranks} {'rank' if ranks == 1 else 'ranks'}")
 
 
-def _precision(hardware: Hardware) -> Finding:
+def _precision(hardware: Hardware) -> Check:
     native = choose_hardware(hardware.device.type).precision
     on_gpu = hardware.device.type == "cuda"
     if hardware.precision in ("fp32", native) or (on_gpu and native == "bf16"):
-        return Finding("precision", "ok", hardware.precision)
+        return Check("precision", "ok", hardware.precision)
     remedy = f"Set train.precision to auto, which gives {native}."
-    return Finding("precision", "warning", f"{hardware.precision} is emulated here. {remedy}")
+    return Check("precision", "warning", f"{hardware.precision} is emulated here. {remedy}")
 
 
-def _weights(weights: Weights) -> Finding:
+def _weights(weights: Weights) -> Check:
     if weights.error:
-        return Finding("weights", "error", weights.error)
+        return Check("weights", "error", weights.error)
     if weights.is_at_hand:
-        return Finding("weights", "ok", f"{weights.name} is downloaded already")
+        return Check("weights", "ok", f"{weights.name} is downloaded already")
     size = f" {as_size(weights.download_bytes)}" if weights.download_bytes else " it"
-    return Finding(
+    return Check(
         "weights", "warning", f"{weights.name} is not downloaded yet: the run will download{size}"
     )
 
 
-def _features(needs: Estimate, config: Config) -> Iterator[Finding]:
+def _features(needs: Estimate, config: Config) -> Iterator[Check]:
     detail = (
         f"one pass of about {as_clock(needs.feature_seconds)} "
         f"fills {as_size(needs.cache_bytes)} of cache"
     )
     if needs.cache_bytes > config.runtime.feature_cache_gb * 1e9:
         remedy = "That is over runtime.feature_cache_gb, so each epoch would repeat it. Raise that."
-        yield Finding("features", "warning", f"{detail}. {remedy}")
+        yield Check("features", "warning", f"{detail}. {remedy}")
     elif needs.cache_bytes:
-        yield Finding("features", "ok", f"{detail}, unless an earlier run has")
+        yield Check("features", "ok", f"{detail}, unless an earlier run has")
 
 
-def _time(needs: Estimate, config: Config) -> Finding:
+def _time(needs: Estimate, config: Config) -> Check:
     detail = (
         f"{as_clock(needs.least_seconds)} to {as_clock(needs.most_seconds)} for "
         f"{'the feature pass and ' * bool(needs.cache_bytes)}{needs.steps:,} steps at about "
@@ -122,16 +122,16 @@ def _time(needs: Estimate, config: Config) -> Finding:
         detail += ", on one device of this machine"
     if needs.waits_for_the_loader:
         remedy = "The loader is the limit: raise runtime.workers, or set data.shrink_to."
-        return Finding("time", "warning", f"{detail}. {remedy}")
-    return Finding("time", "ok", detail)
+        return Check("time", "warning", f"{detail}. {remedy}")
+    return Check("time", "ok", detail)
 
 
-def _room(folder: Path, needs: Estimate | None) -> Iterator[Finding]:
-    def against(name: str, free: int, needed: int | None, remedy: str) -> Finding:
+def _room(folder: Path, needs: Estimate | None) -> Iterator[Check]:
+    def against(name: str, free: int, needed: int | None, remedy: str) -> Check:
         detail = f"{as_size(free)} free" + (f"; the run needs {as_size(needed)}" if needed else "")
         if needed and needed > free:
-            return Finding(name, "error", f"{detail}. {remedy}")
-        return Finding(name, "ok", detail)
+            return Check(name, "error", f"{detail}. {remedy}")
+        return Check(name, "ok", detail)
 
     memory = psutil.virtual_memory().available
     if _CGROUP_LIMIT.exists() and (limit := _CGROUP_LIMIT.read_text().strip()).isdigit():
@@ -148,52 +148,50 @@ def _room(folder: Path, needs: Estimate | None) -> Iterator[Finding]:
     yield against("disk", shutil.disk_usage(folder).free, needs and needs.disk_bytes, remedy)
 
 
-def _servers(paths: WorkspacePaths | None) -> Iterator[Finding]:
+def _servers(paths: WorkspacePaths | None) -> Iterator[Check]:
     variables = {"MLflow": "MLFLOW_TRACKING_URI", "Prefect": "PREFECT_API_URL"}
     try:
         StoreAddress(paths.home if paths else None).check(thoroughly=True)
     except CapsightError as error:
         del variables["MLflow"]
-        yield Finding("MLflow", "error", str(error))
+        yield Check("MLflow", "error", str(error))
     for name, variable in variables.items():
         address = os.environ.get(variable, "")
         shown = without_credentials(address)
         if not address.startswith(("http://", "https://")):
-            yield Finding(
+            yield Check(
                 name, "ok", f"{shown} is no server, and was not tried" if shown else "embedded"
             )
         elif is_listening(address.rstrip("/")):
-            yield Finding(name, "ok", f"{shown} answers")
+            yield Check(name, "ok", f"{shown} answers")
         else:
             remedy = f"Start that server, or unset {variable}."
-            yield Finding(name, "error", f"nothing answers at {shown}. {remedy}")
+            yield Check(name, "error", f"nothing answers at {shown}. {remedy}")
 
 
-def _ray(config: RayConfig) -> Iterator[Finding]:
+def _ray(config: RayConfig) -> Iterator[Check]:
     if not config.enabled:
         return
     address = named_cluster(config)
     if find_spec("ray") is None:
-        yield Finding("Ray", "error", f"it is not installed. Run {install_command('ray')}.")
+        yield Check("Ray", "error", f"it is not installed. Run {install_command('ray')}.")
     elif address in (None, "auto", "local"):
-        yield Finding("Ray", "ok", "installed")
+        yield Check("Ray", "ok", "installed")
     else:
         try:
             place = urlsplit(f"//{address}")
             socket.create_connection((place.hostname, place.port or 6379), timeout=10).close()
-            yield Finding("Ray", "ok", f"{address} answers")
+            yield Check("Ray", "ok", f"{address} answers")
         except (OSError, ValueError):
-            yield Finding(
-                "Ray", "error", f"nothing answers at {address}. Check runtime.ray.address."
-            )
+            yield Check("Ray", "error", f"nothing answers at {address}. Check runtime.ray.address.")
 
 
-def _leftovers(paths: WorkspacePaths) -> Iterator[Finding]:
+def _leftovers(paths: WorkspacePaths) -> Iterator[Check]:
     if has_stale_lock(paths.root):
         remedy = "`capsight run` removes it; before `dvc repro`, delete it."
-        yield Finding("DVC", "warning", f"a crash has left {RWLOCK}. {remedy}")
+        yield Check("DVC", "warning", f"a crash has left {RWLOCK}. {remedy}")
     for state in all_states(paths):
         for checkpoint in newest_first(state.checkpoints)[:1]:
             size = sum(path.stat().st_size for path in state.folder.rglob("*") if path.is_file())
             place = f"{state.folder.relative_to(paths.root)} ({as_size(size)})"
-            yield Finding("unfinished run", "ok", f"at step {step_of(checkpoint):,}, in {place}")
+            yield Check("unfinished run", "ok", f"at step {step_of(checkpoint):,}, in {place}")

@@ -47,7 +47,7 @@ _PIECES_PER_WORD, _USUAL_WORDS = 1.2, 11
 
 
 class Timing(NamedTuple):
-    """In seconds."""
+    """Durations in seconds."""
 
     usual: float = 0.0
     least: float = 0.0
@@ -57,27 +57,27 @@ class Timing(NamedTuple):
         return Timing(*(factor * seconds for seconds in self))
 
 
-class Trial(NamedTuple):
+class Measurements(NamedTuple):
     step: Timing
-    """Of one micro-batch and an update."""
+    """The duration of one micro-batch and an update."""
     frozen: Timing
-    """Of the one pass of the frozen towers, for an image with its captions."""
+    """The duration of the one pass of the frozen towers, for an image with its captions."""
     cache_bytes: int
-    """For the same."""
+    """The cache's size for an image with its captions."""
     pass_seconds: float
     update_seconds: float
     loading_seconds: float
-    """For one image, on one core."""
+    """The loading time for one image, on one core."""
     host_bytes: int
     gpu_bytes: int
     model_bytes: int
     checkpoint_bytes: int
     images: int | None
-    """In the training split, if that is known yet."""
+    """The number of images in the training split, if that is known yet."""
     val_images: int
 
 
-class _Data(NamedTuple):
+class _DataSample(NamedTuple):
     samples: list[tuple[bytes, list[str]]]
     classes: int
     images: int | None
@@ -86,7 +86,9 @@ class _Data(NamedTuple):
     """Distinct ones: some datasets repeat most of their captions."""
 
 
-def run_trial(paths: WorkspacePaths, config: Config, pass_size: int) -> Trial | CapsightError:
+def run_trial(
+    paths: WorkspacePaths, config: Config, pass_size: int
+) -> Measurements | CapsightError:
     try:
         with explained_faults(TRAINING_MEMORY):
             return _measure(paths, config, pass_size)
@@ -94,7 +96,7 @@ def run_trial(paths: WorkspacePaths, config: Config, pass_size: int) -> Trial | 
         return CapsightError(str(error))  # Raised, it would arrive inside a traceback.
 
 
-def _measure(paths: WorkspacePaths, config: Config, pass_size: int) -> Trial:
+def _measure(paths: WorkspacePaths, config: Config, pass_size: int) -> Measurements:
     data, random = _some_data(paths, config), np.random.default_rng(0)
     samples = list(islice(cycle(data.samples), pass_size))
     started = time.perf_counter()
@@ -158,7 +160,7 @@ def _measure(paths: WorkspacePaths, config: Config, pass_size: int) -> Trial:
 
     copy = config.runtime.resume.in_background
     copies = (on_host(bundle.progress(), copy), optimizer.state(copy))
-    return Trial(
+    return Measurements(
         step,
         frozen,
         cache_bytes,
@@ -211,24 +213,26 @@ def peak_host_bytes() -> int:
 
 
 def _tokens(caption: str, config: Config) -> list[int]:
-    """As many as the caption is likely to get, since there may be no vocabulary yet."""
+    """Tokens, as many as the caption is likely to get, since there may be no vocabulary yet."""
     words = len(caption.split()) or _USUAL_WORDS
     count = min(math.ceil(_PIECES_PER_WORD * words), config.tokenize.max_length - 2)
     return [START, *[len(SPECIAL_PIECES)] * count, END]
 
 
-def _some_data(paths: WorkspacePaths, config: Config) -> _Data:
+def _some_data(paths: WorkspacePaths, config: Config) -> _DataSample:
     if is_prepared(paths.prepared):
         shards = Shards(paths.prepared, "train")
         rows = range(0, len(shards), math.ceil(len(shards) / _SAMPLES))
         samples = [(shards.value(row, "image"), shards.value(row, "captions")) for row in rows]
         some = islice(chain.from_iterable(shards.column_by_shard("captions")), _MOST_COUNTED)
         sizes = len(shards), len(Shards(paths.prepared, "val"))
-        return _Data(samples, max(2, len(shards.classes)), *sizes, _texts_per_image(list(some)))
+        return _DataSample(
+            samples, max(2, len(shards.classes)), *sizes, _texts_per_image(list(some))
+        )
     scenes = config.generate.get("scenes")
     if scenes and Path(config.data.path).is_relative_to(WorkspacePaths.scenes):
         blank = encode_pixels(np.zeros((scenes.resolution, scenes.resolution, 3), np.uint8))
-        return _Data([(blank, [])], 2, scenes.train_images)
+        return _DataSample([(blank, [])], 2, scenes.train_images)
     source = open_source(config.data.path, config.data, base=paths.root)
     source = with_splits(source, config.data.validation_share)
     records = (record for record in source.records() if isinstance(record, Sample))
@@ -236,14 +240,14 @@ def _some_data(paths: WorkspacePaths, config: Config) -> _Data:
         raise CapsightError(f"{config.data.path}: no image was read. Run `capsight inspect` on it.")
     # Listing a large source takes long, so only a run whose length depends on it waits for it.
     if not (config.train.epochs or config.model.backbone.frozen):
-        return _Data(samples, max(2, len(source.classes)), None)
+        return _DataSample(samples, max(2, len(source.classes)), None)
     counts, captions = Counter[str](), list[Sequence[str]]()
     for record in source.records():
         if isinstance(record, Sample):
             counts[record.split] += 1
             captions += [record.captions] if len(captions) < _MOST_COUNTED else []
     sizes = counts["train"], counts["val"]
-    return _Data(samples, max(2, len(source.classes)), *sizes, _texts_per_image(captions))
+    return _DataSample(samples, max(2, len(source.classes)), *sizes, _texts_per_image(captions))
 
 
 def _texts_per_image(captions: Sequence[Sequence[str]]) -> float:

@@ -9,7 +9,7 @@ from capsight.config.schema import Config
 from capsight.config.sections.towers import backbone_family
 from capsight.errors import CapsightError
 from capsight.models.backbones.torchvision_models import published_weights
-from capsight.models.published.sources import Source
+from capsight.models.published.sources import WeightsSource
 from capsight.models.towers import published_sources
 
 
@@ -26,7 +26,7 @@ def needed_weights(config: Config, root: Path) -> list[Weights]:
     return [found for found in map(_found, sources) if found]
 
 
-def _found(source: Source) -> Weights | None:
+def _found(source: WeightsSource) -> Weights | None:
     name = source.tower.source
     try:
         if source.folder:

@@ -26,7 +26,7 @@ class Names(NamedTuple):
 
 
 def workspace_id(paths: WorkspacePaths) -> str:
-    """It stays with a workspace that moves. A copy gets its own."""
+    """A workspace's id, which stays with a workspace that moves. A copy gets its own."""
     stored = read_if_sound(paths.root / _IDENTITY, FORMAT_VERSION, "id", "root")
     if stored and stored["root"] != str(paths.root):
         original = read_if_sound(Path(stored["root"]) / _IDENTITY, FORMAT_VERSION, "id")

@@ -65,13 +65,16 @@ Ctrl-C stops everything."""
 
 
 def running_servers(root: Path) -> Addresses | None:
-    """Those of a `capsight up` that is running in this workspace now."""
+    """The addresses of a `capsight up` that is running in this workspace now."""
     is_up = (root / _ADDRESSES).exists() and is_held(root / _LOCK)
     return Addresses(**read_json(root / _ADDRESSES)) if is_up else None
 
 
 def mlflow_page(paths: WorkspacePaths, route: str) -> str:
-    """With no UI running, the link is to where `capsight up` will usually put one."""
+    """A link to MLflow.
+
+    With no UI running, the link is to where `capsight up` will usually put one.
+    """
     usual = Addresses("", f"http://{_HOST}:{_USUAL_MLFLOW_PORT}")
     running = (
         Addresses("", str(paths.store)) if paths.store.is_server else running_servers(paths.root)
@@ -115,7 +118,10 @@ class Servers:
 
     @contextlib.contextmanager
     def starting_prefect_alone(self) -> Iterator[tuple[str, Callable[[], None]]]:
-        """Its API on any free port, for one command. Gives its address, and a wait for it."""
+        """Starts Prefect's API on a free port, for one command.
+
+        Yields its address and a wait for it.
+        """
         port = _choose_port(0, 0, "")
         self._environment["PREFECT_SERVER_UI_ENABLED"] = "false"
         self._environment["PREFECT_API_BLOCKS_REGISTER_ON_START"] = "false"

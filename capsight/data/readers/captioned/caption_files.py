@@ -15,11 +15,11 @@ from capsight.errors import CapsightError
 TEXT_SUFFIXES = (".caption", ".txt", ".text")
 SUFFIXES = (*TEXT_SUFFIXES, ".json", ".cls")
 Parts = Mapping[str, bytes | None]
-"""By suffix."""
+"""A sample's files, by suffix."""
 
 
 def captions_in(parts: Parts, name: str, config: SourceConfig, by_line: bool) -> list[str]:
-    """Those of all its text files, or else of its JSON."""
+    """A sample's captions: those of all its text files, or else of its JSON."""
     contents = [
         text_file for suffix in TEXT_SUFFIXES if (text_file := parts.get(suffix)) is not None
     ]
@@ -43,7 +43,7 @@ def labels_in(parts: Parts, name: str, config: SourceConfig) -> list[Label]:
 
 
 class Said(NamedTuple):
-    """By the files of a few images, as far as they can be read."""
+    """What is said by the files of a few images, as far as they can be read."""
 
     captions: list[str]
     has_labels: bool

@@ -8,10 +8,10 @@ from capsight.data.io.delimited import split_rows
 from capsight.data.io.groups import Groups
 from capsight.data.io.lines import numbered_lines
 from capsight.data.io.locations import Location
+from capsight.data.io.split_names import Split
 from capsight.data.readers.inventory import Claim, Evidence, Finding, Inventory
 from capsight.data.readers.request import Reader, Request, joined
 from capsight.data.samples import Problem, Record, Sample, Source
-from capsight.data.split_names import Split
 from capsight.errors import CapsightError
 from capsight.utils.limits import MAX_CAPTION_CHARACTERS
 
@@ -27,7 +27,7 @@ _SPLIT_LISTS: dict[Split, str] = {
 }
 
 _Entry = tuple[str, Split | None, str]
-"""Its origin, and the split that it lists an image in, or else a caption."""
+"""A line's origin, and the split that it lists an image in, or else a caption."""
 
 
 def claims(inventory: Inventory) -> Iterator[Claim]:

@@ -7,11 +7,11 @@ from typing_extensions import TypedDict
 
 from capsight.data.io.cells import as_captions
 from capsight.data.io.json_files import JsonFile
+from capsight.data.io.split_names import split_in_cell
 from capsight.data.readers.coco_layout import json_claims
 from capsight.data.readers.inventory import Evidence, Finding
 from capsight.data.readers.request import ByImage, Reader, Request
 from capsight.data.samples import Sample, Source
-from capsight.data.split_names import split_in_cell
 
 
 class _Image(TypedDict):

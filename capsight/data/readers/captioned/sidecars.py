@@ -26,7 +26,7 @@ _FILES = Companions(
 
 
 def _said(inventory: Inventory) -> tuple[Said, set[str]]:
-    """With the suffixes that are there."""
+    """What the sidecar files say, with the suffixes that are there."""
     some = _FILES.some(inventory)
     samples = ((str(files[0]), _parts(files, but_faults=True)) for files in some)
     return Said.by(samples, inventory.config), {file.suffix for files in some for file in files}

@@ -18,7 +18,7 @@ _SAMPLES_LOOKED_AT = 20
 
 
 def _said(file: Location, config: SourceConfig) -> Said | None:
-    """None if its files do not come in groups."""
+    """What a tar's files say, or None if its files do not come in groups."""
     first = [(f"{file}, {key}", parts) for key, parts in islice(_grouped(file), _SAMPLES_LOOKED_AT)]
     return Said.by(first, config) if any(len(parts) > 1 for _, parts in first) else None
 

@@ -4,12 +4,18 @@ from collections.abc import Collection, Iterator
 
 from capsight.data.images import may_be_image
 from capsight.data.io.locations import Location, loose
+from capsight.data.io.split_names import (
+    Split,
+    are_splits,
+    split_depths,
+    split_named,
+    split_of_folder,
+)
 from capsight.data.io.tars import TAR_NAMES, tar_files
 from capsight.data.io.zips import as_folder
 from capsight.data.readers.inventory import Claim, Evidence, Finding, Inventory
 from capsight.data.readers.request import Reader, Request
 from capsight.data.samples import Problem, Record, Sample, Source
-from capsight.data.split_names import Split, are_splits, split_depths, split_named, split_of_folder
 from capsight.errors import CapsightError
 
 _LAYOUT = (

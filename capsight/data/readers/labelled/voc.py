@@ -10,11 +10,11 @@ from capsight.data.io.groups import Groups
 from capsight.data.io.image_finder import ImageFinder
 from capsight.data.io.lines import numbered_lines, text_of
 from capsight.data.io.locations import Location, loose
+from capsight.data.io.split_names import SPLITS, Split
 from capsight.data.readers.companions import Companions
 from capsight.data.readers.inventory import Claim, Evidence, Finding, Inventory
 from capsight.data.readers.request import Reader, Request
 from capsight.data.samples import Instance, Objects, Problem, Record, Sample, Source
-from capsight.data.split_names import SPLITS, Split
 from capsight.errors import CapsightError, TransientError
 from capsight.utils.limits import MAX_NESTING, TOO_DEEP
 
@@ -81,7 +81,7 @@ def read(request: Request) -> Source:
 
 
 def _by_image(root: Location) -> Iterator[tuple[Sample, Location]]:
-    """As LabelImg and Roboflow write it."""
+    """Reads one XML file per image, as LabelImg and Roboflow write it."""
     for pair in _XML.pairs(root, *_XML.layout(root)):
         if not isinstance(pair, Location):
             sample, files = pair

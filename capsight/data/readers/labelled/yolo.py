@@ -9,12 +9,12 @@ from capsight.config.documents import parse_yaml
 from capsight.data.io.cells import Label
 from capsight.data.io.lines import numbered_lines, text_of
 from capsight.data.io.locations import Location
+from capsight.data.io.split_names import Split, split_of_folder
 from capsight.data.readers.companions import Companions, orphan
 from capsight.data.readers.inventory import Claim, Evidence, Finding, Inventory
 from capsight.data.readers.labels import Labelled, labelled_source
 from capsight.data.readers.request import Reader, Request
 from capsight.data.samples import Objects, Problem, Source
-from capsight.data.split_names import Split, split_of_folder
 from capsight.errors import CapsightError
 
 _FILES = Companions((".txt",), ("labels",))
@@ -92,7 +92,7 @@ def _label(line: str, names: dict[int, str], has_keypoints: bool) -> Label:
 
 
 def _classes(files: list[Location], encoding: str | None) -> tuple[dict[int, str], bool]:
-    """By number, and whether boxes are followed by keypoints."""
+    """The class names by number, and whether boxes are followed by keypoints."""
     for file in sorted(files, key=lambda path: path.suffix not in (".yaml", ".yml")):
         lines = [line for _, line in numbered_lines(file, encoding)]
         if file.suffix not in (".yaml", ".yml"):
@@ -110,7 +110,7 @@ def _classes(files: list[Location], encoding: str | None) -> tuple[dict[int, str
 
 
 def _listed_splits(root: Location, encoding: str | None) -> dict[str, Split]:
-    """By the image's name, from Darknet's train.txt and its like."""
+    """Each image's split, by the image's name, from Darknet's train.txt and its like."""
     return {
         re.split(r"[/\\]", line.strip())[-1]: split
         for file in root.files("*.txt")

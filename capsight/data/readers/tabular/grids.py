@@ -8,10 +8,10 @@ from capsight.data.io.cells import names_an_image
 from capsight.data.io.columns import heads_a_column, plain
 from capsight.data.io.delimited import Row, Table, without_title
 from capsight.data.io.locations import Location
+from capsight.data.io.split_names import split_named
 from capsight.data.io.spreadsheets import sheets
 from capsight.data.readers.tabular.tables import ROWS_LOOKED_AT, Rows, table_reader
 from capsight.data.samples import Problem
-from capsight.data.split_names import split_named
 from capsight.errors import CapsightError, suggestion
 
 
@@ -23,7 +23,7 @@ def _delimited_rows(file: Location, config: SourceConfig) -> Rows:
 
 
 def _sheet_rows(file: Location, config: SourceConfig) -> Rows:
-    """Of the one sheet that lists images, or of several that are named for splits."""
+    """The rows of the one sheet that lists images, or of several that are named for splits."""
     every, is_heading = dict(sheets(file)), partial(heads_a_column, config=config)
     asked = [name for name in every if plain(name) == plain(config.sheet or "")]
     if config.sheet and not asked:
@@ -57,7 +57,7 @@ def _sheet_rows(file: Location, config: SourceConfig) -> Rows:
 
 
 def _names(header: list[str], rows: list[Row]) -> list[str]:
-    """By number where there is no name, and apart where two have one name."""
+    """Column names, by number where there is no name, and apart where two have one name."""
     widths = [len(row.cells) for row in rows[:ROWS_LOOKED_AT]]
     header = header or [""] * max(set(widths), key=widths.count)
     names = [name or f"column {place}" for place, name in enumerate(header, start=1)]

@@ -39,7 +39,7 @@ def json_rows(file: Location, config: SourceConfig) -> Rows:
 
 
 def _list_of_records(document: JsonFile, config: SourceConfig) -> str:
-    """Its key, as in `{"data": [...]}`."""
+    """The list's key, as in `{"data": [...]}`."""
     firsts = {key: document.first(key) for key in document.first_keys()[:FEW_KEYS]}
     captioned = [key for key, first in firsts.items() if usual_captions(first, config)]
     named = [key for key, first in firsts.items() if any(map(names_an_image, first.values()))]
@@ -72,7 +72,7 @@ def _keyed_rows(file: Location, config: SourceConfig) -> Rows:
 
 
 def _fiftyone_labels(document: JsonFile) -> Iterator[tuple[str, Any]]:
-    """They are names, or places in `classes`."""
+    """FiftyOne's labels are names, or places in `classes`."""
     classes = dict(enumerate(document.items("classes")))
     for key, value in document.pairs("labels"):
         each = value if isinstance(value, list) else [value]

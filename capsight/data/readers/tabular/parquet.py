@@ -11,19 +11,21 @@ import pyarrow.parquet as pq
 
 from capsight.data.io.cells import Label, image_content
 from capsight.data.io.locations import Location
+from capsight.data.io.split_names import Split, split_in_cell
 from capsight.data.readers.inventory import Claim, Evidence, Finding, Inventory
 from capsight.data.readers.labels import Classes, Labelled, numbered
 from capsight.data.readers.request import Reader, Request, joined
 from capsight.data.readers.tabular.tables import TableFile, described, named_source
 from capsight.data.samples import Problem, Record, Sample, Source
-from capsight.data.split_names import Split, split_in_cell
 from capsight.errors import CapsightError
 
 _ROWS_AT_A_TIME = 32
 
 
 def _first_look(request: Request, file: Location) -> tuple[TableFile, str, list[str], bool]:
-    """With the declared label column, its classes, and whether the images are embedded."""
+    """The first rows, with the declared label column, its classes, and whether the images are
+    embedded.
+    """
     with _opened(file) as table:
         head = next(table.iter_batches(_ROWS_AT_A_TIME), None)
         rows, declared = head.to_pylist() if head else [], _class_label(table.schema_arrow)

@@ -12,11 +12,11 @@ from capsight.data.io.cells import as_text, image_content, image_name, names_an_
 from capsight.data.io.columns import ColumnChooser, Columns, NoColumnError, Row, Wanted
 from capsight.data.io.image_finder import is_fetched
 from capsight.data.io.locations import Location, matching
+from capsight.data.io.split_names import split_in_cell
 from capsight.data.readers.inventory import Claim, Evidence, Finding, Inventory
 from capsight.data.readers.labels import Labelled, labelled_source
 from capsight.data.readers.request import ByImage, Reader, Request
 from capsight.data.samples import Problem, Record, Sample, Source
-from capsight.data.split_names import split_in_cell
 from capsight.errors import CapsightError, TransientError
 
 Rows = Iterator[tuple[str, Row] | Problem]
@@ -61,7 +61,7 @@ class TableFile:
         return other
 
     def finding(self, labelled: bool, declared_label: str = "") -> Finding | None:
-        """None if it is about something other than images."""
+        """What a table holds, or None if it is about something other than images."""
         evidence = Evidence.NONE
         try:
             if not self._lists_images():
@@ -134,7 +134,7 @@ def named_source(
     rows: Iterator[Labelled | Problem],
     classes: Sequence[str] = (),
 ) -> Source:
-    """Of rows that name their images, rather than hold them."""
+    """A source of rows that name their images, rather than hold them."""
     if columns.labels:
         given = classes or (columns.labels if len(columns.labels) > 1 else ())
         source = labelled_source(format, rows, request.files, given)

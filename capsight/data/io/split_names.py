@@ -32,7 +32,9 @@ def without_split(name: str) -> str:
 
 
 def split_of_folder(name: str) -> Split | None:
-    """Of a name that says no more, such as `training_set` or `val2017`, but not `train_station`."""
+    """The split of a name that says no more, such as `training_set` or `val2017`, but not
+    `train_station`.
+    """
     found = _FOLDER.fullmatch(re.sub(r"[\W\d_]", "", name.lower()))
     return _WORDS[found[1]] if found else None
 
@@ -90,7 +92,10 @@ def are_splits(names: Collection[str]) -> bool:
 
 
 def folder_splits(prefixes: Iterable[str]) -> dict[str, Split | None]:
-    """Of folders such as `images/val/`. At the top, a split needs no training folder beside it."""
+    """The splits of folders such as `images/val/`.
+
+    At the top, a split needs no training folder beside it.
+    """
     paths = {prefix: tuple(prefix.split("/")) for prefix in prefixes}
     depths = split_depths(paths.values())
     return {
