@@ -2,11 +2,13 @@
 
 import json
 
+import tokenizers
 import torch
 import transformers as hf
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from tokenizers import models, pre_tokenizers, processors
 
 from capsight.config.loading import config_from_presets, resolve
+from capsight.data.text.tokenizer import Tokenizer
 from support import TINY
 
 WORDS = [
@@ -56,7 +58,9 @@ _SQUASHED = {"size": {"height": 32, "width": 32}}
 
 
 def _tokenizer(**options):
-    found = Tokenizer(models.WordLevel({word: n for n, word in enumerate(WORDS)}, "[unk]"))
+    found = tokenizers.Tokenizer(
+        models.WordLevel({word: n for n, word in enumerate(WORDS)}, "[unk]")
+    )
     found.pre_tokenizer = pre_tokenizers.Whitespace()
     found.post_processor = processors.TemplateProcessing(
         "$A [end]", special_tokens=[("[end]", len(WORDS) - 1)]

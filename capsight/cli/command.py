@@ -2,10 +2,10 @@
 
 import inspect
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Any, get_args
+from typing import Any
 
 import cyclopts
 
@@ -76,12 +76,11 @@ class Subcommand:
         return run
 
     def _for_cyclopts(self, flag: ActionParameter, exclusive: cyclopts.Group) -> inspect.Parameter:
-        # Without None in its type, or cyclopts would read the word "none" as that.
-        choices = get_args(flag.type) if type(None) in get_args(flag.type) else [flag.type]
         is_needed = is_variadic(flag) and "default:" not in flag.help
         options = cyclopts.Parameter(
             name=flag_name(flag) if flag.kind is _KEYWORD else None,
             help=flag.help,
+            converter=_as_typed if flag.type == str | None else None,
             negative=(),
             json_list=False,
             allow_repeating=True,
@@ -92,7 +91,7 @@ class Subcommand:
             if flag.kind is _KEYWORD
             else None,
         )
-        return flag._replace(type=choices[0]).annotated(options)
+        return flag.annotated(options)
 
     def _converter(self, name: str) -> Callable[..., Any] | None:
         return self.converters.get(name) or _CONVERTERS.get(name)
@@ -114,6 +113,11 @@ class Subcommand:
                 print(line, flush=True)
         if isinstance(result, Result) and (failure := result.failure()):
             raise CapsightError(failure)
+
+
+def _as_typed(_: object, tokens: Sequence[cyclopts.Token]) -> str:
+    """Keeps the word "none" as text, which cyclopts would read as None."""
+    return tokens[-1].value
 
 
 def flag_name(flag: ActionParameter) -> str:

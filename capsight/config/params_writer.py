@@ -42,8 +42,8 @@ def _section(section: BaseModel, prefix: str, shown: set[str]) -> CommentedMap:
     for key in fields if prefix else SECTIONS:
         value = _value(getattr(section, key), f"{prefix}{key}.", shown)
         is_default = getattr(section, key) == fields[key].default
-        has_shadded = isinstance(value, CommentedMap) and value
-        if is_default and prefix and prefix + key not in shown and not has_shadded:
+        has_shown_keys = isinstance(value, CommentedMap) and value
+        if is_default and prefix and prefix + key not in shown and not has_shown_keys:
             continue
         block[key] = value
         if prefix and not is_inline and (description := fields[key].description):

@@ -1,7 +1,6 @@
 """Draws where the model looked for each word of a caption."""
 
-from typing import Any
-
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -12,7 +11,9 @@ _SIDE = 192
 _DIMMEST = 0.12
 
 
-def draw_attention(pixels: Any, caption: str, words: list[tuple[str, Tensor]]) -> Image.Image:
+def draw_attention(
+    pixels: np.ndarray, caption: str, words: list[tuple[str, Tensor]]
+) -> Image.Image:
     """The image as the model saw it, then once per word, lit where the attention is."""
     crop = Image.fromarray(pixels).resize((_SIDE, _SIDE), Image.Resampling.BICUBIC)
     tiles, dark = [(crop, caption)], Image.new("RGB", crop.size)

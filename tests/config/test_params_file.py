@@ -31,7 +31,7 @@ def test_a_written_file_gives_its_config_and_every_section_that_dvc_tracks(tmp_p
 def test_a_file_for_search_is_short_and_says_nothing_of_other_models():
     text = render_params(config_from_presets(["search"]), preset_overrides("search"))
     assert len(text.splitlines()) <= 60
-    assert not re.search("head:|pieces|masking|max_length", text)
+    assert not re.search(r"\bhead:|pieces|masking|max_length", text)
 
 
 def test_a_file_without_a_version_keeps_the_defaults_of_its_release(tmp_path):

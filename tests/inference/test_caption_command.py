@@ -104,6 +104,6 @@ def test_a_word_is_lit_where_its_pieces_looked():
         ("a", [[1, 0], [0, 0]]),
         ("ring", [[0, 0.5], [0, 0.5]]),
     ]
-    sheet = draw_attention(Image.new("RGB", (8, 8), "red"), "a ring", words)
+    sheet = draw_attention(np.array(Image.new("RGB", (8, 8), "red")), "a ring", words)
     left, right = (sheet.getpixel((sheet.width - x, 100))[0] for x in (190, 30))
     assert left < 40 < 250 < right

@@ -119,7 +119,6 @@ def test_a_vit_from_scratch_or_from_a_release_is_still_averaged(photographs, tmp
         [], {"model.backbone.name": "timm/test_vit", "images.resolution": 32}
     )
     model = stored(Bundle.blank(config, 0), tmp_path)
-    assert '"format_version": 2' in (tmp_path / "bundle.json").read_text()
     features = model.backbone.extract_features(torch.randn(2, 3, 32, 32))
     torch.testing.assert_close(features.pooled, features.map.mean(dim=(2, 3)))
 

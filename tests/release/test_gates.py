@@ -25,7 +25,7 @@ def passes(settings, item, champion=None, same_vocabulary=True, metrics=DECLARED
 
 
 @pytest.mark.parametrize(
-    ("gate", "own", "champion", "passed"),
+    ("gate", "candidate", "champion", "passed"),
     [
         ({"at_least": 0.5}, {"top1": 0.5}, None, True),
         ({"at_least": 0.5}, {"top1": 0.499}, None, False),
@@ -36,14 +36,14 @@ def passes(settings, item, champion=None, same_vocabulary=True, metrics=DECLARED
         ({"tolerance": 0.1}, {"top1": 0.0}, None, True),
         ({"at_least": 0.1}, {"top1": 0.5}, {"top1": 0.8}, False),
         *(
-            ({"tolerance": 9}, item, None, False)
-            for item in ({}, {"top1": math.nan}, {"top1": math.inf})
+            ({"tolerance": 9}, scores, None, False)
+            for scores in ({}, {"top1": math.nan}, {"top1": math.inf})
         ),
         *(({"tolerance": 9}, {"top1": 1}, theirs, False) for theirs in ({}, {"top1": math.nan})),
     ],
 )
-def test_a_gate(gate, item, champion, passed):
-    assert passes({"gates.eval/a/top1": gate}, item, champion) == passed
+def test_a_gate(gate, candidate, champion, passed):
+    assert passes({"gates.eval/a/top1": gate}, candidate, champion) == passed
 
 
 def test_by_default_each_tasks_main_metric_may_fall_a_fiftieth():
@@ -69,10 +69,10 @@ def test_a_gate_that_could_not_fail_is_refused(gates, message):
         config_from_presets([], {"promotion.gates": gates})
 
 
-@pytest.mark.parametrize(("own", "passed"), [(50, False), (2, True), (1, True)])
-def test_a_metrics_direction_is_what_its_task_declares(item, passed):
+@pytest.mark.parametrize(("candidate", "passed"), [(50, False), (2, True), (1, True)])
+def test_a_metrics_direction_is_what_its_task_declares(candidate, passed):
     scores, declared = (
-        ({"median_rank": item}, {"median_rank": 2}),
+        ({"median_rank": candidate}, {"median_rank": 2}),
         [Metric("median_rank", "lower", "rank")],
     )
     gate = {"regression": None, "gates.eval/a/median_rank": {"tolerance": 0.5}}

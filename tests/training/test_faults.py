@@ -79,13 +79,13 @@ def test_a_loader_worker_that_dies_fails_the_run(run):
     [(True, "train.micro_batch_size"), (False, "runtime.eval_batch_size")],
 )
 def test_out_of_memory_names_the_setting(run, monkeypatch, device, in_training, setting):
-    plain = Network.loss_sums
+    plain = Network.features
 
-    def loss_sums(network, *arguments):
+    def features(network, *arguments):
         if network.training == in_training:
             torch.empty(2**50, device=device)
         return plain(network, *arguments)
 
-    monkeypatch.setattr(Network, "loss_sums", loss_sums)
+    monkeypatch.setattr(Network, "features", features)
     with pytest.raises(ResourceError, match=f"^Out of memory. Lower {setting}"):
         run.attempt({"runtime.device": device})

@@ -139,7 +139,7 @@ def test_the_average_is_what_is_validated_and_kept_but_not_what_is_trained(corpu
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ({"model.objective": "masked_lm", "train.token_term": 1}, "for the captioning objectives"),
+        ({"model.objective": "masked_lm", "train.token_term": 1}, "does not use train.token_term"),
         ({"train": {"single_caption": True, "captions_per_image": "all"}}, "allows one caption"),
         ({"images.start_resolution": 48}, "must be below resolution"),
     ],

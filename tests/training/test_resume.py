@@ -186,8 +186,9 @@ def test_a_newer_releases_checkpoint_is_not_taken_for_damage(run):
 
 def test_a_run_is_known_by_what_decides_its_result(tmp_path):
     def folder(overrides=None, data="a"):
+        config = tiny_config(overrides)
         return RunState.of(
-            WorkspacePaths(tmp_path), identity(tiny_config(overrides), {"prepared": data})
+            WorkspacePaths(tmp_path), identity(config, {"prepared": data}), config
         ).folder
 
     changes = [

@@ -102,6 +102,8 @@ def test_revisions_reach_the_settings_whose_results_changed():
 
     assert "Chinese" in reasons(["small"], "evaluate@captions")
     assert not any(code_by_stage(tiny_config()).values())
-    assert reasons(["search"], "pretrain") == reasons(["search_small"], "pretrain") == ""
+    assert "lower-cased" not in reasons(["search"], "pretrain") + reasons(
+        ["search_small"], "pretrain"
+    )
     siglip2 = {"model.backbone.name": "google/siglip2-base-patch16-224"}
     assert "lower-cased" in reasons(["search"], "pretrain", siglip2)

@@ -157,9 +157,7 @@ def test_images_much_larger_than_the_models_are_stored_smaller(
     for number in range(6):
         write_image(tmp_path / f"data/{'ab'[number % 2]}/{number}.jpg", (number * 40, 0, 0), size)
     made = []
-    monkeypatch.setattr(
-        creation, "create_workspace", lambda _, config, with_ci: made.append(config)
-    )
+    monkeypatch.setattr(creation, "create_workspace", lambda _, config, *rest: made.append(config))
     creation.create(
         str(tmp_path / "ws"), [], given, print, str(tmp_path / "data"), None, None, None
     )

@@ -58,7 +58,7 @@ for name in ("is_available", "device_count", "init", "current_device", "get_devi
     setattr(torch.cuda, name, lambda *_, name=name: touched.append(name))
 from capsight.pipeline.runs import forking
 forking.import_stages()
-assert forking.run_forked(["capsight", "stage", "register", "--help"], {}) == 0
+assert forking.run_forked("register", "--help", {}) == 0
 assert touched == [], touched
 """
     sh(sys.executable, "-c", program, cwd=tmp_path)
