@@ -22,7 +22,6 @@ from capsight.inference.texts import (
     text_embeddings,
 )
 from capsight.models.hardware import choose_hardware
-from capsight.utils.batching import batched
 from capsight.utils.terminal import warn
 
 PredictionRow = dict[str, Any]
@@ -112,10 +111,14 @@ class Predictor:
     def embed_texts(self, texts: str | Iterable[str]) -> Tensor:
         texts = checked_texts(texts)
         self.bundle.family.require("encode_text")
-        if texts and (warning := self._in_turn(cut_texts, self.bundle, texts)):
-            self._warn(warning)
-        groups = list(batched(texts, BATCH_SIZE)) or [[]]
-        return torch.cat([self._in_turn(text_embeddings, self.bundle, group) for group in groups])
+
+        def embed(start: int) -> Tensor:
+            if texts and not start and (warning := cut_texts(self.bundle, texts)):
+                self._warn(warning)
+            return text_embeddings(self.bundle, texts[start : start + BATCH_SIZE])
+
+        starts = range(0, len(texts) or 1, BATCH_SIZE)
+        return torch.cat([self._in_turn(embed, start) for start in starts])
 
     @torch.no_grad()
     def _columns(

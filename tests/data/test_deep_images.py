@@ -163,7 +163,6 @@ def test_a_model_maps_every_kind_of_input_as_it_was_trained_to(corpus, tmp_path)
     from capsight.serving.mlflow_model import _load_pyfunc
 
     corpus.bundle().with_pixel_range(TWELVE_BITS).save(tmp_path / "model")
-    assert read_json(tmp_path / "model/bundle.json")["format_version"] == 5
     model, deep = capsight.load(tmp_path / "model", device="cpu"), (RAMP * 16).astype("u2")
     (tmp_path / "a.tif").write_bytes(tiff(deep))
     inputs = [

@@ -162,7 +162,10 @@ def test_the_pipeline_that_a_card_declares_works_and_is_saved_again(corpus, hub,
     bundles = {
         "siglip": started(corpus, config_for(hub, "siglip")),
         "bert": started(corpus, config_for(hub, "vit", "bert")),
-        "timm and bert": started(corpus, config_for(hub, "vit", "bert", {"model.backbone": timm})),
+        "timm and bert": started(
+            corpus,
+            config_for(hub, "vit", "bert", {"model.backbone": timm, "train.interpolation": []}),
+        ),
         "dinov2": started(corpus, config_for(hub, "dinov2", None, pretrained, "scenes")),
         "timm": corpus.bundle(tiny_config({"model.backbone.name": "timm/test_resnet"})),
     }

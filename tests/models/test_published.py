@@ -127,7 +127,7 @@ def test_another_resolution_stretches_the_positions(hub, corpus, photographs):
     bundle = started(
         corpus, config_for(hub, overrides={"images.resolution": 48, "model.head.grid": None})
     )
-    assert bundle.network.map_shape == (16, 6, 6)
+    assert bundle.network.backbone.measure(48).map.shape[1:] == (16, 6, 6)
     assert Model(bundle, "cpu").embed(photographs).shape == (6, 16)
 
 

@@ -105,7 +105,7 @@ def test_the_vocabulary_fits_whatever_images_turn_out_to_be_unusable(tmp_path):
     ]
     data = write_tree(tmp_path / "set", files)
     root = tmp_path / "new"
-    assert main(["init", str(root), "--data", str(data)]) == 0
+    assert main(["init", str(root), "--data", str(data), "--preset", "small"]) == 0
     run_stages(root, "prepare", "vocabulary")
     pieces = load_config(root / "params.yaml").vocabulary.pieces
     assert len(Tokenizer.load(root / "artifacts/vocabulary")) == pieces
