@@ -34,9 +34,7 @@ def machine_share(jobs: int = 1) -> Iterator[int]:
 
 
 def announce(what: str, *lines: str) -> None:
-    """Emits lines as events, for `prefect deployment run --watch`, which shows events but no
-    state's message.
-    """
+    """Emits lines as events, since `prefect deployment run --watch` shows no state's message."""
     if not deployment.id or flow_run.parent_flow_run_id or TaskRunContext.get():
         return
     for line in lines:

@@ -11,19 +11,13 @@ from capsight.config.sections.towers import TowerConfig
 from capsight.errors import CapsightError
 
 _BLOCK = re.compile(r"Block|Layer$|Bottleneck|Residual|MBConv")
-"""The words for a block in a class's name.
-
-Stages are numbered too, and only their names tell them from blocks.
-"""
+"""The words for a block in a class's name, which alone tell blocks from numbered stages."""
 LORA = ".lora_"
 """The marker in the names that peft gives its weights."""
 
 
 def blocks_of(tower: nn.Module) -> list[str]:
-    """The blocks' names, in order.
-
-    In a plain stack of layers, as VGG's, each one with weights counts.
-    """
+    """The blocks' names, in order. In a plain stack, as VGG's, each layer with weights counts."""
     numbered = {
         name: module
         for name, module in tower.named_modules()

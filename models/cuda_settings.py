@@ -12,9 +12,7 @@ class Kernels(NamedTuple):
     tf32_products: bool
     tf32_convolutions: bool
     cudnn_attention: bool
-    """cuDNN's attention builds a plan for each new caption length, which takes longer than a
-    step.
-    """
+    """Whether to use cuDNN's attention, which plans anew, slowly, for each caption length."""
 
     @classmethod
     def current(cls) -> "Kernels":
@@ -32,9 +30,10 @@ _lock, _earlier = threading.Lock(), list[Kernels]()
 
 @contextmanager
 def cuda_kernels(tf32: bool = False, cudnn_attention: bool = False) -> Iterator[None]:
-    """Sets CUDA's precision. The default is real fp32, where torch's rounds convolutions to TF32.
+    """Sets CUDA's precision.
 
-    The last block to end, in any thread, puts the caller's settings back.
+    The default is real fp32, where torch's rounds convolutions to TF32. The last block to end, in
+    any thread, puts the caller's settings back.
     """
     with _lock:
         _earlier.append(Kernels.current())

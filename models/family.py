@@ -178,10 +178,7 @@ class Family:
     def annotations(
         self, captions: Sequence[str], labels: Sequence[int], row: int
     ) -> list[Annotation]:
-        """The annotations that an image is scored on.
-
-        Seeds are fixed, so that any two runs compare.
-        """
+        """The annotations that an image is scored on, seeded so that any two runs compare."""
         if self.network.objective.uses_labels:
             return [Annotation([], labels, (row,))]
         return [Annotation(self._ids(text), [], (row, n), text) for n, text in enumerate(captions)]

@@ -28,7 +28,7 @@ Ids = Sequence[int]
 
 
 class HeadInputs(NamedTuple):
-    """What a network has found out about its towers."""
+    """Tower output sizes, needed to build the heads."""
 
     pooled_width: int
     text_width: int | None = None

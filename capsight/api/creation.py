@@ -52,11 +52,7 @@ def create(
     start_from: str | None,
     ci: str | None = None,
 ) -> Path:
-    """Creates a workspace.
-
-    Its settings are layered, from the lowest rank: presets, the config file, what the data implies,
-    `given`.
-    """
+    """Creates a workspace. `given` outranks what the data implies, the file, and the presets."""
     if ci not in (None, "github"):
         raise CapsightError(f"There is no CI workflow for {ci}. Choose from: github.")
     root, given, source, why = absolute(folder), unsigned_overrides(given), None, ""

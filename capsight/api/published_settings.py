@@ -21,9 +21,7 @@ _SECONDS_OF_COUNTING = 20
 
 
 def with_pinned_weights(config: Config, root: Path, is_sized: bool, report: Report) -> Config:
-    """Returns the config with each tower's revision or digest, and unless `is_sized`, the
-    backbone's resolution.
-    """
+    """Pins each tower's revision or digest, and unless `is_sized`, the backbone's resolution."""
     if not config.model.backbone.pretrained and not config.model.contrastive.text_tower.is_named:
         return config
     # Only here, since they import torch.

@@ -201,9 +201,7 @@ class Export(Result):
     files: list[str]
     preprocessing: dict[str, Any]
     int8: dict[str, Any] | None = None
-    """Measurements by tower: how near it stays to the exact one, and its speed and size against
-    that.
-    """
+    """Each tower's cosine, speed and size, against the exact tower's."""
 
 
 @dataclass(frozen=True)

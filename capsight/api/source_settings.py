@@ -26,9 +26,7 @@ _LONGEST_CAPTION = 256
 
 
 def absolute(path: str) -> Path:
-    """An absolute path, without following links: a link in the workspace is the path that its user
-    means.
-    """
+    """An absolute path that keeps its links, since a link is the path that its user means."""
     return Path(os.path.abspath(os.path.expanduser(path)))
 
 
@@ -85,10 +83,7 @@ def without_flips(config: Config) -> dict[str, list[str]]:
 
 
 def fitting_image_size(source: Source, config: Config) -> int | None:
-    """A value for `data.shrink_to`, if the images are much larger than the model sees them.
-
-    A frozen backbone decodes each image once, so it would gain nothing.
-    """
+    """A value for `data.shrink_to`, if large images would be decoded again in every epoch."""
     if config.model.backbone.frozen or source.kind == "objects":
         return None
     # No crop is enlarged: at the usual 256 for 224, a model loses accuracy.

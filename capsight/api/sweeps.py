@@ -40,9 +40,7 @@ class Runner(NamedTuple):
 
 
 def sweep_path(file: str) -> str:
-    """A sweep file in the current folder, or else its name in the workspace or among the
-    shipped.
-    """
+    """A sweep file's absolute path, or the name as given if no such file is here."""
     return str(Path(file).absolute()) if Path(file).is_file() else file
 
 

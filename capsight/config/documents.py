@@ -40,9 +40,7 @@ def parse_yaml(text: str, source: str | Path, *, keep_comments: bool = False) ->
 
 
 def _check_size(document: Any, source: str | Path) -> None:
-    """Limits a document's size with its aliases spelled out, of which a few lines can make billions
-    of values.
-    """
+    """Limits a document's size with its aliases expanded, since a few can make billions."""
     level, count = [document], 0
     for _ in range(MAX_NESTING + 1):
         holders = [value for value in level if isinstance(value, Mapping | list)]

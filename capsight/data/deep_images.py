@@ -32,10 +32,7 @@ class DeepImage(NamedTuple):
     opaque: NDArray[np.bool_] | None = None
 
     def band(self, number: int, no_data: float | None) -> NDArray[Any]:
-        """One band, numbered from 1, with NaN where a pixel is missing.
-
-        A grey image's band stands for any.
-        """
+        """One band, from 1, with NaN for missing pixels. A grey image has it for any number."""
         count = self.values.shape[2]
         if number > count > 1:
             raise UnusableError(f"it has {count} bands, but band {number} is needed")

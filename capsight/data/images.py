@@ -236,10 +236,7 @@ def _orientation(image: Image.Image) -> int:
 
 
 def _upright(image: Image.Image) -> Image.Image:
-    """Turns an image upright.
-
-    Pillow's `exif_transpose` fails on EXIF that it cannot write again.
-    """
+    """Turns an image upright. Pillow's `exif_transpose` fails on EXIF that it cannot rewrite."""
     if (orientation := _orientation(image)) == 1:
         return image
     image = image.transpose(_TO_UPRIGHT[orientation])

@@ -105,9 +105,7 @@ def _ends(band: NDArray[Any], stored_as: np.dtype[np.generic]) -> tuple[float, f
 
 
 def choose_range(spreads: Sequence[Spread], config: PixelsConfig) -> PixelRange:
-    """Chooses a range that takes in every image, but for those that lie far from nearly all the
-    others.
-    """
+    """Chooses a range that covers every image but the outliers."""
     lows, highs = (np.array([spread[end] for spread in spreads], float) for end in (0, 1))
     if all(spread.is_colour for spread in spreads):  # Stretched apart, its colours would change.
         lows, highs = np.fmin.reduce(lows, 1)[:, None], np.fmax.reduce(highs, 1)[:, None]

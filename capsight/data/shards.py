@@ -139,10 +139,7 @@ class Shards:
             return open_image(self.value(row, "image"), None, self.pixel_range)
 
     def image_key(self, row: int) -> int:
-        """An image's key, as `image_key` of its file, if it was not shrunk.
-
-        The image is seldom read for it.
-        """
+        """An image's `image_key`, if it was not shrunk. The image is seldom read for it."""
         shard = bisect_right(self.starts, row) - 1
         stored = self._shard(shard).column("image")[row - self.starts[shard]].as_buffer()
         return image_key(stored, self.value(row, "digest") if self.has("digest") else None)

@@ -107,9 +107,7 @@ class Bundle:
         return replace(self, preprocessing=self.preprocessing.model_copy(update=changes))
 
     def viewing(self, view: View | None) -> "Bundle":
-        """This bundle with a publisher's view at this resolution, unless the settings ask for
-        another.
-        """
+        """This bundle with its publisher's preprocessing, unless the settings ask for another."""
         current = self.preprocessing
         if (
             view is None

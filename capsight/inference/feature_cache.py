@@ -35,9 +35,7 @@ _SECONDS_FOR_A_CHUNK, _SECONDS_BETWEEN_REPORTS = 10, 30
 _LARGEST_CHUNK, _CHUNK_HEADER_BYTES = 2**28, 256
 
 Compute = Callable[[list[int]], Iterator[tuple[Sequence[int], Sequence[Tensor]]]]
-"""A function from the places of the missing keys, to batches: their places, and their rows for each
-table.
-"""
+"""A function from missing keys' places to batches: their places, and their rows for each table."""
 
 
 class FeatureTable:
@@ -88,10 +86,7 @@ class FeatureTable:
 
 
 class FeatureCache:
-    """Tables of features on disk.
-
-    With no folder, or once nothing more can be evicted, tables are held in memory.
-    """
+    """Tables of features on disk, or in memory if there is no folder or no room."""
 
     def __init__(
         self, folder: Path | None, gigabytes: float, report: Report, in_turns: bool = True

@@ -53,10 +53,7 @@ def image_features(
     batches: Batches,
     for_heads: bool = False,
 ) -> ImageFeatures:
-    """Cached features, in fp32.
-
-    The network is on its device, and its backbone in evaluation mode.
-    """
+    """Cached fp32 features. The network must be on its device, and in evaluation mode."""
     with_maps = bool(for_heads and network.map_shape)
 
     @torch.no_grad()

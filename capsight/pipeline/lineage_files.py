@@ -50,9 +50,7 @@ def uncommitted_patch(paths: WorkspacePaths, config: Config) -> str:
 
 
 def _pipeline_files(paths: WorkspacePaths, config: Config, top: Path) -> Iterator[str]:
-    """The files to diff, as git's pathspecs: dvc.yaml, what it names, and the code of capsight and
-    its plug-ins.
-    """
+    """Git's pathspecs for dvc.yaml, what it names, and the code of capsight and its plug-ins."""
     pipeline = read_document(paths.pipeline)
     named = [WorkspacePaths.pipeline, ".dvcignore", *pipeline.get("vars", ())]
     named += [config.data.path, config.data.images]

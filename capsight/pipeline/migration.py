@@ -70,10 +70,7 @@ def _add_to_lock(lock: dict[str, Any], paths: WorkspacePaths, config: Config) ->
 
 
 def _add_to_run_cache(paths: WorkspacePaths) -> None:
-    """Migrates DVC's run cache, so that going back to earlier parameters still trains nothing.
-
-    Stages with plug-ins rerun.
-    """
+    """Migrates DVC's run cache, so that earlier parameters without plug-ins train nothing."""
     from dvc.repo import Repo
     from dvc.stage.cache import _get_cache_hash  # DVC has no public way to add an entry.
 

@@ -125,10 +125,7 @@ class RunState:
 
 
 def _from_version_1(stored: Mapping[str, Any], identity: Mapping[str, Any]) -> dict[str, Any]:
-    """Migrates an identity.
-
-    Version 1 also had digests of data that is no input now, such as an unused vocabulary.
-    """
+    """Migrates an identity, and drops digests of data that is no input now."""
     earlier = preset_overrides(PUBLISHED_RECIPE) | with_current_keys(stored)
     return {
         key: value

@@ -31,10 +31,7 @@ class StageSpec:
     plugins: Callable[[Config, str], Code] | None = lambda config, task: {}
     """The plug-ins' code, given the task's name. With None, the stage has no code stamp."""
     keeps_its_work: bool = False
-    """Whether the stage resumes by itself.
-
-    If not, outputs that DVC must not record are put aside.
-    """
+    """Whether the stage resumes by itself. If not, unrecorded outputs are put aside for it."""
     is_forked: bool = False
     """Whether a run forks it from a process that has imported torch."""
     uses_gpu: bool = False

@@ -107,9 +107,7 @@ def _intervals(comparison: RunComparison) -> str:
 
 
 def _samples(client: MlflowClient, comparison: RunComparison) -> list[dict[str, Any]]:
-    """The runs' captions, grouped by the picture itself, since one name may be two images in two
-    datasets.
-    """
+    """The runs' captions by picture, since one name may be two images in two datasets."""
     samples: dict[str, dict[str, Any]] = {}
     for entry in comparison.entries:
         for task in entry.scores:

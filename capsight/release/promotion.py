@@ -182,9 +182,7 @@ def _judged(
     signatures = {name: signature(task, context) for name, task in tasks.items()}
 
     def scores(scored: ModelVersion, opened: Bundle | None) -> Scores:
-        """A version's scores: as recorded, if that was on today's data with today's settings; else
-        measured now.
-        """
+        """A version's scores: as recorded if data and settings are today's, or measured now."""
         found: dict[str, dict[str, float]] = {}
         for name, settings in tasks.items():
             prefix, found[name] = f"eval/{name}/", {}

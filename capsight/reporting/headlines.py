@@ -8,9 +8,7 @@ from capsight.reporting.markdown import table
 
 
 def headlines(declared: Sequence[Metric], metrics: Mapping[str, float]) -> dict[str, str]:
-    """The headline metrics, by their names for people; each with its 95% interval, if it has
-    one.
-    """
+    """The headline metrics by their display names, each with any 95% interval."""
     shown = {}
     for key, metric in headline_metrics(declared, metrics).items():
         scale, digits, unit = (100, 1, "%") if metric.is_share else (1, 3, "")

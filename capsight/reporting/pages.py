@@ -12,10 +12,7 @@ from capsight.utils.files import write_atomically
 
 
 def fitted(image: Image.Image, side: int) -> Image.Image:
-    """The image, as large as fits the square.
-
-    Pillow's `contain` fails on a strip that would have no width.
-    """
+    """The image, fitted to the square. Pillow's `contain` fails on a very thin strip."""
     width, height = (max(1, round(length * side / max(image.size))) for length in image.size)
     return image.resize((width, height), Image.Resampling.BICUBIC)
 

@@ -250,9 +250,7 @@ class Index:
         return [name if is_url(name) else posixpath.join(root, name) for name in names]
 
     def _probes(self, kind: str, top: int) -> int | None:
-        """The clusters to read, or None for an exact scan, as on an index that was not tuned for
-        such queries.
-        """
+        """The clusters to read, or None for an exact scan, if it is not tuned for the query."""
         tuning = self._header["tuning"] or {}
         if "clusters" not in tuning or not (probes := tuning["probes"].get(kind)):
             return None

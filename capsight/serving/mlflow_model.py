@@ -214,9 +214,7 @@ def _signature(family: type[Family]) -> ModelSignature:
 
 
 def _copy_package(scratch: Path) -> Path:
-    """Copies capsight as a wheel lays it out, also from an editable install, where its parts lie
-    apart.
-    """
+    """Copies capsight as a wheel lays it out, also from an editable install."""
     for name in ("capsight", "capsight.flows", "capsight.models", "capsight.steps"):
         shutil.copytree(
             import_module(name).__path__[0],

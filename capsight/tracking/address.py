@@ -17,10 +17,7 @@ def is_registry_address(model: str) -> bool:
 
 
 def sqlite_uri(database: Path, driver: str = "sqlite") -> str:
-    """A database's URI.
-
-    Only what SQLAlchemy would decode is escaped, since receipts store this text.
-    """
+    """A database's URI. Receipts store this text, so only what SQLAlchemy decodes is escaped."""
     path = re.sub(r"%(?=[0-9A-Fa-f]{2})", "%25", str(database)).replace("?", "%3F")
     return f"{driver}:///{path}"
 
@@ -61,10 +58,7 @@ class StoreAddress:
         return without_credentials(self.uri)
 
     def check(self, thoroughly: bool = False) -> None:
-        """Checks the embedded store, if there is one yet, and follows a workspace that has moved.
-
-        Thoroughly, every page is read.
-        """
+        """Checks any embedded store, thoroughly page by page, and follows a moved workspace."""
         if not (self.database and self.database.exists()):
             return
         try:

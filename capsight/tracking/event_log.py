@@ -22,9 +22,7 @@ EVENTS, SYSTEM = "events.jsonl", "system.jsonl"
 _HEADER = "spool.json"
 
 Event = dict[str, Any]
-"""An event's `time`, and any of `experiment`, `parameters`, `tags`, `status`, or `step` and
-`metrics`.
-"""
+"""An event: `time`, and any of `experiment`, `parameters`, `tags`, `status`, `step`, `metrics`."""
 
 
 class EventLog:
@@ -57,9 +55,7 @@ class EventLog:
             self.add(step=step, metrics=new)
 
     def flush(self) -> None:
-        """Flushes the log before each checkpoint, which must not outlast the points that led to
-        it.
-        """
+        """Flushes the log before a checkpoint, which must not outlast its points."""
         flush_to_disk(self.folder / EVENTS, self.folder)
 
     def read(self, file: str = EVENTS, start: int = 0) -> tuple[list[Event], int]:

@@ -21,10 +21,7 @@ from capsight.errors import TransientError
 from capsight.utils.locks import is_held, locked
 
 SECONDS_TO_EXPIRE = 60.0
-"""How long a lock lasts without a heartbeat.
-
-A holder that has died on this machine is noticed at once.
-"""
+"""How long a lock lasts without a heartbeat. A dead local holder is noticed at once."""
 _BEATS_TO_EXPIRE = 6
 
 
@@ -63,10 +60,7 @@ class _Others:
 def registry_lock(
     client: MlflowClient, name: str, purpose: str = "model"
 ) -> Iterator[Callable[[], None]]:
-    """Holds the lock.
-
-    Yields a check that it is still held, for just before the write that matters.
-    """
+    """Holds the lock, and yields a check that it is still held, to call just before a write."""
     our_tag = f"lock.{purpose}.{uuid.uuid4().hex}"
     others = _Others(client, name, our_tag)
     released = threading.Event()

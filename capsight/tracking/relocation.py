@@ -15,10 +15,7 @@ _COLUMNS = (
 
 
 def relocate(database: sqlite3.Connection, home: Path) -> None:
-    """Rewrites the stored paths in one transaction.
-
-    An experiment that keeps its files elsewhere is left alone.
-    """
+    """Rewrites the stored paths in one transaction, but for experiments with files elsewhere."""
     new, earlier = home.as_uri() + _FOLDER, set[str]()
     for number, location in database.execute(
         "SELECT experiment_id, artifact_location FROM experiments"

@@ -67,10 +67,7 @@ def log_scores(
     scores: Mapping[str, Mapping[str, float]],
     datasets: Mapping[str, Dataset],
 ) -> None:
-    """Logs scores by task.
-
-    Each is linked to the logged model, and to the data that it was measured on.
-    """
+    """Logs scores by task, each linked to the logged model and to the data that gave it."""
     step, now, points = int(run.data.params["train.steps"]), int(time.time() * 1000), []
     linked = (client.get_logged_model(model_id).metrics or ()) if model_id else ()
     known = {

@@ -19,9 +19,10 @@ from capsight.utils.locks import locked
 def sync(
     event_log: EventLog, store: StoreAddress, is_known_store: bool = False, experiment: str = ""
 ) -> None:
-    """Sends what is new. With `is_known_store`, the last run is not looked for again.
+    """Sends what is new.
 
-    A new run goes to `experiment`, or else to that of the latest attempt.
+    With `is_known_store`, the last run is not looked for again. A new run goes to `experiment`, or
+    else to that of the latest attempt.
     """
     with locked(event_log.folder / "lock"):
         if is_known_store:

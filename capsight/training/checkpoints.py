@@ -87,10 +87,7 @@ class Saved(Protocol):
 
 
 class CheckpointWriter:
-    """Writes checkpoints.
-
-    In the background, training waits only for a copy in memory; a thread writes that.
-    """
+    """Writes checkpoints. In the background, training waits only for a copy in memory."""
 
     def __init__(
         self,

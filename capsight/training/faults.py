@@ -84,10 +84,7 @@ def explained_faults(memory_remedy: str) -> Iterator[None]:
 
 
 def _group_error(said: str) -> CapsightError:
-    """Explains a group's error.
-
-    Only a lost rank is worth a retry: a wrong interface or driver would fail again.
-    """
+    """Explains a process group's error. Only a lost rank is worth a retry."""
     if _LOST_RANK.search(said):
         return RankLostError(
             "The ranks lost their connection: one died, was silent for "

@@ -16,9 +16,7 @@ from capsight.training.loading.frozen_features import Frozen
 from capsight.training.trainer import Job, train
 
 _SPARE_SHARE = 0.1
-"""The share left free of the memory: for longer captions than the trial's, NCCL and
-fragmentation.
-"""
+"""The share of memory kept free for longer captions than the trial's, NCCL and fragmentation."""
 
 
 def largest_micro_batch(

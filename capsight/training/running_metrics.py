@@ -39,9 +39,7 @@ class RunningMetrics:
     def add(
         self, step: int, metrics: dict[str, Tensor], waited: float, seconds_at_peak: float
     ) -> None:
-        """Records a step, with the wait for its batch, and the time that it would take at the
-        device's peak.
-        """
+        """Records a step, its wait for data, and the time that it would take at peak speed."""
         self._on_device[step] = metrics
         self._timed_steps += 1
         self._waited += waited

@@ -32,9 +32,7 @@ def training_step(
     """This rank's metrics stay on the device, so that the host need not wait."""
 
     def seed_dropout(number: int) -> None:
-        """Seeds dropout by step and micro-batch, so that there is no random state to save or share
-        out.
-        """
+        """Seeds dropout by step and micro-batch, so that there is no random state to save."""
         address = (seed, optimizer.updates_done, world.rank * count + number)
         dropout_seed = int(np.random.SeedSequence(address).generate_state(1)[0])
         torch.default_generator.manual_seed(dropout_seed)

@@ -34,10 +34,9 @@ def peak_tflops(hardware: Hardware) -> float | None:
 
 
 def training_flops(network: nn.Module, inputs: Any, targets: Any, hardware: Hardware) -> float:
-    """The FLOPs of one micro-batch: its forward pass, and twice that again for all but a frozen
-    backbone.
+    """The FLOPs of one micro-batch, without activation checkpointing's second pass.
 
-    Activation checkpointing's second pass does not count.
+    They are its forward pass, and twice that again for all but a frozen backbone.
     """
     from torch.utils.flop_counter import FlopCounterMode  # Slow to import.
 

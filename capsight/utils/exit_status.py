@@ -18,10 +18,7 @@ from capsight.utils.terminal import DEBUG, is_debugging
 def exit_status(
     work: Callable[[], object], is_whole_process: bool = True, debug: bool = False
 ) -> int:
-    """Runs the work.
-
-    Unless `is_whole_process`, the calling program keeps its signals and allocator.
-    """
+    """Runs the work. Unless `is_whole_process`, the caller keeps its signals and allocator."""
     outcome = None
     if is_whole_process:
         claim_process()

@@ -15,9 +15,7 @@ EXTRAS = {
 
 
 def install_command(extra: str) -> str:
-    """The command that installs an extra for this very environment, which has no pip if uv made
-    it.
-    """
+    """The command that installs an extra here. An environment that uv made has no pip."""
     python = sys.executable
     with_pip, with_uv = [python, "-m", "pip", "install"], ["uv", "pip", "install", "-p", python]
     return f"`{shlex.join([*(with_pip if find_spec('pip') else with_uv), *EXTRAS[extra]])}`"

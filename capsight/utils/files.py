@@ -130,10 +130,7 @@ def file_checksum(path: Path) -> int:
 
 
 def flush_to_disk(*paths: Path) -> None:
-    """Flushes paths so that they outlast a power cut.
-
-    A folder's own flush is of its list of names.
-    """
+    """Flushes paths so that they outlast a power cut. For a folder, that covers only names."""
     for path in paths if os.name == "posix" else ():
         descriptor = os.open(path, os.O_RDONLY)
         try:

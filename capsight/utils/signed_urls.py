@@ -30,10 +30,7 @@ _SHORTEST_CREDENTIAL, _HIDDEN = 16, "hidden-"
 
 
 def unsigned(url: str) -> str:
-    """A URL without its credentials.
-
-    A value that may as well be an id is replaced by its digest.
-    """
+    """A URL without its credentials. A value that may be an id is replaced by its digest."""
     address, _, query = url.partition("?")
     if not query or not address.startswith(("http://", "https://")):
         return url
@@ -66,10 +63,7 @@ def without_signatures(text: str) -> str:
 
 
 def remember_signature(url: str) -> str:
-    """Stores a signature.
-
-    Returns the unsigned URL, which `signed` then turns back into this one.
-    """
+    """Stores a signature, and returns the unsigned URL. `signed` restores it."""
     if (plain := unsigned(url)) != url:
         _folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         write_atomically(_folder() / _digest(plain), url.encode())

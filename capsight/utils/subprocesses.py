@@ -31,9 +31,7 @@ def scripts_folder() -> str:
 
 
 def tool_environment() -> dict[str, str]:
-    """The environment for child processes, which must find this installation even if it is not
-    activated.
-    """
+    """The environment in which children find this installation, even if it is not activated."""
     path = os.pathsep.join([scripts_folder(), os.environ.get("PATH", os.defpath)])
     return {**os.environ, **NO_TELEMETRY, "PATH": path}
 

@@ -59,9 +59,7 @@ def create_workspace(
 
 
 def _write_workflow(root: Path) -> Path:
-    """Writes the CI workflow at the repository's top, where GitHub looks, and beside any workflows
-    that are there.
-    """
+    """Writes the CI workflow at the repository's top, beside any workflows that are there."""
     top = Path(run_tool("git", "rev-parse", "--show-toplevel", folder=root))
     folder = root.resolve().relative_to(top.resolve()).as_posix()
     names = (f"capsight{f'-{number}' * (number > 1)}.yml" for number in count(1))

@@ -103,10 +103,7 @@ class Backbone(nn.Module):
         return _blocks(self.library_module)
 
     def measure(self, image_size: int) -> Features:
-        """The features of one blank image.
-
-        Shapes are found by running, so that nobody has to type them.
-        """
+        """The features of one blank image, which show the backbone's output shapes."""
         was_training = self.training
         try:
             with torch.no_grad():
@@ -130,9 +127,7 @@ class PoolingBackbone(Backbone):
         raise NotImplementedError
 
     def forward(self, images: Tensor, with_pooled: bool = False) -> Any:
-        """The map and the pooled features both come through here, since this is what is
-        compiled.
-        """
+        """Computes the map and the pooled features together, since this is what is compiled."""
         features = self.map_and_pooled(images)
         return features if with_pooled else features.map
 

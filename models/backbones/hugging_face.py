@@ -20,10 +20,7 @@ _WARPS_FROM = 384
 
 
 class HuggingFaceBackbone(PoolingBackbone):
-    """A transformers model.
-
-    Its shape is known only from its files, so it is loaded and never built.
-    """
+    """A transformers model. Only its files give its shape, so it is loaded and never built."""
 
     library = "transformers"
     has_unused_weights = True  # Such as a mask token.

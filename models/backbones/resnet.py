@@ -41,9 +41,7 @@ def _shortcut(kind: str, inputs: int, outputs: int, stride: int) -> nn.Module | 
 class ResNet(SequentialBackbone):
     @classmethod
     def build(cls, config: BackboneConfig, image_size: int) -> Self:
-        """Builds it under torchvision's names, so that with shortcut B its weights are
-        interchangeable.
-        """
+        """Uses torchvision's parameter names, so that with shortcut B the weights fit both."""
         is_small = config.name == "cifar_resnet"
         if is_small:
             block, counts = BasicBlock, (((config.depth or 20) - 2) // 6,) * 3

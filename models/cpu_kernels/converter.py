@@ -16,9 +16,7 @@ from capsight.models.swapping import SwappableLinear, in_training
 def cpu_kernels(
     network: nn.Module, convolutions: nn.Module | None, precision: str
 ) -> Iterator[None]:
-    """Swaps in fast kernels for the network's text layers, and for the convolutions in that part of
-    it.
-    """
+    """Swaps in fast kernels for the text layers, and for the convolutions in that part."""
     with ExitStack() as stack:
         for layer in convolutions.modules() if convolutions is not None else ():
             if isinstance(layer, nn.Conv2d) and (forward := _faster(layer, precision)):

@@ -75,9 +75,7 @@ class _Convolution(torch.autograd.Function):
 
 
 def _to_tiles(maps: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    """Rearranges to (points², tiles of all images, channels), in an order that needs only the first
-    copy.
-    """
+    """Rearranges to (points², tiles of all images, channels) with a single copy."""
     (points, _, height), width = rows.shape, columns.shape[2]
     grid = maps.permute(2, 3, 0, 1).reshape(height, width, -1)
     half = torch.bmm(columns.flatten(0, 1).expand(height, -1, -1), grid).view(height, points, -1)

@@ -33,9 +33,7 @@ class WeightsSource(NamedTuple):
 
     @property
     def repository(self) -> str | None:
-        """The hub's repository, or None for weights that their library fetches from elsewhere, as
-        torchvision does.
-        """
+        """The hub's repository, or None for weights from elsewhere, such as torchvision's."""
         name = self.tower.name
         family = backbone_family(name) if self.key == BACKBONE else "hf"
         if family == "timm":

@@ -26,10 +26,7 @@ class Reading(Section):
     max_length: int
     lower_case: bool = False
     prompt: str = ""
-    """The prompt goes before every text.
-
-    The tokenizer applies both of these, so exports have them too.
-    """
+    """Put before every text. The tokenizer applies both settings, so exports have them too."""
 
 
 class Logits(NamedTuple):
@@ -178,9 +175,7 @@ def _prompt(source: WeightsSource) -> str:
 
 
 def _pooling(source: WeightsSource, has_prompt: bool) -> Any:
-    """The pooling, as sentence-transformers does it, which takes the mean where a model does not
-    say.
-    """
+    """The pooling as in sentence-transformers: the mean, unless the model names another."""
     listing = source.file("modules.json")
     modules = (
         {module["type"].rpartition(".")[2]: module["path"] for module in read_json(listing)}

@@ -125,9 +125,7 @@ def with_random_weights(model: Any) -> Any:
 
 @contextmanager
 def _library() -> Iterator[Any]:
-    """Yields transformers, without its progress bars and notes, and leaving the caller's random
-    state alone.
-    """
+    """Yields transformers, silenced, and keeps the caller's random state."""
     import transformers
 
     had_bars = transformers.logging.is_progress_bar_enabled()

@@ -125,9 +125,7 @@ class Captioning(Objective):
     def log_likelihoods(
         self, network: Network, one_map: Tensor, captions: CaptionTargets
     ) -> Tensor:
-        """The log-likelihood of each caption given one image, summed over its tokens and the
-        directions.
-        """
+        """Each caption's log-likelihood given one image, summed over tokens and directions."""
         every = torch.arange(len(captions.layout.captions.slots), device=one_map.device)
         on_one_image = Grid(torch.ones_like(every[None], dtype=torch.bool), every)
         layout = captions.layout._replace(images=on_one_image)

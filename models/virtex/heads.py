@@ -49,10 +49,7 @@ class TextHead(nn.Module):
     def loss_sum(
         self, hidden: Tensor, labels: Tensor, smoothing: float, chunk_size: int | None = None
     ) -> Tensor:
-        """The summed cross-entropy.
-
-        In chunks, logits are not kept: the backward pass computes each chunk's again.
-        """
+        """The summed cross-entropy. In chunks, the backward pass computes the logits again."""
 
         def of(rows: Tensor, chunk_labels: Tensor) -> Tensor:
             return cross_entropy(
@@ -69,7 +66,5 @@ class TextHead(nn.Module):
         return torch.stack(sums).sum()
 
     def bag_logits(self, pooled: Tensor) -> Tensor:
-        """Logits through the projection and the embedding, so that the model needs no further
-        weights.
-        """
+        """Logits through the projection and the embedding, which need no further weights."""
         return self.visual_projection(pooled) @ self.embedding.words.weight.T

@@ -73,9 +73,7 @@ class Packed(NamedTuple):
         return self.captions.slots % self.captions.is_real.shape[1]
 
     def sharing_images(self, counts: Sequence[int]) -> "Packed":
-        """This layout, where each run of captions shares one image, whose keys are made only
-        once.
-        """
+        """This layout with one image for each run of captions, so its keys are made once."""
         if len(counts) == len(self.captions.is_real):
             return self
         lengths = self.captions.is_real.sum(dim=1).split(list(counts))

@@ -112,14 +112,7 @@ def pretrain(run: TrainingRun, report: Report) -> None:
     if run.pruning:
         loggers.append(Pruner(Pruning(**run.pruning), event_log, job.steps))
     try:
-        optimizer = train(
-            job,
-            runtime,
-            hardware,
-            loggers,
-            periodic,
-            manager,
-        )
+        optimizer = train(job, runtime, hardware, loggers, periodic, manager)
     except DivergedError as error:
         listing = state.folder / "diverged.txt"
         write_atomically(listing, "".join(f"{name}\n" for name in error.samples).encode())

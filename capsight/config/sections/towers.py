@@ -15,10 +15,7 @@ FULLY_TRAINED = {"frozen": False, "trained_blocks": None, "lora_rank": None}
 
 
 def backbone_family(name: str) -> str:
-    """A backbone's entry in the registry: `NAME` or `NAME/MODEL`.
-
-    Any other name is Hugging Face's if it has a slash, and else torchvision's.
-    """
+    """A backbone's registry entry. Unknown names are torchvision's, or with a slash the hub's."""
     family, slash, _ = name.partition("/")
     return family if family in BACKBONES else "hf" if slash else "torchvision"
 

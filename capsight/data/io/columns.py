@@ -147,9 +147,7 @@ def _flag(cell: Any) -> bool | None:
 
 
 class ColumnChooser:
-    """Chooses columns by the names given, else by the usual names, else by what the first rows
-    hold.
-    """
+    """Chooses columns by the names given, else by the usual names, else by their content."""
 
     def __init__(self, rows: Sequence[Row], config: SourceConfig, file: object) -> None:
         self._rows, self._config, self._file = rows, config, file

@@ -142,9 +142,7 @@ class ImageFinder:
         return list(dict.fromkeys(file for files in kept for file in files))
 
     def _is_of_another_split(self, folder: Location, name: str) -> bool:
-        """Whether a folder is another split's, where an image of the same name is another
-        picture.
-        """
+        """Whether a folder is another split's, where the same name is another picture."""
         if not (theirs := split_of_folder(folder.name)):
             return False
         *above, file = name.split("/")
@@ -196,9 +194,7 @@ def _if_few(folders: list[Location]) -> list[Location]:
 
 
 def _by_loose_name(folder: Location) -> tuple[_Names, _Names]:
-    """A folder's folders, and its images with and without their suffix: an id 007 stands for
-    007.jpg.
-    """
+    """A folder's subfolders and images. Images are listed by stem too: 007 stands for 007.jpg."""
     folders, files = folder.listing()
     inner, images = _Names(), _Names()
     for real in folders:

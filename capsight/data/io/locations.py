@@ -95,9 +95,7 @@ class Location:
         return next((f for f in self.folders() if loose(f.name) == loose(name)), exact)
 
     def below(self, folder: "Location") -> str | None:
-        """This location's path from that folder, with forward slashes; None if it lies
-        elsewhere.
-        """
+        """The path from that folder, with forward slashes; None if it lies elsewhere."""
         path, top = (str(place).replace(os.sep, "/").rstrip("/") + "/" for place in (self, folder))
         if top == "./" and not (os.path.isabs(path) or path.startswith("../") or self.fs):
             return path.removeprefix(top).rstrip("/")

@@ -32,9 +32,7 @@ def without_split(name: str) -> str:
 
 
 def split_of_folder(name: str) -> Split | None:
-    """The split of a name that says no more, such as `training_set` or `val2017`, but not
-    `train_station`.
-    """
+    """The split that a whole name means: `training_set` or `val2017`, but not `train_station`."""
     found = _FOLDER.fullmatch(re.sub(r"[\W\d_]", "", name.lower()))
     return _WORDS[found[1]] if found else None
 
@@ -92,10 +90,7 @@ def are_splits(names: Collection[str]) -> bool:
 
 
 def folder_splits(prefixes: Iterable[str]) -> dict[str, Split | None]:
-    """The splits of folders such as `images/val/`.
-
-    At the top, a split needs no training folder beside it.
-    """
+    """The splits of folders such as `images/val/`. Only nested ones need a training sibling."""
     paths = {prefix: tuple(prefix.split("/")) for prefix in prefixes}
     depths = split_depths(paths.values())
     return {

@@ -23,10 +23,7 @@ _TILES, _BARS, _PROBLEMS_SHOWN = 18, 40, 100
 def write_data_report(
     prepared: Path, folder: Path, warnings: Sequence[str] = ()
 ) -> dict[str, float]:
-    """Writes the report, and returns the counts.
-
-    They depend on the prepared data alone, and on no later setting.
-    """
+    """Writes the report, and returns the counts, which depend on the prepared data alone."""
     manifest, train = read_manifest(prepared), Shards(prepared, "train")
     counts: dict[str, float] = dict(manifest["counts"])
     if train.kind == "captions":

@@ -77,10 +77,7 @@ def prepare(
     ray: RayConfig | None = None,
     approve: Callable[[Path, list[str]], None] = lambda *_: None,
 ) -> dict[str, int]:
-    """Packs a source, and returns the counts.
-
-    Until they are approved the shards lie in `drafts`, for the next try.
-    """
+    """Packs a source, and returns the counts. Shards wait in `drafts` until they are approved."""
     drafts = drafts or folder.with_name(f"{folder.name}.drafts")
     outcome = pack_all(source, drafts, Rules.of(source.kind, config), report, workers, ray)
     counts, warnings = outcome.counts, outcome.warnings

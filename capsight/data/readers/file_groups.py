@@ -51,9 +51,7 @@ def datasets(
 
 
 def _without_rivals(places: Sequence[tuple[str, str]]) -> Iterator[list[str]]:
-    """Groups the files: all as one, unless differently named files are in one place: a split, or a
-    folder.
-    """
+    """Groups the files: all as one, unless one split or folder holds differently named files."""
     names = {(place, family(path)[0]) for place, path in places}
     is_one = len(names) == len({place for place, _ in names})
     groups = defaultdict[str, list[str]](list)

@@ -37,10 +37,7 @@ class _Epoch(NamedTuple):
 
 
 class StreamingOrder:
-    """The order of streamed rows.
-
-    It holds a few numbers for each shard, and the rows of one window for each lane.
-    """
+    """The order of streamed rows. It holds only one window of rows for each lane."""
 
     def __init__(self, shard_starts: Sequence[int], train: TrainConfig) -> None:
         self._starts, self._size = np.array(shard_starts), shard_starts[-1]

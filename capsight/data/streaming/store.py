@@ -121,10 +121,7 @@ class Store:
         return posixpath.join(self.root, name).rstrip("/")
 
     def _download(self, system: Any, path: str, draft: Path) -> None:
-        """Downloads a file.
-
-        Not every file system has a timeout, so a transfer that gets nowhere is abandoned.
-        """
+        """Downloads a file, and abandons a stalled transfer: not every system times out."""
         outcome, progress, seen = Future[object](), _Progress(), (0, 0)
         # In parallel parts, s3fs shows no progress until up to 500 MiB have come.
         options = {"max_concurrency": 1} if "s3" in _protocols(system) else {}

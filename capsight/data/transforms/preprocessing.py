@@ -22,9 +22,7 @@ _LONGEST_ASPECT, _MOST_PIXELS_RESIZED = 32, 2**23
 
 
 class PerPixel(Section):
-    """The statistics of the training images on a scale of 0 to 1, each flattened from (3, side,
-    side).
-    """
+    """The training images' statistics, from 0 to 1, each flattened from (3, side, side)."""
 
     mean: tuple[float, ...]
     std: tuple[float, ...]
@@ -72,9 +70,7 @@ class Preprocessing(Section):
         return image
 
     def normalize(self, pixels: Tensor, device: torch.device) -> Tensor:
-        """Converts pixels from uint8 (images, height, width, 3) to channels-last floats on the
-        device.
-        """
+        """Converts uint8 (images, height, width, 3) to channels-last floats on the device."""
         pixels = pixels.to(device, non_blocking=True)
         images = (pixels.flip(3) if self.bgr else pixels).permute(0, 3, 1, 2).float()
         if "normalize" not in self.transforms:
@@ -118,9 +114,7 @@ def fixed_transform(
 
 
 def _middle_resized(image: Image.Image, side: int, interpolation: Interpolation) -> Image.Image:
-    """Resizes only the part of a long strip that a crop can reach: enlarged whole, it takes
-    gigabytes.
-    """
+    """Resizes only what a crop can reach of a long strip, which whole would take gigabytes."""
     whole = int(side * max(image.size) / min(image.size))
     # An even margin on both sides, so that a central crop is rounded as it would be in the whole.
     margin = max(0, (whole - _LONGEST_ASPECT * side) // 4 * 2)

@@ -111,9 +111,7 @@ def _summary(evaluation: Any) -> Scores:
 
 
 def voc_scores(images: Sequence[Scored]) -> Scores:
-    """Average precision at an overlap of 0.5: VOC07's mean over 11 recalls, and the later area
-    under the curve.
-    """
+    """Average precision at IoU 0.5: VOC07's 11-point mean, and the area under the curve."""
     labels = {i["label"] for image in images for i in image.truth["instances"] if not i["ignored"]}
     eleven_points, areas = {}, []
     for label in sorted(labels):

@@ -74,9 +74,7 @@ def choose(
     grid: Sequence[Choice],
     score_all: Callable[[Labelled, Tensor, Sequence[Choice]], Sequence[Tensor]],
 ) -> Choice:
-    """Chooses from a grid by accuracy on a held-out fifth of the training images; a tie goes to the
-    earlier.
-    """
+    """Chooses from a grid by accuracy on a held-out fifth. A tie goes to the earlier value."""
     if len(grid) == 1:
         return grid[0]
     # Drawn, not every fifth row, since five classes may well take turns.

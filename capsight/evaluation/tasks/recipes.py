@@ -62,10 +62,7 @@ class History:
 def train_for_task(
     job: Job, context: EvalContext, folder: Path, callbacks: Sequence[Callback] = ()
 ) -> History:
-    """Trains a task's model, and goes on from a checkpoint in `folder`.
-
-    Its faults name the task's own settings.
-    """
+    """Trains a task's model, resuming from `folder`. Its errors name the task's settings."""
     history, resume, resumed = History(), context.runtime.resume, None
     progress, checkpoints = TaskProgress(job.network, history.rows), folder / "checkpoints"
     if checkpoint := newest_sound(checkpoints, context.report):

@@ -79,9 +79,7 @@ def _detectron2(bundle: Bundle, path: Path) -> Files:
 
 
 def _virtex(bundle: Bundle, path: Path) -> Files:
-    """The checkpoint, with the config and the tokenizer, which the original keeps in files of their
-    own.
-    """
+    """Writes the original's three files: the checkpoint, the config and the tokenizer."""
     network, objective = bundle.network, bundle.network.architecture.model.objective
     if network.backbone.library != "torchvision" or not hasattr(network.backbone, "layer4"):
         raise _refuse(bundle, "The original VirTex")

@@ -60,9 +60,7 @@ def export_for_the_hub(bundle: Bundle, folder: Path, card: str) -> None:
 
 
 def _image_tower(bundle: Bundle, folder: Path) -> dict[str, Any]:
-    """Saves the image tower, and returns the class of transformers that loads it, and that class's
-    options.
-    """
+    """Saves the image tower, and returns the transformers class that loads it, with options."""
     backbone, view = bundle.network.backbone, bundle.preprocessing
     if tower := bundle.network.towers.image:
         import transformers

@@ -14,9 +14,7 @@ _SLACK_SECONDS = 2
 
 
 def has_stale_lock(root: Path) -> bool:
-    """Whether DVC's lock names holders, none of them alive, or was cut short and no DVC is at
-    work.
-    """
+    """Whether DVC's lock has only dead holders, or was cut short and no DVC is running."""
     path = root / RWLOCK
     if not path.is_file():
         return False

@@ -26,9 +26,7 @@ FORMAT_VERSION = 1
 
 
 def unwatched_data(paths: WorkspacePaths, config: Config) -> dict[str, dict[str, str]]:
-    """Digests by DVC's name for a stage: a digest for each key of params.yaml that leads to such
-    data.
-    """
+    """The digests by stage, and then by the key of params.yaml that leads to the data."""
 
     def of_task(task: TaskConfig, is_dep: bool) -> str:
         if Path(task.data) == WorkspacePaths.prepared:

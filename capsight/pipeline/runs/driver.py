@@ -201,9 +201,7 @@ class Driver:
         self._record(stage)
 
     def _hold_the_workspace(self) -> None:
-        """Locks the outputs from `register` to the end, so that `candidate` and the outputs are the
-        same run's.
-        """
+        """Locks the outputs from `register` on, so that they and `candidate` are one run's."""
         if not (self._has_the_workspace or self._header.is_trial):
             self._held.enter_context(outputs_locked(self._paths, report))
             self._has_the_workspace = True

@@ -43,10 +43,7 @@ class Execution:
         self._unanswered, self._is_stopped = 0, False
 
     def send(self, request: str, *arguments: Any) -> None:
-        """Sends a request without waiting for the reply.
-
-        A driver that has died is started again.
-        """
+        """Sends a request without waiting for the reply, and restarts a dead driver."""
         if self._is_stopped:
             raise as_parent_sees(KeyboardInterrupt())
         if self._driver is None or self._driver.poll() is not None:

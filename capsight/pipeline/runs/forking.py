@@ -14,9 +14,7 @@ from capsight.utils.parallel import end_stray_workers
 from capsight.utils.process import import_quickly
 
 ASKS_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
-"""With this variable, a plug-in that asks for a GPU as it is imported does not spoil CUDA for a
-fork.
-"""
+"""The variable that keeps CUDA fit for a fork when a plug-in asks for a GPU on import."""
 # Imported while the first of them runs.
 _USED_LATER = (
     *(f"capsight.steps.{stage}" for stage, spec in STAGES.items() if spec.is_forked),
@@ -40,10 +38,7 @@ def can_fork(stage: Stage) -> bool:
 
 
 def import_stages() -> None:
-    """Imports training early.
-
-    Nothing here may start CUDA or OpenMP's threads, which a fork would lose.
-    """
+    """Imports training early. It must start no CUDA or OpenMP threads, which a fork loses."""
     if can_fork(Stage.PRETRAIN):
         import_quickly(f"capsight.steps.{Stage.PRETRAIN}")
 

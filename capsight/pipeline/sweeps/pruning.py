@@ -12,9 +12,7 @@ Curve = list[tuple[int, float]]
 
 
 class Pruning(NamedTuple):
-    """A pruner's inputs: all that the judgement needs, so that the clock and other trials play no
-    part in it.
-    """
+    """All that a pruner judges by, so that the clock and running trials play no part."""
 
     metric: str
     better: Direction

@@ -73,9 +73,7 @@ def rank_errors(scratch: Path) -> list[BaseException]:
 def until_done(
     launch: Callable[[], Any], scratch: Path, meanwhile: Callable[[], Any] = bool
 ) -> None:
-    """Runs a launcher in a thread: in the main one, a launcher takes Ctrl-C for an order to abort
-    its ranks.
-    """
+    """Runs a launcher in a thread, since in the main one it would abort its ranks on Ctrl-C."""
     with uninterrupted() as signals, ThreadPoolExecutor(1) as thread:
         running, is_done = thread.submit(launch), False
         while not is_done:

@@ -81,9 +81,7 @@ def all_reduce_sum(counts: Sequence[int], world: World) -> list[int]:
 
 
 def is_launched() -> bool:
-    """Whether this process was started by torchrun, or anything else that names a rank as it
-    does.
-    """
+    """Whether torchrun, or a launcher with the same variables, started this process."""
     return {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
 
 

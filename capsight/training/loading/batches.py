@@ -45,9 +45,7 @@ class InputSource(Protocol):
 
 
 def count_micro_batches(config: TrainConfig, ranks: int) -> int:
-    """The number of micro-batches: as many on every rank, since ranks may meet in each forward
-    pass.
-    """
+    """The number of micro-batches: equal on all ranks, which may meet in each pass."""
     most, fewest = math.ceil(config.batch_size / ranks), config.batch_size // ranks
     # Batch norm needs two images, so no micro-batch gets one alone.
     if fewest < 2:

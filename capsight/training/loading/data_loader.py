@@ -23,10 +23,7 @@ _SECONDS_TO_DIE = 2
 
 
 def choose_workers(requested: int | None, device: torch.device, ranks: int | None = None) -> int:
-    """The number of loader workers.
-
-    On a small CPU, workers would only take cores from the model.
-    """
+    """The number of loader workers. On a small CPU they would only take the model's cores."""
     if requested is not None:
         return requested
     cores = max(1, usable_cores() // (ranks or ranks_on_this_host()))

@@ -79,9 +79,7 @@ def frozen_features(
     device: torch.device,
     world: World,
 ) -> Frozen:
-    """The features of the training split, as far as the towers are frozen and the cache has
-    room.
-    """
+    """The training split's features, as far as the towers are frozen and the cache has room."""
     network, model = bundle.network.place(device).eval(), bundle.network.architecture.model
     view = fixed_view(stream.config, bundle.preprocessing) if model.backbone.frozen else None
     tower = network.frozen_text_tower

@@ -152,10 +152,9 @@ class Optimizer:
         return norm
 
     def state(self, copy: bool = True) -> dict[str, Tensor]:
-        """The state by keys such as `PART/PARAMETER`, so that it fits however the parameters are
-        grouped or shared out.
+        """The state by keys such as `PART/PARAMETER`, which fit any grouping or sharding.
 
-        All sharers must ask, and the first gets it whole.
+        All ranks that share it must ask, and the first gets it whole.
         """
         found: dict[str, Tensor] = {}
         for name, parameter in self._local.items():

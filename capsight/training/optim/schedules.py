@@ -45,10 +45,7 @@ def rate_multiplier(
 
 
 def resolution_at(config: ImagesConfig, updates_done: int, total_updates: int) -> int:
-    """A step's image size.
-
-    It rises in a few even stages, since each new size makes the kernels be chosen again.
-    """
+    """A step's image size. It rises in few stages, since each size has kernels chosen again."""
     if config.start_resolution is None:
         return config.resolution
     sizes = range(config.start_resolution, config.resolution, _RESOLUTION_STEP)

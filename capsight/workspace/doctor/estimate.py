@@ -26,9 +26,7 @@ _DRIFT = 1.25
 class Estimate(NamedTuple):
     steps: int
     seconds: float
-    """The duration of the feature pass and the steps: with no validation, and no time for ranks to
-    talk.
-    """
+    """The duration of the feature pass and the steps, without validation or communication."""
     images_per_second: float
     waits_for_the_loader: bool
     memory_bytes: int

@@ -71,10 +71,7 @@ def running_servers(root: Path) -> Addresses | None:
 
 
 def mlflow_page(paths: WorkspacePaths, route: str) -> str:
-    """A link to MLflow.
-
-    With no UI running, the link is to where `capsight up` will usually put one.
-    """
+    """A link to MLflow. With no UI running, it points where `capsight up` usually puts one."""
     usual = Addresses("", f"http://{_HOST}:{_USUAL_MLFLOW_PORT}")
     running = (
         Addresses("", str(paths.store)) if paths.store.is_server else running_servers(paths.root)
@@ -118,10 +115,7 @@ class Servers:
 
     @contextlib.contextmanager
     def starting_prefect_alone(self) -> Iterator[tuple[str, Callable[[], None]]]:
-        """Starts Prefect's API on a free port, for one command.
-
-        Yields its address and a wait for it.
-        """
+        """Starts Prefect's API for one command. Yields its address, and a wait for it."""
         port = _choose_port(0, 0, "")
         self._environment["PREFECT_SERVER_UI_ENABLED"] = "false"
         self._environment["PREFECT_API_BLOCKS_REGISTER_ON_START"] = "false"

@@ -23,9 +23,7 @@ _ROWS_AT_A_TIME = 32
 
 
 def _first_look(request: Request, file: Location) -> tuple[TableFile, str, list[str], bool]:
-    """The first rows, with the declared label column, its classes, and whether the images are
-    embedded.
-    """
+    """The first rows, the declared label column, its classes, and whether images are embedded."""
     with _opened(file) as table:
         head = next(table.iter_batches(_ROWS_AT_A_TIME), None)
         rows, declared = head.to_pylist() if head else [], _class_label(table.schema_arrow)
