@@ -10,7 +10,7 @@ from capsight.evaluation.context import EvalContext, TaskData
 from capsight.evaluation.evaluator import Baseline, Step, Task
 from capsight.inference.bundle import Bundle
 from capsight.models.backbones.base import Backbone, Features
-from capsight.models.family import Annotations, Family
+from capsight.models.family import Annotations, Family, Generated
 from capsight.models.network import Network
 from capsight.models.objective import Objective, WholeBatchObjective
 
@@ -22,6 +22,7 @@ __all__ = [
     "EvalContext",
     "Family",
     "Features",
+    "Generated",
     "Location",
     "Metric",
     "Network",

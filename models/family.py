@@ -24,7 +24,7 @@ _MISSING: dict[Method, tuple[str, str]] = {
         "it cannot compare images with text",
         "Train one that can with `capsight init --preset search`, or search by image.",
     ),
-    "classify": ("it has no classes of its own", "Name some, as in --labels cat,dog."),
+    "classify": ("it was not trained on classes", "Name some, as in --labels cat,dog."),
 }
 
 

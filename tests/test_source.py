@@ -4,6 +4,7 @@ import ast
 import re
 import sys
 import tomllib
+from collections import Counter
 from importlib.metadata import packages_distributions
 
 from capsight.plugins import OBJECTIVES
@@ -14,6 +15,9 @@ SOURCES = {
     for folder in ("capsight", "flows", "models", "steps")
     for path in (CHECKOUT / folder).rglob("*.py")
 }
+
+
+FAMILIES = ("models/virtex", "models/dual_encoder", "models/classifier")
 
 
 def nodes(kind, but="nowhere"):
@@ -28,8 +32,8 @@ def imported(but="nowhere"):
     ]
 
 
-def test_nothing_outside_an_objectives_file_branches_on_its_name():
-    tests = nodes(ast.Compare | ast.MatchValue, but="models/objectives")
+def test_nothing_outside_a_family_branches_on_an_objectives_name():
+    tests = nodes(ast.Compare | ast.MatchValue, but=FAMILIES)
     assert len(tests) > 100
     texts = (
         (file, item)
@@ -40,6 +44,12 @@ def test_nothing_outside_an_objectives_file_branches_on_its_name():
     assert [
         (file, value.lineno) for file, value in texts if value.value in OBJECTIVES.built_in
     ] == []
+
+
+def test_no_two_classes_share_a_name():
+    tops = (node for tree in SOURCES.values() for node in tree.body)
+    counts = Counter(node.name for node in tops if isinstance(node, ast.ClassDef))
+    assert [name for name, count in counts.items() if count > 1] == []
 
 
 def test_every_imported_package_is_declared():

@@ -15,7 +15,7 @@ import capsight
 from capsight.errors import CapsightError
 from capsight.workspace.servers.local import running_servers
 from running import running, until
-from support import serving, sh
+from support import edit_params, serving, sh
 from team_servers import call
 
 pytestmark = pytest.mark.slow
@@ -140,8 +140,7 @@ def test_a_champion_meets_aerial_images_and_is_replaced_with_nobody_at_hand(shar
         )
 
         write_captions(data / "captions.csv", known + arrived)
-        params = (root / "params.yaml").read_text()
-        (root / "params.yaml").write_text(params.replace("regression: null", "regression: 0.0"))
+        edit_params(root, {"promotion.regression": 0.0})
         start("watch")
         until(lambda: any(run.status == "running" for run in ws.runs()))
         start("retrain")

@@ -195,10 +195,23 @@ def test_a_whole_batch_loss_is_the_same_for_any_micro_batches_and_ranks(
         assert run.points() == [(*key, pytest.approx(v, rel=1e-4)) for *key, v in whole.points()]
 
 
-def test_the_manuals_objective_trains(corpus, monkeypatch):
+def test_the_manuals_family_trains_and_classifies(corpus, monkeypatch, tmp_path):
     manual, defined = (CHECKOUT / "docs/development.md").read_text(), {"__name__": __name__}
     exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], defined)
-    monkeypatch.setitem(globals(), "CaptionLength", defined["CaptionLength"])
-    monkeypatch.setitem(plugins.OBJECTIVES.built_in, "caption_length", f"{__name__}:CaptionLength")
-    _, curves = corpus.train({"model.objective": "caption_length", "train.steps": 12})
-    assert curves["val/loss"][12] < curves["val/loss"][3]
+    monkeypatch.setitem(globals(), "Prototypes", defined["Prototypes"])
+    monkeypatch.setitem(plugins.OBJECTIVES.built_in, "prototypes", f"{__name__}:Prototypes")
+    data = corpus.folder / "labelled"
+    settings = {"model.objective": "prototypes", "train": {"epochs": 2, "batch_size": 10}}
+    capsight.Workspace.create(tmp_path, presets=["small_supervised"], data=data, overrides=settings)
+    monkeypatch.chdir(tmp_path)
+    for stage in ("prepare", "vocabulary", "tokenize", "pretrain"):
+        assert main(["stage", stage]) == 0
+    assert not list(tmp_path.glob("artifacts/*/tokenizer.model"))
+
+    model, images = capsight.load("artifacts/model"), sorted(data.glob("test/*/*.png"))
+    prototypes = Bundle.load(tmp_path / "artifacts/model").network.prototypes.weight.detach()
+    nearest = torch.tensor(model.embed(images)) @ torch.nn.functional.normalize(prototypes).T
+    classes = sorted({image.parent.name for image in images})
+    assert model.classify(images) == [classes[n] for n in nearest.argmax(1)]
+    with pytest.raises(CapsightError, match="trained by prototypes, so it writes no captions"):
+        model.caption(images)

@@ -86,7 +86,7 @@ def test_labels_come_from_texts_or_from_a_classifiers_own_classes(
     bundle.save(tmp_path / "classifier")
     _, rows = predict(images, "--label", model=tmp_path / "classifier", out="own")
     assert {(row["label"], round(row["score"], 3)) for row in rows} == {("ring", 1)}
-    assert "no classes of its own" in predict(images, "--label", out="none")
+    assert "not trained on classes" in predict(images, "--label", out="none")
 
 
 def test_a_later_call_does_only_what_is_new_or_changed(predict, model, images):

@@ -13,7 +13,7 @@ from capsight.cli.main import main
 from capsight.errors import CapsightError, TransientError
 from capsight.tracking.address import StoreAddress
 from capsight.tracking.store import open_store
-from support import TINY, run_stages
+from support import TINY, edit_params, run_stages
 from team_servers import free_ports
 
 pytestmark = [pytest.mark.pipeline, pytest.mark.xdist_group("damage")]
@@ -105,7 +105,7 @@ def test_an_overwritten_image_names_its_shard(root, capsys):
 def test_a_run_resumes_though_its_headers_are_truncated(root, capsys):
     shutil.rmtree(root / ".capsight/runs")
     params = (root / "params.yaml").read_text()
-    (root / "params.yaml").write_text(params.replace("limit_minutes: null", "limit_minutes: 1e-6"))
+    edit_params(root, {"runtime.time_limit_minutes": 1e-6})
     assert main(["stage", "pretrain"]) == 1
     (root / "params.yaml").write_text(params)
     (state,) = (root / ".capsight/runs").iterdir()
@@ -120,7 +120,7 @@ def test_a_run_resumes_though_its_headers_are_truncated(root, capsys):
     assert (
         weights.read_bytes(),
         json.loads((state / "run.json").read_text())["format_version"],
-    ) == (unbroken, 1)
+    ) == (unbroken, 2)
 
 
 def test_a_downloaded_version_loads_unless_its_weights_are_damaged(template, tmp_path):
