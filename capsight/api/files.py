@@ -87,11 +87,11 @@ def embed(
 def classify(
     model: ModelName,
     *images: ImageFiles,
-    labels: Annotated[Sequence[str], "the labels to choose among"],
+    labels: Annotated[Sequence[str], "the labels to choose among; default: a classifier's"] = (),
     templates: Templates = (),
     device: Device = "auto",
 ) -> list[dict[str, Any]]:
-    """Classify images by the names of your labels (zero-shot)."""
+    """Classify images by the names of your labels (zero-shot), or by a classifier's classes."""
     request = {"labels": tuple(labels)} | ({"templates": tuple(templates)} if templates else {})
     rows = _rows(model, images, device, request)
     return [{key: row[key] for key in ("image", "label", "scores")} for row in rows]

@@ -86,12 +86,15 @@ class Model:
     def classify(
         self,
         images: Images,
-        labels: Iterable[str],
+        labels: Iterable[str] | None = None,
         *,
         templates: str | Sequence[str] = DEFAULT_TEMPLATE,
         batch_size: int = 32,
     ) -> list[str]:
-        """The likeliest label of each image. A label is read in each template, in place of {}."""
+        """The likeliest label of each image, or without labels, a classifier's likeliest class.
+
+        A label is read in each template, in place of {}.
+        """
         found = self.classify_with_scores(
             images, labels, templates=templates, batch_size=batch_size
         )
@@ -100,14 +103,14 @@ class Model:
     def classify_with_scores(
         self,
         images: Images,
-        labels: Iterable[str],
+        labels: Iterable[str] | None = None,
         *,
         templates: str | Sequence[str] = DEFAULT_TEMPLATE,
         batch_size: int = 32,
     ) -> list[Classified]:
         """Like `classify`, with every label's probability."""
         # No label is too few, as one is. An empty tuple would ask for a classifier's classes.
-        names = tuple(checked_texts(labels, "label")) or ("none",)
+        names = () if labels is None else tuple(checked_texts(labels, "label")) or ("none",)
         forms = tuple(checked_texts(templates, "template"))
         rows = self._rows(images, batch_size, labels=names, templates=forms)
         return [Classified(row["label"], row["scores"]) for row in rows]
