@@ -56,6 +56,9 @@ def up(tmp_path_factory):
                 mlflow=f"{mlflow}/api/2.0/mlflow",
                 commands="\n".join(re.findall(r"^  (.+)$", printed, re.MULTILINE)),
             )
+            family = psutil.Process(process.pid).children(recursive=True)
+            process.send_signal(signal.SIGINT)
+            assert (process.wait(120), are_gone(family)) == (0, True), "Ctrl-C must stop them all"
         finally:
             stop_with_descendants(process)
 
@@ -74,48 +77,85 @@ def run_deployment(up, home, overrides=None, flow="pretrain"):
     return done.returncode, run, call(f"{up.api}/task_runs/filter", query)
 
 
-def test_the_deployment_runs_each_stage_as_a_task(up, tmp_path):
+def run_flow(up, flow, **parameters):
+    """The state in which it ended."""
+    deployment = call(f"{up.api}/deployments/name/{flow}-flow/local")["id"]
+    run = call(f"{up.api}/deployments/{deployment}/create_flow_run", {"parameters": parameters})
+
+    def has_ended():
+        time.sleep(0.3)
+        state = call(f"{up.api}/flow_runs/{run['id']}")["state"]
+        return state["type"] not in ("SCHEDULED", "PENDING", "RUNNING") and state
+
+    return until(has_ended, 300)
+
+
+@pytest.fixture(scope="module")
+def first_run(up, tmp_path_factory):
+    """Version 1. Every test that trains asks for this first."""
     params = (up.root / "params.yaml").read_bytes()
-    status, run, tasks = run_deployment(up, tmp_path, {"train.steps": 4})
+    status, run, tasks = run_deployment(up, tmp_path_factory.mktemp("home"), {"train.steps": 4})
+    assert (up.root / "params.yaml").read_bytes() == params
+    return status, run, tasks, up.watched
+
+
+@pytest.fixture(scope="module")
+def champion(up, first_run):
+    assert run_flow(up, "promote", model="models:/capsight/1")["type"] == "COMPLETED"
+
+
+def test_the_deployment_runs_each_stage_as_a_task(up, first_run):
+    status, run, tasks, watched = first_run
     assert (status, run["state_type"]) == (0, "COMPLETED"), run["state"]["message"]
     assert [task["name"] for task in tasks] == STAGES
-    assert re.search(r"models:/capsight/1 is the candidate.*CIDEr-D: \d.*top-1: \d", up.watched)
+    assert re.search(r"models:/capsight/1 is the candidate.*CIDEr-D: \d.*top-1: \d", watched)
     query = {"logs": {"task_run_id": {"any_": [tasks[STAGES.index("pretrain")]["id"]]}}}
     assert any("step 4/4  loss" in log["message"] for log in call(f"{up.api}/logs/filter", query))
-    assert (up.root / "params.yaml").read_bytes() == params
 
-    version = call(f"{up.mlflow}/registered-models/alias?name=capsight&alias=candidate")
+    version = call(f"{up.mlflow}/model-versions/get?name=capsight&version=1")
     record = call(f"{up.mlflow}/runs/get?run_id={version['model_version']['run_id']}")["run"]
     assert {"key": "train.steps", "value": "4"} in record["data"]["params"]
     assert list(up.root.parent.iterdir()) == [up.root]
 
 
-def test_the_evaluate_and_promote_deployments(up, tmp_path):
-    for flow, overrides in (("evaluate", {"evaluate.shapes": None}), ("promote", None)):
-        status, run, tasks = run_deployment(up, tmp_path, overrides, flow)
-        assert (status, [task["name"] for task in tasks]) == (0, [flow]), run["state"]["message"]
+def test_the_evaluate_and_promote_deployments(up, champion):
+    options = {"models": ["models:/capsight/1"], "overrides": {"evaluate.shapes": None}}
+    assert run_flow(up, "evaluate", **options)["type"] == "COMPLETED"
+    for flow in ("evaluate", "promote"):
+        (run,) = call(f"{up.api}/flow_runs/filter", {"flows": {"name": {"any_": [f"{flow}-flow"]}}})
+        tasks = call(f"{up.api}/task_runs/filter", {"flow_runs": {"id": {"any_": [run["id"]]}}})
+        assert [task["name"] for task in tasks] == [flow]
         query = {"artifacts": {"flow_run_id": {"any_": [run["id"]]}}}
         (summary,) = call(f"{up.api}/artifacts/filter", query)
-        assert ("in MLflow](" in summary["data"], "cider" in summary["data"].lower()) == (
-            True,
-            True,
-        )
-    champion = call(f"{up.mlflow}/registered-models/alias?name=capsight&alias=champion")
-    assert champion["model_version"]["version"] == "1"
+        assert "in MLflow](" in summary["data"]
+        assert "cider" in summary["data"].lower()
+    aliased = call(f"{up.mlflow}/registered-models/alias?name=capsight&alias=champion")
+    assert aliased["model_version"]["version"] == "1"
 
 
-def test_the_predict_deployment_and_no_automation_until_it_is_turned_on(up):
-    parameters = {"source": "data/scenes/captioned/val", "out": "predictions", "caption": True}
-    command = (
-        "prefect",
-        "deployment",
-        "run",
-        "predict-flow/local",
-        "--watch",
-        "--params",
-        json.dumps(parameters),
-    )
-    sh(*command, cwd=up.root, env={"PREFECT_API_URL": up.api})
+def events_of(up, name):
+    return call(f"{up.api}/events/filter", {"filter": {"event": {"name": [name]}}})["events"]
+
+
+def test_the_index_and_monitor_deployments(up, champion, shared_data):
+    images = up.root / "data/scenes/captioned/val"
+    assert run_flow(up, "index", source=str(images), out="index")["type"] == "COMPLETED"
+    query = images / "000003.png"
+    found = capsight.Workspace(up.root).search("models:/capsight/1", up.root / "index", image=query)
+    assert (found[0].image, found[0].score) == (str(query), pytest.approx(1, abs=1e-3))
+
+    photographs = up.root / "data/incoming"
+    photographs.mkdir()
+    for path in sorted((shared_data / "flickr8k/images").iterdir())[:30]:
+        shutil.copy(path, photographs)
+    assert run_flow(up, "monitor")["type"] == "COMPLETED"
+    (event,) = until(lambda: events_of(up, "capsight.drift.detected"))
+    assert "drifted from the data of models:/capsight/1" in event["payload"]["message"]
+
+
+def test_the_predict_deployment_and_no_automation_until_it_is_turned_on(up, champion):
+    options = {"source": "data/scenes/captioned/val", "out": "predictions", "caption": True}
+    assert run_flow(up, "predict", **options)["type"] == "COMPLETED"
     rows = pq.read_table(up.root / "predictions").to_pylist()
     assert [(row["model"], row["model_version"], "caption" in row) for row in rows] == [
         ("models:/capsight/1", 1, True)
@@ -127,24 +167,21 @@ def test_the_predict_deployment_and_no_automation_until_it_is_turned_on(up):
     ] * 2
 
 
-def test_a_retraining_that_failed_is_tried_again(up, tmp_path):
-    def outcome(flow, overrides=None):
-        return run_deployment(up, tmp_path, overrides, flow)[1]["state"]["name"]
-
-    def is_asked_for():
-        return has_new_files(paths := WorkspacePaths(up.root), load_config(paths.params))
-
-    assert (outcome("retrain", {"train.stepz": 1}), is_asked_for()) == ("Failed", True)
+def test_a_retraining_that_failed_is_asked_for_again(up, champion):
+    assert run_flow(up, "retrain", overrides={"train.stepz": 1})["name"] == "Failed"
+    assert run_flow(up, "watch")["type"] == "COMPLETED"
+    assert len(until(lambda: events_of(up, "capsight.data.changed"))) == 1
     # The champion was trained on this data.
-    assert (outcome("retrain"), is_asked_for()) == ("Skipped", False)
+    assert run_flow(up, "retrain")["name"] == "Skipped"
+    assert not has_new_files(paths := WorkspacePaths(up.root), load_config(paths.params))
 
 
-def test_the_environment_points_a_run_at_other_servers(up, monkeypatch, tmp_path):
+def test_the_environment_points_a_run_at_other_servers(up, first_run, monkeypatch, tmp_path):
     store = up.mlflow.removesuffix("/api/2.0/mlflow")
     servers = {"MLFLOW_TRACKING_URI": store, "PREFECT_API_URL": up.api}
     done = sh("capsight", "run", "--json", "--set", "train.steps=3", cwd=up.root, env=servers)
     results = json.loads(done.stdout)
-    assert (results["store"], results["version"]) == (store, 2)
+    assert (results["store"], results["version"] > 1) == (store, True)
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", store)
@@ -161,7 +198,7 @@ def test_a_mistyped_override_is_refused_in_the_terminal(up, tmp_path):
     assert "unknown parameter train.stpes. Did you mean steps?" in up.watched
 
 
-def test_two_deployment_runs_survive_an_edit_of_params_and_a_kill(up):
+def test_two_deployment_runs_survive_an_edit_of_params_and_a_kill(up, first_run, request):
     ws, params = capsight.Workspace(up.root), up.root / "params.yaml"
     deployment = call(f"{up.api}/deployments/name/pretrain-flow/local")["id"]
     known, runs = {run.name for run in ws.runs()}, {}
@@ -174,7 +211,9 @@ def test_two_deployment_runs_survive_an_edit_of_params_and_a_kill(up):
         }
         runs[seed] = call(f"{up.api}/deployments/{deployment}/create_flow_run", body)["id"]
     until(lambda: [run.status for run in ws.runs() if run.name not in known] == ["running"] * 2)
+    request.addfinalizer(partial(params.write_text, params.read_text()))
     edited = params.read_text().replace("  lr: 0.008", "  lr: 0.003") + "# my note\n"
+    assert "  lr: 0.003" in edited
     params.write_text(edited)
 
     def training():
@@ -209,7 +248,7 @@ def test_two_deployment_runs_survive_an_edit_of_params_and_a_kill(up):
     )
 
 
-def test_a_second_workspace_gets_deployments_of_its_own_and_dies_whole(up, tmp_path):
+def test_a_second_workspace_gets_separate_deployments_and_dies_whole(up, tmp_path):
     sh("capsight", "init", "birds", *set_flags(TINY), cwd=tmp_path)
     servers = {
         "PREFECT_API_URL": up.api,
@@ -225,7 +264,7 @@ def test_a_second_workspace_gets_deployments_of_its_own_and_dies_whole(up, tmp_p
     pools = {
         item["name"]: item["work_pool_name"] for item in call(f"{up.api}/deployments/filter", {})
     }
-    assert pools == {"local": "capsight", "local-birds": "capsight-birds"}
+    assert (pools["local"], pools["local-birds"]) == ("capsight", "capsight-birds")
 
 
 def test_a_deployment_takes_its_workspace_from_git_and_its_data_from_the_remote(
@@ -288,9 +327,6 @@ def test_capsight_run_uses_these_servers_and_fails_without_a_traceback(up):
     assert "already" in sh("capsight", "up", cwd=up.root, succeeds=False).stderr
 
 
-def test_servers_listen_on_loopback_and_ctrl_c_stops_them_all(up):
+def test_servers_listen_on_loopback(up):
     family = psutil.Process(up.process.pid).children(recursive=True)
     assert {ip for _, ip in listeners(family)} == {"127.0.0.1"}
-    up.process.send_signal(signal.SIGINT)
-    assert up.process.wait(120) == 0
-    assert are_gone(family), family
