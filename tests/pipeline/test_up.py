@@ -173,7 +173,8 @@ def test_a_retraining_that_failed_is_asked_for_again(up, champion):
     assert len(until(lambda: events_of(up, "capsight.data.changed"))) == 1
     # The champion was trained on this data.
     assert run_flow(up, "retrain")["name"] == "Skipped"
-    assert not has_new_files(paths := WorkspacePaths(up.root), load_config(paths.params))
+    paths = WorkspacePaths(up.root)
+    assert not has_new_files(paths, load_config(paths.params))
 
 
 def test_the_environment_points_a_run_at_other_servers(up, first_run, monkeypatch, tmp_path):
