@@ -1,4 +1,4 @@
-"""Runs in folders of their own, on data beside the workspace. The tests go on from one another."""
+"""Runs in separate folders, on data beside the workspace."""
 
 import json
 import shutil
@@ -23,7 +23,7 @@ from support import ODD_NAME, TINY, edit_params, sh, write_image
 UP_TO_DATE = {"code": ["always changed"]}
 pytestmark = [pytest.mark.pipeline, pytest.mark.xdist_group("runs")]
 
-OWN_STAGE = """\
+USER_STAGE = """\
   count:
     cmd: sh scripts/count.sh
     deps: [artifacts/model]
@@ -32,14 +32,14 @@ plots:"""
 
 
 @pytest.fixture(scope="module")
-def lab(tmp_path_factory, corpus):
+def two_runs(tmp_path_factory, corpus):
     folder, said = tmp_path_factory.mktemp("runs"), []
     photos = shutil.copytree(corpus.folder / "captioned", folder / "photos")
     settings = {key: value for key, value in TINY.items() if not key.startswith("generate")}
     settings |= {"generate": {}, "data.path": "../photos", "evaluate.shapes": None}
     ws = capsight.Workspace.create(folder / ODD_NAME, overrides=settings, report=said.append)
     pipeline = ws.root / "dvc.yaml"
-    pipeline.write_text(pipeline.read_text().replace("plots:", OWN_STAGE))
+    pipeline.write_text(pipeline.read_text().replace("plots:", USER_STAGE))
     (ws.root / "scripts").mkdir()
     (ws.root / "scripts/count.sh").write_text(
         "mkdir -p reports; ls artifacts/model > reports/files.txt"
@@ -48,14 +48,27 @@ def lab(tmp_path_factory, corpus):
     with ThreadPoolExecutor(2) as threads:
         results = list(threads.map(ws.run, [{"train.steps": 3}, {"train.steps": 4}]))
     assert (ws.root / "params.yaml").stat().st_mtime_ns == before.st_mtime_ns
+    sh("cp", "-a", ".", backup := tmp_path_factory.mktemp("backup"), cwd=folder)
     return SimpleNamespace(
+        backup=backup,
         ws=ws,
         paths=paths,
         photos=photos,
-        said=said,
+        said=list(said),
         results=results,
         store=MlflowClient(results[0].store),
     )
+
+
+@pytest.fixture
+def lab(two_runs):
+    """Each test finds the workspace and its data as the two runs left them."""
+    yield two_runs
+    folder = two_runs.photos.parent
+    # MLflow keeps its database open, so that file is overwritten in place.
+    for path in {two_runs.photos, *two_runs.ws.root.iterdir()} - {two_runs.ws.root / "mlflow.db"}:
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    sh("cp", "-a", ".", folder, cwd=two_runs.backup)
 
 
 def is_in_the_workspace(lab, result):
@@ -138,7 +151,8 @@ def test_a_run_keeps_the_parameters_and_refuses_other_data_than_it_was_submitted
     assert len(lab.ws.runs()) == 2
 
 
-def test_compare_says_which_images_differ(lab):
+def test_compare_says_which_images_differ_after_a_run_was_removed(lab):
+    write_image(lab.photos / "train/000003.png", size=(48, 48))
     (table,) = lab.photos.glob("annotations/captions_train*")
     coco = json.loads(table.read_text())
     gone = coco["images"].pop(7)["id"]
@@ -146,8 +160,10 @@ def test_compare_says_which_images_differ(lab):
         annotation for annotation in coco["annotations"] if annotation["image_id"] != gone
     ]
     table.write_text(json.dumps(coco))
-    lab.results.append(lab.ws.run())
-    data = lab.ws.compare(lab.results[0].model, lab.results[-1].model).data
+    later = lab.ws.run()
+    for earlier in lab.results:
+        lab.ws.remove_run(earlier.run)
+    data = lab.ws.compare(lab.results[0].model, later.model).data
     assert len(set(data.pop("hash"))) == 2
     data.pop("captions")
     assert data == {
@@ -158,20 +174,20 @@ def test_compare_says_which_images_differ(lab):
 
 
 def test_removing_runs_frees_their_weights_and_keeps_what_the_versions_need(lab):
-    *earlier, last = lab.results
+    earlier, last = lab.results
+    lab.ws.apply_run(last.run)
     weights = (lab.paths.model / "weights.safetensors").stat().st_size
-    assert all(lab.ws.remove_run(item.run) > weights for item in earlier)
+    assert lab.ws.remove_run(earlier.run) > weights
     assert [run.name for run in lab.ws.runs()] == [last.run]
     assert sh("dvc", "exp", "list", "--name-only", cwd=lab.ws.root).stdout.split() == [last.run]
-    assert lab.ws.load(earlier[0].model).embed(lab.photos / "val").shape == (10, 64)
-    assert "images removed" in lab.ws.compare(earlier[0].model, last.model).data
+    assert lab.ws.load(earlier.model).embed(lab.photos / "val").shape == (10, 64)
     lab.ws.remove_run(last.run)
     assert json.loads(sh("dvc", "status", "--json", cwd=lab.ws.root).stdout) == UP_TO_DATE
     assert len(list(lab.photos.rglob("*.png"))) == 58
 
 
 def test_applying_runs_keeps_every_params_file_that_it_replaces(lab):
-    run = lab.ws.run().run
+    run = lab.results[0].run
     texts = [f"# Edit {n}.\n{lab.paths.params.read_text()}" for n in range(2)]
     for text in texts:
         lab.paths.params.write_text(text)
@@ -181,7 +197,8 @@ def test_applying_runs_keeps_every_params_file_that_it_replaces(lab):
 
 @pytest.mark.parametrize("cause", ["a kill", "another hand"])
 def test_a_run_reports_the_version_that_promote_will_take(lab, cause):
-    result = lab.ws.run()
+    result = max(lab.results, key=lambda found: found.version)
+    lab.ws.apply_run(result.run)
     if cause == "a kill":
         with executing(submit(Snapshot.of(lab.paths), {"train.steps": 2}), print) as killed:
             stages = list(killed.ask(print, "plan"))
