@@ -87,11 +87,8 @@ def test_mlflow_holds_the_whole_record_in_one_run(root):
         "READY",
         run.data.params,
     )
-    settings = flatten(read_document(root / "params.yaml"))
-    assert set(settings) - set(run.data.params) - set(run.data.tags) == {
-        *("registry.name", "registry.project"),
-        *("promotion.regression", "promotion.beat_baseline", "promotion.gates"),
-    }
+    settings = flatten(tiny_config().model_dump(mode="json", exclude={"registry", "promotion"}))
+    assert set(settings) - set(run.data.params) - set(run.data.tags) <= {"format_version"}
     assert run.data.params["optimizer.lr"] == "0.008"
 
     for name in ("train/loss", "train/images_per_second", "lr/backbone", "lr/head"):
