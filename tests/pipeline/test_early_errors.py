@@ -18,7 +18,7 @@ MISTAKES = [
 def root(tmp_path_factory, corpus):
     root = tmp_path_factory.mktemp("errors")
     data = ("--data", corpus.folder / "captioned", "--probe", corpus.folder / "labelled")
-    sh("capsight", "init", *data, "--set", "vocabulary.pieces=90", cwd=root)
+    sh("capsight", "init", *data, "--preset", "small", "--set", "vocabulary.pieces=90", cwd=root)
     return root
 
 

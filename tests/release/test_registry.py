@@ -15,7 +15,7 @@ from mlflow.utils.file_utils import local_file_uri_to_path
 
 import capsight
 from capsight.cli.main import main
-from capsight.config.documents import read_document
+from capsight.config.loading import load_config
 from capsight.release.champions import audit_trail
 from capsight.utils.files import folder_digest
 from support import CHECKOUT, TINY, commit_all, edit_params, set_flags, sh
@@ -273,10 +273,10 @@ def test_a_run_that_kept_no_files_has_its_params_rebuilt(call, store, tmp_path):
     call("lineage", POOR, "--out", str(tmp_path / "kept"))
     shutil.rmtree(local_file_uri_to_path(f"{run.info.artifact_uri}/lineage"))
     call("lineage", POOR, "--out", str(tmp_path / "rebuilt"))
-    kept, rebuilt = (read_document(tmp_path / name / "params.yaml") for name in ("kept", "rebuilt"))
+    kept, rebuilt = (load_config(tmp_path / name / "params.yaml") for name in ("kept", "rebuilt"))
     assert os.listdir(tmp_path / "rebuilt") == ["params.yaml"]
-    unrecorded = dict.fromkeys(["evaluate", "promotion", "registry"])
-    assert rebuilt | unrecorded == kept | unrecorded
+    unrecorded = {"evaluate", "promotion", "registry"}
+    assert rebuilt.model_dump(exclude=unrecorded) == kept.model_dump(exclude=unrecorded)
 
 
 SERVE = """
