@@ -178,6 +178,7 @@ def test_rollback_after_a_move_in_the_ui_and_past_a_deleted_version(registered, 
     force(ws, 1, 3, 4)
     if as_released:
         client.delete_registered_model_tag("capsight", "champions")
+        client.set_registered_model_tag("capsight", "earlier_champions", '["1", "3"]')
     client.set_registered_model_alias("capsight", "champion", 5)
     assert (ws.rollback().model, actions(ws, 5)) == (
         "models:/capsight/4",
