@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -19,6 +20,10 @@ os.environ["DVC_SITE_CACHE_DIR"] = f"{_SCRATCH.name}/dvc"
 os.environ["PREFECT_HOME"] = f"{_SCRATCH.name}/prefect"
 os.environ["XDG_STATE_HOME"] = f"{_SCRATCH.name}/state"
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")])
+)
+gc.set_threshold(100_000, 50, 100)  # As in startup/sitecustomize.py.
 for role in ("AUTHOR", "COMMITTER"):
     os.environ[f"GIT_{role}_NAME"] = "capsight tests"
     os.environ[f"GIT_{role}_EMAIL"] = "tests@localhost"

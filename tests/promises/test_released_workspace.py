@@ -96,7 +96,9 @@ def upgraded(old):
     ran = sh("capsight", "run", "--json", cwd=old.root)
     status = json.loads(sh("dvc", "status", "--json", cwd=old.root).stdout)
     swept = sh("capsight", "sweep", "rates.yaml", "--json", cwd=old.root)
-    trials = [trial["model"] for trial in json.loads(swept.stdout)["trials"]]
+    trials = [
+        f"models:/capsight/{trial['version']}" for trial in json.loads(swept.stdout)["trials"]
+    ]
     said = []
     workspace = capsight.Workspace(old.root, report=said.append)
     promotions = [workspace.promote(model, force_reason="a test") for model in (OLD, trials[0])]
