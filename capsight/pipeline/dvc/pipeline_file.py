@@ -58,6 +58,8 @@ def _add_survey(stages: dict[str, Any], data: DataConfig) -> bool:
         return False
     stages[str(Stage.SURVEY)] = stage_entry(Stage.SURVEY)
     deps[deps.index(DATA)] = WorkspacePaths.survey.as_posix()
+    if IMAGES in deps:  # The survey covers them too.
+        deps.remove(IMAGES)
     return True
 
 
