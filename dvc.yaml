@@ -87,6 +87,7 @@ stages:
     - artifacts/model
     - artifacts/training
     - artifacts/evaluation
+    - artifacts/data_report
     params:
     - evaluate
     - registry

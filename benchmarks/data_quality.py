@@ -18,7 +18,6 @@ from capsight.config.sections.data import DataConfig
 from capsight.config.sections.tasks import ClassificationTask
 from capsight.data.prepare import chunks
 from capsight.data.prepare.pipeline import prepare
-from capsight.data.prepare.splits import with_splits
 from capsight.data.readers import open_source
 from capsight.data.sampler import ExampleStream
 from capsight.data.shards import Shards
@@ -47,7 +46,7 @@ AERIAL, STORED_SIDES = {"train.steps": 400, "images.resolution": 48}, (None, 128
 
 def prepared(folder: Path, **settings: Any) -> Path:
     config = DataConfig(**settings)
-    source = with_splits(open_source(config.path, config, True), config.validation_share)
+    source = open_source(config.path, config, True)
     prepare(source, folder, config, lambda _: None, workers=1)
     return folder
 

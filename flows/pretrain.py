@@ -25,6 +25,8 @@ from capsight.pipeline.paths import WorkspacePaths
 from capsight.pipeline.runs.execution import Execution, executing
 from capsight.pipeline.runs.submission import Snapshot, submit
 from capsight.reporting.headlines import headlines
+from capsight.reporting.markdown import as_markdown
+from capsight.reporting.verdicts import verdict_lines
 from capsight.utils.terminal import Report
 
 
@@ -76,5 +78,8 @@ def _as_tasks(execution: Execution, retries: int, prefix: str = "") -> RunResult
 
     result = run_pipeline(execution, log, as_task)
     routes = {"The run": run_route(result.as_json())}
-    publish_summary(execution.run.home, "pretrain", result.table, routes)
+    tasks = execution.config.evaluate
+    said = (line for v in result.verdicts for line in verdict_lines(v, tasks[v["task"]].metrics))
+    summary = "\n\n".join([result.table, *(as_markdown(line.strip()) for line in said)])
+    publish_summary(execution.run.home, "pretrain", summary, routes)
     return result

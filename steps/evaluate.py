@@ -4,8 +4,8 @@ from functools import partial
 
 from capsight.config.metrics import starting_metrics
 from capsight.errors import CapsightError, suggestion
-from capsight.evaluation.evaluator import Evaluator
 from capsight.evaluation.factory import suited_task
+from capsight.evaluation.scoring import SAMPLES, START_SAMPLES, ImageScores, score
 from capsight.evaluation.signature import SIGNATURE_FILE, signature
 from capsight.evaluation.starting_scores import starting_scores
 from capsight.inference.bundle import Bundle
@@ -24,16 +24,22 @@ def run(stage: StageRun) -> None:
         raise CapsightError(f"evaluate has no task {name}. {suggestion(name, config.evaluate)}")
     bundle, context = Bundle.load(paths.model), workspace_context(paths, config, report)
     tune_allocator()
-    task = suited_task(f"evaluate.{name}", config.evaluate[name], context, bundle)
-    metrics = Evaluator({name: task}).evaluate(bundle, paths.evaluation)[name]
+    settings, folder = config.evaluate[name], paths.evaluation / name
+    task = suited_task(f"evaluate.{name}", settings, context, bundle)
+    metrics, samples = score(task, settings, context, bundle, name, paths.evaluation)
     try:
-        metrics |= starting_scores(
-            bundle, config.evaluate[name], context, partial(open_start, paths)
-        )
+        of_start, start = starting_scores(bundle, settings, context, partial(open_start, paths))
+        metrics |= of_start
+        if samples and not start and (guess := task.baseline(bundle)):
+            start = ImageScores.of(samples.metric, guess.score, settings, context, guess.name)
+        if start:
+            start.save(folder / START_SAMPLES)
     except CapsightError as error:
         report(f"warning: the starting model was not scored, so `promote` will try again. {error}")
-    (paths.evaluation / name / SIGNATURE_FILE).write_text(signature(config.evaluate[name], context))
+    if samples:
+        samples.save(folder / SAMPLES)
+    (folder / SIGNATURE_FILE).write_text(signature(settings, context))
     write_json(paths.task_metrics(name), metrics)
-    shown = beside_start(config.evaluate[name].metrics, metrics)
+    shown = beside_start(settings.metrics, metrics)
     separator = "\n" if starting_metrics(metrics) else ", "
     report(separator.join(f"{key} {value}" for key, value in shown.items()))

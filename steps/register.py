@@ -1,29 +1,38 @@
 """Adds the evaluation to the model's run, and registers the bundle as the candidate."""
 
 import shutil
+import tempfile
 from functools import partial
 from pathlib import Path
 
+from mlflow import MlflowClient
 from mlflow.entities import Dataset, RunTag
+from mlflow.entities.model_registry import ModelVersion
 
+from capsight.data.records import RECORDS
 from capsight.data.shards import Shards
 from capsight.errors import CapsightError, TransientError
+from capsight.evaluation.context import TaskData
 from capsight.evaluation.reference import reference_features
+from capsight.evaluation.scoring import SAMPLES, START_SAMPLES, ImageScores
 from capsight.evaluation.signature import SIGNATURE_FILE
+from capsight.evaluation.verdict import Verdict
 from capsight.inference.bundle import Bundle
 from capsight.models.hardware import choose_hardware
-from capsight.pipeline.contexts import workspace_context
+from capsight.pipeline.contexts import spare_context, workspace_context
 from capsight.pipeline.dvc.stage import StageRun
 from capsight.pipeline.paths import WorkspacePaths
 from capsight.pipeline.provenance import evaluation_data_tags, git_tags
 from capsight.pipeline.run_state import all_states, retire_recorded
 from capsight.pipeline.runs.folder import header_of
 from capsight.prediction.drift import FeatureMatrix
+from capsight.release.versions import VersionScores, champion_of
 from capsight.reporting.headlines import beside_start
 from capsight.serving.version_folder import DIGEST_TAG
 from capsight.tracking.candidate import CANDIDATE
 from capsight.tracking.datasets import dataset, log_datasets
 from capsight.tracking.event_log import EventLog
+from capsight.tracking.faults import uploading
 from capsight.tracking.locking import registry_lock
 from capsight.tracking.monitoring import keep_reference
 from capsight.tracking.ownership import Project, claim_name
@@ -36,6 +45,7 @@ from capsight.tracking.registry import (
 from capsight.tracking.runs import find_or_replay_run, log_scores, upload
 from capsight.tracking.store import open_experiment
 from capsight.tracking.sync import sync
+from capsight.tracking.training_images import TrainingImages, keep_training_images
 from capsight.utils.files import read_json, write_json
 from capsight.utils.locks import locked
 from capsight.utils.terminal import report
@@ -47,8 +57,12 @@ def run(stage: StageRun) -> None:
     record, name = TrainingRecord.load(paths.training), config.registry.name
     scores = {task: read_json(paths.task_metrics(task)) for task in config.evaluate}
     metrics = {f"eval/{t}/{metric}": value for t in scores for metric, value in scores[t].items()}
+    context = spare_context(paths, config, report)
+    splits = {
+        task: TaskData(settings, context).scored.split for task, settings in config.evaluate.items()
+    }
     shown = {
-        f"{task}, {key}": value
+        f"{task}, {key}, on the {splits[task]} split": value
         for task, task_config in config.evaluate.items()
         for key, value in beside_start(task_config.metrics, scores[task]).items()
     }
@@ -58,7 +72,7 @@ def run(stage: StageRun) -> None:
     settings = (
         as_text(config.model_dump(mode="json", include={"evaluate"})) | data_tags | signatures
     )
-    trained_on, scored_on = _datasets(stage, record, data_tags | signatures)
+    trained_on, scored_on = _datasets(stage, record, data_tags | signatures, splits)
     is_trial = bool((header := header_of(paths)) and header.is_trial)
     retire_recorded(paths)
     _sync_waiting(paths, record.tags.get(EVENT_LOG_TAG), config.runtime.experiment)
@@ -72,11 +86,10 @@ def run(stage: StageRun) -> None:
             with registry_lock(client, name):
                 log_datasets(client, run, trained_on, scored_on)
             folders = {f"eval/{task}": paths.evaluation / task for task in config.evaluate}
-            for place, folder in (
-                folders | {"data": paths.data_report, "lineage": paths.lineage}
-            ).items():
+            for place, folder in (folders | {"lineage": paths.lineage}).items():
                 if folder.exists():
                     upload(client, run.info.run_id, folder, place)
+            _upload_data_report(client, run.info.run_id, paths.data_report)
         for checkpoint in sorted(paths.checkpoints.glob("*"), key=lambda path: int(path.name)):
             tags = record.tags | {"checkpoint": "true", "step": checkpoint.name}
             register_version(client, name, checkpoint, run, tags, {})
@@ -101,6 +114,13 @@ def run(stage: StageRun) -> None:
             registered.tags[DIGEST_TAG],
             partial(_reference, stage),
         )
+        versions = VersionScores(client, config.evaluate, context)
+        keep_training_images(client, registered, _training_images(stage, versions))
+        verdicts = _verdicts(
+            paths, versions, registered, None if is_trial else champion_of(client, name)
+        )
+        with uploading("The verdicts"):
+            client.log_dict(run.info.run_id, {"verdicts": verdicts}, "eval/verdicts.json")
         client.set_tag(run.info.run_id, "registered_as", f"models:/{name}/{version}")
         if not is_trial:
             # After a kill, the workspace must not go on naming the earlier candidate.
@@ -112,6 +132,7 @@ def run(stage: StageRun) -> None:
         "run_id": run.info.run_id,
         "experiment_id": run.info.experiment_id,
         "store": str(paths.store),
+        "verdicts": verdicts,
     }
     write_json(paths.receipt, receipt)
     report(
@@ -121,6 +142,45 @@ def run(stage: StageRun) -> None:
     )
 
 
+def _upload_data_report(client: MlflowClient, run_id: str, folder: Path) -> None:
+    """Without the table of records: a user's other columns are not for everyone on the server."""
+    if folder.exists():
+        with tempfile.TemporaryDirectory() as scratch:
+            shutil.copytree(folder, copy := Path(scratch, "data"), ignore=lambda *_: [RECORDS])
+            upload(client, run_id, copy, "data")
+
+
+def _training_images(stage: StageRun, versions: VersionScores) -> TrainingImages:
+    """The model's training images, and those of the version that it started from."""
+    images, start = TrainingImages.of(stage.paths.prepared), stage.config.start_from
+    wanted = start and start.sha256.isalnum() and f"tag.{DIGEST_TAG} = '{start.sha256}'"
+    for earlier in versions.client.search_model_versions(wanted)[:1] if wanted else ():
+        images = images.with_those_of(versions.training_images(earlier) or images)
+    return images
+
+
+def _verdicts(
+    paths: WorkspacePaths,
+    versions: VersionScores,
+    version: ModelVersion,
+    champion: ModelVersion | None,
+) -> list[Verdict]:
+    found = []
+    for name, task in versions.tasks.items():
+        ours, start = (
+            ImageScores.load(paths.evaluation / name / file) for file in (SAMPLES, START_SAMPLES)
+        )
+        found.append(versions.verdict(name, ours, start, version))
+        # A task that fits a model of its own can take hours, so that is left to `promote`.
+        if (
+            champion
+            and champion.version != version.version
+            and (not task.is_fitted or versions.recorded(champion, name))
+        ):
+            found.append(versions.between(name, version, champion, "the champion"))
+    return list(filter(None, found))
+
+
 def _reference(stage: StageRun) -> FeatureMatrix:
     # A frozen backbone's are in the cache. No GPU is held for this stage.
     context = workspace_context(stage.paths, stage.config, report, choose_hardware("cpu"))
@@ -128,7 +188,7 @@ def _reference(stage: StageRun) -> FeatureMatrix:
 
 
 def _datasets(
-    stage: StageRun, record: TrainingRecord, tags: dict[str, str]
+    stage: StageRun, record: TrainingRecord, tags: dict[str, str], splits: dict[str, str]
 ) -> tuple[Dataset, dict[str, Dataset]]:
     """What it was trained on, and by task what it was scored on."""
     paths, source = stage.paths, record.parameters["data.path"]
@@ -144,7 +204,7 @@ def _datasets(
         scored_digest = tags.get(f"data.eval.{name}.md5") or tags.get(
             SIGNATURE_TAG + name, "unknown"
         )
-        scored_on[name] = dataset(place, scored_digest, task.scored_split)
+        scored_on[name] = dataset(place, scored_digest, splits[name])
     return dataset(source, digest, profile=counts), scored_on
 
 

@@ -34,6 +34,7 @@ TINY = {
     "generate.scenes.train_images": 48,
     "generate.scenes.val_images": 10,
     "generate.scenes.probe_images": 30,
+    "data.test_split": False,  # So few images leave none to spare.
     "vocabulary.pieces": 90,
     "train.steps": 6,
     "train.batch_size": 8,
@@ -109,12 +110,10 @@ def write_image(path, colour="red", size=(20, 12)):
 
 def prepare_from(path, folder, workers=None, **settings):
     from capsight.data.prepare.pipeline import prepare
-    from capsight.data.prepare.splits import with_background, with_splits
     from capsight.data.readers import open_source
 
-    config = DataConfig(path=str(path), **settings)
-    source = with_splits(open_source(config.path, config), config.validation_share)
-    return prepare(with_background(source), folder, config, print, workers=workers)
+    config = DataConfig(path=str(path), **{"test_split": False} | settings)
+    return prepare(open_source(config.path, config), folder, config, print, workers=workers)
 
 
 def context(cache, config=None):

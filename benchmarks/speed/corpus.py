@@ -11,7 +11,6 @@ from pathlib import Path
 from capsight.config.schema import Config, VocabularyConfig
 from capsight.config.sections.data import DataConfig
 from capsight.data.prepare.pipeline import prepare
-from capsight.data.prepare.splits import with_splits
 from capsight.data.readers import open_source
 from capsight.data.sampler import ExampleStream
 from capsight.data.shards import Shards
@@ -31,7 +30,7 @@ class Corpus:
 
     def _pack(self, name: str, shrink_to: int | None) -> None:
         config = DataConfig(path=str(self.coco), shrink_to=shrink_to)
-        source = with_splits(open_source(config.path, config), config.validation_share)
+        source = open_source(config.path, config)
         prepare(source, self.folder / name, config, lambda _: None)
 
     def prepare(self, pieces: int = 10000) -> None:

@@ -26,7 +26,7 @@ from capsight.config.sections.data import SourceConfig, is_url
 from capsight.config.sections.tasks import CaptionsTask, ProbeTask, TaskConfig
 from capsight.config.sections.towers import FULLY_TRAINED
 from capsight.data.prepare.conclusions import conclusions
-from capsight.data.prepare.splits import with_splits
+from capsight.data.prepare.splits import with_expected_splits
 from capsight.data.readers import open_source
 from capsight.data.samples import Source
 from capsight.errors import CapsightError
@@ -159,8 +159,8 @@ def _check_probe(task: TaskConfig, root: Path, report: Report) -> None:
     reading = task.reading or SourceConfig()
     if reading.images and not is_url(reading.images):
         reading = reading.model_copy(update={"images": os.path.normpath(root / reading.images)})
-    source = with_splits(
-        open_source(os.path.normpath(root / task.data), reading, True), reading.validation_share
+    source = with_expected_splits(
+        open_source(os.path.normpath(root / task.data), reading, True), reading
     )
     report(f"For the probe, found {len(source.classes):,} classes in the format {source.format}.")
     report("\n".join(conclusions(source)))

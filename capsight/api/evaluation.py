@@ -12,8 +12,9 @@ from capsight.config.schema import Config
 from capsight.config.sections.tasks import TaskConfig, declared_by
 from capsight.errors import CapsightError, suggestion
 from capsight.evaluation.context import EvalContext
-from capsight.evaluation.evaluator import Evaluator, Task
+from capsight.evaluation.evaluator import Task
 from capsight.evaluation.factory import build_task
+from capsight.evaluation.scoring import score
 from capsight.inference.bundle import Bundle
 from capsight.models.hardware import choose_hardware
 from capsight.pipeline.paths import WorkspacePaths, cache_folder
@@ -39,7 +40,8 @@ def task_settings(
             "--set 'evaluate.NAME={kind: knn, data: PATH}'."
         )
     hardware = choose_hardware(config.runtime.device)
-    return config, EvalContext(config.runtime, hardware, cache_folder(paths, cache), report, base)
+    place, similar = cache_folder(paths, cache), config.downloads_weights
+    return config, EvalContext(config.runtime, hardware, place, report, base, finds_similar=similar)
 
 
 def evaluate(
@@ -66,7 +68,10 @@ def evaluate(
     for number, (model, bundle) in enumerate(bundles.items()):
         context.report(f"Evaluating {model}")
         folder = out / re.sub(r"[^\w-]+", "_", f"{number}-{model}") if out else None
-        results[model] = Evaluator(suited[model]).evaluate(bundle, folder)
+        results[model] = {
+            name: score(task, settings[name], context, bundle, name, folder).metrics
+            for name, task in suited[model].items()
+        }
         results.table = markdown_table(declared_by(settings), results)
         bundle.network.cpu()
         if out:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import tempfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import asdict
@@ -16,6 +17,7 @@ from capsight.api.results import Predictions
 from capsight.config.documents import flatten
 from capsight.config.sections.data import ImagesOnly, is_url
 from capsight.config.validation import validate_as
+from capsight.data.records import RECORDS, read_records
 from capsight.errors import CapsightError, printable
 from capsight.inference.predictor import PredictionRequest, Predictor
 from capsight.inference.sample_texts import SHORT_TEXTS
@@ -23,6 +25,7 @@ from capsight.inference.texts import text_embeddings
 from capsight.prediction import parquet_store
 from capsight.prediction.on_ray import rows_on_ray
 from capsight.prediction.rows import predicted_rows
+from capsight.prediction.source_records import SourceRecords
 from capsight.prediction.sources import open_images
 from capsight.prediction.updating import Counts, Predict, update
 from capsight.search import index
@@ -79,20 +82,28 @@ class BatchJob:
             "model_digest": model.digest,
         }
         with self._writing_to(out, parquet_store.HEADER, parquet_store.LOCK):
-            store = parquet_store.ParquetStore(out, request, constants)
+            store, records = (
+                parquet_store.ParquetStore(out, request, constants),
+                SourceRecords(self.images),
+            )
             if replace and (differing := store.differences(facts)):
                 # Another source's names say nothing about this one's images.
                 known = () if "source" in differing else store.known()
                 earlier = (image for image, stamp, _ in known if stamp)
-                counts = update(store.replacement(facts), self.images, rows, self.report, earlier)
+                counts = update(
+                    store.replacement(facts), records.listing, rows, self.report, earlier
+                )
                 self._check(counts, out, is_replacement=True)
                 store.take_replacement()
             else:
                 store.claim(facts)
                 had_rows = any(stamp for _, stamp, _ in store.known())
-                counts = update(store, self.images, rows, self.report)
+                counts = update(store, records.listing, rows, self.report)
                 if had_rows:
                     self._check(counts, out, is_replacement=False)
+            with tempfile.TemporaryDirectory() as scratch:
+                records.write(table := Path(scratch, RECORDS))
+                store.set_records(read_records(table, "Run this again."))
         return self._result(out, counts)
 
     def index(self, out: Path, rows: Predict) -> Predictions:
@@ -105,8 +116,10 @@ class BatchJob:
         with self._writing_to(out, index.HEADER, index.LOCK), index.explained_damage(out):
             index.check_source(out, self.source, root)
             store = index.IndexStore(out, self.model.digest, bundle.family.embedding_size)
-            counts = update(store, self.images, rows, self.report, store.replaced())
+            records = SourceRecords(self.images)
+            counts = update(store, records.listing, rows, self.report, store.replaced())
             self._check(counts, out, store.is_replacement)
+            records.write(out / RECORDS)
             facts = {"model": self.model.name, "source": self.source, "root": root}
             store.finish(facts, self.report, text_queries)
         return self._result(out, counts)

@@ -1,7 +1,7 @@
 """What the API gives. `as_json` is what the command of the same name prints with --json."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -38,7 +38,7 @@ def as_json(result: Any) -> Any:
         return result.as_json()
     if isinstance(result, list | Iterator):
         return list(map(as_json, result))
-    return result._asdict() if isinstance(result, tuple) and hasattr(result, "_asdict") else result
+    return asdict(result) if is_dataclass(result) and not isinstance(result, type) else result
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,13 @@ class RunResult(Result):
     table: str = field(repr=False)
     run: str = ""
     """The run's name in `capsight runs` and `dvc exp show`."""
+    verdicts: list[dict[str, Any]] = field(default_factory=list)
+    """For each task: against the starting model or a blind guess, and against the champion."""
+
+    @property
+    def verdict(self) -> dict[str, Any] | None:
+        """The first of them."""
+        return next(iter(self.verdicts), None)
 
     @property
     def name(self) -> str:
@@ -61,7 +68,10 @@ class RunResult(Result):
         return self.model.split("/")[1]
 
     def as_json(self) -> dict[str, Any]:
-        return super().as_json() | {"model": f"models:/{self.name}@candidate"}
+        return super().as_json() | {
+            "model": f"models:/{self.name}@candidate",
+            "verdict": self.verdict,
+        }
 
 
 @dataclass(frozen=True)
@@ -117,6 +127,8 @@ class Comparison(Result):
     table: str = field(repr=False)
     data: dict[str, list[str]] = field(default_factory=dict)
     """How their training data differs from the first's."""
+    verdicts: list[dict[str, Any]] = field(default_factory=list)
+    """Each later `model` against the first, by task."""
 
 
 @dataclass(frozen=True)
@@ -132,6 +144,8 @@ class Promotion(Rollback):
     experiment_id: str | None
     gates: list[dict[str, Any]]
     """Each with its `gate`, whether it `passed`, and its `finding`."""
+    verdicts: list[dict[str, Any]] = field(default_factory=list)
+    """The paired comparisons that the gates rest on."""
 
     @property
     def refused(self) -> bool:

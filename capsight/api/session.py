@@ -8,9 +8,10 @@ import os
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Unpack
+from typing import TYPE_CHECKING, Annotated, Any, Unpack
 
 from capsight.api.parameters import (
+    DATASET,
     BatchSize,
     Cache,
     DataSettings,
@@ -59,6 +60,23 @@ class Session(RegistryAccess):
         from capsight.inference.model import Model
 
         return Model(self.open_bundle(model), device)
+
+    @library_call()
+    def audit(
+        self,
+        data: Annotated[PathLike, DATASET],
+        *,
+        overrides: DataSettings = None,
+        out: Page = None,
+        cache: Cache = None,
+    ) -> dict[str, Any]:
+        """Find a dataset's copies, doubtful captions, leaks and unusable images."""
+        from capsight.api.auditing import audit
+        from capsight.config.loading import config_from_presets
+
+        config = config_from_presets([], overrides or {}, {"data.path": os.fspath(data)})
+        page = Path(out) if out else None
+        return audit(config, cache_folder(self._paths, cache), page, self._report)
 
     @library_call()
     def search(

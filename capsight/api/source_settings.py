@@ -12,7 +12,7 @@ from capsight.config.schema import Config
 from capsight.config.sections.data import DataConfig, is_url
 from capsight.data.images import open_reduced
 from capsight.data.prepare.source_paths import hashable
-from capsight.data.prepare.splits import first_captions, with_splits
+from capsight.data.prepare.splits import first_captions, with_expected_splits
 from capsight.data.readers import open_source
 from capsight.data.samples import Sample, Source
 from capsight.data.text.tokenizer import largest_tokenizer
@@ -53,7 +53,7 @@ def read_data(config: DataConfig, root: Path) -> tuple[Source, dict[str, Any]]:
             check_apart(root, f"The data's {key.replace('path', 'folder')}", absolute(place))
             place = as_parameter(absolute(place), root)
         places[f"data.{key}"] = place
-    return with_splits(source, config.validation_share), places
+    return with_expected_splits(source, config), places
 
 
 def fitting_text_settings(source: Source, config: Config) -> dict[str, int]:

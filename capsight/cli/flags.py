@@ -22,12 +22,14 @@ _FORMATS = (
 class ImageFlags(TypedDict, total=False):
     images: _Images
     image_column: _Column
+    id_column: _Column
 
 
 class DataFlags(ImageFlags, total=False):
     caption_column: _Column
     label_column: _Column
     split_column: _Column
+    group_column: Annotated[str | None, "the table's column whose equal values stay in one split"]
     format: Annotated[str | None, f"the format, if it is not detected: {_FORMATS}"]
     encoding: Annotated[str | None, "text encoding, such as cp1251; default: detected"]
     sheet: Annotated[str | None, "the workbook's sheet to read"]

@@ -20,6 +20,13 @@ _SAMPLING = ("beam_size", "nucleus_size")
 _HERE = Session.here
 COMMANDS = {
     "inspect": Subcommand(files.inspect_data, text.inspection, converters=_WITH_DATA_FLAGS),
+    "audit": Subcommand(
+        Session.audit,
+        text.audited,
+        _HERE,
+        defaults={"out": "audit.html"},
+        converters=_WITH_DATA_FLAGS,
+    ),
     "download": Subcommand(files.download, "The dataset is in {path}.".format_map),
     "init": Subcommand(
         Workspace.create,

@@ -10,11 +10,14 @@ from typing import Any
 
 from capsight.api.results import RunInfo
 from capsight.config.metrics import Metric, starting_metrics
+from capsight.config.sections.data import CORRECTIONS
 from capsight.config.sections.tasks import TaskConfig
 from capsight.errors import printable
 from capsight.pipeline.paths import WorkspacePaths
+from capsight.reporting.audits import AUDIT, audit_lines
 from capsight.reporting.headlines import beside_start, headlines
 from capsight.reporting.markdown import table
+from capsight.reporting.verdicts import verdict_lines
 from capsight.utils.files import read_json
 from capsight.utils.terminal import as_size
 from capsight.workspace.servers.local import running_servers
@@ -37,6 +40,20 @@ def run_summary(
         if "top1_untrained" not in metrics:
             pictures = [*folder.glob("*.html")] or folder.glob("*.png")
             samples += [f"Pictures   {picture}" for picture in pictures]
+    for verdict in results["verdicts"]:
+        lines += ["", *verdict_lines(verdict, tasks[verdict["task"]].metrics)]
+    report = Path(os.path.relpath(paths.data_report))
+    if (
+        findings := list(audit_lines(read_json(report / AUDIT)))
+        if (report / AUDIT).exists()
+        else []
+    ):
+        lines += [
+            "",
+            f"Rows to look at, and to correct in {CORRECTIONS}:",
+            *(f"  {f}" for f in findings),
+        ]
+        samples.append(f"Rows       {report / 'report.html'}")
     page = f"/experiments/{results['experiment_id']}/runs/{results['run_id']}"
     servers = running_servers(paths.root)
     record = servers.mlflow_page(page) if servers else "capsight up"
@@ -74,11 +91,11 @@ def _scores(task: str, declared: Sequence[Metric], metrics: Mapping[str, float])
         )
     elif "cider_d" in metrics:
         shown = (
-            f"validation loss {metrics['loss']:.3f}, CIDEr-D {metrics['cider_d']:.3f}, "
+            f"loss {metrics['loss']:.3f}, CIDEr-D {metrics['cider_d']:.3f}, "
             f"{metrics['exact_match']:.1%} equal to a reference word for word"
         )
     elif "loss" in metrics and all(name.startswith("loss") for name in metrics):
-        shown = f"validation loss {metrics['loss']:.3f}"
+        shown = f"loss {metrics['loss']:.3f}"
     else:
         shown = ", ".join(f"{name} {shown}" for name, shown in headlines(declared, metrics).items())
     return [f"{task}: {shown}"]

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from capsight.api.results import (
     Diagnosis,
@@ -16,6 +16,10 @@ from capsight.api.results import (
 )
 from capsight.api.workspace import Workspace
 from capsight.errors import printable
+from capsight.reporting.audits import audit_lines
+
+if TYPE_CHECKING:
+    from capsight.search.folder_scan import Match
 
 _PROBLEMS_PRINTED = 20
 
@@ -54,6 +58,14 @@ def inspection(found: dict[str, Any]) -> str:
     if found["objection"]:
         lines += ["", f"`prepare` would stop: {found['objection']}"]
     return "\n".join(map(printable, lines)).rstrip()
+
+
+def audited(found: dict[str, Any]) -> Iterator[str]:
+    lines = list(audit_lines(found))
+    yield f"{found['images']:,} images: {'look at these rows.' if lines else 'nothing was found.'}"
+    yield from (f"  {line}" for line in lines)
+    if not found["captions_were_scored"]:
+        yield "Captions were not scored: that needs 100 captioned images, and data.find_similar."
 
 
 def lineage(result: Lineage) -> str:
@@ -105,8 +117,9 @@ def embedded(result: dict[str, Any]) -> str:
     return "Wrote {} rows of {} features to {}.".format(*result["shape"], result["out"])
 
 
-def matches(found: Iterable[tuple[str, float]]) -> Iterator[str]:
-    return (f"{printable(image)}\t{score:.4f}" for image, score in found)
+def matches(found: Iterable["Match"]) -> Iterator[str]:
+    for match in found:
+        yield "\t".join(map(printable, filter(None, [match.image, f"{match.score:.4f}", match.id])))
 
 
 def classified(rows: Iterable[dict[str, Any]]) -> Iterator[str]:
@@ -145,6 +158,9 @@ def promoted(result: Promotion) -> Iterator[str]:
     for gate in result.gates:
         verdict = "passed" if gate["passed"] else "FAILED"
         yield printable(f"{verdict}  {gate['gate']}: {gate['finding']}")
+    for found in result.verdicts:
+        if ids := [row["id"] for row in found.get("got_worse", ())]:
+            yield printable(f"{found['task']} lost most to {found['against']} on {', '.join(ids)}")
     if not result.refused:
         yield f"{result.model}: {result.decision}."
 

@@ -82,6 +82,8 @@ REVISIONS: list[Revision] = [
         "a retrieval check scores all images unless step_limit is set",
         lambda config: any(map(_has_default_retrieval_limit, config.train.checks.tasks.values())),
     ),
+    Revision(Stage.PREPARE, "captions get a test split, and related images stay in one split"),
+    Revision(Stage.EVALUATE, "each image's score is kept, and intervals go by group"),
 ]
 """New revisions go at the end. An upgrade that adds none makes nothing stale."""
 

@@ -19,6 +19,8 @@ class Metric(NamedTuple):
     """A headline only where the task gave no other."""
     is_loss: bool = False
     """Whether it compares only under one vocabulary and objective."""
+    hidden_by: str = ""
+    """A metric beside which it is no headline."""
 
     def behind(self, theirs: float, score: float) -> float:
         """The amount by which `score` is worse than `theirs`."""
@@ -66,7 +68,7 @@ def headline_metrics(metrics: Sequence[Metric], names: Collection[str]) -> dict[
     """The main one first. Of a numbered series, the last and the first."""
     found: dict[str, Metric] = {}
     for metric in metrics:
-        if metric.headline and not (metric.is_fallback and found):
+        if metric.headline and not (metric.is_fallback and found) and metric.hidden_by not in found:
             series = sorted(names, key=lambda name: (len(name), name))
             matches = [match for name in series if (match := re.fullmatch(metric.pattern, name))]
             for match in matches[-1:] + matches[:1]:

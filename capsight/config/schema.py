@@ -197,6 +197,17 @@ class Config(Section):
         RuntimeConfig(), "Where and how a run is carried out. Changing these reruns nothing."
     )
 
+    @property
+    def downloads_weights(self) -> bool:
+        backbone = self.model.backbone
+        is_local = backbone.folder or backbone.name.startswith(("/", ".", "~"))
+        return backbone.pretrained and not is_local
+
+    @property
+    def finds_similar(self) -> bool:
+        wanted = self.data.find_similar
+        return self.downloads_weights if wanted == "auto" else wanted
+
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
         train = self.train

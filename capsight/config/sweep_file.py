@@ -116,10 +116,17 @@ def seeded(
     ]
     setting = " ".join(parts) or "as it is"
     if not sweep.seeds:
-        return [Trial(setting, setting, layers)]
+        return [Trial(setting, setting, [*layers, on_validation(sweep)])]
     return [
-        Trial(setting, f"{setting} seed={n}", [*layers, {"train.seed": n}]) for n in sweep.seeds
+        Trial(setting, f"{setting} seed={n}", [*layers, {"train.seed": n}, on_validation(sweep)])
+        for n in sweep.seeds
     ]
+
+
+def on_validation(sweep: Sweep) -> dict[str, Any]:
+    """A trial's last layer. The test split judges the chosen trial, so it must not choose it."""
+    kind, _, rest = (sweep.metric or "").partition("/")
+    return {f"evaluate.{rest.partition('/')[0]}.split": "val"} if kind == "eval" else {}
 
 
 def _shown(value: Any) -> str:

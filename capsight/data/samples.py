@@ -47,7 +47,15 @@ class Sample(NamedTuple):
     """Places in the source's `classes`."""
     objects: Objects | None = None
     id: int | str | None = None
-    """What COCO's result files call the image."""
+    """The dataset's id for the record, which its several images may share."""
+    group: str | None = None
+    """Images of one group are kept in one split."""
+    columns: dict[str, Any] | None = None
+    """A table's other cells, by the name of their column."""
+
+    @property
+    def record_id(self) -> str:
+        return self.key if self.id is None else str(self.id)
 
 
 class Problem(NamedTuple):
@@ -56,6 +64,8 @@ class Problem(NamedTuple):
     origin: str
     cause: str
     loses_image: bool = True
+    id: str = ""
+    """The record's id, if the problem is with an image that has one."""
 
     @classmethod
     def of(cls, origin: str, error: Exception) -> "Problem":

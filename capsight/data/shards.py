@@ -19,7 +19,7 @@ from PIL import Image
 from capsight.config.tokens import END, START
 from capsight.config.validation import validate_as
 from capsight.data.deep_images import UnusableError
-from capsight.data.digests import image_key
+from capsight.data.digests import content_digest, image_key
 from capsight.data.images import UnreadableImageError, open_image
 from capsight.data.pixel_range import PixelRange
 from capsight.data.samples import Objects
@@ -30,6 +30,8 @@ FORMAT_VERSION = 1
 WITH_PIXEL_RANGE = 2
 """The version of data with deep images, which an earlier release would misread."""
 MANIFEST = "manifest.json"
+GROUPS = "groups.json"
+"""The groups of the held-out splits. It is absent where each image is a group by itself."""
 # Linux allows a process 65,530 maps in all.
 MOST_MAPPED = 16_000
 
@@ -52,6 +54,14 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     if not (folder / MANIFEST).is_file():
         raise CapsightError(f"{folder} holds no prepared data. Run `dvc repro` or `dvc pull`.")
     return read_versioned(folder / MANIFEST, WITH_PIXEL_RANGE, "splits")
+
+
+def read_groups(folder: Path, split: str) -> NDArray[np.int64]:
+    """A label for each image of a held-out split, which related images share."""
+    stored = (
+        read_versioned(folder / GROUPS, 1, "splits")["splits"] if (folder / GROUPS).exists() else {}
+    )
+    return np.array(stored.get(split, range(len(Shards(folder, split)))), np.int64)
 
 
 class Shards:
@@ -102,7 +112,7 @@ class Shards:
     def content_digest(self) -> str:
         """Wherever the files lie. Of an image, the stored digest and the size are enough."""
         digest = hashlib.sha256(self.meanings())
-        for shard in map(self._shard, range(len(self._files))):
+        for shard in self.batches():
             for name, column in zip(shard.schema.names, shard.columns, strict=True):
                 buffers = column.buffers()
                 for buffer in buffers[:-1] if name == "image" and self.has("digest") else buffers:
@@ -171,6 +181,17 @@ class Shards:
     def column_by_shard(self, column: str) -> Iterator[list[Any]]:
         for shard in range(len(self._files)):
             yield self._shard(shard).column(column).to_pylist()
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        return map(self._shard, range(len(self._files)))
+
+    def digest(self, row: int) -> int:
+        """The digest of the image's file, as it was before any shrinking."""
+        return (
+            self.value(row, "digest")
+            if self.has("digest")
+            else content_digest(self.value(row, "image"))
+        )
 
     def captions(self) -> Iterator[str]:
         return (

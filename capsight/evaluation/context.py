@@ -4,7 +4,7 @@ import hashlib
 import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -17,16 +17,18 @@ from capsight.config.sections.data import SourceConfig, is_url
 from capsight.config.sections.runtime import RuntimeConfig
 from capsight.config.sections.tasks import IMAGES_PER_STEP, TaskConfig
 from capsight.config.stage_names import Stage
+from capsight.data.audit.neighbours import Vectors
 from capsight.data.fingerprints import data_fingerprint, stamps_digest
 from capsight.data.io.locations import Location
 from capsight.data.io.tars import is_tar
 from capsight.data.prepare.pipeline import PROBLEMS, prepare
 from capsight.data.prepare.source_paths import files_outside, hashable
-from capsight.data.prepare.splits import with_background, with_splits
 from capsight.data.readers import open_source
-from capsight.data.shards import MANIFEST, Shards, is_prepared
+from capsight.data.records import RECORDS
+from capsight.data.shards import MANIFEST, Shards, is_prepared, read_groups, read_manifest
 from capsight.data.transforms.preprocessing import Preprocessing
 from capsight.errors import CapsightError, printable
+from capsight.evaluation.similarity import similarity_features
 from capsight.inference.feature_cache import FeatureCache
 from capsight.models.hardware import Hardware
 from capsight.plugins import READERS
@@ -51,6 +53,10 @@ class EvalContext:
     """The cache for what is known by its content, if copies of a workspace have one in common."""
     home: Path | None = None
     """The workspace, if `base` is the folder of one of its runs."""
+    finds_similar: bool = False
+    """What `find_similar: auto` means for a task's data."""
+    excluded: frozenset[int] = frozenset()
+    """Digests of images that are not to be scored, nor their groups."""
 
     @cached_property
     def features(self) -> FeatureCache:
@@ -61,6 +67,9 @@ class EvalContext:
             self.report,
             in_turns=self.world.world_size == 1,
         )
+
+    def embed(self, shards: Shards) -> Vectors:
+        return similarity_features(self.features, self.hardware, shards)
 
     def rank_rows(self, part: "Part") -> Sequence[int]:
         share = self.world.share(len(part.rows))
@@ -109,8 +118,16 @@ class TaskData:
     def __init__(self, task: TaskConfig, context: EvalContext) -> None:
         needs_captions = task.needs_captions
         self.folder = _prepared(task, not needs_captions, context)
-        self._task, split = task, task.scored_split
-        self.scored = Part.of(self.folder, [split], task.step_limit)
+        has_test = "test" in read_manifest(self.folder)["splits"]
+        self._task, split = task, task.split or ("test" if has_test else "val")
+        self.scored = part = Part.of(self.folder, [split], task.step_limit)
+        self.groups = read_groups(self.folder, split)[part.rows]
+        """A label for each scored image, which related images share."""
+        if context.excluded:
+            is_excluded = [part.shards.digest(row) in context.excluded for row in part.rows]
+            is_kept = ~np.isin(self.groups, self.groups[is_excluded])
+            self.scored = replace(part, rows=np.array(part.rows)[is_kept].tolist())
+            self.groups = self.groups[is_kept]
         self._others = ["train", "val"] if split == "test" else ["train"]
 
     def fitted(self, limited: bool = True) -> Part:
@@ -137,9 +154,12 @@ def _prepared(task: TaskConfig, labelled: bool, context: EvalContext) -> Path:
     path = absolute(task.data)
     if not is_url(path) and is_prepared(Path(path)):
         return Path(path)
-    keep_test = task.split == "test" and not labelled
-    code = READERS.code_of(config.format)
-    name = _digest(f"{path} {fingerprint(config)} {labelled} {keep_test}{code or ''}")
+    # Similar shots matter only where the scored split is made here, and cost a pass over all.
+    is_auto = context.finds_similar and not task.step_limit
+    is_wanted = is_auto if config.find_similar == "auto" else config.find_similar
+    name = _digest(
+        f"{path} {fingerprint(config)} {labelled} {is_wanted}{READERS.code_of(config.format) or ''}"
+    )
     config = config.model_copy(update={"images": config.images and absolute(config.images)})
     if name in context.prepared:
         return context.prepared[name]
@@ -152,9 +172,16 @@ def _prepared(task: TaskConfig, labelled: bool, context: EvalContext) -> Path:
             source = open_source(path, config, labelled)
             if source.unused:
                 context.report(printable(f"{task.data}: not used: {', '.join(source.unused)}"))
-            source = with_background(with_splits(source, config.validation_share, keep_test))
-            drafts, workers = home / "drafts", context.runtime.workers
-            prepare(source, folder, config, context.report, drafts=drafts, workers=workers)
+            prepare(
+                source,
+                folder,
+                config,
+                context.report,
+                drafts=home / "drafts",
+                workers=context.runtime.workers,
+                embed=context.embed if is_wanted and len(source.splits) == 1 else None,
+                approve=lambda done: done.division.write_records(done.folder / RECORDS),
+            )
             for stale in (other for other in home.iterdir() if other.is_dir() and other != folder):
                 shutil.rmtree(stale)
     if (folder / PROBLEMS).stat().st_size:

@@ -28,6 +28,8 @@ def signature(task: TaskConfig, context: EvalContext) -> str:
         spaced(caption) != caption for caption in data.scored.shards.captions()
     ):
         digest.update(b"by character")  # Earlier releases scored such captions by whole phrases.
+    if context.excluded:
+        digest.update(ascii(data.scored.rows).encode())
     if code := TASKS.code_of(task.kind) | revised_scores(task):
         digest.update(ascii(code).encode())
     return digest.hexdigest()[:32]

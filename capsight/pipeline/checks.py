@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from capsight.config.schema import Config
-from capsight.config.sections.data import is_url
+from capsight.config.sections.data import CORRECTIONS, DataConfig, is_url
 from capsight.errors import CapsightError
 from capsight.models.backbones.catalog import check_backbone
 from capsight.pipeline.paths import WorkspacePaths
@@ -22,6 +22,17 @@ def check_source(root: Path, config: Config) -> None:
     _require(root, config, "data.path", config.data.path)
     if config.data.images:
         _require(root, config, "data.images", config.data.images)
+
+
+def corrections_file(paths: WorkspacePaths, data: DataConfig) -> Path | None:
+    """The corrections file. Only the default one may be absent."""
+    path = paths.home / Path(data.corrections).expanduser()
+    if not path.is_file() and data.corrections != CORRECTIONS:
+        raise CapsightError(
+            f"{WorkspacePaths.params}: data.corrections is {data.corrections}, which is not a "
+            f"file. Give an absolute path, or one relative to {paths.home}."
+        )
+    return path if path.is_file() else None
 
 
 def check_objective(config: Config, kind: str | None = None) -> None:

@@ -19,4 +19,11 @@ def workspace_context(
         paths.root,
         shared=paths.shared_cache,
         home=paths.home,
+        finds_similar=config.downloads_weights,
     )
+
+
+def spare_context(paths: WorkspacePaths, config: Config, report: Report) -> EvalContext:
+    """For a stage that holds no GPU: it uses one only if one is visible."""
+    device = "cpu" if config.runtime.device == "cpu" else "auto"
+    return workspace_context(paths, config, report, choose_hardware(device))

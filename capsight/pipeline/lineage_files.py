@@ -12,6 +12,7 @@ from capsight.config.schema import Config
 from capsight.errors import CapsightError
 from capsight.pipeline.paths import WorkspacePaths
 from capsight.plugins import BACKBONES, OBJECTIVES, READERS, TASKS
+from capsight.utils.files import read_text
 from capsight.utils.secrets import without_secrets
 from capsight.utils.subprocesses import run_tool
 
@@ -21,7 +22,7 @@ _LARGEST_PATCH = 5 * 2**20
 _NOT_IN_THE_PATCH = (":!params.yaml", ":!dvc.lock", ":!.dvc/config*", ":(exclude,glob)**/.env*")
 
 
-def lineage_files(params: str, patch: str) -> dict[str, str]:
+def lineage_files(params: str, patch: str, corrections: Path) -> dict[str, str]:
     """The files' texts, by their names under the run's artifact folder `lineage`."""
     installed = {d.name: d.version for d in distributions() if d.name}
     files = {
@@ -32,6 +33,7 @@ def lineage_files(params: str, patch: str) -> dict[str, str]:
         ),
         PACKAGES: "".join(f"{n}=={installed[n]}\n" for n in sorted(installed, key=str.lower)),
         PATCH: patch,
+        corrections.name: read_text(corrections) if corrections.exists() else "",
     }
     return {name: text for name, text in files.items() if text}
 

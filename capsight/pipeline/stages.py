@@ -101,7 +101,7 @@ STAGES = {
         uses_gpu=True,
     ),
     Stage.REGISTER: StageSpec(
-        deps=(Paths.model, Paths.training, Paths.evaluation),
+        deps=(Paths.model, Paths.training, Paths.evaluation, Paths.data_report),
         params=("evaluate", "registry"),
         outs=(Paths.receipt,),
         # Never pulled, and never restored from the run cache: each registry must really be told.

@@ -22,6 +22,7 @@ HEADER, LOCK, _DRAFT = "_predictions.json", "_lock", "_draft"
 # A replacement's folder is renamed as it passes each step, so that a kill can be taken up.
 _FILLING, _WHOLE, _MOVING = "_replacement", "_replacement_whole", "_replacement_moving"
 _ALWAYS_THERE = ["image", "embedding", "error", "model", "model_digest", "stamp"]
+_OF_THE_RECORD = ("id", "columns")
 _DIFFERENT = {
     "model_digest": "by another model",
     "source": "of another source",
@@ -113,6 +114,20 @@ class ParquetStore:
             filled = [row | self._constants for row in rows]
             self._write(self._next, pa.Table.from_pylist(filled, self._schema))
             self._next += 1
+
+    def set_records(self, records: pa.Table | None) -> None:
+        """Gives each row its image's `id` and `columns`. Only files that differ are written."""
+        for number in self._numbers():
+            stored = self._read(number)
+            table = stored.drop_columns(
+                [name for name in _OF_THE_RECORD if name in stored.column_names]
+            )
+            if records:
+                rows = records.take(pc.index_in(table["image"], records["image"]))
+                for name in (name for name in _OF_THE_RECORD if name in rows.column_names):
+                    table = table.append_column(name, rows[name])
+            if not table.equals(stored):
+                self._write(number, table)
 
     def _numbers(self) -> list[int]:
         return sorted(

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from capsight.data.io.locations import Location, is_litter, matching
 from capsight.data.io.tars import TAR_NAMES, tar_files
 from capsight.data.io.zips import as_folder
 from capsight.data.readers import open_source
-from capsight.data.samples import Problem
+from capsight.data.samples import Problem, Sample
 from capsight.data.text.normalization import valid_text
 from capsight.errors import CapsightError, TransientError
 
@@ -22,6 +22,7 @@ from capsight.errors import CapsightError, TransientError
 _SURELY_THE_IMAGES = 10
 _SHARD_NUMBER = re.compile(r"(?<!\d)0\d{2,}(?!\d)")
 _IS_TAR = matching(*TAR_NAMES)
+_IS_TABLE = matching("*.csv", "*.tsv", "*.jsonl", "*.xlsx")
 
 
 class Item(NamedTuple):
@@ -30,6 +31,8 @@ class Item(NamedTuple):
     image: Location | bytes | None
     error: str | None = None
     """Why there is not an image."""
+    sample: Sample | None = None
+    """The table's row that names it."""
 
     def version(self) -> str:
         """Changes whenever the image may have, and costs no read. Empty if nothing can tell."""
@@ -81,6 +84,8 @@ class ImageListing(NamedTuple):
     root: Location
     """What the names of files start from."""
     items: Iterator[Item]
+    rows_beside: Callable[[], Iterator[Item]] = lambda: iter(())
+    """The rows of a table that lies beside loose images."""
 
 
 def open_images(path: str, config: ImagesOnly) -> ImageListing:
@@ -119,9 +124,14 @@ def open_images(path: str, config: ImagesOnly) -> ImageListing:
                 if sum(item.error is None and not _is_absent(item) for item in found) > count:
                     yield from chain(found, records)
 
+    def rows_beside() -> Iterator[Item]:
+        if is_folder and not is_told and any(map(_IS_TABLE, place.listing()[1])):
+            with suppress(_NoDataset):
+                yield from _records(path, config, root)
+
     # The first is taken now, so that a wrong source is refused before the model is loaded.
     first = list(islice(rest := items(), 1))
-    return ImageListing(root, chain(first, rest))
+    return ImageListing(root, chain(first, rest), rows_beside)
 
 
 class _NoDataset(CapsightError):
@@ -129,7 +139,12 @@ class _NoDataset(CapsightError):
 
 
 def _is_told(config: ImagesOnly) -> bool:
-    return bool(config.format not in ("auto", "webdataset") or config.images or config.image_column)
+    return bool(
+        config.format not in ("auto", "webdataset")
+        or config.images
+        or config.image_column
+        or config.id_column
+    )
 
 
 def _is_absent(item: Item) -> bool:
@@ -167,6 +182,6 @@ def _records(path: str, config: ImagesOnly, root: Location) -> Iterator[Item]:
             if record.loses_image:
                 yield Item(valid_text(record.origin), None, valid_text(record.cause))
         elif isinstance(record.image, Location):
-            yield _item(record.image, root)
+            yield _item(record.image, root)._replace(sample=record)
         else:
-            yield Item(valid_text(record.key), record.image)
+            yield Item(valid_text(record.key), record.image, sample=record)

@@ -32,7 +32,7 @@ def audit_entry(action: str, **details: Any) -> Entry:
         k: value[:500] if isinstance(value, str) else value for k, value in details.items() if value
     }
     if len(json.dumps(entry)) > _LONGEST_TAG:
-        failed = sum(not verdict.passed for verdict in details["gates"])
+        failed = sum(not gate.passed for gate in details["gates"])
         entry["gates"] = f"{failed} of {len(details['gates'])} failed"
     return entry
 

@@ -96,6 +96,9 @@ class RunComparison:
             )
         self.data: dict[str, list[str]] = {}
         """How their training data differs."""
+        self.verdicts: list[dict[str, Any]] = []
+        self.said: list[str] = []
+        """The verdicts in sentences."""
 
     def differing_parameters(self) -> dict[str, list[str]]:
         """A model from elsewhere lacks most of them, which is no difference."""
@@ -144,7 +147,9 @@ class RunComparison:
         data = {f"data: {name}": values for name, values in self.data.items()}
         rows = self.differing_parameters() | data | self.headline_metrics()
         lines = [["", *(entry.name for entry in self.entries)], *([k, *v] for k, v in rows.items())]
-        return "\n\n".join([table(lines), *(f"Warning: {printable(w)}" for w in self.warnings())])
+        return "\n\n".join(
+            [table(lines), *self.said, *(f"Warning: {printable(w)}" for w in self.warnings())]
+        )
 
     def as_json(self) -> dict[str, Any]:
         runs = [{"name": e.name, "run_id": e.run_id, "evaluate": e.scores} for e in self.entries]
@@ -153,6 +158,7 @@ class RunComparison:
             "parameters": self.differing_parameters(),
             "warnings": self.warnings(),
             "data": self.data,
+            "verdicts": self.verdicts,
         }
 
 

@@ -26,6 +26,7 @@ def write_comparison(client: MlflowClient, comparison: RunComparison, path: Path
         "comparison",
         names=[entry.name for entry in comparison.entries],
         warnings=comparison.warnings(),
+        verdicts=comparison.said,
         parameters=comparison.differing_parameters(),
         data=comparison.data,
         metrics=comparison.headline_metrics(),

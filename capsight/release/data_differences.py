@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,6 +17,7 @@ _HASH, _MOST_IMAGES, _NAMED = "data.prepared.md5", 2_000_000, 3
 _COUNTS = {
     "train_images": "training images",
     "val_images": "validation images",
+    "test_images": "test images",
     "captions": "captions",
     "skipped_images": "images left out",
 }
@@ -89,15 +91,23 @@ def _read_all(hashes: Sequence[str], paths: WorkspacePaths) -> dict[str, _Prepar
         return {md5: data for md5 in hashes if (data := _read(cache, md5))}
 
 
-def _read(cache: "Cache", md5: str) -> _PreparedData | None:
+@contextmanager
+def cached_prepared(cache: "Cache", md5: str) -> Iterator[Path | None]:
+    """Prepared data as a folder of links, or None if DVC's cache lacks some of it."""
     files = {name: cache.path(member) for name, member in cache.members(md5).items()}
-    if MANIFEST not in files or not all(path.exists() for path in files.values()):
-        return None
     with tempfile.TemporaryDirectory() as scratch:
         for name, path in files.items():
             Path(scratch, Path(name).name).symlink_to(path)
-        manifest = read_manifest(Path(scratch))
-        splits = {split: Shards(Path(scratch), split) for split in manifest["splits"]}
+        is_whole = MANIFEST in files and all(path.exists() for path in files.values())
+        yield Path(scratch) if is_whole else None
+
+
+def _read(cache: "Cache", md5: str) -> _PreparedData | None:
+    with cached_prepared(cache, md5) as folder:
+        if not folder:
+            return None
+        manifest = read_manifest(folder)
+        splits = {split: Shards(folder, split) for split in manifest["splits"]}
         counts = manifest.get("counts", {})
         if sum(map(len, splits.values())) > _MOST_IMAGES:
             return _PreparedData(counts, None)

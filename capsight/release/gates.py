@@ -1,7 +1,7 @@
 """Judges a model's metrics against floors, the champion's, and its starting model's."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from capsight.config.metrics import (
@@ -16,12 +16,14 @@ from capsight.config.sections.promotion import Gate, PromotionConfig
 from capsight.config.sections.tasks import Declared, TaskConfig
 from capsight.errors import suggestion
 from capsight.evaluation.evaluator import Baseline
+from capsight.evaluation.verdict import Verdict
+from capsight.reporting.verdicts import described_slices, headline, in_units
 
 Scores = Mapping[str, Mapping[str, float]]
 """Scores by task, then by metric."""
 
 
-class Verdict(NamedTuple):
+class GateResult(NamedTuple):
     gate: str
     passed: bool
     finding: str
@@ -33,10 +35,16 @@ def judge(
     scores: Scores,
     champion: Scores | None,
     same_vocabulary: bool,
-) -> list[Verdict]:
-    """Applies the gates. Whatever cannot be shown to hold, fails."""
+    paired: Collection[str] = (),
+) -> list[GateResult]:
+    """Applies the gates on scores. Whatever cannot be shown to hold, fails.
+
+    The `paired` tasks get no default gate here, since `no_worse` judges them.
+    """
     gates = dict(config.gates)
     for task, metrics in scores.items() if config.regression is not None else ():
+        if task in paired:
+            continue
         # The champion's main metric, so that a model cannot pass by lacking it.
         theirs = (champion or {}).get(task, {})
         headlines = [*headline_metrics(tasks[task], theirs or metrics)]
@@ -54,9 +62,32 @@ def judge(
     ]
 
 
+def has_tolerance(config: PromotionConfig, task: str, metric: str) -> bool:
+    """Whether the user's gate takes the place of the default ones."""
+    gate = config.gates.get(f"eval/{task}/{metric}")
+    return gate is not None and gate.tolerance is not None
+
+
+def no_worse(
+    verdict: Verdict, metric: Metric, share: float, suffix: str = ""
+) -> Iterator[GateResult]:
+    """The whole interval must be within a share of the other's score, and no slice be worse."""
+    gate, finding = f"eval/{verdict['task']}/{verdict['metric']}{suffix}", headline(verdict, metric)
+    worst = verdict["low" if metric.better == "higher" else "high"]
+    margin = share * abs(verdict.get("other_score", 0))
+    passed = worst is not None and round(metric.behind(0, worst) - margin, 9) <= 0
+    yield GateResult(
+        gate,
+        passed,
+        f"{finding} It must be shown to trail by at most {in_units(margin, metric, False)}.",
+    )
+    if worse := [part for part in verdict.get("worst_slices", ()) if part["outcome"] == "worse"]:
+        yield GateResult(f"{gate}_slices", False, f"worse on {described_slices(worse, metric)}")
+
+
 def against_start(
     config: PromotionConfig, name: str, task: TaskConfig, metrics: Mapping[str, float]
-) -> Iterator[Verdict]:
+) -> Iterator[GateResult]:
     """Compares with the start on the task's main metric, if the starting model has one."""
     start = starting_metrics(metrics)
     if found := main_metric(task.metrics, start):
@@ -68,14 +99,14 @@ def against_start(
         finding = (
             f"{value:.6g} against the starting model's {start[key]:.6g}; tolerance {tolerance:.3g}"
         )
-        yield Verdict(
+        yield GateResult(
             gate + START_SUFFIX, round(main.behind(start[key], value) - tolerance, 9) <= 0, finding
         )
 
 
 def against_baseline(
     task: str, key: str, metric: Metric, scores: Mapping[str, float], baseline: Baseline
-) -> Verdict:
+) -> GateResult:
     """Judged by the worse end of its interval, or a blind guess would pass half the time."""
     end = f"{key}_low" if metric.better == "higher" else f"{key}_high"
     value, bound = scores[key], scores.get(end, scores[key])
@@ -83,8 +114,8 @@ def against_baseline(
     finding = f"{value:.6g}{interval} against {baseline.score:.6g} for {baseline.name}"
     passed = round(metric.behind(baseline.score, bound), 6) < 0
     if not passed and metric.behind(baseline.score, value) < 0:
-        finding += ". That may be luck; more validation images would tell"
-    return Verdict(f"eval/{task}/{key}_baseline", passed, finding)
+        finding += ". That may be luck; more held-out images would tell"
+    return GateResult(f"eval/{task}/{key}_baseline", passed, finding)
 
 
 def _judge(
@@ -94,20 +125,20 @@ def _judge(
     scores: Scores,
     champion: Scores | None,
     same_vocabulary: bool,
-) -> Iterator[Verdict]:
+) -> Iterator[GateResult]:
     _, task, metric = name.split("/")
     value = scores.get(task, {}).get(metric)
     if value is None or not math.isfinite(value):
         names = [f"eval/{t}/{m}" for t, metrics in scores.items() for m in metrics]
         hint = f" {suggestion(name, names)}" if value is None and scores.get(task) else ""
-        yield Verdict(name, False, f"it is {'missing' if value is None else value}.{hint}")
+        yield GateResult(name, False, f"it is {'missing' if value is None else value}.{hint}")
         return
     if gate.at_least is not None:
-        yield Verdict(
+        yield GateResult(
             name, value >= gate.at_least, f"{value:.6g}, and needs at least {gate.at_least:g}"
         )
     if gate.at_most is not None:
-        yield Verdict(
+        yield GateResult(
             name, value <= gate.at_most, f"{value:.6g}, and may be at most {gate.at_most:g}"
         )
     if gate.tolerance is None:
@@ -115,16 +146,16 @@ def _judge(
     known = declared(tasks[task], metric)
     if not (better := gate.better or (known and known.better)):
         unsaid = "its task does not say whether higher or lower is better. Give the gate `better`."
-        yield Verdict(name, False, unsaid)
+        yield GateResult(name, False, unsaid)
     elif champion is None:
-        yield Verdict(name, True, f"{value:.6g}, and there is no champion yet")
+        yield GateResult(name, True, f"{value:.6g}, and there is no champion yet")
     elif not math.isfinite(theirs := champion.get(task, {}).get(metric, math.nan)):
-        yield Verdict(name, False, "the champion has no such score to compare with")
+        yield GateResult(name, False, "the champion has no such score to compare with")
     elif known and known.is_loss and not same_vocabulary:
-        yield Verdict(
+        yield GateResult(
             name, False, "losses under different vocabularies or objectives do not compare"
         )
     else:
         behind = Metric(metric, better).behind(theirs, value)
         finding = f"{value:.6g} against the champion's {theirs:.6g}; tolerance {gate.tolerance:.3g}"
-        yield Verdict(name, round(behind - gate.tolerance, 9) <= 0, finding)
+        yield GateResult(name, round(behind - gate.tolerance, 9) <= 0, finding)

@@ -13,6 +13,7 @@ from capsight.config.documents import apply_overrides, parse_yaml
 from capsight.config.migration import migrated
 from capsight.config.params_writer import render_params
 from capsight.config.schema import Config
+from capsight.config.sections.data import CORRECTIONS
 from capsight.config.validation import validate_as
 from capsight.errors import CapsightError
 from capsight.pipeline.lineage_files import PACKAGES, PATCH
@@ -53,7 +54,11 @@ def lineage(client: MlflowClient, address: str) -> tuple[dict[str, Any], dict[st
     store = without_credentials(client.tracking_uri)
     return facts | {
         "commands": _commands(
-            facts, store, tags.get("git.folder", ""), "checkpoint" in version.tags
+            facts,
+            store,
+            tags.get("git.folder", ""),
+            "checkpoint" in version.tags,
+            CORRECTIONS in files,
         )
     }, files
 
@@ -81,7 +86,9 @@ def _value(text: str) -> Any:
     return parse_yaml(text, "a parameter") if is_json else text
 
 
-def _commands(facts: dict[str, Any], store: str, folder: str, is_checkpoint: bool) -> list[str]:
+def _commands(
+    facts: dict[str, Any], store: str, folder: str, is_checkpoint: bool, is_corrected: bool
+) -> list[str]:
     """Every value is quoted: a registry's tags are other people's text."""
     quoted = shlex.quote
     commands = ["capsight init rebuilt", "cd rebuilt"]
@@ -97,6 +104,11 @@ def _commands(facts: dict[str, Any], store: str, folder: str, is_checkpoint: boo
     commands.insert(-1, f"STORE={quoted(store)}")
     commands += [f"git apply {_FOLDER}/{PATCH}"] if facts["patch"] and is_committed else []
     commands.append(f"cp {_FOLDER}/{WorkspacePaths.params} {WorkspacePaths.params}")
+    if is_corrected:
+        # The file that params.yaml names may lie outside the clone, and is not to be overwritten.
+        commands.append(f"cp {_FOLDER}/{CORRECTIONS} {CORRECTIONS}")
+        if facts["parameters"].get("data.corrections") != CORRECTIONS:
+            commands.append(f"echo 'First set data.corrections to {CORRECTIONS} in params.yaml.'")
     # Sums, and so weights, depend on how the work is split between threads.
     threads = re.search(r"(\d+) threads", facts["hardware"] or "")
     commands.append(f"{f'OMP_NUM_THREADS={threads[1]} ' if threads else ''}dvc repro pretrain")

@@ -1,34 +1,22 @@
 """Moves the alias `champion`: forwards through the gates, or back."""
 
 import json
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from mlflow import MlflowClient
-from mlflow.entities.model_registry import ModelVersion
-from mlflow.exceptions import MlflowException
 
-from capsight.config.metrics import main_metric, starting_metrics
 from capsight.config.sections.promotion import PromotionConfig
-from capsight.config.sections.tasks import TaskConfig, declared_by
+from capsight.config.sections.tasks import TaskConfig
 from capsight.errors import CapsightError, printable, suggestion
 from capsight.evaluation.context import EvalContext
-from capsight.evaluation.evaluator import Evaluator
-from capsight.evaluation.factory import build_task
-from capsight.evaluation.signature import signature
-from capsight.evaluation.starting_scores import OpenStart, starting_scores
-from capsight.inference.bundle import Bundle
-from capsight.inference.golden_outputs import agrees, golden_outputs
+from capsight.evaluation.starting_scores import OpenStart
 from capsight.release.champions import audit, audit_entry, locked_champions
-from capsight.release.gates import Scores, Verdict, against_baseline, against_start, judge
-from capsight.tracking.faults import is_outage
+from capsight.release.judgement import BEST_CHAMPIONS_TAG, Judgement
+from capsight.release.versions import VersionScores, champion_of, open_checked
 from capsight.tracking.registry import (
     CHAMPION,
-    GOLDEN_OUTPUTS_TAG,
-    SIGNATURE_TAG,
     address_of,
-    fetched_bundle,
     find_version,
     note_forced_promotion,
     whole_version,
@@ -49,7 +37,7 @@ def promote(
     if forced_because is not None and not forced_because.strip():
         raise CapsightError("A forced promotion needs a reason. Say why, for the audit trail.")
     version = whole_version(client, address)
-    champion = _champion(client, version.name)
+    champion = champion_of(client, version.name)
     outcome: dict[str, Any] = {
         "model": address_of(version),
         "previous": champion and address_of(champion),
@@ -63,18 +51,18 @@ def promote(
         return outcome | {"decision": "champion already", "gates": []}
 
     tasks = _gated_tasks(config, evaluate, is_first=champion is None)
-    bundle, artifact = _open_checked(client, version)
-    verdicts = [artifact]
-    if bundle:
-        verdicts += _judged(client, version, bundle, champion, tasks, config, context, open_start)
-    passed = all(verdict.passed for verdict in verdicts)
+    versions = VersionScores(client, tasks, context)
+    bundle, artifact = versions.opened(version)
+    judgement = Judgement(versions, config, version, champion)
+    gates = [artifact, *(judgement.gates(bundle, open_start) if bundle else ())]
+    passed = all(gate.passed for gate in gates)
     decision = "promoted" if passed else "forced" if forced_because and bundle else "refused"
-    outcome |= {"gates": [verdict._asdict() for verdict in verdicts]}
+    outcome |= {"gates": [gate._asdict() for gate in gates], "verdicts": judgement.verdicts}
     if dry_run:
         return outcome | {"decision": f"would be {decision}"}
 
     number = str(version.version)
-    details = {"reason": forced_because, "previous": outcome["previous"], "gates": verdicts}
+    details = {"reason": forced_because, "previous": outcome["previous"], "gates": gates}
     if decision == "refused":
         audit(client, version.name, number, audit_entry(decision, **details))
         return outcome | {"decision": decision}
@@ -87,13 +75,16 @@ def promote(
             raise CapsightError(
                 "The champion changed while this model was judged. Promote it again."
             )
+        # A forced promotion accepts its loss, so later ones are held to no earlier champion.
+        best = json.dumps(judgement.best if passed else {})
+        client.set_model_version_tag(version.name, number, BEST_CHAMPIONS_TAG, best)
         champions.move(
             number,
             audit_entry(decision, **details),
             audit_entry("replaced", by=address_of(version)),
         )
     if forced_because and not passed:
-        failed = list(dict.fromkeys(verdict.gate for verdict in verdicts if not verdict.passed))
+        failed = list(dict.fromkeys(gate.gate for gate in gates if not gate.passed))
         note_forced_promotion(client, version, forced_because, failed)
     return outcome | {"decision": decision}
 
@@ -109,7 +100,7 @@ def rollback(client: MlflowClient, name: str, reason: str | None = None) -> dict
         find_version(client, f"models:/{name}@{CHAMPION}")
         raise CapsightError(f"{previous} has no earlier champion to roll back to.")
     earlier = find_version(client, f"models:/{name}/{number}")
-    if not (artifact := _open_checked(client, earlier)[1]).passed:
+    if not (artifact := open_checked(client, earlier)[1]).passed:
         raise CapsightError(
             f"{address_of(earlier)} cannot be the champion again: {artifact.finding} "
             "Delete that version to go further back."
@@ -125,30 +116,6 @@ def rollback(client: MlflowClient, name: str, reason: str | None = None) -> dict
             audit_entry("rolled back", reason=reason, to=address_of(earlier)),
         )
     return {"model": address_of(earlier), "previous": previous, "decision": "restored"}
-
-
-def _champion(client: MlflowClient, name: str) -> ModelVersion | None:
-    number = client.get_registered_model(name).aliases.get(CHAMPION)
-    return client.get_model_version(name, str(number)) if number else None
-
-
-def _open_checked(client: MlflowClient, version: ModelVersion) -> tuple[Bundle | None, Verdict]:
-    try:
-        with fetched_bundle(client, version) as folder:
-            bundle = Bundle.load(folder)
-    except (CapsightError, MlflowException, OSError) as error:
-        if is_outage(error):
-            raise
-        return None, Verdict("artifact", False, f"it does not load. {error}")
-    found, recorded = golden_outputs(bundle), version.tags.get(GOLDEN_OUTPUTS_TAG)
-    if not all(map(math.isfinite, found)):
-        return None, Verdict("artifact", False, "its outputs are not numbers.")
-    if recorded and not agrees(found, json.loads(recorded)):
-        return None, Verdict("artifact", False, "its outputs are not those that were recorded.")
-    proof = (
-        "reproduces its recorded outputs" if recorded else "is whole; it has no recorded outputs"
-    )
-    return bundle, Verdict("artifact", True, f"it loads, and {proof}")
 
 
 def _gated_tasks(
@@ -167,78 +134,3 @@ def _gated_tasks(
         for name, task in evaluate.items()
         if are_all or name in named or task.general_knowledge
     }
-
-
-def _judged(
-    client: MlflowClient,
-    version: ModelVersion,
-    bundle: Bundle,
-    champion: ModelVersion | None,
-    tasks: Mapping[str, TaskConfig],
-    config: PromotionConfig,
-    context: EvalContext,
-    open_start: OpenStart,
-) -> list[Verdict]:
-    signatures = {name: signature(task, context) for name, task in tasks.items()}
-
-    def scores(scored: ModelVersion, opened: Bundle | None) -> Scores:
-        """A version's scores: as recorded if data and settings are today's, or measured now."""
-        found: dict[str, dict[str, float]] = {}
-        for name, settings in tasks.items():
-            prefix, found[name] = f"eval/{name}/", {}
-            if scored.tags.get(SIGNATURE_TAG + name) == signatures[name]:
-                tags = {k: v for k, v in scored.tags.items() if k.startswith(prefix)}
-                found[name] = {
-                    key.removeprefix(prefix): float(value) for key, value in tags.items()
-                }
-            elif opened and not (task := build_task(settings, context)).unsuited(opened):
-                context.report(f"Evaluating {address_of(scored)} on {name}, as it stands today")
-                metrics = Evaluator({name: task}).evaluate(opened)[name]
-                found[name] = _as_recorded(metrics)
-        return found
-
-    def start_gates() -> Iterator[Verdict]:
-        """Later models answer to the champion, but for what they must not forget."""
-        for name, task in tasks.items():
-            if task.general_knowledge or (champion is None and config.regression is not None):
-                try:
-                    known = starting_metrics(candidate_scores[name])
-                    start = {} if known else starting_scores(bundle, task, context, open_start)
-                    yield from against_start(
-                        config, name, task, {**candidate_scores[name], **_as_recorded(start)}
-                    )
-                except CapsightError as error:
-                    yield Verdict(
-                        f"eval/{name}", False, f"its starting model cannot be scored. {error}"
-                    )
-
-    def baseline_gates() -> Iterator[Verdict]:
-        """A first champion has no model to beat, so it must at least beat a blind guess."""
-        for name, task in tasks.items() if champion is None and config.beat_baseline else ():
-            found = main_metric(task.metrics, candidate_scores[name])
-            if found and (baseline := build_task(task, context).baseline(bundle)):
-                yield against_baseline(name, *found, candidate_scores[name], baseline)
-
-    candidate_scores = scores(version, bundle)
-    theirs = _open_checked(client, champion)[0] if champion else None
-    alike = not champion or bool(theirs and _loss_means(theirs) == _loss_means(bundle))
-    to_beat = scores(champion, theirs) if champion else None
-    verdicts = judge(config, declared_by(tasks), candidate_scores, to_beat, alike)
-    return [*verdicts, *start_gates(), *baseline_gates()]
-
-
-def _as_recorded(metrics: Mapping[str, float]) -> dict[str, float]:
-    """Rounded as the tags are, or equal models would differ."""
-    return {key: float(f"{value:.6g}") for key, value in metrics.items()}
-
-
-def _loss_means(bundle: Bundle) -> tuple[Any, ...]:
-    architecture, tokenizer = bundle.network.architecture, bundle.tokenizer
-    model = architecture.model
-    return (
-        model.objective,
-        model.masking,
-        model.settings,
-        (model.contrastive.loss, model.contrastive.weight),
-        model.needs_vocabulary and (architecture.max_length, tokenizer and tokenizer.files()),
-    )

@@ -1,10 +1,11 @@
 """The images of a folder that are nearest to a text, or to another image."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,10 +21,22 @@ from capsight.inference.pixels import Loaded, pixel_batches
 from capsight.inference.predictor import BATCH_SIZE
 
 
-class Match(NamedTuple):
+@dataclass(frozen=True)
+class Match:
+    """A search's result. It unpacks as its image and its score."""
+
     image: str
     score: float
     """The cosine."""
+    id: str | None = None
+    """The id of its row, if the images came from a table that has ids."""
+    columns: dict[str, Any] = field(default_factory=dict)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.image, self.score))
+
+    def __getitem__(self, place: int) -> Any:
+        return (self.image, self.score)[place]
 
 
 @torch.no_grad()

@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from capsight.config.sections.data import is_url
+from capsight.data.records import RECORDS, read_records
 from capsight.errors import CapsightError, printable
 from capsight.inference.predictor import PredictionRow
 from capsight.search.tuning import TOP, Vectors, cluster, search, tuned, unit
@@ -248,6 +249,12 @@ class Index:
         root = max(roots, key=lambda root: _found_under(root, names[:_NAMES_TRIED]))
         root = root if _found_under(root, names[:_NAMES_TRIED]) else roots[-1]
         return [name if is_url(name) else posixpath.join(root, name) for name in names]
+
+    def records(self, names: list[str]) -> list[dict[str, Any]]:
+        """Each image's `id` and `columns`. Empty if its source is no table."""
+        table = read_records(self._folder / RECORDS, "Run `capsight index` again.", image=names)
+        found = {row["image"]: row for row in table.to_pylist()} if table else {}
+        return [found.get(name, {}) for name in names]
 
     def _probes(self, kind: str, top: int) -> int | None:
         """The clusters to read, or None for an exact scan, if it is not tuned for the query."""

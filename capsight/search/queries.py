@@ -30,8 +30,12 @@ def search_index(
 ) -> list[Match]:
     kind = "images" if isinstance(query, Path) else "texts"
     found = index.nearest(_embedding(predictor, query), top, kind, exact)
-    paths = index.located([name for name, _ in found])
-    return [Match(path, score) for path, (_, score) in zip(paths, found, strict=True)]
+    names = [name for name, _ in found]
+    paths, records = index.located(names), index.records(names)
+    return [
+        Match(path, score, record.get("id"), record.get("columns") or {})
+        for path, (_, score), record in zip(paths, found, records, strict=True)
+    ]
 
 
 def _embedding(predictor: Predictor, query: str | Path) -> NDArray[np.float32]:

@@ -9,7 +9,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, InputTag, LoggedModelInput, Metric, Param
 
 from capsight.prediction.drift import REFERENCE_FILE, FeatureMatrix, load_reference, save_reference
-from capsight.tracking.runs import upload
+from capsight.tracking.runs import downloaded, upload
 
 
 def _folder(digest: str) -> str:
@@ -27,11 +27,8 @@ def keep_reference(
 
 
 def stored_reference(client: MlflowClient, run_id: str, digest: str) -> FeatureMatrix | None:
-    if not client.list_artifacts(run_id, _folder(digest)):
-        return None
-    with tempfile.TemporaryDirectory() as scratch:
-        file = client.download_artifacts(run_id, f"{_folder(digest)}/{REFERENCE_FILE}", scratch)
-        return load_reference(Path(file))
+    with downloaded(client, run_id, f"{_folder(digest)}/{REFERENCE_FILE}") as path:
+        return load_reference(path) if path else None
 
 
 def log_drift(

@@ -1,8 +1,10 @@
 """One MLflow run per trained model."""
 
 import json
+import tempfile
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from mlflow import MlflowClient
@@ -92,6 +94,15 @@ def log_scores(
 def upload(client: MlflowClient, run_id: str, folder: Path, place: str | None = None) -> None:
     with uploading(f"The artifact {place or folder.name}"):
         client.log_artifacts(run_id, str(folder), place)
+
+
+@contextmanager
+def downloaded(client: MlflowClient, run_id: str | None, place: str) -> Iterator[Path | None]:
+    """A temporary copy of one of a run's files, or None if the run has no such file."""
+    listed = client.list_artifacts(run_id, place.rpartition("/")[0]) if run_id else []
+    with tempfile.TemporaryDirectory() as scratch:
+        is_there = run_id and any(file.path == place for file in listed)
+        yield Path(client.download_artifacts(str(run_id), place, scratch)) if is_there else None
 
 
 def log_evaluations(

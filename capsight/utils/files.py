@@ -139,17 +139,18 @@ def flush_to_disk(*paths: Path) -> None:
             os.close(descriptor)
 
 
+def link_file(source: str | Path, target: str | Path) -> None:
+    """Copies a file that is never changed in place, by a hard link where there can be one."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy(source, target)
+
+
 def link_or_copy(folder: Path, to: Path) -> None:
-    """Copies a folder by hard links, for files that are never changed in place."""
-
-    def link(source: str, target: str) -> None:
-        try:
-            os.link(source, target)
-        except OSError:
-            shutil.copy(source, target)
-
+    """Copies a folder by `link_file`."""
     shutil.rmtree(to, ignore_errors=True)
-    shutil.copytree(folder, to, copy_function=link)
+    shutil.copytree(folder, to, copy_function=link_file)
 
 
 def folder_digest(folder: Path, ignored: Collection[str] = ()) -> str:

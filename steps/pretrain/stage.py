@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from capsight.config.schema import Config
+from capsight.config.sections.data import CORRECTIONS
 from capsight.data.shards import Shards
 from capsight.data.text.tokenizer import Tokenizer
 from capsight.errors import CapsightError, Pruned
@@ -65,7 +66,7 @@ def _lead(stage: StageRun, launched: World | None) -> None:
     known_by, header = identity(config, data_digests(paths, config)) | stage.code, header_of(paths)
     state = RunState.of(paths, known_by, config)
     patch = header.patch if header else uncommitted_patch(paths, config)
-    files = lineage_files(stage.params_text, patch)
+    files = lineage_files(stage.params_text, patch, paths.data_report / CORRECTIONS)
     if paths.run:
         RunFolder(paths.run).note(state=state.folder.name)
     if not state.folder.exists():

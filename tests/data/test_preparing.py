@@ -12,7 +12,6 @@ from capsight.data import shards
 from capsight.data.prepare import chunks as packing
 from capsight.data.prepare.data_report import write_data_report
 from capsight.data.prepare.pipeline import prepare
-from capsight.data.prepare.splits import with_splits
 from capsight.data.readers import open_source
 from capsight.data.shards import Shards
 from capsight.errors import CapsightError
@@ -65,8 +64,8 @@ def test_bad_images_are_listed_and_too_many_fail(table, tmp_path):
 
 
 def test_an_interrupted_run_goes_on_and_redoes_only_what_changed(table, tmp_path):
-    config = DataConfig(path=str(table))
-    source = with_splits(open_source(config.path, config), 0.1)
+    config = DataConfig(path=str(table), test_split=False)
+    source = open_source(config.path, config)
 
     def interrupted():
         yield from islice(source.records(), 7)

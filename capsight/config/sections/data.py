@@ -1,7 +1,7 @@
 """Where a dataset lies, and how to read it."""
 
 import re
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
@@ -15,6 +15,9 @@ from capsight.config.base import (
     with_plugin_settings,
 )
 from capsight.plugins import READERS
+
+SIMILARITY_MODEL = "facebook/dinov2-small"
+CORRECTIONS = "corrections.csv"
 
 
 def is_url(place: str) -> bool:
@@ -65,10 +68,16 @@ class SourceConfig(Section):
     caption_column: Text | None = setting(None, "its column of captions")
     split_column: Text | None = setting(None, "its column of train, val and test")
     label_column: Text | None = setting(None, "its column of labels")
+    id_column: Text | None = setting(None, "its column of ids")
+    group_column: Text | None = setting(None, "its column whose equal values stay in one split")
     sheet: Text | None = setting(None, "the workbook's sheet to read")
     classes: Count | None = setting(None, "SequenceFiles only: drop labels above this")
     validation_share: float = setting(
-        0.1, "share held out, if the data has no validation split", gt=0, lt=1
+        0.1, "share of the training images for each split that the data lacks", gt=0, lt=1
+    )
+    test_split: bool = setting(True, "false: captions get no test split, and validation judges")
+    find_similar: bool | Literal["auto"] = setting(
+        "auto", "keep similar shots in one split, by DINOv2; auto: if the model is a download"
     )
     max_skipped_share: Share = setting(0.05, "fail if a larger share of the images is unusable")
     code_captions: bool = setting(
@@ -106,6 +115,9 @@ class _Path(Section):
 
 class DataConfig(SourceConfig, _Path):
     labels: bool = setting(False, "also read COCO's instances*.json")
+    corrections: Text = setting(
+        CORRECTIONS, "a table of rows to drop, reword or regroup, if it exists"
+    )
 
 
 class ImagesOnly(SourceConfig):

@@ -51,18 +51,12 @@ class TaskConfig(Section):
     reading: SourceConfig | None = setting(
         None, "how to read it, with the keys of the section data"
     )
-    split: Literal["val", "test"] | None = setting(
-        None, "val or test; null: val for captions, test for labels"
-    )
+    split: Literal["val", "test"] | None = setting(None, "val or test; null: test, if there is one")
     step_limit: Count | None = setting(None, "use at most this many times 64 images of each split")
     general_knowledge: bool = setting(
         False, "promotion checks that adapting did not forget this task"
     )
     max_forgetting: float = setting(0.02, "how far its main metric may then fall", ge=0)
-
-    @property
-    def scored_split(self) -> str:
-        return self.split or ("val" if self.needs_captions else "test")
 
 
 class CaptionsTask(TaskConfig):
@@ -86,9 +80,14 @@ class CaptionsTask(TaskConfig):
 class RetrievalTask(TaskConfig):
     implementation = "capsight.evaluation.tasks.retrieval:Retrieval"
     metrics = (
+        Metric("ndcg10", "higher", "nDCG@10", is_share=True),
         Metric("mean_recall", "higher", "mean recall", is_share=True),
-        Metric("image_to_text_r5", "higher", "image to text R@5", is_share=True),
-        Metric("text_to_image_r5", "higher", "text to image R@5", is_share=True),
+        Metric(
+            "image_to_text_r5", "higher", "image to text R@5", is_share=True, hidden_by="ndcg10"
+        ),
+        Metric(
+            "text_to_image_r5", "higher", "text to image R@5", is_share=True, hidden_by="ndcg10"
+        ),
         Metric("(image_to_text|text_to_image)_r(1|10)", "higher"),
     )
     needs_captions = True

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from capsight.config.sections.data import ImagesOnly, SourceConfig
@@ -44,6 +44,19 @@ _LABEL_NAMES = (
     {"species", "breed", "diagnosis", "dx"},
 )
 _SPLIT_NAMES, _VALIDATION_FLAGS = {"split", "subset", "set", "partition"}, {"isvalid", "isval"}
+_ID_NAMES = (
+    {"id", "uid", "uuid"},
+    {"sku", "productid", "itemid", "objectid", "recordid", "articleid", "assetid"},
+    {"imageid", "imgid", "photoid"},
+)
+_GROUP_NAMES = (
+    {"group", "groupid", "itemgroupid"},
+    {"patient", "patientid", "subjectid", "personid", "lesionid", "studyid", "caseid"},
+    {"productid", "listingid", "parentid", "handle"},
+    {"sessionid", "sceneid", "videoid", "sequenceid", "burstid"},
+)
+# With fewer values, a column called `group` more likely holds classes.
+_FEWEST_GROUPS, _LARGEST_MEAN_GROUP = 3, 25
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 # A column with one of these words is about the file or its making, and not about the picture.
 _BOOKKEEPING = re.compile(
@@ -99,10 +112,16 @@ class Columns:
     is_captioned_too: bool = False
     is_doubtful: bool = False
     """Whether the columns were chosen for want of any other."""
+    id: str | None = None
+    group: str | None = None
 
     def __str__(self) -> str:
         roles = {"images": (self.image,), "captions": self.captions, "labels": self.labels}
-        roles |= {"boxes": self.corners, "splits": (self.split,) if self.split else ()}
+        roles |= {
+            "boxes": self.corners,
+        }
+        singles = {"splits": self.split, "ids": self.id, "groups": self.group}
+        roles |= {role: (column,) for role, column in singles.items() if column}
         said = "; ".join(
             f"{role} in {', '.join(columns[:8])}" for role, columns in roles.items() if columns
         )
@@ -112,6 +131,17 @@ class Columns:
     def names(self) -> list[str]:
         named = (self.image, self.split, *self.captions, *self.labels, *self.corners)
         return list(dict.fromkeys(filter(None, named)))
+
+    def id_of(self, row: Row) -> str | None:
+        return as_text(row.get(self.id or "")).strip() or None
+
+    def group_of(self, row: Row) -> str | None:
+        """The group's value, or else the id, which a record's several images share."""
+        return as_text(row.get(self.group or "")).strip() or self.id_of(row)
+
+    def others_of(self, row: Row) -> dict[str, Any]:
+        taken = {*self.names, self.id}
+        return {name: cell for name, cell in row.items() if name not in taken}
 
     def captions_of(self, row: Row) -> tuple[str, ...]:
         texts = [text for name in self.captions for text in as_captions(row.get(name))]
@@ -155,6 +185,28 @@ class ColumnChooser:
 
     def choose(self, is_at_hand: Callable[[str], bool], wanted: Wanted, label: str = "") -> Columns:
         """`label` is a column that the file itself declares to hold labels."""
+        columns = self._main_columns(is_at_hand, wanted, label)
+        free = [name for name in self._names if name not in (*columns.captions, *columns.labels)]
+        id_column = self._given("id") or self._of_many_values(free, _ID_NAMES)
+        group = self._given("group") or self._of_many_values(free, _GROUP_NAMES)
+        return replace(columns, id=id_column, group=group)
+
+    def _of_many_values(self, names: list[str], usual: Sequence[set[str]]) -> str | None:
+        rows = len(self._rows)
+        fewest = min(rows, max(_FEWEST_GROUPS, rows / _LARGEST_MEAN_GROUP))
+        found = (name for group in usual for name in _named(names, group))
+        return next(
+            (
+                name
+                for name in found
+                if len({as_text(r.get(name)) for r in self._rows} - {""}) >= fewest
+            ),
+            None,
+        )
+
+    def _main_columns(
+        self, is_at_hand: Callable[[str], bool], wanted: Wanted, label: str
+    ) -> Columns:
         config, image = self._config, self.image(is_at_hand)
         if isinstance(config, ImagesOnly):
             return Columns(image, None)
@@ -162,7 +214,7 @@ class ColumnChooser:
             iter(_best_named(self._names, [_SPLIT_NAMES, _VALIDATION_FLAGS]) or self._of_splits()),
             None,
         )
-        others = [name for name in self._names if name not in (image, split)]
+        others = [name for name in self._names if name not in (image, split, self._given("id"))]
         if not wanted and (config.caption_column or config.label_column):
             wanted = "captions" if config.caption_column else "labels"
         if wanted != "labels" and (captions := self._captions(others)):

@@ -13,7 +13,7 @@ from capsight.data.digests import content_digest
 from capsight.data.io.locations import Location
 from capsight.data.io.split_names import SPLITS, Split
 from capsight.data.pixel_range import Spread
-from capsight.data.prepare.rows import ROW_SCHEMA, Rules, check
+from capsight.data.prepare.rows import FACTS_SCHEMA, ROW_SCHEMA, Rules, check
 from capsight.data.samples import Problem, Record, Sample
 from capsight.data.shards import write_shard
 from capsight.errors import CapsightError, TransientError
@@ -21,11 +21,13 @@ from capsight.utils.files import read_json, write_json
 
 IMAGES_SHOWN = 20
 """The number shown of each split. Only these are kept when a dataset is inspected."""
+FACTS = "facts"
+"""The folder of the shards of facts, which match those of images row for row."""
 IMAGES_PER_SHARD = 1024
 BYTES_PER_SHARD = 64 * 2**20
 _REQUESTS_AT_ONCE = 16
 # Part of each chunk's fingerprint: raise it when the same source would give other rows.
-_PACKING_VERSION = 2
+_PACKING_VERSION = 3
 
 
 class Chunk(NamedTuple):
@@ -88,7 +90,7 @@ def pack(chunk: Chunk, folder: Path, rules: Rules, threads: int) -> PackedChunk:
         packed = _write(chunk, checked, folder, rules.keep_images)
     # A server that failed once may answer the next time.
     if not (is_remote and packed.problems):
-        sizes = [(folder / shard["file"]).stat().st_size for shard in packed.shards]
+        sizes = _sizes(folder, packed.shards)
         facts = {
             key: getattr(packed, key)
             for key in ("shards", "captions", "problems", "flat", "spreads")
@@ -110,7 +112,9 @@ def _write(
 
     def flush() -> None:
         part = f"-{len(shards)}" if shards else ""
-        shards.append(write_shard(folder / f"{chunk.name}{part}.arrow", rows, ROW_SCHEMA))
+        name = f"{chunk.name}{part}.arrow"
+        write_shard(folder / FACTS / name, rows, FACTS_SCHEMA)
+        shards.append(write_shard(folder / name, rows, ROW_SCHEMA))
         rows.clear()
 
     for row, faults in checked:
@@ -122,7 +126,7 @@ def _write(
             if not keep_images and len(rows) + sum(shard["rows"] for shard in shards) >= most_kept:
                 row["image"] = b""
             rows.append(row)
-            flat += row.get("is_flat", 0)
+            flat += row["is_blank"] and "spread" not in row
             spreads += [row["spread"]] if "spread" in row else []
             size, captions = size + len(row["image"]), captions + len(row["captions"])
     if rows:
@@ -142,10 +146,14 @@ def _described(record: Record) -> tuple[Any, ...]:
     return key, content_digest(image), *rest
 
 
+def _sizes(folder: Path, shards: list[dict[str, Any]]) -> list[int]:
+    return [(top / s["file"]).stat().st_size for s in shards for top in (folder, folder / FACTS)]
+
+
 def _earlier_work(receipt: Path, fingerprint: str, split: Split) -> PackedChunk | None:
     with contextlib.suppress(CapsightError, OSError):
         done = read_json(receipt)
-        sizes = [(receipt.parent / shard["file"]).stat().st_size for shard in done["shards"]]
+        sizes = _sizes(receipt.parent, done["shards"])
         if (done["fingerprint"], done["sizes"]) == (fingerprint, sizes):
             problems = [Problem(*problem) for problem in done["problems"]]
             spreads = [Spread(*spread) for spread in done["spreads"]]

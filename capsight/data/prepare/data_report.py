@@ -1,17 +1,19 @@
 """A page that shows what was prepared."""
 
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from capsight.config.schema import VocabularyConfig
 from capsight.config.tokens import UNKNOWN
-from capsight.data.prepare.pipeline import first_problems
+from capsight.data.prepare.findings import Findings
+from capsight.data.prepare.pipeline import Preparation, first_problems
+from capsight.data.records import RECORDS
 from capsight.data.shards import Shards, read_manifest
 from capsight.data.text.tokenizer import largest_tokenizer
 from capsight.data.text.words import count_words
+from capsight.reporting.audits import AUDIT
 from capsight.reporting.contact_sheet import contact_sheet
 from capsight.reporting.pages import fitted, write_page
 from capsight.utils.files import write_json
@@ -20,11 +22,13 @@ from capsight.utils.limits import MAX_CAPTION_CHARACTERS
 _TILES, _BARS, _PROBLEMS_SHOWN = 18, 40, 100
 
 
-def write_data_report(
-    prepared: Path, folder: Path, warnings: Sequence[str] = ()
-) -> dict[str, float]:
+def write_data_report(preparation: Preparation, folder: Path) -> dict[str, float]:
     """Writes the report, and returns the counts, which depend on the prepared data alone."""
+    prepared, division, outcome = preparation
     manifest, train = read_manifest(prepared), Shards(prepared, "train")
+    audit = Findings.of(division.packed, outcome.lost).for_page()
+    write_json(folder / AUDIT, {"format_version": 1, **audit["found"]})
+    division.write_records(folder / RECORDS)
     counts: dict[str, float] = dict(manifest["counts"])
     if train.kind == "captions":
         counts["unknown_token_rate"] = _unknown_token_rate(train, Shards(prepared, "val"))
@@ -45,7 +49,8 @@ def write_data_report(
         "data_report",
         format=manifest["source_format"],
         counts=counts,
-        warnings=warnings,
+        warnings=outcome.warnings,
+        audit=audit,
         pixel_range=train.pixel_range,
         histogram_title=title,
         histogram=histogram,

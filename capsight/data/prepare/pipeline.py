@@ -3,21 +3,27 @@
 import math
 import shutil
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
+import pyarrow as pa
+
 from capsight.config.sections.data import PixelsConfig, SourceConfig
 from capsight.config.sections.runtime import RayConfig
 from capsight.data.io.split_names import SPLITS
 from capsight.data.io.zips import ZipMember
 from capsight.data.pixel_range import Spread, choose_range
-from capsight.data.prepare.chunks import PackedChunk, chunks, pack
-from capsight.data.prepare.duplicates import duplicates_across
+from capsight.data.prepare.chunks import FACTS, PackedChunk, chunks, pack
+from capsight.data.prepare.corrections import Correction, corrected
+from capsight.data.prepare.division import Division, divide
+from capsight.data.prepare.packed import Embed, Packed
+from capsight.data.prepare.resharding import write_splits
 from capsight.data.prepare.rows import Rules
+from capsight.data.prepare.splits import SplitPlan, used_by, with_background
 from capsight.data.prepare.suspicions import (
     FLAT_LEVELS,
     about_captions,
@@ -26,7 +32,13 @@ from capsight.data.prepare.suspicions import (
     caption_fault,
 )
 from capsight.data.samples import Problem, Source
-from capsight.data.shards import FORMAT_VERSION, MANIFEST, WITH_PIXEL_RANGE, Shards, read_manifest
+from capsight.data.shards import (
+    FORMAT_VERSION,
+    GROUPS,
+    MANIFEST,
+    WITH_PIXEL_RANGE,
+    Shards,
+)
 from capsight.errors import CapsightError, printable
 from capsight.ray_cluster import on_cluster
 from capsight.utils.files import write_json
@@ -37,7 +49,7 @@ PROBLEMS = "problems.txt"
 _CAPTIONS_LOOKED_AT = 2000
 _CHUNKS_NOT_WORTH_PROCESSES = 3
 _SECONDS_BETWEEN_REPORTS = 5
-_LOSSES_SHOWN = 10
+_LOSSES_SHOWN, _LOSSES_KEPT = 10, 100_000
 
 
 @dataclass
@@ -53,17 +65,27 @@ class _Tally:
             print(problem, file=self.listing)
             self.problems += 1
             self.lost += problem.loses_image
-            if problem.loses_image and self.lost <= _LOSSES_SHOWN:
+            if problem.loses_image and self.lost <= _LOSSES_KEPT:
                 self.first_lost.append(problem)
         return self.problems - before
 
 
 class Outcome(NamedTuple):
+    images: int
     counts: dict[str, int]
-    first_lost: list[Problem]
+    lost: list[Problem]
+    """The first of the problems that lost an image."""
     warnings: list[str]
     caption_fault: str
     """What the captions look like, if they describe nothing."""
+
+
+class Preparation(NamedTuple):
+    """Prepared data that waits for approval."""
+
+    folder: Path
+    division: Division
+    outcome: Outcome
 
 
 def prepare(
@@ -75,24 +97,52 @@ def prepare(
     drafts: Path | None = None,
     workers: int | None = None,
     ray: RayConfig | None = None,
-    approve: Callable[[Path, list[str]], None] = lambda *_: None,
+    embed: Embed | None = None,
+    corrections: Sequence[Correction] = (),
+    earlier: pa.Table | None = None,
+    approve: Callable[[Preparation], None] = lambda _: None,
 ) -> dict[str, int]:
-    """Packs a source, and returns the counts. Shards wait in `drafts` until they are approved."""
+    """Packs and divides a source, and returns the counts. Shards wait in `drafts` until approved.
+
+    `earlier` is the last preparation's table of records.
+    """
     drafts = drafts or folder.with_name(f"{folder.name}.drafts")
-    outcome = pack_all(source, drafts, Rules.of(source.kind, config), report, workers, ray)
-    counts, warnings = outcome.counts, outcome.warnings
+    # Its shards are links to the drafts, which are about to be written again.
+    shutil.rmtree(divided := drafts / "divided", ignore_errors=True)
+    plan, source = SplitPlan.of(source, config), with_background(corrected(source, corrections))
+    outcome = pack_all(
+        used_by(plan, source), drafts, Rules.of(source.kind, config), report, workers, ray
+    )
+    listing = f"All problems are listed in {drafts / PROBLEMS}."
     if refusal := objection(outcome, config):
-        raise CapsightError(f"{refusal}\nAll problems are listed in {drafts / PROBLEMS}.")
-    for warning in warnings:
+        raise CapsightError(f"{refusal}\n{listing}")
+    division = divide(Packed(drafts, embed), plan, corrections, earlier)
+    outcome = with_division(outcome, division)
+    if refusal := empty_split(division):
+        raise CapsightError(f"{refusal}\n{listing}")
+    for warning in outcome.warnings:
         report(f"warning: {printable(warning)}")
-    approve(drafts, warnings)
+    divided.mkdir()
+    manifest = division.packed.manifest | {"splits": write_splits(division, divided)}
+    write_json(divided / MANIFEST, manifest | {"counts": outcome.counts})
+    shutil.copy(drafts / PROBLEMS, divided)
+    approve(Preparation(divided, division, outcome))
     folder.mkdir(parents=True, exist_ok=True)
-    splits = read_manifest(drafts)["splits"].values()
+    (folder / GROUPS).unlink(missing_ok=True)
     # The manifest goes last: without it, the folder is not taken for prepared data.
-    for name in (*(shard["file"] for shards in splits for shard in shards), PROBLEMS, MANIFEST):
-        shutil.move(drafts / name, folder / name)
+    for path in sorted(divided.iterdir(), key=lambda path: path.name == MANIFEST):
+        shutil.move(path, folder / path.name)
     shutil.rmtree(drafts)
-    return counts
+    return outcome.counts
+
+
+def with_division(outcome: Outcome, division: Division) -> Outcome:
+    """Adds the splits' sizes to the counts, and the copies that were left out to the problems."""
+    with (division.packed.folder / PROBLEMS).open("a", encoding="utf-8") as listing:
+        copies = _Tally(listing).add(division.problems())
+    counts = {f"{split}_images": size for split, size in division.sizes.items()} | outcome.counts
+    counts |= {"duplicates_across_splits": copies, "problems": counts.pop("problems") + copies}
+    return outcome._replace(counts=counts)
 
 
 def pack_all(
@@ -103,8 +153,8 @@ def pack_all(
     workers: int | None = None,
     ray: RayConfig | None = None,
 ) -> Outcome:
-    """Packs every chunk, whatever the source's state."""
-    folder.mkdir(parents=True, exist_ok=True)
+    """Packs every chunk into the split that the data gives it, whatever the source's state."""
+    (folder / FACTS).mkdir(parents=True, exist_ok=True)
     splits: dict[str, list[dict[str, Any]]] = {s: [] for s in SPLITS if s in source.splits}
     manifest: dict[str, Any] = {"format_version": FORMAT_VERSION, "source_format": source.format}
     images = captions = reused = flat = 0
@@ -133,22 +183,17 @@ def pack_all(
                 "pixel_range": pixel_range.model_dump(),
             }
             flat += sum(image.levels(pixel_range) < FLAT_LEVELS for image in deep)
-        write_json(folder / MANIFEST, manifest | contents | {"splits": splits})
-        duplicates = tally.add(
-            duplicates_across({split: Shards(folder, split) for split in splits})
-        )
+    for top in (folder, folder / FACTS):
+        write_json(top / MANIFEST, manifest | contents | {"splits": splits})
 
-    counts = {f"{split}_images": sum(e["rows"] for e in shards) for split, shards in splits.items()}
-    counts |= {"captions": captions} if source.kind == "captions" else {}
-    counts |= {"skipped_images": tally.lost, "duplicates_across_splits": duplicates}
-    counts |= {"problems": tally.problems}
-    write_json(folder / MANIFEST, manifest | contents | {"splits": splits, "counts": counts})
+    counts = {"captions": captions} if source.kind == "captions" else {}
+    counts |= {"skipped_images": tally.lost, "problems": tally.problems}
     texts = _some_captions(Shards(folder, list(splits)))
     warnings = [*about_captions(texts)]
     warnings += [*about_classes(source), *about_images(flat, images)]
     if rules.pixels != PixelsConfig() and not deep:
         warnings.append("data.pixels has no effect: all the images are ordinary 8-bit ones.")
-    return Outcome(counts, tally.first_lost, warnings, caption_fault(texts))
+    return Outcome(images, counts, tally.first_lost, warnings, caption_fault(texts))
 
 
 def _some_captions(shards: Shards) -> list[str]:
@@ -181,10 +226,9 @@ def _packed_chunks(
 
 def objection(outcome: Outcome, config: SourceConfig) -> str:
     """Why this data cannot be trained on, if it cannot."""
-    counts, first_lost = outcome.counts, outcome.first_lost
-    sizes = {split: counts[f"{split}_images"] for split in SPLITS if f"{split}_images" in counts}
-    lost, listed = counts["skipped_images"], "".join(f"\n  {problem}" for problem in first_lost)
-    total = sum(sizes.values()) + lost
+    lost = outcome.counts["skipped_images"]
+    listed = "".join(f"\n  {problem}" for problem in outcome.lost[:_LOSSES_SHOWN])
+    total = outcome.images + lost
     if lost == total > 0:
         return (
             f"None of the {total} images is usable. If they lie elsewhere, name their folder with "
@@ -196,12 +240,26 @@ def objection(outcome: Outcome, config: SourceConfig) -> str:
             f"({config.max_skipped_share}) allows. Repair them, or raise that share. "
             f"The first are:{listed}"
         )
-    if empty := [split for split, size in sizes.items() if not size]:
-        return (
-            f"No image is left for the {empty[0]} split. Add images, or change "
-            f"validation_share.{listed}"
-        )
+    if not total:
+        return "No image is left to train on. Add images."
     return "" if config.code_captions else outcome.caption_fault
+
+
+def empty_split(division: Division) -> str:
+    """Why a split has no image, if one has none."""
+    if not (empty := [split for split, size in division.sizes.items() if not size]):
+        return ""
+    cause, groups = "Add images, or change validation_share.", len(set(division.groups.tolist()))
+    if copies := len(division.left_out):
+        cause = (
+            f"{copies:,} were left out as copies of held-out images. Give each split other images."
+        )
+    elif groups < len(division.packed):
+        cause = (
+            f"Copies and equal values of the group column make {groups} groups of the images, and "
+            "a group is never divided. Add other images, or change data.group_column."
+        )
+    return f"No image is left for the {empty[0]} split. {cause}"
 
 
 def first_problems(folder: Path, count: int) -> list[str]:

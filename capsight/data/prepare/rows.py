@@ -8,11 +8,14 @@ import pyarrow as pa
 from PIL import Image
 
 from capsight.config.sections.data import PixelsConfig, SourceConfig
+from capsight.data.audit.thumbnails import MEASURED_SIDE, sharpness, thumbnail_bytes
+from capsight.data.column_types import as_json
 from capsight.data.deep_images import UnusableError
 from capsight.data.digests import content_digest
-from capsight.data.images import UnreadableImageError, open_deep, open_reduced
+from capsight.data.images import UnreadableImageError, open_deep, open_image, open_reduced
 from capsight.data.io.file_errors import UnreadableFileError
-from capsight.data.pixel_range import Spread
+from capsight.data.pixel_range import Spread, choose_range
+from capsight.data.prepare.splits import draw
 from capsight.data.prepare.suspicions import is_flat
 from capsight.data.samples import Objects, Problem, Record, Sample
 from capsight.data.text.normalization import valid_text
@@ -32,8 +35,19 @@ ROW_SCHEMA = pa.schema(
         "objects": pa.large_string(),
     }
 )
+FACTS_SCHEMA = pa.schema(
+    {
+        "record_id": pa.string(),
+        "group": pa.string(),
+        "columns": pa.large_string(),
+        "draw": pa.float64(),
+        "thumbnail": pa.large_binary(),
+        "sharpness": pa.float32(),
+        "is_blank": pa.bool_(),
+    }
+)
+"""What splitting and the audit need of a row. It is not among the prepared data."""
 _JPEG_QUALITY = 92
-_SIDE_LOOKED_AT = 4
 
 
 class Rules(NamedTuple):
@@ -51,10 +65,15 @@ class Rules(NamedTuple):
 def check(record: Record, rules: Rules) -> tuple[dict[str, Any] | None, list[Problem]]:
     """The row, unless the sample is lost, and what was wrong.
 
-    Besides its columns, a row has a deep image's `spread`, or whether an ordinary one `is_flat`.
+    Besides its columns, a row has its facts, and a deep image's `spread`.
     """
     if isinstance(record, Problem):
         return None, [record]
+    row, problems = _row(record, rules)
+    return row, [problem._replace(id=valid_text(record.record_id)) for problem in problems]
+
+
+def _row(record: Sample, rules: Rules) -> tuple[dict[str, Any] | None, list[Problem]]:
     captions, problems = _usable_captions(record)
     if rules.kind == "captions" and not captions:
         cause = problems[0].cause if problems else f"{record.key} has no caption"
@@ -80,11 +99,16 @@ def check(record: Record, rules: Rules) -> tuple[dict[str, Any] | None, list[Pro
         cause = "is {} x {} when upright, but was annotated at {} x {}".format(*size, *drawn_on)
         return None, [Problem(record.origin, f"{record.key} {cause}")]
     row = picture | {
+        "record_id": valid_text(record.record_id),
+        "group": record.group and valid_text(record.group),
+        "columns": as_json(record.columns),
+        "draw": draw(record),
         "key": valid_text(record.key),
         "captions": captions,
         "labels": record.labels,
         "digest": content_digest(content),
-        "id": json.dumps(record.id),
+        # A table's ids are among its records, so that changing one trains nothing.
+        "id": json.dumps(record.id if record.columns is None else None),
         "objects": record.objects and json.dumps(_in_pixels(record.objects, size)),
     }
     return row, problems
@@ -94,16 +118,23 @@ def _picture(content: bytes, shrink_to: int | None, pixels: PixelsConfig) -> dic
     found: dict[str, Any]
     if deep := open_deep(content, bool(pixels.bands)):
         size = (deep.values.shape[1], deep.values.shape[0])
-        found = {"spread": Spread.of(deep, pixels)}
+        found = {"spread": (spread := Spread.of(deep, pixels))}
+        image = open_image(content, None, choose_range([spread], pixels))
     else:
-        image, size = open_reduced(content, shrink_to or _SIDE_LOOKED_AT)
-        found = {"is_flat": is_flat(image)}
+        image, size = open_reduced(content, max(shrink_to or 0, MEASURED_SIDE))
+        found = {}
     if shrink_to and min(size) > shrink_to:
         width, height = (min(65500, round(side * shrink_to / min(size))) for side in size)
         content = (
             deep.shrunk((width, height), pixels.no_data) if deep else _shrunk(image, width, height)
         )
-    return found | {"image": content, "width": size[0], "height": size[1]}
+    found |= {"thumbnail": thumbnail_bytes(image), "sharpness": sharpness(image)}
+    return found | {
+        "is_blank": is_flat(image),
+        "image": content,
+        "width": size[0],
+        "height": size[1],
+    }
 
 
 def _in_pixels(objects: Objects, size: tuple[int, int]) -> Objects:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from capsight.evaluation.evaluator import Baseline
-from capsight.evaluation.metrics.bootstrap import mean_with_interval
+from capsight.evaluation.metrics.bootstrap import SampleMean, mean_with_interval
 from capsight.utils.files import write_json
 
 _MOST_PLOTTED, _MOST_WITH_NUMBERS = 40, 12
@@ -23,8 +23,10 @@ def best_five(scores: Tensor) -> Ids:
 
 def commonest_class(labels: Sequence[Sequence[int]]) -> Baseline:
     """The accuracy of always naming one class."""
-    counts = np.bincount([image[0] for image in labels])
-    return Baseline("always naming the commonest class", float(counts.max() / len(labels)))
+    first = np.array([image[0] for image in labels])
+    return Baseline(
+        "always naming the commonest class", SampleMean.of(first == np.bincount(first).argmax())
+    )
 
 
 def class_metrics(

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from capsight.evaluation.metrics.bootstrap import Weights, mean_with_interval, with_interval
+from capsight.evaluation.metrics.bootstrap import mean_with_interval
 
 RANKS = (1, 5, 10)
 _SCORES_AT_A_TIME = 2**24
@@ -51,17 +51,13 @@ def _hits(queries: Tensor, candidates: Tensor, query_ids: Tensor, ids: Tensor) -
 
 def summary(by_image: Tensor, by_text: Tensor, owners: Tensor) -> dict[str, float]:
     """The recall metrics, from each query's hits at each rank."""
+    captions = np.bincount(owners)
+    of_captions = np.stack([np.bincount(owners, hits.double()) for hits in by_text.T], axis=1)
     metrics = {"images": float(len(by_image))}
-    for name, hits in (("image_to_text", by_image), ("text_to_image", by_text)):
-        for rank, at_rank in zip(RANKS, hits.T, strict=True):
-            metrics |= mean_with_interval(f"{name}_r{rank}", at_rank.numpy())
-    found = by_image.double().mean(dim=1).numpy()
-    of_captions, captions = np.bincount(owners, by_text.double().mean(dim=1)), np.bincount(owners)
-
-    def mean(drawn: Weights) -> float:
-        """An image is drawn with all its captions."""
-        return (
-            float(np.average(found, weights=drawn) + of_captions @ drawn / (captions @ drawn)) / 2
-        )
-
-    return with_interval("mean_recall", mean, len(found)) | metrics
+    for rank, hits in zip(RANKS, by_image.T, strict=True):
+        metrics |= mean_with_interval(f"image_to_text_r{rank}", hits.numpy())
+    for rank, sums in zip(RANKS, of_captions.T, strict=True):
+        metrics |= mean_with_interval(f"text_to_image_r{rank}", sums / captions, captions)
+    # An image's part of the mean: how it was found, and how its captions found it.
+    each = by_image.double().mean(dim=1).numpy() + of_captions.mean(axis=1) / captions.mean()
+    return mean_with_interval("mean_recall", each / 2) | metrics

@@ -10,7 +10,7 @@ from capsight.config.sections.tasks import CaptionsTask
 from capsight.evaluation.caption_samples import Prediction, spread, write_samples
 from capsight.evaluation.context import EvalContext
 from capsight.evaluation.evaluator import Baseline, Metrics
-from capsight.evaluation.metrics.bootstrap import mean_with_interval
+from capsight.evaluation.metrics.bootstrap import SampleMean, mean_with_interval
 from capsight.evaluation.metrics.text import bleu, cider_d, rouge_l
 from capsight.evaluation.metrics.words import scoring_words
 from capsight.evaluation.tasks.loss import Batch, Loss
@@ -41,7 +41,7 @@ class Captions(Loss):
         ]
         seen = islice(self._data.fitted().shards.captions(), _CAPTIONS_COUNTED)
         scores = (
-            fmean(cider_d([scoring_words(text)] * len(references), references))
+            SampleMean.of(cider_d([scoring_words(text)] * len(references), references))
             for text, _ in Counter(map(normalize, seen)).most_common(_CAPTIONS_TRIED)
         )
         return Baseline("one training caption for every image", max(scores, default=0.0))

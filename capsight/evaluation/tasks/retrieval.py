@@ -10,6 +10,7 @@ from capsight.config.sections.tasks import RetrievalTask
 from capsight.evaluation.context import EvalContext, TaskData
 from capsight.evaluation.evaluator import Baseline, Metrics, Step, Task
 from capsight.evaluation.features import embedding_batches
+from capsight.evaluation.metrics.ndcg import shared_caption_ndcg
 from capsight.evaluation.metrics.recalls import RANKS, embedding_recalls, summary
 from capsight.evaluation.search_samples import write_search_samples
 from capsight.evaluation.tasks.loss import row_annotations
@@ -30,11 +31,18 @@ class Retrieval(Task[Tensor]):
         return "" if can_rank else bundle.family.lacks("encode_text")
 
     def baseline(self, bundle: Bundle) -> Baseline:
-        counts = [len(self._part.shards.value(row, "captions")) for row in self._part.rows]
-        owners = torch.repeat_interleave(torch.tensor(counts))
+        strings, owners = self._captions()
         # Every score is a tie, and ties count by their chance.
-        tied = embedding_recalls(torch.ones(len(counts), 1), torch.ones(len(owners), 1), owners)
-        return Baseline("ranking at random", tied["mean_recall"])
+        tied = _by_embeddings(
+            torch.ones(len(self._part.rows), 1), torch.ones(len(owners), 1), strings, owners
+        )
+        return Baseline("ranking at random", tied.get("ndcg10", tied["mean_recall"]))
+
+    def _captions(self) -> tuple[list[str], Tensor]:
+        """All captions, and each one's image."""
+        captions = [self._part.shards.value(row, "captions") for row in self._part.rows]
+        owners = torch.repeat_interleave(torch.tensor(list(map(len, captions))))
+        return [text for texts in captions for text in texts], owners
 
     def steps(self, model: Bundle) -> Iterator[Step[Tensor]]:
         if model.family.offers("encode_text"):
@@ -60,11 +68,11 @@ class Retrieval(Task[Tensor]):
 
     def reduce(self, model: Bundle, outputs: list[Tensor], folder: Path | None) -> Metrics:
         part, report = self._part, self._context.report
-        captions = [part.shards.value(row, "captions") for row in part.rows]
-        owners = torch.repeat_interleave(torch.tensor(list(map(len, captions))))
+        strings, owners = self._captions()
         if model.family.lacks("encode_text"):
-            return recalls(torch.stack(outputs), owners)
-        strings = [text for caption in captions for text in caption]
+            likelihoods = torch.stack(outputs)
+            ndcg = shared_caption_ndcg(strings, owners, lambda places: likelihoods.T[places])
+            return ndcg | recalls(likelihoods, owners)
         images, texts = torch.cat(outputs), text_embeddings(model, strings, self._context.features)
         if folder:
             write_search_samples(part, strings, images, texts, owners, folder)
@@ -75,7 +83,14 @@ class Retrieval(Task[Tensor]):
                     f"warning: retrieval is on {len(part.rows):,} of {len(part.shards):,} "
                     "images. For all, set its step_limit to null."
                 )
-        return embedding_recalls(images, texts, owners)
+        return _by_embeddings(images, texts, strings, owners)
+
+
+def _by_embeddings(images: Tensor, texts: Tensor, strings: list[str], owners: Tensor) -> Metrics:
+    # Equal images are scored once, so that rounding cannot break their tie.
+    distinct, places = images.unique(dim=0, return_inverse=True)
+    ndcg = shared_caption_ndcg(strings, owners, lambda rows: (texts[rows] @ distinct.T)[:, places])
+    return ndcg | embedding_recalls(images, texts, owners)
 
 
 def recalls(likelihoods: Tensor, owners: Tensor) -> Metrics:

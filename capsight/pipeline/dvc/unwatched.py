@@ -10,7 +10,7 @@ from pathlib import Path
 
 from capsight.config.fingerprint import fingerprint
 from capsight.config.schema import Config
-from capsight.config.sections.data import SourceConfig, is_url
+from capsight.config.sections.data import SIMILARITY_MODEL, SourceConfig, is_url
 from capsight.config.sections.tasks import TaskConfig
 from capsight.config.stage_names import Stage
 from capsight.data.fingerprints import data_fingerprint, stamps_digest
@@ -18,6 +18,7 @@ from capsight.data.io.locations import Location
 from capsight.data.prepare.source_paths import files_outside
 from capsight.data.shards import is_prepared
 from capsight.errors import CapsightError, TransientError
+from capsight.pipeline.checks import corrections_file
 from capsight.pipeline.paths import WorkspacePaths
 from capsight.pipeline.stages import IMAGES
 from capsight.utils.files import file_digest, original_base, read_if_sound, read_text, write_json
@@ -46,9 +47,17 @@ def unwatched_data(paths: WorkspacePaths, config: Config) -> dict[str, dict[str,
             f"train.checks.tasks.{n}": of_task(task, False) for n, task in checks.items()
         },
     }
+    found[Stage.PREPARE] |= prepare_stamp(paths, config)
     for name, task in config.evaluate.items():
         found[Stage.EVALUATE.of_task(name)] = {f"evaluate.{name}": of_task(task, True)}
     return {stage: {k: v for k, v in digests.items() if v} for stage, digests in found.items()}
+
+
+def prepare_stamp(paths: WorkspacePaths, config: Config) -> dict[str, str]:
+    """What `prepare` depends on besides its data and its section of params.yaml."""
+    corrections = corrections_file(paths, config.data)
+    stamp = {"data.corrections": file_digest(corrections)} if corrections else {}
+    return stamp | ({"data.find_similar": SIMILARITY_MODEL} if config.finds_similar else {})
 
 
 def vocabulary_stamp(config: Config) -> dict[str, str]:

@@ -16,6 +16,7 @@ from capsight.data.fingerprints import data_fingerprint
 from capsight.pipeline import checks
 from capsight.pipeline.dvc.pipeline_file import with_survey
 from capsight.pipeline.dvc.replaced_files import data_places
+from capsight.pipeline.dvc.unwatched import prepare_stamp
 from capsight.pipeline.lineage_files import uncommitted_patch
 from capsight.pipeline.migration import add_code_dependencies
 from capsight.pipeline.overrides import overridden, plain, unsigned_overrides, unsigned_params
@@ -83,7 +84,8 @@ def submit(snapshot: Snapshot, overrides: Mapping[str, Any], **options: Any) -> 
     params = overridden(snapshot.params, base, config, overrides)
     inputs = {place: input_fingerprint(paths, place) for place in data_places(config)}
     facts = (fingerprint(config, "runtime", "promotion"), snapshot.pipeline, inputs)
-    digest = hashlib.sha256(ascii((*facts, code_by_stage(config))).encode()).hexdigest()
+    stamps = (code_by_stage(config), prepare_stamp(paths, config))
+    digest = hashlib.sha256(ascii((*facts, *stamps)).encode()).hexdigest()
     header = RunHeader(
         submitted=datetime.now(UTC).isoformat(timespec="milliseconds"),
         # So deep that a path such as ../photos stays inside the run's folder.

@@ -31,9 +31,9 @@ def checked_trials(base: Config, sweep: Sweep) -> list[Trial]:
         trials = seeded(sweep, [], corner)
     for trial in trials:
         try:
-            config = resolve(base, *trial.layers)
-            check_objective(config)
-            direction(sweep, config)
+            # First without the last layer, which may set the split of a misspelt task.
+            direction(sweep, resolve(base, *trial.layers[:-1]))
+            check_objective(resolve(base, *trial.layers))
         except CapsightError as error:
             raise CapsightError(f"Sweep {sweep.name}, trial {trial.name}: {error}") from error
     return trials

@@ -18,7 +18,7 @@ from capsight.config.schema import Config
 from capsight.config.sections.towers import backbone_family
 from capsight.config.tokens import END, SPECIAL_PIECES, START
 from capsight.data.images import encode_pixels, open_image
-from capsight.data.prepare.splits import with_splits
+from capsight.data.prepare.splits import with_expected_splits
 from capsight.data.readers import open_source
 from capsight.data.samples import Sample
 from capsight.data.shards import Shards, is_prepared
@@ -234,7 +234,7 @@ def _some_data(paths: WorkspacePaths, config: Config) -> _DataSample:
         blank = encode_pixels(np.zeros((scenes.resolution, scenes.resolution, 3), np.uint8))
         return _DataSample([(blank, [])], 2, scenes.train_images)
     source = open_source(config.data.path, config.data, base=paths.root)
-    source = with_splits(source, config.data.validation_share)
+    source = with_expected_splits(source, config.data)
     records = (record for record in source.records() if isinstance(record, Sample))
     if not (samples := list(_readable(islice(records, _SAMPLES)))):
         raise CapsightError(f"{config.data.path}: no image was read. Run `capsight inspect` on it.")
@@ -246,7 +246,7 @@ def _some_data(paths: WorkspacePaths, config: Config) -> _DataSample:
         if isinstance(record, Sample):
             counts[record.split] += 1
             captions += [record.captions] if len(captions) < _MOST_COUNTED else []
-    sizes = counts["train"], counts["val"]
+    sizes = counts["train"], counts["val"] + counts["test"]
     return _DataSample(samples, max(2, len(source.classes)), *sizes, _texts_per_image(captions))
 
 

@@ -12,7 +12,7 @@ from capsight.config.sections.data import DataConfig, SourceConfig
 from capsight.data.prepare import chunks
 from capsight.data.prepare.rows import Rules, check
 from capsight.data.prepare.source_paths import hashable
-from capsight.data.prepare.splits import with_splits
+from capsight.data.prepare.splits import with_expected_splits
 from capsight.data.readers import open_source
 from capsight.data.samples import Sample
 from capsight.data.shards import Shards
@@ -585,7 +585,10 @@ def test_captions_with_labels_serve_both_and_the_probe_is_tested_on_unseen_image
         )
         path = write_tar(tmp_path / "x.tar", parts)
     captioned, labelled = (
-        with_splits(open_source(str(path), SourceConfig(), item), 0.2) for item in (False, True)
+        with_expected_splits(
+            open_source(str(path), SourceConfig(), item), SourceConfig(validation_share=0.2)
+        )
+        for item in (False, True)
     )
     assert (captioned.kind, labelled.kind, labelled.classes) == (
         "captions",
@@ -675,8 +678,8 @@ def test_the_sheets_of_a_workbook(tmp_path):
 
 
 def test_real_land_use_classes(shared_data):
-    source = with_splits(
-        open_source(str(shared_data / "ucm_classes.csv"), SourceConfig(), True), 0.1
+    source = with_expected_splits(
+        open_source(str(shared_data / "ucm_classes.csv"), SourceConfig(), True), SourceConfig()
     )
     tested = [record for record in source.records() if record.split == "test"]
     assert (len(source.classes), len(tested), all(item.image.is_file() for item in tested)) == (

@@ -19,7 +19,7 @@ def _delimited_rows(file: Location, config: SourceConfig) -> Rows:
     table = Table(file, config.encoding, partial(heads_a_column, config=config), names_an_image)
     if table.first_rows:
         names = _names(table.header, table.first_rows)
-        yield from _by_name(f"{file}, line", names, table.rows(), has_separators=True)
+        yield from rows_by_name(f"{file}, line", names, table.rows(), has_separators=True)
 
 
 def _sheet_rows(file: Location, config: SourceConfig) -> Rows:
@@ -49,7 +49,7 @@ def _sheet_rows(file: Location, config: SourceConfig) -> Rows:
     for name in chosen:
         header, rows = tables[name]
         rest = (row for row in rows if row.cells != header)
-        for record in _by_name(f"{file}, sheet {name}, row", _names(header, rows), rest):
+        for record in rows_by_name(f"{file}, sheet {name}, row", _names(header, rows), rest):
             if len(chosen) == 1 or isinstance(record, Problem):
                 yield record
             else:
@@ -64,7 +64,7 @@ def _names(header: list[str], rows: list[Row]) -> list[str]:
     return [f"{name} {n}" if names.count(name) > 1 else name for n, name in enumerate(names, 1)]
 
 
-def _by_name(
+def rows_by_name(
     place: str, names: list[str], rows: Iterable[Row], has_separators: bool = False
 ) -> Rows:
     for line, cells, has_open_quote in rows:

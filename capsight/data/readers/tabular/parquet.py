@@ -71,7 +71,7 @@ def read(request: Request) -> Source:
     def all_rows() -> Iterator[Labelled | Problem]:
         for file in request.files:
             table = first if file == first.file else first.for_another(request, file)
-            rows = ((origin, named(row)) for origin, row in _rows(file, columns.names))
+            rows = ((origin, named(row)) for origin, row in _rows(file, columns.names, True))
             yield from table.samples(columns, rows)
 
     if not is_embedded:
@@ -125,13 +125,19 @@ def _opened(file: Location) -> Iterator[pq.ParquetFile]:
             ) from error
 
 
-def _rows(file: Location, names: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+def _rows(
+    file: Location, names: list[str], with_others: bool = False
+) -> Iterator[tuple[str, dict[str, Any]]]:
     with _opened(file) as table:
         if missing := set(names) - set(table.schema_arrow.names):
             raise CapsightError(
                 f"{file}: it has no column {min(missing)}, as the others do. Add it."
             )
-        wanted = list({*names, *({"status"} & set(table.schema_arrow.names))})
+        wanted = [
+            column.name
+            for column in table.schema_arrow
+            if column.name in names or (with_others and "binary" not in str(column.type))
+        ]
         batches = table.iter_batches(_ROWS_AT_A_TIME, columns=wanted, use_threads=False)
         rows = (row for batch in batches for row in batch.to_pylist())
         yield from ((f"{file}, row {number}", row) for number, row in enumerate(rows, start=1))

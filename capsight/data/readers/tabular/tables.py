@@ -116,7 +116,16 @@ class TableFile:
             labels = columns.labels_of(row)
         except ValueError as error:
             return Problem(origin, f"{name}: {error}")
-        return Sample(name, image, origin, split, columns.captions_of(row)), labels
+        return Sample(
+            name,
+            image,
+            origin,
+            split,
+            columns.captions_of(row),
+            id=columns.id_of(row),
+            group=columns.group_of(row),
+            columns=columns.others_of(row),
+        ), labels
 
 
 def _last_name(url: str) -> str:

@@ -1,0 +1,43 @@
+"""Audits a dataset without a workspace, and keeps nothing but a page."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from capsight.config.schema import Config
+from capsight.data.audit.neighbours import Vectors
+from capsight.data.prepare.findings import Findings
+from capsight.data.prepare.packed import Packed
+from capsight.data.prepare.pipeline import objection, pack_all
+from capsight.data.prepare.rows import Rules
+from capsight.data.readers import open_source
+from capsight.data.shards import Shards
+from capsight.errors import CapsightError
+from capsight.reporting.pages import write_page
+from capsight.utils.terminal import Report
+
+_STORED_SIDE = 256
+
+
+def audit(config: Config, cache: Path, page: Path | None, report: Report) -> dict[str, Any]:
+    def embed(shards: Shards) -> Vectors:
+        # Only here, since they import torch.
+        from capsight.evaluation.similarity import similarity_features
+        from capsight.inference.feature_cache import FeatureCache
+        from capsight.models.hardware import choose_hardware
+
+        features = FeatureCache(cache / "features", config.runtime.feature_cache_gb, report)
+        return similarity_features(features, choose_hardware(config.runtime.device), shards)
+
+    source = open_source(config.data.path, data := config.data)
+    with tempfile.TemporaryDirectory() as scratch:
+        rules = Rules.of(source.kind, data)._replace(shrink_to=data.shrink_to or _STORED_SIDE)
+        outcome = pack_all(source, Path(scratch), rules, report)
+        if not outcome.images:
+            raise CapsightError(objection(outcome, data))
+        packed = Packed(Path(scratch), embed if data.find_similar else None)
+        findings = Findings.of(packed, outcome.lost)
+        if page:
+            write_page(page, "audit", audit=findings.for_page())
+            report(f"Report: {page}")
+        return findings.as_json()

@@ -1,0 +1,1 @@
+"""Finds what is wrong with a dataset: copies, similar shots, doubtful captions, poor images."""

@@ -1,0 +1,46 @@
+"""Finds shots so alike that one would give the other away, such as those of one shelf."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from capsight.data.audit.neighbours import (
+    NeighbourIndex,
+    Rows,
+    Vectors,
+    linked,
+    members_by_label,
+    unit,
+)
+
+_LARGEST_DISTANCE = 0.24
+"""The mean cosine distance at which two clusters still merge."""
+_LARGEST_SHARE = 0.1
+"""More of the data than this is a class, and not one scene."""
+_NEIGHBOURS, _MOST_CLUSTERED = 10, 4096
+
+
+def similar_labels(features: Vectors) -> Rows:
+    """A label for each image, by average linkage. Single linkage would chain scenes together."""
+    from scipy.cluster.hierarchy import fcluster, linkage  # Only here, since it is slow to import.
+
+    # Less their mean, or in a narrow domain such as X-rays all images would be alike.
+    vectors, labels = unit(features - features.mean(axis=0)), np.arange(len(features))
+    for rows in _candidates(vectors):
+        distances = 1 - (vectors[rows] @ vectors[rows].T)[np.triu_indices(len(rows), 1)]
+        tree = linkage(distances.clip(min=0), "average")
+        heights = np.where(tree[:, 3] <= max(2, _LARGEST_SHARE * len(labels)), tree[:, 2], 2)
+        found = fcluster(tree, _LARGEST_DISTANCE, "monocrit", monocrit=heights)
+        _, first, inverse = np.unique(found, return_index=True, return_inverse=True)
+        labels[rows] = rows[first[inverse]]
+    return labels
+
+
+def _candidates(vectors: Vectors) -> Iterator[Rows]:
+    """Sets of rows that chains of near neighbours link, each small enough to cluster."""
+    found, cosines = NeighbourIndex(vectors).nearest(vectors, _NEIGHBOURS)
+    rows, ranks = np.nonzero(cosines >= 1 - _LARGEST_DISTANCE)
+    for chain in members_by_label(linked(len(vectors), rows, found[rows, ranks]), 2).values():
+        for cell in NeighbourIndex(vectors[chain]).cells():
+            parts = np.array_split(chain[cell], -(-len(cell) // _MOST_CLUSTERED))
+            yield from (part for part in parts if len(part) > 1)

@@ -1,0 +1,63 @@
+"""Writes the packed images as the shards of the splits that they were put in."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from capsight.data.io.split_names import SPLITS
+from capsight.data.prepare.chunks import BYTES_PER_SHARD, IMAGES_PER_SHARD
+from capsight.data.prepare.division import Division
+from capsight.data.prepare.rows import ROW_SCHEMA
+from capsight.data.shards import GROUPS, write_shard
+from capsight.utils.files import link_file, write_json
+
+
+def write_splits(division: Division, folder: Path) -> dict[str, list[dict[str, Any]]]:
+    """Writes the shards and the held-out splits' groups. Returns the manifest's `splits`."""
+    splits, groups = {}, {}
+    for name in division.sizes:
+        is_member = division.splits == SPLITS.index(name)
+        splits[name] = list(_shards(division, is_member, name, folder))
+        _, first, inverse = np.unique(
+            division.groups[is_member], return_index=True, return_inverse=True
+        )
+        if name != "train" and len(first) < len(inverse):
+            groups[name] = first[inverse].tolist()
+    if groups:
+        write_json(folder / GROUPS, {"format_version": 1, "splits": groups}, indent=None)
+    return splits
+
+
+def _shards(
+    division: Division, is_member: NDArray[np.bool_], name: str, folder: Path
+) -> Iterator[dict[str, Any]]:
+    packed = division.packed
+    for given, shards in packed.manifest["splits"].items():
+        if np.array_equal(is_member, packed.given == SPLITS.index(given)):
+            for shard in shards:
+                file = name + shard["file"].removeprefix(given)
+                link_file(packed.folder / shard["file"], folder / file)
+                yield shard | {"file": file}
+            return
+    for number, rows in enumerate(_in_shards(packed.images.batches(), is_member)):
+        yield write_shard(folder / f"{name}-{number:05}.arrow", rows, ROW_SCHEMA)
+
+
+def _in_shards(
+    batches: Iterator[pa.RecordBatch], is_member: NDArray[np.bool_]
+) -> Iterator[list[dict[str, Any]]]:
+    rows, size, start = list[dict[str, Any]](), 0, 0
+    for batch in batches:
+        for row in batch.filter(is_member[start : start + len(batch)]).to_pylist():
+            if len(rows) >= IMAGES_PER_SHARD or size >= BYTES_PER_SHARD:
+                yield rows
+                rows, size = [], 0
+            rows.append(row)
+            size += len(row["image"])
+        start += len(batch)
+    if rows:
+        yield rows
