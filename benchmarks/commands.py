@@ -37,6 +37,7 @@ def trained(
 ) -> Path:
     """The bundle of a workspace, which is made and run unless it has been."""
     if not root.exists():
+        settings = {"data.test_split": False, **settings}  # These runs choose no weights.
         run("capsight", "init", root, *preset_flags(preset), "--data", data, *set_flags(settings))
     run("dvc", "repro", cwd=root, threads=threads)
     return root / "artifacts" / "model"

@@ -54,7 +54,7 @@ def mask_rcnn(data: Path, out: Path) -> str:
     task = {
         "kind": "detection",
         "data": str(out / "few"),
-        "reading": {"images": str(data / "coco/train2017")},
+        "reading": {"images": str(data / "coco/train2017"), "keep_copies": True},
         **{"shorter_side": 256, "longest_side": 384, "channels": 64, "regions": 64},
         **{"optimizer": "adamw", "lr": 5e-4, "epochs": 75, "batch_size": 1, "warmup_steps": 20},
     }

@@ -128,7 +128,8 @@ def main() -> None:
     data, root, study = arguments.data.resolve(), arguments.out.resolve(), STUDIES[arguments.study]
     if not root.exists():
         settings = {"runtime": {"workers": 0, "resume": {"every_seconds": 120}}}
-        flags = [*preset_flags("small"), *set_flags(settings)]
+        # The study chooses by the development split, and is judged on CIFAR-10.
+        flags = [*preset_flags("small"), *set_flags(settings | {"data.test_split": False})]
         run("capsight", "init", root, "--data", data / "flickr8k", *flags)
     run("dvc", "repro", "tokenize", cwd=root)
     torch.set_num_threads(1)

@@ -108,12 +108,18 @@ def write_image(path, colour="red", size=(20, 12)):
     return path
 
 
-def prepare_from(path, folder, workers=None, **settings):
+def prepare_from(path, folder, workers=None, report=None, **settings):
+    from capsight.data.prepare.data_report import write_data_report
     from capsight.data.prepare.pipeline import prepare
     from capsight.data.readers import open_source
 
     config = DataConfig(path=str(path), **{"test_split": False} | settings)
-    return prepare(open_source(config.path, config), folder, config, print, workers=workers)
+    source, reported = open_source(config.path, config), {}
+
+    def approve(done):
+        reported.update(write_data_report(done, report) if report else {})
+
+    return prepare(source, folder, config, print, workers=workers, approve=approve) | reported
 
 
 def context(cache, config=None):

@@ -17,7 +17,6 @@ from capsight.cli.main import main
 from capsight.data.deep_images import decode_deep
 from capsight.data.images import open_image
 from capsight.data.pixel_range import PixelRange
-from capsight.data.prepare.data_report import write_data_report
 from capsight.data.shards import Shards, read_manifest
 from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle
@@ -41,7 +40,7 @@ def prepared(folder, images, **settings):
         (folder / f"{number}.tif").write_bytes(content)
     rows = (f"{n}.tif,Picture {n},{'train' if n else 'val'}" for n in range(len(images)))
     (folder / "x.csv").write_text("\n".join(["image,text,split", *rows]))
-    prepare_from(folder / "x.csv", folder / "out", 1, **settings)
+    prepare_from(folder / "x.csv", folder / "out", 1, keep_copies=True, **settings)
     return Shards(folder / "out", ["val", "train"])
 
 
@@ -117,10 +116,9 @@ def test_one_range_comes_from_the_training_split_without_its_outliers(tmp_path):
     hot = (RAMP * 16).astype("f4")
     hot[0, 0] = 1e6
     images = [RAMP * 900.0, RAMP * 4.0, RAMP * 1e5, hot, *[RAMP * 16.0] * 20]
-    shards = prepared(tmp_path, list(map(tiff, images)))
+    shards = prepared(tmp_path, list(map(tiff, images)), report=tmp_path / "report")
     assert shards.pixel_range == TWELVE_BITS
     assert [np.asarray(shards.image(row)).max() for row in (1, 4)] == [64, 255]
-    write_data_report(tmp_path / "out", tmp_path / "report")
     assert "0 to 4080 as black to white" in (tmp_path / "report/report.html").read_text()
 
 

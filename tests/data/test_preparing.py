@@ -1,5 +1,6 @@
 import json
 import pickle
+import re
 from dataclasses import replace
 from itertools import islice
 
@@ -10,12 +11,12 @@ from PIL import Image
 from capsight.config.sections.data import DataConfig
 from capsight.data import shards
 from capsight.data.prepare import chunks as packing
-from capsight.data.prepare.data_report import write_data_report
 from capsight.data.prepare.pipeline import prepare
 from capsight.data.readers import open_source
 from capsight.data.shards import Shards
 from capsight.errors import CapsightError
 from capsight.utils.files import folder_digest
+from pictures import picture
 from support import inspected, prepare_from, write_image
 from writers import csv_text
 
@@ -105,16 +106,17 @@ def test_shrinking_keeps_the_shape_upright_and_leaves_small_images(table, tmp_pa
 
 
 def test_exact_duplicates_across_splits_are_reported(table, tmp_path):
+    picture(4).save(tmp_path / "4.jpg")
     for twin in ("5.jpg", "7.jpg"):
         (tmp_path / twin).write_bytes((tmp_path / "4.jpg").read_bytes())
     found = inspected(table)
-    assert (found["images"], found["duplicates_across_splits"]) == (8, 1)
-    assert found["problems"] == [
-        "7.jpg in the val split: an exact duplicate of 4.jpg in the train split; both are kept"
+    assert (found["images"], found["duplicates_across_splits"]) == (8, 2)
+    assert [re.sub(r"(train|val) split", "-", problem) for problem in found["problems"]] == [
+        f"{n}.jpg in the -: a copy of 7.jpg in the test split, and so left out" for n in (4, 5)
     ]
 
 
-def test_a_test_split_of_captions_is_never_packed(table, tmp_path):
+def test_a_test_split_that_is_not_wanted_is_never_packed(table, tmp_path):
     table.write_text(table.read_text() + "absent.jpg,unseen,test\n")
     assert prepare_from(table, tmp_path / "out", 1)["problems"] == 0
     with pytest.raises(CapsightError, match="has no test split"):
@@ -124,15 +126,14 @@ def test_a_test_split_of_captions_is_never_packed(table, tmp_path):
 def test_the_report(table, tmp_path):
     text = table.read_text().replace("number 0", "<script>a b c").replace("number 7", "number 犬")
     table.write_text(text, encoding="utf-8")
-    prepare_from(table, tmp_path / "out", 1)
-    counts = write_data_report(tmp_path / "out", tmp_path / "report")
+    counts = prepare_from(table, tmp_path / "out", 1, tmp_path / "report")
     # The pieces are "number", a space, and the character that training never saw.
     assert (counts["captions"], counts["unknown_token_rate"]) == (8, pytest.approx(1 / 3))
     assert json.loads((tmp_path / "report/report.json").read_text())["histogram"] == {
         "2": 6,
         "3": 1,
     }
-    page = (tmp_path / "report/report.html").read_text("utf-8")
+    page = (tmp_path / "report/report.html").read_text("utf-8").partition("<h2>Training images")[2]
     assert (page.count("<img"), "<script>" in page, "&lt;script&gt;" in page) == (7, False, True)
     assert Image.open(tmp_path / "report/contact_sheet.png").height > 2 * 192
 

@@ -34,7 +34,7 @@ def test_one_caption_for_every_image(corpus, tmp_path):
 
 def test_chance_in_retrieval_which_by_default_is_among_all_images(corpus, hub, tmp_path):
     bundle = started(corpus, config_for(hub))
-    data = captioned(tmp_path, ["a ring"], ["a red square"] * 200)
+    data = captioned(tmp_path, ["a ring"], [f"square {n}" for n in range(200)])
     assert baseline(bundle, "retrieval", data, tmp_path) == pytest.approx((1 + 5 + 10) / 3 / 200)
     assert evaluated(bundle, {"kind": "retrieval", "data": data}, tmp_path)["images"] == 200
 

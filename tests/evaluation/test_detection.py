@@ -172,7 +172,7 @@ def triangles(tmp_path_factory):
 
 def test_boxes_and_masks_are_mirrored_with_the_image(triangles, corpus, tmp_path):
     view = corpus.bundle().preprocessing
-    prepare_from(triangles, tmp_path / "out")
+    prepare_from(triangles, tmp_path / "out", keep_copies=True)
     batches, lefts = (
         RegionBatches(Shards(tmp_path / "out", "test"), view, TrainConfig(batch_size=2), True),
         set(),
@@ -190,7 +190,12 @@ def test_boxes_and_masks_are_mirrored_with_the_image(triangles, corpus, tmp_path
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_mask_rcnn_overfits_and_an_annotation_with_id_0_counts(corpus, triangles, tmp_path, device):
-    task = QUICKLY | {"data": triangles, "epochs": 50, "warmup_steps": 5}
+    task = QUICKLY | {
+        "data": triangles,
+        "reading": {"keep_copies": True},
+        "epochs": 50,
+        "warmup_steps": 5,
+    }
     metrics = evaluated(corpus.bundle(), task, tmp_path, {"runtime.device": device})
     assert min(metrics["box_ap50"], metrics["mask_ap50"]) > 0.99
     results = json.loads((tmp_path / "task/coco_results.json").read_text())
@@ -220,7 +225,7 @@ def test_voc_and_lvis_are_scored_by_their_own_rules(corpus, triangles, tmp_path)
         entry["neg_category_ids"], category["frequency"] = [], "r"
     for split in ("train", "val"):
         write_json(tmp_path / "lvis" / f"lvis_v1_{split}.json", dataset)
-    task |= {"data": tmp_path / "lvis", "reading": {"images": str(triangles)}}
+    task |= {"data": tmp_path / "lvis", "reading": {"images": str(triangles), "keep_copies": True}}
     assert {"box_ap_rare", "mask_ap_rare"} < set(evaluated(corpus.bundle(), task, tmp_path))
 
 

@@ -76,6 +76,9 @@ class SourceConfig(Section):
         0.1, "share of the training images for each split that the data lacks", gt=0, lt=1
     )
     test_split: bool = setting(True, "false: captions get no test split, and validation judges")
+    keep_copies: bool = setting(
+        False, "train on copies of held-out images too, to test overfitting"
+    )
     find_similar: bool | Literal["auto"] = setting(
         "auto", "keep similar shots in one split, by DINOv2; auto: if the model is a download"
     )

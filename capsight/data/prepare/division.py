@@ -102,7 +102,7 @@ def divide(
     # Of a picture's copies, those in the split that judges most are the ones that stay.
     highest = np.full(packed.copies.max(initial=0) + 1, NO_SPLIT)
     np.maximum.at(highest, packed.copies, wanted)
-    splits = np.where(wanted == highest[packed.copies], wanted, NO_SPLIT)
+    splits = np.where(plan.keeps_copies | (wanted == highest[packed.copies]), wanted, NO_SPLIT)
     # With too few images for three splits, validation judges, and the results say so.
     is_short = plan.made and "test" in plan.names and not {TRAIN, VAL, TEST} <= set(splits)
     if is_short and packed.images.kind == "captions":

@@ -30,6 +30,7 @@ class SplitPlan:
     made: list[Split]
     """The splits that are taken out of the training images."""
     share: float
+    keeps_copies: bool = False
 
     @classmethod
     def of(cls, source: Source, config: SourceConfig) -> "SplitPlan":
@@ -46,7 +47,8 @@ class SplitPlan:
         needed = needed[::-1] if is_labelled and not source.is_captioned_too else needed
         made = [split for split in needed if split not in roles.values()]
         roles = {given: role for given, role in roles.items() if role in ("train", *needed)}
-        return cls(roles, made, min(config.validation_share, 1 / 3 if len(made) > 1 else 1))
+        share = min(config.validation_share, 1 / 3 if len(made) > 1 else 1)
+        return cls(roles, made, share, config.keep_copies)
 
     @property
     def names(self) -> set[Split]:
@@ -57,7 +59,7 @@ class SplitPlan:
         roles: dict[Split, Split] = {
             name: "val" if role == "test" else role for name, role in self.roles.items()
         }
-        return SplitPlan(roles, [] if "val" in roles.values() else ["val"], self.share)
+        return replace(self, roles=roles, made=[] if "val" in roles.values() else ["val"])
 
     def __str__(self) -> str:
         given = [

@@ -600,7 +600,7 @@ def test_captions_with_labels_serve_both_and_the_probe_is_tested_on_unseen_image
     }
     tested = {record.key for record in labelled.records() if record.split == "test"}
     assert tested
-    assert tested == {record.key for record in captioned.records() if record.split == "val"}
+    assert tested == {record.key for record in captioned.records() if record.split == "test"}
     assert packing == "webdataset" or inspected(path, label_column="label")["classes"] == 3
 
 
