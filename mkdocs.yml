@@ -32,6 +32,7 @@ nav:
       - reference/python-notes.md
       - reference/formats.md
       - reference/data.md
+      - reference/audit.md
       - reference/models.md
       - reference/adapting.md
       - reference/evaluation.md

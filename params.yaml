@@ -31,7 +31,7 @@ evaluate:
   captions: {kind: captions, data: artifacts/prepared}
   shapes: {kind: linear_probe, data: data/scenes/labelled}
 promotion:
-  regression: 0.02              # share by which a main metric may trail the champion's
+  regression: 0.02              # margin to the champion, as a share of its score
 registry:
   name: capsight                # name of the registered model in MLflow
 runtime:

@@ -7,7 +7,7 @@ from typing import Any
 from capsight.config.schema import Config
 from capsight.data.audit.neighbours import Vectors
 from capsight.data.prepare.findings import Findings
-from capsight.data.prepare.packed import Packed
+from capsight.data.prepare.packed import PackedDataset
 from capsight.data.prepare.pipeline import objection, pack_all
 from capsight.data.prepare.rows import Rules
 from capsight.data.readers import open_source
@@ -35,7 +35,7 @@ def audit(config: Config, cache: Path, page: Path | None, report: Report) -> dic
         outcome = pack_all(source, Path(scratch), rules, report)
         if not outcome.images:
             raise CapsightError(objection(outcome, data))
-        packed = Packed(Path(scratch), embed if data.find_similar else None)
+        packed = PackedDataset(Path(scratch), embed if data.find_similar else None)
         findings = Findings.of(packed, outcome.lost)
         if page:
             write_page(page, "audit", audit=findings.for_page())

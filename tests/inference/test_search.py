@@ -66,7 +66,12 @@ def test_any_model_searches_by_image_and_counts_what_it_cannot_read(
     )
     assert (len(found), found[0]) == (
         10,
-        {"image": str(folder / "000003.png"), "score": pytest.approx(1, abs=1e-5)},
+        {
+            "image": str(folder / "000003.png"),
+            "score": pytest.approx(1, abs=1e-5),
+            "id": None,
+            "columns": {},
+        },
     )
     assert "1 of 11 images could not be read" in said
 

@@ -17,14 +17,14 @@ from mlflow import MlflowClient
 import capsight
 from capsight.inference.bundle import Bundle
 from capsight.tracking.address import sqlite_uri
-from support import CHECKOUT, ODD_NAME, TINY, install, set_flags, sh
+from support import CHECKOUT, ODD_NAME, TINY, edit_params, install, set_flags, sh
 
 pytestmark = pytest.mark.pipeline
 
 RELEASES = [
     pytest.param(commit, marks=pytest.mark.xdist_group(commit)) for commit in ("8997c61", "579d862")
 ]
-SETTINGS = {key: value for key, value in TINY.items() if not key.startswith("promotion")}
+SETTINGS = {key: value for key, value in TINY.items() if not key.startswith(("promotion", "data"))}
 SETTINGS |= {"model.head.dropout": 0.2, "evaluate.shapes.untrained": False}
 # The first trial is paused after one step, and the second finishes.
 SWEEP = """
@@ -93,6 +93,7 @@ def old(request, tmp_path_factory):
 @pytest.fixture(scope="module")
 def upgraded(old):
     """What today's commands said when they first met the workspace."""
+    edit_params(old.root, {"data.test_split": False})  # The changelog's step, to keep the data.
     ran = sh("capsight", "run", "--json", cwd=old.root)
     status = json.loads(sh("dvc", "status", "--json", cwd=old.root).stdout)
     swept = sh("capsight", "sweep", "rates.yaml", "--json", cwd=old.root)
@@ -121,7 +122,6 @@ def assert_same_weights(found, expected):
 
 
 def test_the_first_run_trains_nothing_and_leaves_nothing_stale(upgraded):
-    print(upgraded.ran.output, upgraded.swept.output)
     assert "step 2/" not in upgraded.ran.output
     assert json.loads(upgraded.ran.stdout)["version"] == 1
     assert upgraded.status == {"code": ["always changed"]}

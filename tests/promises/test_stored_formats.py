@@ -15,7 +15,7 @@ from capsight.config.loading import config_from_presets, load_config
 from capsight.config.metrics import starting_metrics
 from capsight.config.sections.tasks import AugmentedLinearTask, KeepBestConfig
 from capsight.data.shards import Shards
-from capsight.evaluation import starting_scores
+from capsight.evaluation import scoring
 from capsight.evaluation.best_checkpoint import BestCheckpoint
 from capsight.evaluation.factory import build_task
 from capsight.inference.bundle import Bundle
@@ -146,7 +146,7 @@ def test_best_weights_a_reference_sample_and_starting_scores_open_whole():
     kept = best.load(Bundle.load(TRAINING / "best/a"))
     reference = load_reference(TRAINING / "reference.safetensors")
     assert reference.shape == (26, kept.network.pooled_size)
-    scores = read_versioned(TRAINING / "starting_scores.json", starting_scores.FORMAT_VERSION)
+    scores = read_versioned(TRAINING / "starting_scores.json", scoring.FORMAT_VERSION)
     assert starting_metrics(scores["scores"])["top1"] == pytest.approx(8 / 30)
 
 

@@ -233,6 +233,7 @@ def test_a_run_that_a_release_stopped_is_found_and_goes_on(folder, tmp_path):
     expected = json.loads((folder / "expected.json").read_text())
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
     paths, config = WorkspacePaths(tmp_path), tiny_config(expected["overrides"])
+    shutil.copytree(folder / "state", paths.runs / expected["run"])
     state = RunState.of(paths, identity(config, data_digests(paths, config)), config)
     assert state.folder.name == expected["run"]
     run = Run(tmp_path, "state", {})

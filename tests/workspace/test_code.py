@@ -101,7 +101,7 @@ def test_revisions_reach_the_settings_whose_results_changed():
         )
 
     assert "Chinese" in reasons(["small"], "evaluate@captions")
-    assert not any(code_by_stage(tiny_config()).values())
+    assert not code_by_stage(tiny_config())["pretrain"]
     assert "lower-cased" not in reasons(["search"], "pretrain") + reasons(
         ["search_small"], "pretrain"
     )

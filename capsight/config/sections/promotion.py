@@ -27,7 +27,7 @@ class Gate(Section):
 
 class PromotionConfig(Section):
     regression: Annotated[float, Field(ge=0)] | None = setting(
-        0.02, "a main metric must be shown to trail the champion's by at most this share"
+        0.02, "margin to the champion, as a share of its score"
     )
     beat_baseline: bool = setting(True, "a first champion must beat a guess that ignores the image")
     gates: dict[str, Gate] = setting({}, "more limits, as eval/TASK/METRIC: {at_least: 0.5}")

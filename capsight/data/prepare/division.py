@@ -12,7 +12,7 @@ import pyarrow as pa
 from capsight.data.audit.neighbours import Rows, members_by_label, merged
 from capsight.data.io.split_names import SPLITS
 from capsight.data.prepare.corrections import Correction
-from capsight.data.prepare.packed import Packed
+from capsight.data.prepare.packed import PackedDataset
 from capsight.data.prepare.splits import NO_SPLIT, TEST, TRAIN, VAL, SplitNumbers, SplitPlan
 from capsight.data.records import write_records
 from capsight.data.samples import Problem
@@ -22,7 +22,7 @@ _SETTINGS = "splitting"
 
 @dataclass(frozen=True)
 class Division:
-    packed: Packed
+    packed: PackedDataset
     plan: SplitPlan
     groups: Rows
     wanted: SplitNumbers
@@ -78,7 +78,7 @@ class Division:
 
 
 def divide(
-    packed: Packed,
+    packed: PackedDataset,
     plan: SplitPlan,
     corrections: Sequence[Correction] = (),
     earlier: pa.Table | None = None,
@@ -110,7 +110,7 @@ def divide(
     return Division(packed, plan, groups, wanted, splits, kept)
 
 
-def _named(packed: Packed, corrections: Sequence[Correction], action: str) -> dict[int, str]:
+def _named(packed: PackedDataset, corrections: Sequence[Correction], action: str) -> dict[int, str]:
     """The values of the corrections with this action, by row."""
     values = {found.id: found.value for found in corrections if found.action == action}
     return {
@@ -121,7 +121,7 @@ def _named(packed: Packed, corrections: Sequence[Correction], action: str) -> di
     }
 
 
-def _groups(packed: Packed, pool: Rows, regrouped: dict[int, str]) -> Rows:
+def _groups(packed: PackedDataset, pool: Rows, regrouped: dict[int, str]) -> Rows:
     similar = packed.similar.copy()
     similar[list(regrouped)] = -1 - np.arange(len(regrouped))  # The user knows better.
     groups = merged(packed.stated, packed.copies, similar)
@@ -130,11 +130,13 @@ def _groups(packed: Packed, pool: Rows, regrouped: dict[int, str]) -> Rows:
     return merged(packed.stated, packed.copies) if is_chained else groups
 
 
-def _settings(packed: Packed, plan: SplitPlan) -> str:
+def _settings(packed: PackedDataset, plan: SplitPlan) -> str:
     return json.dumps([plan.roles, plan.made, plan.share, bool(packed.embed)])
 
 
-def _earlier_splits(packed: Packed, plan: SplitPlan, earlier: pa.Table | None) -> SplitNumbers:
+def _earlier_splits(
+    packed: PackedDataset, plan: SplitPlan, earlier: pa.Table | None
+) -> SplitNumbers:
     """An image's earlier split counts while the settings and its stated group are the same."""
     known: dict[tuple[int, float], str] = {}
     if (

@@ -9,7 +9,7 @@ import numpy as np
 from capsight.data.audit.doubtful_captions import FEWEST_IMAGES, score_captions
 from capsight.data.audit.neighbours import Rows, members_by_label
 from capsight.data.io.split_names import SPLITS
-from capsight.data.prepare.packed import Packed
+from capsight.data.prepare.packed import PackedDataset
 from capsight.data.samples import Problem
 from capsight.reporting.pages import fitted
 
@@ -34,7 +34,7 @@ class Leak(NamedTuple):
 
 @dataclass(frozen=True)
 class Findings:
-    packed: Packed
+    packed: PackedDataset
     duplicates: list[Rows]
     doubts: list[Doubt]
     """Each image's worst caption, the worst first. Empty if captions were not scored."""
@@ -43,7 +43,7 @@ class Findings:
     unreadable: Sequence[Problem]
 
     @classmethod
-    def of(cls, packed: Packed, unreadable: Sequence[Problem]) -> "Findings":
+    def of(cls, packed: PackedDataset, unreadable: Sequence[Problem]) -> "Findings":
         duplicates = sorted(members_by_label(packed.copies, 2).values(), key=lambda rows: rows[0])
         return cls(packed, duplicates, _doubts(packed), _leaks(packed), _poor(packed), unreadable)
 
@@ -97,7 +97,7 @@ class Findings:
         }
 
 
-def _doubts(packed: Packed) -> list[Doubt]:
+def _doubts(packed: PackedDataset) -> list[Doubt]:
     if packed.images.kind != "captions" or len(packed) < FEWEST_IMAGES or packed.features is None:
         return []
     captions = [texts for shard in packed.images.column_by_shard("captions") for texts in shard]
@@ -111,7 +111,7 @@ def _doubts(packed: Packed) -> list[Doubt]:
     ]
 
 
-def _leaks(packed: Packed) -> list[Leak]:
+def _leaks(packed: PackedDataset) -> list[Leak]:
     """The images that the data's own splits hold out in vain, each by its plainest cause."""
     found: dict[int, Leak] = {}
     groups = np.unique(packed.stated, return_inverse=True)[1]
@@ -123,7 +123,7 @@ def _leaks(packed: Packed) -> list[Leak]:
     return list(found.values())
 
 
-def _poor(packed: Packed) -> dict[int, str]:
+def _poor(packed: PackedDataset) -> dict[int, str]:
     def sides() -> Iterator[Any]:
         for batch in packed.images.batches():
             yield np.minimum(batch["width"].to_numpy(), batch["height"].to_numpy())

@@ -8,7 +8,7 @@ from capsight.config.sections.data import SourceConfig
 from capsight.data.io.split_names import SPLITS
 from capsight.data.prepare.chunks import IMAGES_SHOWN
 from capsight.data.prepare.division import divide
-from capsight.data.prepare.packed import Packed
+from capsight.data.prepare.packed import PackedDataset
 from capsight.data.prepare.pipeline import (
     empty_split,
     first_problems,
@@ -32,7 +32,7 @@ def inspect(path: str, config: SourceConfig, report: Report) -> dict[str, Any]:
         folder = Path(scratch)
         rules = Rules.of(source.kind, config)._replace(shrink_to=None, keep_images=False)
         outcome = pack_all(source, folder, rules, report)
-        division = divide(packed := Packed(folder), plan)
+        division = divide(packed := PackedDataset(folder), plan)
         outcome, images = with_division(outcome, division), packed.images
         counts, warnings = outcome.counts, outcome.warnings
         # Captions' splits go by the data's names for them, where it has any.
@@ -67,7 +67,7 @@ def inspect(path: str, config: SourceConfig, report: Report) -> dict[str, Any]:
         }
 
 
-def _sample(packed: Packed, row: int, split: str) -> dict[str, Any]:
+def _sample(packed: PackedDataset, row: int, split: str) -> dict[str, Any]:
     shards = packed.images
     return {
         "id": packed.id(row),

@@ -22,7 +22,7 @@ Embed = Callable[[Shards], Vectors]
 """A function from images to a row of features for each."""
 
 
-class Packed:
+class PackedDataset:
     """Rows are numbered through all the splits that the data gives, in order."""
 
     def __init__(self, folder: Path, embed: Embed | None = None) -> None:

@@ -20,7 +20,7 @@ from capsight.data.pixel_range import Spread, choose_range
 from capsight.data.prepare.chunks import FACTS, PackedChunk, chunks, pack
 from capsight.data.prepare.corrections import Correction, corrected
 from capsight.data.prepare.division import Division, divide
-from capsight.data.prepare.packed import Embed, Packed
+from capsight.data.prepare.packed import Embed, PackedDataset
 from capsight.data.prepare.resharding import write_splits
 from capsight.data.prepare.rows import Rules
 from capsight.data.prepare.splits import SplitPlan, used_by, with_background
@@ -116,7 +116,7 @@ def prepare(
     listing = f"All problems are listed in {drafts / PROBLEMS}."
     if refusal := objection(outcome, config):
         raise CapsightError(f"{refusal}\n{listing}")
-    division = divide(Packed(drafts, embed), plan, corrections, earlier)
+    division = divide(PackedDataset(drafts, embed), plan, corrections, earlier)
     outcome = with_division(outcome, division)
     if refusal := empty_split(division):
         raise CapsightError(f"{refusal}\n{listing}")
