@@ -61,7 +61,7 @@ def read_groups(folder: Path, split: str) -> NDArray[np.int64]:
     stored = (
         read_versioned(folder / GROUPS, 1, "splits")["splits"] if (folder / GROUPS).exists() else {}
     )
-    return np.array(stored.get(split, range(len(Shards(folder, split)))), np.int64)
+    return np.array(stored.get(split) or range(len(Shards(folder, split))), np.int64)
 
 
 class Shards:

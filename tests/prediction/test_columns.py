@@ -52,3 +52,11 @@ def test_the_id_column_may_be_named_and_a_result_unpacks_as_image_and_score(mode
         "005",
         "S005",
     )
+
+
+def test_the_word_none_is_searched_for_as_a_word(model, tmp_path, capsys):
+    catalogue(tmp_path, 1)
+    assert main(["search", str(model), str(tmp_path / "shop"), "--text", "none"]) == 1
+    said = capsys.readouterr().err
+    assert main(["search", str(model), str(tmp_path / "shop"), "--text", "a word"]) == 1
+    assert (said, "Give one of the two" in said) == (capsys.readouterr().err, False)

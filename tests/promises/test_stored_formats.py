@@ -14,14 +14,18 @@ from capsight.api.session import Session
 from capsight.config.loading import config_from_presets, load_config
 from capsight.config.metrics import starting_metrics
 from capsight.config.sections.tasks import AugmentedLinearTask, KeepBestConfig
-from capsight.data.shards import Shards
+from capsight.data.records import RECORDS, read_records
+from capsight.data.shards import Shards, read_groups
 from capsight.evaluation import scoring
 from capsight.evaluation.best_checkpoint import BestCheckpoint
 from capsight.evaluation.factory import build_task
+from capsight.evaluation.scoring import SAMPLES, ImageScores
 from capsight.inference.bundle import Bundle
 from capsight.inference.golden_outputs import agrees, golden_outputs
 from capsight.prediction.drift import load_reference
+from capsight.reporting.audits import AUDIT, audit_lines
 from capsight.tracking.record import TrainingRecord
+from capsight.tracking.training_images import TrainingImages
 from capsight.utils.files import read_json, read_versioned
 from support import FIXTURES, context, evaluated, validation_loss
 
@@ -173,3 +177,16 @@ def test_a_runs_folder_is_listed_with_its_model_and_outputs(tmp_path):
         shutil.copy(stored, root / stored.stem)
     (run,) = capsight.Workspace(tmp_path).runs()
     assert (run.status, run.model, run.is_applied) == ("finished", "models:/capsight/1", True)
+
+
+def test_groups_records_image_scores_and_training_digests_open_whole():
+    folder = FIXTURES / "verdicts/1"
+    assert read_groups(folder, "test").tolist() == [0, 0, 2, 3, 4, 5]
+    tested = read_records(folder / RECORDS, "", split=["test"]).to_pylist()
+    assert (tested[3]["id"], tested[3]["columns"]) == ("p3", {"price": 1.5})
+    samples = ImageScores.load(folder / SAMPLES)
+    assert (samples.metric, samples.digests) == ("cider_d", [row["digest"] for row in tested])
+    digests = read_records(folder / RECORDS, "")["digest"].to_pylist()
+    seen = TrainingImages.load(folder / "digests.npz").among(digests, "test")
+    assert seen == set(digests) - set(samples.digests)
+    assert list(audit_lines(read_json(folder / AUDIT))) == ["sets of copies (1): p0 = p1"]

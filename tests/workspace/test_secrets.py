@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from capsight.pipeline.lineage_files import lineage_files
@@ -24,6 +26,6 @@ def test_the_lineage_keeps_every_value_that_a_rebuild_needs(monkeypatch):
     monkeypatch.setenv("POSTGRES_PASSWORD", "capsight")
     monkeypatch.setenv("SAS_TOKEN", "a-signature")
     params = "path: /data/coco  # a-signature\nname: capsight\nurl: https://host/a?a-signature\n"
-    files = lineage_files(params, "", tmp_path / "absent.csv")
+    files = lineage_files(params, "", Path("absent.csv"))
     assert files["params.yaml"] == params.replace("a-signature", "***")
     assert "capsight==" in files["packages.txt"]
