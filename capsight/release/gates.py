@@ -81,7 +81,8 @@ def no_worse(
         passed,
         f"{finding} It must be shown to trail by at most {in_units(margin, metric, False)}.",
     )
-    if worse := [part for part in verdict.get("worst_slices", ()) if part["outcome"] == "worse"]:
+    slices = (part for part in verdict.get("worst_slices", ()) if part["outcome"] == "worse")
+    if worse := [part for part in slices if metric.behind(0, part["difference"]) > margin]:
         yield GateResult(f"{gate}_slices", False, f"worse on {described_slices(worse, metric)}")
 
 

@@ -136,8 +136,9 @@ def test_both_models_are_scored_again_when_the_task_has_changed(call, store, wor
     call("promote", GOOD)
     # A recorded score that would shut every other model out, were it still believed.
     store.set_model_version_tag("capsight", 3, "eval/captions/cider_d", "9.9")
+    edit_params(workspace, {"promotion.gates": {"eval/captions/cider_d": {"tolerance": 0.3}}})
     call("promote", "--dry-run", succeeds=False)
-    edit_params(workspace, {"evaluate.captions.decoding.beam_size": 2, "promotion.regression": 0.3})
+    edit_params(workspace, {"evaluate.captions.decoding.beam_size": 2})
     assert call("promote")["model"] == TWIN
     assert [f"Evaluating {model}" in call.said for model in (TWIN, GOOD)] == [True, True]
 
