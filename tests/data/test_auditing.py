@@ -11,6 +11,7 @@ from capsight.cli.main import main
 from capsight.data.audit import neighbours
 from capsight.data.audit.doubtful_captions import score_captions
 from capsight.data.audit.neighbours import NeighbourIndex, unit
+from capsight.data.audit.similar_shots import same_scene
 from pictures import EDITS, catalogue_row, picture, write_catalogue
 
 
@@ -102,3 +103,9 @@ def test_features_that_say_nothing_doubt_no_caption():
         random.normal(size=(200, 300)), [f"w{n % 50}" for n in rows], rows, rows
     )
     assert (doubt.mean(), is_doubtful.any()) == (pytest.approx(1, abs=0.05), False)
+
+
+def test_only_a_held_out_shot_of_the_same_scene_is_a_leak():
+    features, noise = np.random.default_rng(0).normal(size=(2, 40, 200))
+    features[30:32] = features[[4, 9]] + [[0.2], [0.7]] * noise[:2]
+    assert same_scene(features, np.arange(40) >= 30) == {30: 4}

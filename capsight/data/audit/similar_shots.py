@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from capsight.data.audit.neighbours import (
     NeighbourIndex,
@@ -17,6 +18,7 @@ _LARGEST_DISTANCE = 0.24
 """The mean cosine distance at which two clusters still merge."""
 _LARGEST_SHARE = 0.1
 """More of the data than this is a class, and not one scene."""
+_SAME_SCENE = 0.9
 _NEIGHBOURS, _MOST_CLUSTERED = 10, 4096
 
 
@@ -34,6 +36,20 @@ def similar_labels(features: Vectors) -> Rows:
         _, first, inverse = np.unique(found, return_index=True, return_inverse=True)
         labels[rows] = rows[first[inverse]]
     return labels
+
+
+def same_scene(features: Vectors, is_held_out: NDArray[np.bool_]) -> dict[int, int]:
+    """The nearest other image of each held-out one that plainly shows the same scene.
+
+    A group may be cautious, since that costs little. A leak that is reported must be a real one.
+    """
+    held, others = np.flatnonzero(is_held_out), np.flatnonzero(~is_held_out)
+    if not (len(held) and len(others)):
+        return {}
+    vectors = unit(features - features.mean(axis=0))
+    found, cosines = NeighbourIndex(vectors[others]).nearest(vectors[held], 1)
+    is_same = cosines[:, 0] >= _SAME_SCENE
+    return dict(zip(held[is_same].tolist(), others[found[is_same, 0]].tolist(), strict=True))
 
 
 def _candidates(vectors: Vectors) -> Iterator[Rows]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from capsight.data.audit.doubtful_captions import FEWEST_IMAGES, score_captions
 from capsight.data.audit.neighbours import Rows, members_by_label
+from capsight.data.audit.similar_shots import same_scene
 from capsight.data.io.split_names import SPLITS
 from capsight.data.prepare.packed import PackedDataset
 from capsight.data.samples import Problem
@@ -115,11 +116,14 @@ def _leaks(packed: PackedDataset) -> list[Leak]:
     """The images that the data's own splits hold out in vain, each by its plainest cause."""
     found: dict[int, Leak] = {}
     groups = np.unique(packed.stated, return_inverse=True)[1]
-    causes = {"copy": packed.copies, "same group": groups, "similar shot": packed.similar}
+    causes = {"copy": packed.copies, "same group": groups}
     for kind, labels in causes.items():
         for rows in members_by_label(labels, 2).values():
             for row in rows[packed.given[rows] > packed.given[rows[0]]].tolist():
                 found.setdefault(row, Leak(row, int(rows[0]), kind))
+    if packed.features is not None:
+        for row, other in same_scene(packed.features, packed.given > packed.given[0]).items():
+            found.setdefault(row, Leak(row, other, "similar shot"))
     return list(found.values())
 
 
