@@ -1,7 +1,7 @@
 """Turns the training captions into token ids."""
 
-from capsight.data.text.token_shards import tokenize
 from capsight.data.text.tokenizer import MODEL_FILE, Tokenizer
+from capsight.data.token_shards import tokenize
 from capsight.pipeline.dvc.stage import StageRun
 from capsight.steps import leave_empty
 

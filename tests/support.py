@@ -229,8 +229,8 @@ class Corpus:
     def generate(cls, folder):
         from capsight.data.scenes import generate_scenes
         from capsight.data.shards import Shards
-        from capsight.data.text.token_shards import tokenize
         from capsight.data.text.tokenizer import train_tokenizer
+        from capsight.data.token_shards import tokenize
 
         config = tiny_config()
         generate_scenes(config.generate["scenes"], folder)

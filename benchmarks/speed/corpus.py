@@ -14,8 +14,8 @@ from capsight.data.prepare.pipeline import prepare
 from capsight.data.readers import open_source
 from capsight.data.sampler import ExampleStream
 from capsight.data.shards import Shards
-from capsight.data.text.token_shards import tokenize
 from capsight.data.text.tokenizer import Tokenizer, train_tokenizer
+from capsight.data.token_shards import tokenize
 
 SMALL_SHRUNK_TO = 144
 """What `capsight init` chooses for a model of 64 pixels."""
