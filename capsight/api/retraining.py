@@ -13,6 +13,7 @@ from capsight.config.schema import Config
 from capsight.config.stage_names import Stage
 from capsight.data.fingerprints import data_fingerprint
 from capsight.errors import CapsightError
+from capsight.pipeline.checks import corrections_file
 from capsight.pipeline.dvc.stage import locked_stages
 from capsight.pipeline.paths import WorkspacePaths
 from capsight.pipeline.provenance import CONTENT_TAG, labelled_content
@@ -21,7 +22,7 @@ from capsight.pipeline.runs.folder import RunFolder
 from capsight.pipeline.runs.submission import Snapshot, submit
 from capsight.serving.version_folder import DIGEST_TAG
 from capsight.tracking.candidate import CANDIDATE
-from capsight.utils.files import read_if_sound, write_json
+from capsight.utils.files import file_digest, read_if_sound, write_json
 from capsight.utils.locks import is_held
 from capsight.utils.terminal import Report
 
@@ -97,11 +98,15 @@ def champion_as_start(
     if not (champion := _versions(paths, config).get("champion")):
         return dict(overrides)
     start = {"start_from.path": champion[0], "start_from.sha256": champion[1][DIGEST_TAG]}
-    return start | {"model.backbone.pretrained": False} | flatten(overrides)
+    # Otherwise, with no weights to download, the data would be split in another way.
+    alike = {"data.find_similar": True} if config.finds_similar else {}
+    return start | {"model.backbone.pretrained": False} | alike | flatten(overrides)
 
 
 def _fingerprint(paths: WorkspacePaths, config: Config) -> str:
-    return data_fingerprint(config.data.path, config.data, paths.root, strict=True)
+    corrections = corrections_file(paths, config.data)
+    data = data_fingerprint(config.data.path, config.data, paths.root, strict=True)
+    return data + (file_digest(corrections) if corrections else "")
 
 
 def _examined(paths: WorkspacePaths) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from capsight.config.loading import config_from_presets
-from capsight.config.sections.data import SIMILARITY_MODEL
+from capsight.config.sections.data import SIMILARITY_MODEL, SIMILARITY_REVISION
 from capsight.data.shards import Shards
 from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle
@@ -17,7 +17,6 @@ from capsight.models.towers import NO_TOWERS
 from capsight.training.initial_weights import with_published_weights
 from capsight.training.loading.frozen_features import row_features
 
-_REVISION = "ed25f3a31f01632728cabb09d1542f84ab7b0056"
 _IMAGES_PER_BATCH = 16
 
 
@@ -34,7 +33,12 @@ def similarity_features(
 
 @cache
 def _model() -> Bundle:
-    backbone = {"name": SIMILARITY_MODEL, "revision": _REVISION, "pretrained": True, "frozen": True}
+    backbone = {
+        "name": SIMILARITY_MODEL,
+        "revision": SIMILARITY_REVISION,
+        "pretrained": True,
+        "frozen": True,
+    }
     config = config_from_presets([], {"model.backbone": backbone, "images.resolution": 224})
     try:
         towers = NO_TOWERS.completed(config.model, Path())

@@ -6,8 +6,16 @@ import pytest
 from mlflow import MlflowClient
 
 import capsight
+from capsight.api.retraining import (
+    begin_retraining,
+    champion_as_start,
+    end_retraining,
+    has_new_files,
+)
+from capsight.config.loading import config_from_presets, load_config, resolve
 from capsight.data.shards import Shards
 from capsight.evaluation.scoring import SAMPLES, ImageScores
+from capsight.pipeline.paths import WorkspacePaths
 from capsight.utils.files import read_json
 from pictures import EDITS, catalogue_row, picture, write_catalogue
 from support import TINY, edit_params, run_stages
@@ -125,3 +133,16 @@ def test_under_dvc_a_price_trains_nothing_corrections_count_and_splits_stay(shop
     shop.lineage(result.model, out=tmp_path / "lineage")
     applied = (tmp_path / "lineage/corrections.csv").read_text()
     assert ("p0,drop" in applied, ".jpg,split," in applied) == (True, True)
+
+
+def test_retraining_notices_corrections_and_keeps_the_way_of_splitting(shop):
+    run_stages(shop.root, *ALL_STAGES)
+    shop.promote()
+    paths = WorkspacePaths(shop.root)
+    begin_retraining(paths, config := load_config(paths.params))
+    end_retraining(paths)
+    assert not has_new_files(paths, config)
+    (shop.root / "corrections.csv").write_text("id,action,value\np0,drop,\n")
+    assert has_new_files(paths, config)
+    published = config_from_presets(["search_small"])
+    assert resolve(published, champion_as_start(paths, published, {})).finds_similar

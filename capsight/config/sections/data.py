@@ -17,6 +17,7 @@ from capsight.config.base import (
 from capsight.plugins import READERS
 
 SIMILARITY_MODEL = "facebook/dinov2-small"
+SIMILARITY_REVISION = "ed25f3a31f01632728cabb09d1542f84ab7b0056"
 CORRECTIONS = "corrections.csv"
 
 

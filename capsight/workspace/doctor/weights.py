@@ -6,10 +6,11 @@ from typing import NamedTuple
 import torch
 
 from capsight.config.schema import Config
-from capsight.config.sections.towers import backbone_family
+from capsight.config.sections.data import SIMILARITY_MODEL, SIMILARITY_REVISION
+from capsight.config.sections.towers import BackboneConfig, backbone_family
 from capsight.errors import CapsightError
 from capsight.models.backbones.torchvision_models import published_weights
-from capsight.models.published.sources import WeightsSource
+from capsight.models.published.sources import BACKBONE, WeightsSource
 from capsight.models.towers import published_sources
 
 
@@ -23,6 +24,9 @@ class Weights(NamedTuple):
 def needed_weights(config: Config, root: Path) -> list[Weights]:
     """No weights are downloaded to find this out."""
     sources = published_sources(config.model, root, with_text=not config.start_from)
+    if config.finds_similar and config.model.backbone.name != SIMILARITY_MODEL:
+        tower = BackboneConfig(name=SIMILARITY_MODEL, revision=SIMILARITY_REVISION, pretrained=True)
+        sources = [*sources, WeightsSource(BACKBONE, tower)]
     return [found for found in map(_found, sources) if found]
 
 
