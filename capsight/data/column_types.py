@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from capsight.data.text.normalization import valid_text
+from capsight.utils.signed_urls import without_signatures
 
 Cells = Mapping[str, Any]
 
@@ -19,10 +20,14 @@ _TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string
 
 
 def as_json(cells: Cells | None) -> str:
-    """The cells as JSON, in which dates and other such values are text."""
-    return json.dumps(
-        {valid_text(str(name)): cell for name, cell in (cells or {}).items()}, default=str
-    )
+    """The cells as JSON, in which dates and other such values are text, and no URL is signed."""
+    plain = {
+        valid_text(str(name)): without_signatures(cell)
+        if isinstance(cell, str) and "?" in cell
+        else cell
+        for name, cell in (cells or {}).items()
+    }
+    return json.dumps(plain, default=str)
 
 
 def _is_empty(cell: Any) -> bool:

@@ -188,3 +188,13 @@ def test_written_corrections_stay_text_in_a_spreadsheet_and_read_back(tmp_path):
     (tmp_path / "fix.csv").write_text(text := corrections_text(written))
     assert text.splitlines()[1].startswith(" =1+1,")
     assert [found[:3] for found in read_corrections(tmp_path / "fix.csv")] == [written[0][:3]]
+
+
+def test_a_signed_url_in_another_column_loses_its_signature(tmp_path):
+    rows = [
+        catalogue_row(n, page=f"https://shop/p?id={n}&sig=a-secret", note="why?") for n in range(5)
+    ]
+    assert Prepared(tmp_path, rows).records["columns"][1].as_py() == {
+        "page": "https://shop/p?id=1",
+        "note": "why?",
+    }

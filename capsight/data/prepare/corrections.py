@@ -16,6 +16,7 @@ from capsight.data.io.split_names import SPLITS
 from capsight.data.readers.tabular.grids import rows_by_name
 from capsight.data.samples import Problem, Record, Sample, Source
 from capsight.errors import CapsightError, printable, suggestion
+from capsight.utils.terminal import Report
 
 _ACTIONS = ("drop", "reword", "regroup", "split")
 _HEADINGS = ("id", "action", "value")
@@ -73,7 +74,7 @@ def corrections_text(corrections: Iterable[Correction]) -> str:
     return text.getvalue()
 
 
-def corrected(source: Source, corrections: Sequence[Correction]) -> Source:
+def corrected(source: Source, corrections: Sequence[Correction], report: Report) -> Source:
     """The source after `drop`, `reword` and `regroup`. A correction that fits no row is listed."""
     by_id = defaultdict[str, list[Correction]](list)
     for correction in corrections:
@@ -95,6 +96,8 @@ def corrected(source: Source, corrections: Sequence[Correction]) -> Source:
                 unused.pop(correction, None)
             if sample := _applied(record, fitting) if fitting else record:
                 yield sample
+        if first := next(iter(unused), None):
+            report(f"warning: {len(unused):,} corrections fit no row, such as {first.origin}.")
         for name, action, value, origin in unused:
             caption = f" with the caption {value!r}" if action == "drop" and value else ""
             yield Problem(

@@ -109,7 +109,10 @@ def prepare(
     drafts = drafts or folder.with_name(f"{folder.name}.drafts")
     # Its shards are links to the drafts, which are about to be written again.
     shutil.rmtree(divided := drafts / "divided", ignore_errors=True)
-    plan, source = SplitPlan.of(source, config), with_background(corrected(source, corrections))
+    plan, source = (
+        SplitPlan.of(source, config),
+        with_background(corrected(source, corrections, report)),
+    )
     outcome = pack_all(
         used_by(plan, source), drafts, Rules.of(source.kind, config), report, workers, ray
     )
