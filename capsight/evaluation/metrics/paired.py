@@ -46,6 +46,8 @@ def paired_difference(
     blocks = (random.permutation(count) % _MOST_BLOCKS)[places]
     sums, sizes = (np.bincount(blocks, values) for values in (differences * weights, weights))
     mean = float(sums.sum() / sizes.sum())
+    if not differences.any():  # The two models are one, as far as these images go.
+        return Difference(0.0, 0.0, 0.0, count)
     if 0.5**count >= alpha / 2:
         return Difference(mean, -math.inf, math.inf, count)
     draws = max(_FEWEST_DRAWS, math.ceil(2 * _DRAWS_IN_A_TAIL / alpha))
