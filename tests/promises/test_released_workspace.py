@@ -143,14 +143,14 @@ def test_the_sweep_keeps_its_finished_trial_and_resumes_the_other_to_the_same_we
 ):
     assert upgraded.trials == [NEW, OLD]
     assert "Resuming from step 1," in upgraded.swept.stderr
-    assert upgraded.swept.stderr.count("step 6/6") == 1
+    assert upgraded.swept.stderr.count("step 6/6  loss") == 1
     assert_same_weights(upgraded.workspace.open_bundle(NEW), Bundle.load(old.unbroken))
 
 
 def test_old_scores_compare_with_new_ones(old, upgraded):
     compared = upgraded.workspace.compare(OLD, NEW)
     assert (compared.parameters, compared.warnings) == ({"optimizer.lr": ["0.008", "0.004"]}, [])
-    first, second = ([gate.finding for gate in done.gates] for done in upgraded.promotions)
+    first, second = ([gate["finding"] for gate in done.gates] for done in upgraded.promotions)
     assert "reproduces its recorded outputs" in first[0]
     assert ["the champion's" in finding for finding in second] == [False, True, True]
     assert upgraded.rollback.model == OLD
