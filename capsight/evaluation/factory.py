@@ -32,7 +32,7 @@ def suited_task(key: str, config: TaskConfig, context: EvalContext, bundle: Bund
 
 def _validation(bundle: Bundle, prepared: Path, context: EvalContext) -> dict[str, Task[Any]]:
     kind = Accuracy if bundle.family.offers("classify") else Loss
-    return {"val": kind(CaptionsTask(data=str(prepared)), context)}
+    return {"val": kind(CaptionsTask(data=str(prepared), split="val"), context)}
 
 
 def check_tasks(

@@ -71,7 +71,7 @@ class Callback(NamedTuple):
     every: int
     run: Callable[[int], Mapping[str, float]]
     stops: Callable[[int], bool] | None = None
-    """PredictionRequest afterwards whether training ends at this step. All ranks must agree."""
+    """Says afterwards whether training ends at this step. All ranks must agree."""
 
 
 def train(

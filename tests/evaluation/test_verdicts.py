@@ -6,7 +6,8 @@ import torch
 from sklearn.metrics import ndcg_score
 
 from capsight.config.metrics import Metric, headline_metrics
-from capsight.config.sections.tasks import RetrievalTask
+from capsight.config.sections.tasks import ChecksConfig, RetrievalTask
+from capsight.evaluation.factory import training_callbacks
 from capsight.evaluation.metrics.bootstrap import SampleMean
 from capsight.evaluation.metrics.ndcg import shared_caption_ndcg
 from capsight.evaluation.metrics.paired import paired_difference
@@ -15,6 +16,7 @@ from capsight.evaluation.slices import slices_of
 from capsight.evaluation.verdict import verdict
 from capsight.release.gates import no_worse
 from capsight.reporting.verdicts import verdict_lines
+from support import context, prepare_from
 
 TOP1 = Metric("top1", "higher", "top-1", is_share=True)
 
@@ -144,3 +146,14 @@ def test_ndcg_is_scikit_learns_with_ties_and_takes_the_place_of_r5():
     assert shared_caption_ndcg(list(map(str, range(80))), torch.tensor(owners), None) == {}
     names = ["mean_recall", "text_to_image_r5", *found]
     assert list(headline_metrics(RetrievalTask.metrics, names)) == ["ndcg10", "mean_recall"]
+
+
+def test_validation_and_checks_never_open_the_test_split(corpus, tmp_path):
+    prepare_from(corpus.folder / "captioned", prepared := tmp_path / "prepared", test_split=True)
+    for shard in prepared.glob("test-*.arrow"):
+        shard.unlink()
+    best = {"metric": "val/loss", "better": "lower"}
+    checks = ChecksConfig(tasks={"a": {"kind": "captions", "data": str(prepared)}}, keep_best=best)
+    callbacks = training_callbacks(corpus.bundle(), prepared, checks, context(tmp_path))
+    validated, checked = (callback.run(1) for callback in callbacks)
+    assert validated["val/loss"] == checked["val/loss"] == pytest.approx(checked["check/a/loss"])

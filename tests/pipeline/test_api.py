@@ -43,7 +43,8 @@ with mlflow.start_run() as mine:
     assert abs(scores["captions"]["loss"] - second.evaluate["captions"]["loss"]) < 1e-4
     assert 0 <= scores["tuned"]["top1"] <= 1
     assert ws.compare().parameters == {"train.steps": ["2", "30"]}
-    assert ws.promote(second.model).previous == first.model
+    promoted = ws.promote(second.model)
+    assert (promoted.decision, promoted.previous) == ("promoted", first.model), promoted.gates
     assert ws.promote(first.model).refused
     assert ws.rollback().model == first.model
     assert ws.lineage(second.model).parameters["train.steps"] == "30"
@@ -76,6 +77,7 @@ def test_every_call_works_from_elsewhere_and_leaves_the_process_as_it_was(tmp_pa
     # With any of these set, MLflow turns its telemetry off by itself.
     unset = ("DO_NOT_TRACK", "MLFLOW_DISABLE_TELEMETRY", "CI", "PYTEST_CURRENT_TEST")
     python = ("env", *(f"--unset={name}" for name in unset), sys.executable, "-c", PROGRAM)
-    settings = json.dumps(TINY | {"evaluate.shapes": None})
+    gates = {"eval/captions/cider_d": {"tolerance": 0}}  # Ten images can show nothing.
+    settings = json.dumps(TINY | {"evaluate.shapes": None, "promotion.gates": gates})
     sh(*python, tmp_path / ODD_NAME, settings, cwd=tmp_path / "elsewhere")
     assert {path.name for path in tmp_path.iterdir()} == {"elsewhere", ODD_NAME, "other"}

@@ -133,5 +133,5 @@ def test_other_bytes_under_the_same_size_and_time_are_prepared(tmp_path):
         ("red", "blue", "green"), (by_dvc, by_capsight, by_dvc), strict=True
     ):
         os.utime(write_image(path, colour), ns=(before.st_atime_ns, before.st_mtime_ns))
-        shards = Shards(prepare(), ["train", "val"])
+        shards = Shards(prepare(), ["train", "val", "test"])
         assert path.read_bytes() in [shards.value(row, "image") for row in range(12)]

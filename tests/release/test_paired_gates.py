@@ -62,7 +62,7 @@ def test_small_losses_do_not_add_up_and_a_slice_may_not_be_given_up(shop):
     assert [failed(scoring(n, lambda _, n=n: 1 - 0.015 * n)) for n in range(3)] == [
         [],
         [],
-        ["cider_d_best"],
+        ["cider_d_best", "cider_d_best_slices"],
     ]
     (_, in_the_run) = read_json(shop.root / "artifacts/registered.json")["verdicts"]
     assert (in_the_run["against"], in_the_run["difference"]) == (
