@@ -50,7 +50,7 @@ def interpolate(
     trained = on_host({name: live[name] for name in start}, copy=True)
 
     def move_to(share: float) -> None:
-        # PredictionRequest for anew, since a task may have moved the network to its device.
+        # Fetched anew, since a task may have moved the network to its device.
         for name, weight in changing_weights(bundle.network).items():
             if name in start:
                 weight.copy_(start[name].lerp(trained[name], share))
