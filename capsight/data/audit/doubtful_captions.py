@@ -20,7 +20,7 @@ _LEAST_PRECISION = 0.8
 
 class CaptionScores(NamedTuple):
     doubt: Vectors
-    """One less the cosine of each caption with its image. About 1 for a random caption."""
+    """One less each caption's fit, a cosine. About 1 for a random caption."""
     is_doubtful: NDArray[np.bool_]
 
 
@@ -39,10 +39,21 @@ def score_captions(
         held, rows = fitted[folds[is_fitted] == fold], np.flatnonzero(folds == fold)
         of_images, of_words = _canonical(whole - held.T @ held, width)
         seen, said = unit(features[images[rows]] @ of_images), unit(words[rows] @ of_words)
-        fits[rows], random_fits[rows] = (
-            (seen * text).sum(axis=1) for text in (said, random.permutation(said))
-        )
+        fits[rows], random_fits[rows] = _fits(seen, said, images[rows], random.permutation(said))
     return CaptionScores(1 - fits, fits <= _cutoff(fits, random_fits))
+
+
+def _fits(
+    seen: Vectors, said: Vectors, images: Rows, strangers: Vectors
+) -> tuple[Vectors, Vectors]:
+    """How each caption, and a random one in its place, fits its image and its fellow captions."""
+    _, places, counts = np.unique(images, return_inverse=True, return_counts=True)
+    np.add.at(sums := np.zeros((len(counts), said.shape[1]), np.float32), places, said)
+    expected = (seen + np.where(counts[places, None] > 1, unit(sums[places] - said), seen)) / 2
+    fits, random_fits = ((expected * texts).sum(axis=1) for texts in (said, strangers))
+    # Captions that are all another image's agree with one another, but not with this image.
+    together = (seen * sums[places]).sum(axis=1) / counts[places]
+    return np.minimum(fits, together), random_fits
 
 
 def _text_vectors(texts: Sequence[str]) -> Vectors:
@@ -71,7 +82,7 @@ def _canonical(moments: Vectors, width: int) -> tuple[Vectors, Vectors]:
 
     first, second = whitening(moments[:width, :width]), whitening(moments[width:, width:])
     left, correlations, right = np.linalg.svd(first.T @ moments[:width, width:] @ second, False)
-    return first @ left * correlations**2, second @ right.T * correlations**2
+    return first @ left * correlations, second @ right.T * correlations
 
 
 def _cutoff(fits: Vectors, random_fits: Vectors) -> float:
