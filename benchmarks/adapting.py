@@ -19,11 +19,13 @@ from capsight.utils.files import read_json, write_json
 from commands import preset_flags, run, set_flags
 
 Result = dict[str, Any]
+# Training on all training images, as the plain fine-tune does, and with no pass but the towers'.
+AS_MEASURED = set_flags({"data.test_split": False, "data.find_similar": False})
 
 
 def workspace(root: Path, preset: str, data: Path, *flags: str | Path) -> Path:
     if not root.exists():
-        run("capsight", "init", root, *preset_flags(preset), "--data", data, *flags)
+        run("capsight", "init", root, *preset_flags(preset), "--data", data, *flags, *AS_MEASURED)
     return root
 
 

@@ -34,7 +34,7 @@ def _tokens(name: str, tokenizer: Any, texts: list[str]) -> Any:
 def pass_seconds(prepared: Path, image_tower: str, text_tower: str | None, sample: int) -> float:
     """Over all images and distinct captions, in fp32; timed on so many of each, and scaled up."""
     shards, model = (
-        Shards(prepared, ["train", "val", "test"]),
+        Shards(prepared, ["train", "val"]),
         transformers.AutoModel.from_pretrained(image_tower),
     )
     processor = transformers.AutoImageProcessor.from_pretrained(image_tower)
@@ -76,7 +76,7 @@ def finetune(
         model.parameters(), lr, (0.9, 0.95), weight_decay=0.01, fused=True
     )
     schedule = transformers.get_cosine_schedule_with_warmup(optimizer, steps // 10, steps)
-    val, seconds = Shards(prepared, "test"), 0.0
+    val, seconds = Shards(prepared, "val"), 0.0
     yield {"epoch": 0, "seconds": seconds} | _recalls(model.eval(), processor, val)
     for done in range(0, steps, each):
         times = []
