@@ -150,9 +150,11 @@ def test_the_sweep_keeps_its_finished_trial_and_resumes_the_other_to_the_same_we
 def test_old_scores_compare_with_new_ones(old, upgraded):
     compared = upgraded.workspace.compare(OLD, NEW)
     assert (compared.parameters, compared.warnings) == ({"optimizer.lr": ["0.008", "0.004"]}, [])
-    first, second = ([gate["finding"] for gate in done.gates] for done in upgraded.promotions)
-    assert "reproduces its recorded outputs" in first[0]
-    assert ["the champion's" in finding for finding in second] == [False, True, True]
+    first, second = upgraded.promotions
+    assert "reproduces its recorded outputs" in first.gates[0]["finding"]
+    assert [(found["task"], found["against"]) for found in second.verdicts] == [
+        (task, f"the champion, {OLD}") for task in ("captions", "shapes")
+    ]
     assert upgraded.rollback.model == OLD
     scores = upgraded.workspace.evaluate(OLD)[OLD]
     for task, metric in (("captions", "loss"), ("captions", "cider_d"), ("shapes", "top1")):
