@@ -39,9 +39,9 @@ def similar_labels(features: Vectors) -> Rows:
 
 
 def same_scene(features: Vectors, is_held_out: NDArray[np.bool_]) -> dict[int, int]:
-    """The nearest other image of each held-out one that plainly shows the same scene.
+    """The nearest other image of each held-out one that is likely to show the same scene.
 
-    A group may be cautious, since that costs little. A leak that is reported must be a real one.
+    A group may be cautious, since that costs little. A reported leak needs more likeness.
     """
     held, others = np.flatnonzero(is_held_out), np.flatnonzero(~is_held_out)
     if not (len(held) and len(others)):
