@@ -50,7 +50,7 @@ def judge(
         headlines = [*headline_metrics(tasks[task], theirs or metrics)]
         metric = [*headlines, *(m.pattern for m in tasks[task] if m.headline), "headline"][0]
         gate = gates.get(f"eval/{task}/{metric}")
-        if gate is None or gate.tolerance is None:
+        if not has_tolerance(config, task, metric):
             allowed = (config.regression or 0) * abs(theirs.get(metric, 0))
             allowed = allowed if math.isfinite(allowed) else 0.0
             bounds = gate.model_dump() if gate else {}

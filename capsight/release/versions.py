@@ -75,6 +75,7 @@ class VersionScores:
         self.client, self.tasks, self.context = client, tasks, context
         self._signatures: dict[str, str] = {}
         self._opened: dict[str, tuple[Bundle | None, GateResult]] = {}
+        self._recorded: dict[tuple[str | None, str], ImageScores | None] = {}
         self._trained_on: dict[str, TrainingImages | None] = {}
 
     def opened(self, version: ModelVersion) -> tuple[Bundle | None, GateResult]:
@@ -83,18 +84,18 @@ class VersionScores:
         return self._opened[address]
 
     def recorded(self, version: ModelVersion, name: str, file: str = SAMPLES) -> ImageScores | None:
-        with downloaded(self.client, version.run_id, f"eval/{name}/{file}") as path:
-            samples = path and ImageScores.load(path)
-        is_result = version.tags.get(SIGNATURE_TAG + name) == self._signature(name)
-        return (
-            samples
-            if is_result and samples and samples.signature == self._signature(name)
-            else None
-        )
+        """The images' scores in the version's run, if they are from today's data and settings."""
+        if not self._is_current(version, name):
+            return None
+        if (key := (version.run_id, f"eval/{name}/{file}")) not in self._recorded:
+            with downloaded(self.client, *key) as path:
+                self._recorded[key] = ImageScores.load(path) if path else None
+        samples = self._recorded[key]
+        return samples if samples and samples.signature == self._signature(name) else None
 
     def scores(self, version: ModelVersion, name: str) -> TaskScores:
         """Empty if the version does not open, or cannot take the task."""
-        if version.tags.get(SIGNATURE_TAG + name) == self._signature(name):
+        if self._is_current(version, name):
             prefix, samples = f"eval/{name}/", self.recorded(version, name)
             metrics = {
                 k.removeprefix(prefix): float(v)
@@ -166,6 +167,9 @@ class VersionScores:
         theirs = ours and self.scores(other, name).samples
         against = f"{role}, {address_of(other)}" if role else address_of(other)
         return self.verdict(name, ours, theirs and replace(theirs, model=against), version, other)
+
+    def _is_current(self, version: ModelVersion, name: str) -> bool:
+        return version.tags.get(SIGNATURE_TAG + name) == self._signature(name)
 
     def _signature(self, name: str) -> str:
         if name not in self._signatures:
