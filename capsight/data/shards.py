@@ -193,6 +193,11 @@ class Shards:
             else content_digest(self.value(row, "image"))
         )
 
+    def description(self, row: int) -> str:
+        """The image's first caption, or else the names of its classes."""
+        labels = ", ".join(self.classes[label] for label in self.value(row, "labels"))
+        return next(iter(self.value(row, "captions")), labels)
+
     def captions(self) -> Iterator[str]:
         return (
             text

@@ -17,7 +17,7 @@ from capsight.config.sections.data import SourceConfig, is_url
 from capsight.config.sections.runtime import RuntimeConfig
 from capsight.config.sections.tasks import IMAGES_PER_STEP, TaskConfig
 from capsight.config.stage_names import Stage
-from capsight.data.audit.neighbours import Vectors
+from capsight.data.audit.neighbours import Vectors, in_unflagged_group
 from capsight.data.fingerprints import data_fingerprint, stamps_digest
 from capsight.data.io.locations import Location
 from capsight.data.io.tars import is_tar
@@ -125,7 +125,7 @@ class TaskData:
         """A label for each scored image, which related images share."""
         if context.excluded:
             is_excluded = [part.shards.digest(row) in context.excluded for row in part.rows]
-            is_kept = ~np.isin(self.groups, self.groups[is_excluded])
+            is_kept = in_unflagged_group(self.groups, is_excluded)
             self.scored = replace(part, rows=np.array(part.rows)[is_kept].tolist())
             self.groups = self.groups[is_kept]
         self._others = ["train", "val"] if split == "test" else ["train"]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from capsight.config.metrics import Metric
+from capsight.data.audit.neighbours import in_unflagged_group
 from capsight.evaluation.metrics.paired import ALPHA, Difference, paired_difference
 from capsight.evaluation.scoring import ImageScores
 from capsight.evaluation.slices import slices_of
@@ -31,7 +32,7 @@ def verdict(
     """Compares on the images that are not `excluded`, nor in a group with one that is."""
     groups = np.array(ours.groups)
     is_excluded = [digest in excluded for digest in ours.digests]
-    rows = np.flatnonzero(~np.isin(groups, groups[is_excluded]))
+    rows = np.flatnonzero(in_unflagged_group(groups, is_excluded))
     found: Verdict = {"against": theirs.model, "split": ours.split, "metric": ours.metric}
     found |= {"images": len(rows), "trained_on": len(groups) - len(rows)}
     if not len(rows):

@@ -1,6 +1,7 @@
 """Nearest neighbours by cosine, without comparing all pairs of a large set."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -82,11 +83,18 @@ def linked(count: int, first: Rows, second: Rows) -> Rows:
     return connected_components(graph, directed=False)[1].astype(np.int64)
 
 
+def first_places(labels: NDArray[Any]) -> Rows:
+    """For each row, the place of the first row with its label."""
+    _, first, inverse = np.unique(labels, return_index=True, return_inverse=True)
+    return first[inverse]
+
+
 def merged(*labellings: NDArray[Any]) -> Rows:
     """Labels under which rows that share a label in any of the labellings are together."""
-    firsts = []
-    for labels in labellings:
-        _, first, inverse = np.unique(labels, return_index=True, return_inverse=True)
-        firsts.append(first[inverse])
-    count = len(firsts[0])
-    return linked(count, np.tile(np.arange(count), len(firsts)), np.concatenate(firsts))
+    count, firsts = len(labellings[0]), np.concatenate(list(map(first_places, labellings)))
+    return linked(count, np.tile(np.arange(count), len(labellings)), firsts)
+
+
+def in_unflagged_group(groups: Rows, is_flagged: Sequence[bool]) -> NDArray[np.bool_]:
+    """For each row, whether no row of its group is flagged."""
+    return ~np.isin(groups, groups[list(is_flagged)])

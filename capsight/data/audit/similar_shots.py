@@ -9,6 +9,7 @@ from capsight.data.audit.neighbours import (
     NeighbourIndex,
     Rows,
     Vectors,
+    first_places,
     linked,
     members_by_label,
     unit,
@@ -33,8 +34,7 @@ def similar_labels(features: Vectors) -> Rows:
         tree = linkage(distances.clip(min=0), "average")
         heights = np.where(tree[:, 3] <= max(2, _LARGEST_SHARE * len(labels)), tree[:, 2], 2)
         found = fcluster(tree, _LARGEST_DISTANCE, "monocrit", monocrit=heights)
-        _, first, inverse = np.unique(found, return_index=True, return_inverse=True)
-        labels[rows] = rows[first[inverse]]
+        labels[rows] = rows[first_places(found)]
     return labels
 
 

@@ -39,8 +39,7 @@ def write_data_report(preparation: Preparation, folder: Path) -> dict[str, float
 
     tiles = []
     for row in np.unique(np.linspace(0, len(train) - 1, _TILES).astype(int)).tolist():
-        labels = ", ".join(train.classes[label] for label in train.value(row, "labels"))
-        text = next(iter(train.value(row, "captions")), labels)
+        text = train.description(row)
         tiles.append((fitted(train.image(row), 192), train.value(row, "key"), text))
     write_json(folder / "report.json", {"counts": counts, "histogram": histogram})
     contact_sheet([(image, text) for image, _, text in tiles]).save(folder / "contact_sheet.png")

@@ -80,8 +80,7 @@ class Findings:
 
         def tile(row: int, note: str = "") -> dict[str, Any]:
             images, row = self.packed.images, int(row)
-            labels = ", ".join(images.classes[label] for label in images.value(row, "labels"))
-            text = note or next(iter(images.value(row, "captions")), labels)
+            text = note or images.description(row)
             name = f"{self.packed.id(row)}, in {SPLITS[self.packed.given[row]]}"
             return {"image": fitted(images.image(row), _TILE_SIDE), "name": name, "text": text}
 

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from capsight.data.audit.neighbours import first_places
 from capsight.data.io.split_names import SPLITS
 from capsight.data.prepare.chunks import BYTES_PER_SHARD, IMAGES_PER_SHARD
 from capsight.data.prepare.division import Division
@@ -22,11 +23,9 @@ def write_splits(division: Division, folder: Path) -> dict[str, list[dict[str, A
     for name in division.sizes:
         is_member = division.splits == SPLITS.index(name)
         splits[name] = list(_shards(division, is_member, name, folder))
-        _, first, inverse = np.unique(
-            division.groups[is_member], return_index=True, return_inverse=True
-        )
-        if name != "train" and len(first) < len(inverse):
-            groups[name] = first[inverse].tolist()
+        firsts = first_places(division.groups[is_member]).tolist()
+        if name != "train" and len(set(firsts)) < len(firsts):
+            groups[name] = firsts
     if groups:
         write_json(folder / GROUPS, {"format_version": 1, "splits": groups}, indent=None)
     return splits
