@@ -92,8 +92,10 @@ class Objective(ABC):
 
     def as_published(self) -> tuple[ModelConfig, int]:
         """The model and output size of the download that this one is adapted from."""
-        backbone = self.architecture.model.backbone.model_copy(update=FULLY_TRAINED)
-        return ModelConfig(backbone=backbone), 0
+        backbone = self.architecture.model.backbone
+        # A frozen one stays so, and then shares its precision and its cached features.
+        changes = FULLY_TRAINED | {"frozen": backbone.frozen}
+        return ModelConfig(backbone=backbone.model_copy(update=changes)), 0
 
     def published_modules(self) -> tuple[str, ...]:
         """The modules that begin as they were published, and not with random weights."""

@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 from capsight.config.sections.model import ModelConfig
 from capsight.config.sections.towers import PAIRED, backbone_family
+from capsight.models.architecture import Architecture
 from capsight.models.backbones.hugging_face import HuggingFaceBackbone
+from capsight.models.deferred import DeferredBackbone, DeferredTextTower
 from capsight.models.published.sources import BACKBONE, TEXT_TOWER, WeightsSource
 from capsight.models.published.text_tower import TextTower
 from capsight.plugins import OBJECTIVES
@@ -59,12 +61,18 @@ class Towers(NamedTuple):
                 tower.save(bundle / name)
 
     @classmethod
-    def load(cls, bundle: Path, model: ModelConfig) -> "Towers":
-        has_image = backbone_family(model.backbone.name) == "hf"
-        return cls(
-            HuggingFaceBackbone.load(bundle / _IMAGE) if has_image else None,
-            TextTower.load(bundle / _TEXT) if has_published_text(model) else None,
-        )
+    def load(cls, bundle: Path, shape: Architecture, defer: bool = False) -> "Towers":
+        """With `defer`, a frozen tower is loaded only when it is needed."""
+        model, size = shape.model, shape.image_size
+        image: HuggingFaceBackbone | None = None
+        text: TextTower | None = None
+        if backbone_family(model.backbone.name) == "hf":
+            folder, is_late = bundle / _IMAGE, defer and model.backbone.frozen
+            image = DeferredBackbone(folder, size) if is_late else HuggingFaceBackbone.load(folder)
+        if has_published_text(model):
+            folder, is_late = bundle / _TEXT, defer and model.contrastive.text_tower.frozen
+            text = DeferredTextTower(folder) if is_late else TextTower.load(folder)
+        return cls(image, text)
 
 
 NO_TOWERS = Towers()

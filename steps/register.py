@@ -29,11 +29,11 @@ from capsight.prediction.drift import FeatureMatrix
 from capsight.release.versions import VersionScores, champion_of
 from capsight.reporting.headlines import beside_start
 from capsight.serving.version_folder import DIGEST_TAG
-from capsight.tracking.candidate import CANDIDATE
 from capsight.tracking.datasets import dataset, log_datasets
 from capsight.tracking.event_log import EventLog
 from capsight.tracking.faults import uploading
 from capsight.tracking.locking import registry_lock
+from capsight.tracking.lookup import CANDIDATE
 from capsight.tracking.monitoring import keep_reference
 from capsight.tracking.ownership import Project, claim_name
 from capsight.tracking.record import EVENT_LOG_TAG, TrainingRecord, as_text

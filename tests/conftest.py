@@ -19,6 +19,7 @@ _SCRATCH = tempfile.TemporaryDirectory()
 os.environ["DVC_SITE_CACHE_DIR"] = f"{_SCRATCH.name}/dvc"
 os.environ["PREFECT_HOME"] = f"{_SCRATCH.name}/prefect"
 os.environ["XDG_STATE_HOME"] = f"{_SCRATCH.name}/state"
+os.environ["CAPSIGHT_CACHE"] = f"{_SCRATCH.name}/cache"
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")])

@@ -19,19 +19,22 @@ from capsight.utils.terminal import Report
 _STORED_SIDE = 256
 
 
-def audit(config: Config, cache: Path, page: Path | None, report: Report) -> dict[str, Any]:
+def audit(config: Config, cache: list[Path], page: Path | None, report: Report) -> dict[str, Any]:
     def embed(shards: Shards) -> Vectors:
         # Only here, since they import torch.
         from capsight.evaluation.similarity import similarity_features
         from capsight.inference.feature_cache import FeatureCache
         from capsight.models.hardware import choose_hardware
 
-        features = FeatureCache(cache / "features", config.runtime.feature_cache_gb, report)
+        features = FeatureCache(cache, config.runtime.feature_cache_gb, report)
         return similarity_features(features, choose_hardware(config.runtime.device), shards)
 
     source = open_source(config.data.path, data := config.data)
-    with tempfile.TemporaryDirectory() as scratch:
-        rules = Rules.of(source.kind, data)._replace(shrink_to=data.shrink_to or _STORED_SIDE)
+    # Images that are embedded stay as they are, so that a run finds their features in the cache.
+    side = data.shrink_to or (None if data.find_similar else _STORED_SIDE)
+    cache[0].parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="audit-", dir=cache[0].parent) as scratch:
+        rules = Rules.of(source.kind, data)._replace(shrink_to=side)
         outcome = pack_all(source, Path(scratch), rules, report)
         if not outcome.images:
             raise CapsightError(objection(outcome, data))

@@ -82,9 +82,7 @@ def create(
                 given = {"model.objective": objective} | given
     if probe:
         check_apart(root, "--probe", absolute(probe))
-
-        # Published weights are set beside their own scores, and not beside random ones.
-        task = ProbeTask(data=as_parameter(absolute(probe), root), untrained=not is_adapting)
+        task = ProbeTask(data=as_parameter(absolute(probe), root))
         implied["evaluate.probe"] = task.model_dump()
         if data and absolute(data) == absolute(probe):
             implied |= _read_alike(given)
@@ -176,8 +174,8 @@ def _starting_from(model: str, root: Path, new_head: bool, source: Source | None
             f"{model} is in a workspace's own registry, which a new workspace cannot see. "
             "Give its bundle folder, or set MLFLOW_TRACKING_URI to a store that both use."
         )
-    with bundle_folder(model, StoreAddress(None)) as folder:
-        bundle, digest = Bundle.load(folder), folder_digest(folder)
+    folder = bundle_folder(model, StoreAddress(None))
+    bundle, digest = Bundle.load(folder), folder_digest(folder)
     architecture = bundle.network.architecture
     kind, classes = (source.kind, source.classes) if source else ("captions", [])
     head_fits = not bundle.family.head_mismatch(kind, classes)

@@ -40,8 +40,15 @@ def task_settings(
             "--set 'evaluate.NAME={kind: knn, data: PATH}'."
         )
     hardware = choose_hardware(config.runtime.device)
-    place, similar = cache_folder(paths, cache), config.downloads_weights
-    return config, EvalContext(config.runtime, hardware, place, report, base, finds_similar=similar)
+    return config, EvalContext(
+        config.runtime,
+        hardware,
+        cache_folder(paths, cache),
+        report,
+        base,
+        finds_similar=config.downloads_weights,
+        uses_user_cache=not cache,
+    )
 
 
 def evaluate(

@@ -6,6 +6,7 @@ from typing import get_args
 from capsight.api.parameters import ExportFormat
 from capsight.api.results import Export
 from capsight.errors import CapsightError, suggestion
+from capsight.inference.bundle import Bundle
 from capsight.inference.convert import exporters, onnx_export, quantization
 from capsight.inference.convert.hub_export import export_for_the_hub
 from capsight.reporting.markdown import as_markdown
@@ -19,7 +20,7 @@ _FORMATS = get_args(ExportFormat)
 def export(
     model: Identified, format_name: str, out: Path, int8: Path | None, store: StoreAddress
 ) -> Export:
-    bundle, measured = model.bundle, None
+    bundle, measured = Bundle.load(model.folder), None
     if format_name not in _FORMATS:
         raise CapsightError(
             f"There is no format {format_name}. {suggestion(format_name, _FORMATS)}"
@@ -27,7 +28,7 @@ def export(
     if int8 and format_name != "onnx":
         raise CapsightError("int8 is for ONNX. Give --format onnx.")
     if format_name == "hf":
-        files = _for_the_hub(model, out, store)
+        files = _for_the_hub(bundle, _card(bundle, model, store), out)
     elif out.is_dir():
         raise CapsightError(f"{out} is a folder. Give --out the name of a file.")
     elif format_name == "onnx":
@@ -40,17 +41,17 @@ def export(
     return Export(list(map(str, files)), bundle.preprocessing.model_dump(), measured)
 
 
-def _for_the_hub(model: Identified, out: Path, store: StoreAddress) -> list[Path]:
+def _for_the_hub(bundle: Bundle, card: str, out: Path) -> list[Path]:
     check_empty(out)
     with replacing(out.absolute()) as draft:
         draft.mkdir()
-        export_for_the_hub(model.bundle, draft, _card(model, store))
+        export_for_the_hub(bundle, draft, card)
     return sorted(path for path in out.rglob("*") if path.is_file())
 
 
-def _card(model: Identified, store: StoreAddress) -> str:
+def _card(bundle: Bundle, model: Identified, store: StoreAddress) -> str:
     """The registry's, if it has one."""
-    bundle, shape = model.bundle, model.bundle.network.architecture.model
+    shape = bundle.network.architecture.model
     facts = {"backbone": shape.backbone.name, "objective": shape.objective}
     facts |= {
         f"{part.replace('_', ' ')} started from": origin for part, origin in bundle.origins.items()

@@ -107,7 +107,7 @@ def _rows(
     from capsight.data.images import image_paths
     from capsight.inference.predictor import PredictionRequest, Predictor
 
-    paths, predictor = image_paths(images), Predictor(Session.here().open_bundle(model), device)
+    paths, predictor = image_paths(images), Predictor(Session.here().identify(model).bundle, device)
     rows = predictor.rows(paths, PredictionRequest(**request), with_attention=with_attention)
     return (row | {"image": str(path)} for path, row in zip(paths, rows, strict=True))
 

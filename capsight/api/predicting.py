@@ -19,6 +19,7 @@ from capsight.config.sections.data import ImagesOnly, is_url
 from capsight.config.validation import validate_as
 from capsight.data.records import RECORDS, read_records
 from capsight.errors import CapsightError, printable
+from capsight.inference.feature_cache import FeatureCache
 from capsight.inference.predictor import PredictionRequest, Predictor
 from capsight.inference.sample_texts import SHORT_TEXTS
 from capsight.inference.texts import text_embeddings
@@ -49,6 +50,7 @@ class BatchJob:
         reading: Overrides | None,
         open_model: Callable[[], Identified],
         report: Report,
+        cache: FeatureCache,
     ) -> None:
         """`reading` has keys of the section `data`, with or without that prefix."""
         given = {key.removeprefix("data."): value for key, value in flatten(reading or {}).items()}
@@ -57,18 +59,18 @@ class BatchJob:
         # The source first, so that a wrong one is refused before the model is loaded.
         self.images = open_images(place := _absolute(os.fspath(source)), config)
         self.source = without_secrets(place) if is_url(place) else place
-        self.model, self.report = open_model(), report
+        self.model, self.report, self._cache = open_model(), report, cache
 
     def rows(
         self, request: PredictionRequest, device: str, batch_size: int, ray: bool | str = False
     ) -> Predict:
         tune_allocator()
-        predictor = Predictor(self.model.bundle, "cpu" if ray else device)
+        predictor = Predictor(self.model.bundle, "cpu" if ray else device, cache=self._cache)
         predictor.check(request, batch_size)
         if not ray:
             return partial(predicted_rows, predictor, request, batch_size)
         address = ray if isinstance(ray, str) else None
-        return partial(rows_on_ray, self.model.bundle, request, device, batch_size, address)
+        return partial(rows_on_ray, self.model.folder, request, device, batch_size, address)
 
     def predict(
         self, out: Path, request: PredictionRequest, rows: Predict, replace: bool
@@ -111,7 +113,7 @@ class BatchJob:
 
         def text_queries() -> NDArray[np.float32] | None:
             has_texts = bundle.family.offers("encode_text")
-            return text_embeddings(bundle, SHORT_TEXTS).numpy() if has_texts else None
+            return text_embeddings(bundle, SHORT_TEXTS, self._cache).numpy() if has_texts else None
 
         with self._writing_to(out, index.HEADER, index.LOCK), index.explained_damage(out):
             index.check_source(out, self.source, root)

@@ -75,10 +75,11 @@ class RegistryAccess:
         if name == (registry := self._config().registry).name:
             check_owner(client, name, Project.of(registry.project, git_tags(self._paths)))
 
-    def _identified(self, model: PathLike) -> Identified:
-        from capsight.tracking.model_uri import open_identified
+    @library_call()
+    def identify(self, model: PathLike) -> Identified:
+        from capsight.tracking.model_uri import identify
 
-        return open_identified(self._meant(model), self._store(model))
+        return identify(self._meant(model), self._store(model))
 
     @library_call()
     def open_bundle(self, model: PathLike) -> Bundle:

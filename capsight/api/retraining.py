@@ -21,7 +21,7 @@ from capsight.pipeline.runs.execution import executing
 from capsight.pipeline.runs.folder import RunFolder
 from capsight.pipeline.runs.submission import Snapshot, submit
 from capsight.serving.version_folder import DIGEST_TAG
-from capsight.tracking.candidate import CANDIDATE
+from capsight.tracking.lookup import CANDIDATE
 from capsight.utils.files import file_digest, read_if_sound, write_json
 from capsight.utils.locks import is_held
 from capsight.utils.terminal import Report

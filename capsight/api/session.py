@@ -40,10 +40,12 @@ from capsight.api.results import (
     Rollback,
 )
 from capsight.errors import CapsightError
-from capsight.pipeline.paths import WorkspacePaths, cache_folder
+from capsight.pipeline.paths import WorkspacePaths, feature_folders
 from capsight.utils.process import library_call
 
 if TYPE_CHECKING:
+    from capsight.api.predicting import BatchJob
+    from capsight.inference.feature_cache import FeatureCache
     from capsight.inference.model import Model
     from capsight.search.folder_scan import Match
 
@@ -53,6 +55,18 @@ class Session(RegistryAccess):
     def here() -> "Session":
         """A session in the workspace around the current folder, if there is one."""
         return Session(WorkspacePaths.around(Path()))
+
+    def _features(self, cache: PathLike | None = None) -> "FeatureCache":
+        from capsight.inference.feature_cache import FeatureCache
+
+        gigabytes = self._runtime().feature_cache_gb
+        return FeatureCache(feature_folders(self._paths, cache), gigabytes, self._report)
+
+    def _job(self, model: PathLike, source: PathLike, reading: Overrides | None) -> "BatchJob":
+        from capsight.api.predicting import BatchJob
+
+        opening = partial(self.identify, model)
+        return BatchJob(source, reading, opening, self._report, self._features())
 
     @library_call()
     def load(self, model: PathLike, *, device: str = "auto") -> "Model":
@@ -76,7 +90,7 @@ class Session(RegistryAccess):
 
         config = config_from_presets([], overrides or {}, {"data.path": os.fspath(data)})
         page = Path(out) if out else None
-        return audit(config, cache_folder(self._paths, cache), page, self._report)
+        return audit(config, feature_folders(self._paths, cache), page, self._report)
 
     @library_call()
     def search(
@@ -93,7 +107,6 @@ class Session(RegistryAccess):
         exact: Annotated[bool, "scan the whole index, not only its nearest clusters"] = False,
     ) -> "list[Match]":
         """Find the images nearest to a text or to an image."""
-        from capsight.inference.feature_cache import FeatureCache
         from capsight.inference.predictor import Predictor
         from capsight.search import queries
         from capsight.search.index import Index, is_index
@@ -102,14 +115,13 @@ class Session(RegistryAccess):
             raise CapsightError("Search by a text or by an image. Give one of the two.")
         if top < 1:
             raise CapsightError(f"top cannot be {top}. Give 1 or more.")
-        query, opened = Path(image) if image else text or "", self._identified(model)
+        query, opened = Path(image) if image else text or "", self.identify(model)
         predictor = Predictor(opened.bundle, device, lambda text: self._report(f"warning: {text}"))
         if is_index(Path(folder)):
             index = Index(Path(folder), opened.digest)
             matches = queries.search_index(predictor, index, query, top, exact)
         else:
-            place, gigabytes = cache_folder(self._paths, cache), self._runtime().feature_cache_gb
-            features = FeatureCache(place / "features", gigabytes, self._report)
+            features = self._features(cache)
             matches = queries.search_folder(predictor, Path(folder), query, top, features)
         if html:
             queries.write_matches(Path(html), query, matches, opened.bundle.preprocessing)
@@ -134,7 +146,6 @@ class Session(RegistryAccess):
         **decoding: Unpack[Decoding],
     ) -> Predictions:
         """Write Parquet rows for a source's new and changed images."""
-        from capsight.api.predicting import BatchJob
         from capsight.inference.predictor import PredictionRequest, decoding_config
 
         if any(value is not None for value in decoding.values()) and not caption:
@@ -146,7 +157,7 @@ class Session(RegistryAccess):
             as_tuple(labels) if labels or label else None,
             as_tuple(templates) or PredictionRequest.templates,
         )
-        job = BatchJob(source, reading, partial(self._identified, model), self._report)
+        job = self._job(model, source, reading)
         return job.predict(Path(out), request, job.rows(request, device, batch_size, ray), replace)
 
     @library_call()
@@ -162,10 +173,9 @@ class Session(RegistryAccess):
         ray: OnRay = False,
     ) -> Predictions:
         """Build or update a vector index for `search`."""
-        from capsight.api.predicting import BatchJob
         from capsight.inference.predictor import PredictionRequest
 
-        job = BatchJob(source, reading, partial(self._identified, model), self._report)
+        job = self._job(model, source, reading)
         return job.index(Path(out), job.rows(PredictionRequest(), device, batch_size, ray))
 
     @library_call()
@@ -184,17 +194,16 @@ class Session(RegistryAccess):
     ) -> Monitoring:
         """Test whether images have drifted from a model's data."""
         from capsight.api import monitoring
-        from capsight.api.predicting import BatchJob
         from capsight.prediction.drift import SMALLEST_P_VALUE
 
         if not SMALLEST_P_VALUE <= alpha < 1:
             raise CapsightError(
                 f"alpha cannot be {alpha}. Give a share from {SMALLEST_P_VALUE} to below 1."
             )
-        job = BatchJob(source, reading, partial(self._identified, model), self._report)
+        job = self._job(model, source, reading)
         store = self._store(model)
         if reference:
-            usual = BatchJob(reference, None, lambda: job.model, self._report)
+            usual = self._job(job.model.folder, reference, None)
             known = monitoring.sample_of(usual, device).features
         else:
             known = monitoring.reference_of(job.model, store)
@@ -217,7 +226,7 @@ class Session(RegistryAccess):
         from capsight.api.exporting import export
 
         images = Path(int8) if int8 else None
-        return export(self._identified(model), format, Path(out), images, self._store(model))
+        return export(self.identify(model), format, Path(out), images, self._store(model))
 
     @library_call()
     def evaluate(

@@ -32,9 +32,9 @@ from capsight.evaluation.similarity import similarity_features
 from capsight.inference.feature_cache import FeatureCache
 from capsight.models.hardware import Hardware
 from capsight.plugins import READERS
-from capsight.training.distributed.world import World, current_world
+from capsight.training.distributed.world import World, current_world, ranks_on_this_host
 from capsight.training.loading.frozen_features import shard_batches
-from capsight.utils.files import original_base
+from capsight.utils.files import original_base, user_features
 from capsight.utils.locks import locked
 
 
@@ -57,12 +57,16 @@ class EvalContext:
     """What `find_similar: auto` means for a task's data."""
     excluded: frozenset[int] = frozenset()
     """Digests of images that are not to be scored, nor their groups."""
+    uses_user_cache: bool = False
+    """Whether new features go to the cache that all the user's workspaces share."""
 
     @cached_property
     def features(self) -> FeatureCache:
-        folder = self.shared or self.cache
+        local = [folder / "features" for folder in [self.shared or self.cache] if folder]
+        # Hosts pass features to each other through the workspace, which is what they share.
+        is_on_one_host = self.world.world_size <= ranks_on_this_host()
         return FeatureCache(
-            folder and folder / "features",
+            [user_features()] * (self.uses_user_cache and is_on_one_host) + local,
             self.runtime.feature_cache_gb,
             self.report,
             in_turns=self.world.world_size == 1,

@@ -31,6 +31,8 @@ from capsight.models.weights import (
 from capsight.plugins import OBJECTIVES
 
 _WEIGHTS = "weights.safetensors"
+_FROZEN = "frozen_backbone.safetensors"
+"""A file apart, which is the same in every version and so is stored once."""
 _OPTIMIZER = "optimizer.safetensors"
 # BigDL's: BGR minus (104, 117, 123), times 1/128.
 _BGR_128 = PixelStatistics((104 / 255, 117 / 255, 123 / 255), (128 / 255,) * 3)
@@ -159,7 +161,11 @@ class Bundle:
         whole = self.merged()
         folder.mkdir(parents=True, exist_ok=True)
         whole.network.towers.save(folder)
-        whole._write(folder, _outside_towers(whole.network), is_partial=False)
+        weights, backbone = _outside_towers(whole.network), self.network.architecture.model.backbone
+        names = [name for name in weights if name.startswith("visual.")]
+        if names and backbone.frozen and self.is_adapted:
+            write_safetensors({name: weights.pop(name) for name in names}, folder / _FROZEN)
+        whole._write(folder, weights, is_partial=False)
 
     def progress(self) -> dict[str, Tensor]:
         """The weights that a checkpoint needs: not those that are frozen and can be fetched."""
@@ -208,17 +214,19 @@ class Bundle:
         write_header(header, folder)
 
     @classmethod
-    def load(cls, folder: Path) -> "Bundle":
+    def load(cls, folder: Path, defer: bool = False) -> "Bundle":
+        """`defer` is for inference alone: frozen towers stay in the folder until they are run."""
         header = read_header(folder)
         if header.is_partial:
             raise CapsightError(
                 f"{folder} is a run's checkpoint, which leaves out its frozen weights. "
                 "Finish that run, or stop it with Ctrl-C to get a whole bundle."
             )
-        towers = Towers.load(folder, header.architecture.model)
+        towers = Towers.load(folder, header.architecture, defer)
         network = build_network(header.architecture, header.seed, towers)
-        weights, expected = read_safetensors(folder / _WEIGHTS), _outside_towers(network)
-        copy_strictly(expected, weights, folder / _WEIGHTS)
+        weights = read_safetensors(folder / _FROZEN) if (folder / _FROZEN).exists() else {}
+        weights |= read_safetensors(folder / _WEIGHTS)
+        copy_strictly(_outside_towers(network), weights, folder / _WEIGHTS)
         tokenizer = Tokenizer.load(folder) if header.has_tokenizer else None
         if tokenizer:
             check_tokenizer_fits(tokenizer, header.architecture, folder)

@@ -4,19 +4,15 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from capsight.config.fingerprint import fingerprint
-from capsight.config.sections.towers import FULLY_TRAINED, PINS, backbone_family
 from capsight.data.digests import content_digest
 from capsight.data.transforms.preprocessing import Preprocessing
+from capsight.inference.encoders import BackboneEncoder, TextTowerEncoder, TowerEncoder
 from capsight.inference.feature_cache import FeatureCache, FeatureTable
 from capsight.inference.pixels import PixelBatch
 from capsight.models.backbones.base import Features
 from capsight.models.network import Network
-from capsight.models.published.text_tower import TextTower
-from capsight.plugins import BACKBONES
 from capsight.utils.batching import batched
 
 Batches = Callable[[list[int]], Iterator[PixelBatch[int]]]
@@ -53,40 +49,47 @@ def image_features(
     batches: Batches,
     for_heads: bool = False,
 ) -> ImageFeatures:
-    """Cached fp32 features. The network must be on its device, and in evaluation mode."""
-    with_maps = bool(for_heads and network.map_shape)
+    """Cached features. The network must be on its device, and in evaluation mode."""
+    encoder, with_maps = (
+        BackboneEncoder(cache, network, view),
+        bool(for_heads and network.map_shape),
+    )
 
-    @torch.no_grad()
     def compute(places: list[int]) -> Iterator[tuple[Sequence[int], Sequence[Tensor]]]:
         for batch in (batch for batch in batches(places) if batch.read):
-            feature_map, pooled = network.features(batch.images)
+            feature_map, pooled = encoder(batch.images)
             # A copy, or a class token would keep all its image's tokens in memory.
             yield batch.read, [pooled.clone(), feature_map][: 1 + with_maps]
 
-    shape = network.architecture
-    backbone = fingerprint(shape.model.backbone, "pretrained", *FULLY_TRAINED, *PINS)
-    backbone += "".join(BACKBONES.code_of(backbone_family(shape.model.backbone.name)).values())
-    pooled = (
-        backbone,
-        shape.pooling,
-        cache.weights_digest(network.backbone),
-        view.model_dump_json(exclude_defaults=True),
-    )
-    identities = [pooled, (*pooled, network.map_shape)][: 1 + with_maps]
+    _check(cache, encoder, keys, lambda places: (batch.images for batch in batches(places)))
+    identities = [encoder.identity, (*encoder.identity, network.map_shape)][: 1 + with_maps]
     return ImageFeatures(*cache.filled(identities, keys, compute, "images"))
 
 
-def text_features(cache: FeatureCache, tower: TextTower, texts: Iterable[str]) -> TextFeatures:
+def text_features(cache: FeatureCache, network: Network, texts: Iterable[str]) -> TextFeatures:
+    """The cached outputs of a network's published text tower."""
+    encoder = TextTowerEncoder(cache, network)
     # By length, so that a batch has little padding.
     distinct = sorted(set(texts), key=lambda text: (len(text), text))
+    keys = list(map(_text_key, distinct))
 
-    @torch.no_grad()
     def compute(places: list[int]) -> Iterator[tuple[Sequence[int], Sequence[Tensor]]]:
         for chunk in batched(places, _TEXTS_AT_A_TIME):
-            yield chunk, [tower([distinct[place] for place in chunk]).clone()]
+            yield chunk, [encoder([distinct[place] for place in chunk]).clone()]
 
-    identity = (cache.weights_digest(tower), tower.reading.model_dump_json(exclude_defaults=True))
-    return TextFeatures(*cache.filled([identity], list(map(_text_key, distinct)), compute, "texts"))
+    _check(cache, encoder, keys, lambda places: [encoder.ids([distinct[at] for at in places])])
+    return TextFeatures(*cache.filled([encoder.identity], keys, compute, "texts"))
+
+
+def _check(
+    cache: FeatureCache,
+    encoder: TowerEncoder,
+    keys: Sequence[int],
+    inputs_at: Callable[[list[int]], Iterable[Tensor]],
+) -> None:
+    if encoder.is_in_low_precision:
+        known = cache.table(encoder.identity)
+        encoder.check([place for place, key in enumerate(keys) if key not in known], inputs_at)
 
 
 def _text_key(text: str) -> int:

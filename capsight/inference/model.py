@@ -34,7 +34,7 @@ class Classified(NamedTuple):
 class Model:
     """Takes paths, folders, encoded bytes, PIL images, arrays and tensors, and keeps their order.
 
-    Inference is in fp32, so that a result does not depend on its batch.
+    No result depends on its batch.
     """
 
     def __init__(

@@ -13,10 +13,8 @@ from capsight.inference.feature_cache import FeatureCache
 from capsight.inference.features import text_features
 from capsight.utils.batching import batched
 from capsight.utils.limits import MAX_CAPTION_CHARACTERS
-from capsight.utils.terminal import report
 
 _TEXTS_AT_A_TIME = 256
-_NO_CACHE = FeatureCache(None, 0, report)
 
 
 def checked_texts(given: str | Iterable[str], what: str = "text") -> list[str]:
@@ -46,14 +44,12 @@ def cut_texts(bundle: Bundle, texts: Sequence[str], what: str = "texts") -> str:
 
 
 @torch.no_grad()
-def text_embeddings(
-    bundle: Bundle, texts: Sequence[str], cache: FeatureCache = _NO_CACHE
-) -> Tensor:
+def text_embeddings(bundle: Bundle, texts: Sequence[str], cache: FeatureCache) -> Tensor:
     """Equal texts get equal rows. The network is on its device, and in evaluation mode."""
     family, tower = bundle.family, bundle.network.towers.text
     family.require("encode_text")
     places = {text: place for place, text in enumerate(dict.fromkeys(texts))}
-    cached = text_features(cache, tower, places) if tower else None
+    cached = text_features(cache, bundle.network, places) if tower else None
     rows = [torch.empty(0, family.embedding_size)]
     for chunk in batched(places, _TEXTS_AT_A_TIME):
         rows.append(family.encode_text(chunk, cached.of(chunk) if cached else None).cpu())

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from capsight.errors import CapsightError
 from capsight.tracking.address import StoreAddress, sqlite_uri
-from capsight.utils.files import user_cache
+from capsight.utils.files import user_cache, user_features
 
 RUN_FOLDER = "CAPSIGHT_RUN_FOLDER"
 """The variable that tells a stage which run it belongs to."""
@@ -110,3 +110,12 @@ class WorkspacePaths:
 
 def cache_folder(paths: WorkspacePaths | None, given: str | os.PathLike[str] | None) -> Path:
     return Path(given or (paths.cache if paths else user_cache()))
+
+
+def feature_folders(
+    paths: WorkspacePaths | None, given: str | os.PathLike[str] | None = None
+) -> list[Path]:
+    """The folders of the feature cache. A workspace has one too, which several hosts fill."""
+    if given:
+        return [Path(given) / "features"]
+    return [user_features(), *([paths.shared_cache / "features"] if paths else [])]

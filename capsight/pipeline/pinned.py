@@ -20,9 +20,8 @@ def open_start(paths: WorkspacePaths, start: Pinned) -> Bundle:
     from capsight.inference.bundle import Bundle
     from capsight.tracking.model_uri import bundle_folder
 
-    with bundle_folder(start.path, paths.store, paths.root) as folder:
-        bundle = Bundle.load(folder)
-        _check_pin("start_from", start, folder_digest(folder))
+    bundle = Bundle.load(folder := bundle_folder(start.path, paths.store, paths.root))
+    _check_pin("start_from", start, folder_digest(folder))
     return bundle
 
 

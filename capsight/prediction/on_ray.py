@@ -44,7 +44,7 @@ class _Worker:
 
 
 def rows_on_ray(
-    bundle: Bundle,
+    bundle: Path,
     request: PredictionRequest,
     device: str,
     batch_size: int,
@@ -85,14 +85,9 @@ def rows_on_ray(
                 ) from error
 
 
-def _files_of(bundle: Bundle) -> dict[str, bytes]:
-    with tempfile.TemporaryDirectory() as scratch:
-        bundle.save(folder := Path(scratch))
-        return {
-            str(path.relative_to(folder)): path.read_bytes()
-            for path in folder.rglob("*")
-            if path.is_file()
-        }
+def _files_of(bundle: Path) -> dict[str, bytes]:
+    files = (path for path in bundle.rglob("*") if path.is_file())
+    return {str(path.relative_to(bundle)): path.read_bytes() for path in files}
 
 
 def _rounds(tasks: Iterable[PendingImage], block_size: int) -> Iterator[list[bytes]]:

@@ -8,14 +8,23 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
+from capsight.data.digests import image_key
 from capsight.data.images import UnreadableImageError, open_image
 from capsight.data.io.file_errors import MissingFileError, UnreadableFileError
 from capsight.data.io.locations import Location
 from capsight.data.pixel_range import PixelRange
 from capsight.data.text.normalization import valid_text
+from capsight.inference.feature_cache import FeatureTable
 from capsight.inference.pixels import Loaded
-from capsight.inference.predictor import PredictionRequest, PredictionRow, Predictor
-from capsight.prediction.sources import Item, has_same_content, has_version, is_deleted, row_stamp
+from capsight.inference.predictor import CONTENT_KEY, PredictionRequest, PredictionRow, Predictor
+from capsight.prediction.sources import (
+    Item,
+    has_same_content,
+    has_version,
+    is_deleted,
+    row_stamp,
+    stamp_digest,
+)
 
 SAME, DELETED, UNREACHABLE = "is_same", "is_deleted", "is_unreachable"
 """Flags of a row: only its stamp is new; its file is gone; its file could not be reached."""
@@ -31,15 +40,18 @@ def predicted_rows(
     predictor: Predictor, request: PredictionRequest, batch_size: int, tasks: Iterable[PendingImage]
 ) -> Iterator[PredictionRow]:
     """Rows in order. An image whose stamp still holds gives none."""
-    load = partial(_load, predictor.bundle.preprocessing.pixel_range)
-    return filter(None, predictor.rows(tasks, request, load, batch_size, _is_remote))
+    cached = predictor.cached_features(request)
+    load = partial(_load, predictor.bundle.preprocessing.pixel_range, cached)
+    return filter(None, predictor.rows(tasks, request, load, batch_size, _is_remote, cached=cached))
 
 
 def _is_remote(task: PendingImage) -> bool:
     return isinstance(task.item.image, Location) and bool(task.item.image.fs)
 
 
-def _load(pixel_range: PixelRange | None, task: PendingImage) -> Loaded[PredictionRow]:
+def _load(
+    pixel_range: PixelRange | None, cached: FeatureTable, task: PendingImage
+) -> Loaded[PredictionRow]:
     item = task.item
     row: PredictionRow = {"image": item.name, "stamp": None}
     if item.image is None:
@@ -51,7 +63,9 @@ def _load(pixel_range: PixelRange | None, task: PendingImage) -> Loaded[Predicti
         content = item.image if isinstance(item.image, bytes) else item.image.read()
         if has_same_content(task.known, stamp := row_stamp(version, content)):
             return {} if stamp == task.known else row | {"stamp": stamp, SAME: True}, None
-        return row | {"stamp": stamp}, open_image(content, None, pixel_range)
+        key = image_key(content, stamp_digest(stamp))
+        image = None if key in cached else open_image(content, None, pixel_range)
+        return row | {"stamp": stamp, CONTENT_KEY: key}, image
     except UnreadableImageError as error:
         return row | {"error": valid_text(error.cause)}, None
     except UnreadableFileError as error:

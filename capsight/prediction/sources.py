@@ -48,6 +48,11 @@ def row_stamp(version: str, content: bytes) -> str:
     return f"{version}|{_digest(content)}"
 
 
+def stamp_digest(stamp: str) -> int:
+    """The `content_digest` of the bytes that a row was made from."""
+    return int(stamp.rpartition("|")[2], 16)
+
+
 def has_version(stamp: str | None, version: str) -> bool:
     return bool(stamp and version and stamp.startswith(f"{version}|"))
 

@@ -1,7 +1,7 @@
 """Bundles as registered model versions."""
 
 import json
-import re
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,24 +12,29 @@ from mlflow.artifacts import download_artifacts
 from mlflow.entities import LoggedModel, LoggedModelOutput, Run
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
-from mlflow.models import Model
 
 from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle
 from capsight.inference.golden_outputs import golden_outputs
 from capsight.serving.mlflow_model import save_as_model
 from capsight.serving.version_folder import DIGEST_TAG, VERSION_FILE
-from capsight.tracking.address import StoreAddress
-from capsight.tracking.candidate import CANDIDATE
 from capsight.tracking.card import HEADING, forcing_note, forcing_notes, model_card, with_notes
 from capsight.tracking.faults import uploading
 from capsight.tracking.locking import registry_lock
-from capsight.tracking.store import as_default_store, open_store
-from capsight.utils.files import folder_digest
+from capsight.tracking.lookup import CANDIDATE, StoredVersion, logged_model_id, parsed_address
+from capsight.tracking.store import as_default_store
+from capsight.tracking.version_files import (
+    as_registered,
+    bundle_in_place,
+    bundle_path,
+    copy_sharing,
+    large_files,
+    local_folder,
+)
+from capsight.utils.files import folder_digest, link_file
 
 CHAMPION = "champion"
 GOLDEN_OUTPUTS_TAG, SIGNATURE_TAG = "recorded_outputs", "scored_on."
-_ADDRESS = re.compile(r"models:/(?P<name>[^/@]+)(?:@(?P<alias>[\w-]+)|/(?P<version>\d+))")
 _LONGEST_DESCRIPTION = 5000
 _VERSIONS_TAG = "mlflow.modelVersions"
 
@@ -57,7 +62,7 @@ def register_version(
             )
             if "checkpoint" in tags and _has_scores(version):
                 return str(version.version)  # It has been a run's result.
-            log_scores(logged_model_id(version))
+            log_scores(logged_model_id(version.source))
             outputs = version.tags.get(GOLDEN_OUTPUTS_TAG) or json.dumps(golden_outputs(bundle))
             _retag(client, version, {GOLDEN_OUTPUTS_TAG: outputs, **tags})
         else:
@@ -75,7 +80,7 @@ def register_version(
                     identity | dict(tags),
                     model_id=logged.model_id,
                 )
-        if model_id := logged_model_id(version):
+        if model_id := logged_model_id(version.source):
             with tempfile.TemporaryDirectory() as scratch, uploading("The version's address"):
                 Path(scratch, VERSION_FILE).write_text(address_of(version))
                 client.log_model_artifacts(model_id, scratch)
@@ -99,10 +104,25 @@ def _logged_model(
     logged = next(
         (model for model in begun if (model.source_run_id, model.name) == (run_id, name)), None
     ) or client.create_logged_model(experiment, name, run_id, {DIGEST_TAG: digest}, run.data.params)
+    # In a store on this disk, frozen weights are linked to those of an earlier version.
+    home = local_folder(logged.artifact_location)
+    shared = large_files(folder) if home else []
     with tempfile.TemporaryDirectory() as scratch:
-        save_as_model(folder, digest, logged, files := Path(scratch, "model"))
+        shutil.copytree(
+            folder,
+            rest := Path(scratch, "bundle", folder.name),
+            ignore=lambda at, names: [
+                n for n in names if Path(at, n).relative_to(folder) in shared
+            ],
+            copy_function=link_file,
+        )
+        save_as_model(rest, digest, logged, files := Path(scratch, "model"))
         with uploading("The model"):
             client.log_model_artifacts(logged.model_id, str(files))
+    if home:
+        others = list(home.parent.parent.glob(f"*/{home.name}/data/*"))
+        for file in shared:
+            copy_sharing(folder, file, home / "data" / folder.name, others)
     outputs = client.get_run(run_id).outputs
     if not (
         outputs and any(output.model_id == logged.model_id for output in outputs.model_outputs)
@@ -123,11 +143,6 @@ def _retag(client: MlflowClient, version: ModelVersion, wanted: Mapping[str, str
     for key in sorted(wanted, key=lambda key: key.startswith(SIGNATURE_TAG)):
         if tags.get(key) != wanted[key]:
             client.set_model_version_tag(name, number, key, wanted[key])
-
-
-def logged_model_id(version: ModelVersion) -> str | None:
-    source = version.source or ""
-    return source.removeprefix("models:/") if source.startswith("models:/m-") else None
 
 
 def _has_scores(version: ModelVersion) -> bool:
@@ -166,14 +181,8 @@ def address_of(version: ModelVersion) -> str:
     return f"models:/{version.name}/{version.version}"
 
 
-def _parsed(address: str) -> re.Match[str]:
-    if not (match := _ADDRESS.fullmatch(address)):
-        raise CapsightError(f"{address}: expected models:/NAME@ALIAS or models:/NAME/VERSION.")
-    return match
-
-
 def find_version(client: MlflowClient, address: str) -> ModelVersion:
-    match = _parsed(address)
+    match = parsed_address(address)
     try:
         if match["alias"]:
             return client.get_model_version_by_alias(match["name"], match["alias"])
@@ -185,37 +194,22 @@ def find_version(client: MlflowClient, address: str) -> ModelVersion:
         raise CapsightError(f"{address} is not in the registry. {remedy}") from error
 
 
+def as_stored(client: MlflowClient, version: ModelVersion) -> StoredVersion:
+    name, number, digest = version.name, version.version, version.tags.get(DIGEST_TAG, "")
+    location = client.get_model_version_download_uri(name, number)
+    return StoredVersion(name, int(number), digest, version.run_id, version.source or "", location)
+
+
 @contextmanager
 def fetched_bundle(client: MlflowClient, version: ModelVersion) -> Iterator[Path]:
     """The bundle alone: the code stored beside it is neither fetched nor run."""
-    location = client.get_model_version_download_uri(version.name, version.version)
+    if folder := bundle_in_place(stored := as_stored(client, version)):
+        yield folder
+        return
     with tempfile.TemporaryDirectory() as scratch:
 
         def fetch(path: str) -> Path:
-            uri = client.tracking_uri
-            return Path(
-                download_artifacts(f"{location}/{path}", dst_path=scratch, tracking_uri=uri)
-            )
+            uri, place = client.tracking_uri, f"{stored.location}/{path}"
+            return Path(download_artifacts(place, dst_path=scratch, tracking_uri=uri))
 
-        flavor = Model.load(fetch("MLmodel")).flavors.get("python_function", {})
-        if DIGEST_TAG not in version.tags or "data" not in flavor:
-            raise CapsightError(
-                f"{address_of(version)} was not registered by capsight. Check the name."
-            )
-        bundle = fetch(flavor["data"])
-        if folder_digest(bundle) != version.tags[DIGEST_TAG]:
-            raise CapsightError(
-                f"{address_of(version)}: the files at {location} are not those that were "
-                "registered. Restore them, or delete the version and register it again."
-            )
-        yield bundle
-
-
-@contextmanager
-def downloaded_bundle(address: str, store: StoreAddress) -> Iterator[Path]:
-    _parsed(address)  # Its fault is worth telling even where there is no store.
-    with (
-        open_store(store) as client,
-        fetched_bundle(client, find_version(client, address)) as folder,
-    ):
-        yield folder
+        yield as_registered(stored, fetch(bundle_path(stored, fetch("MLmodel"))))

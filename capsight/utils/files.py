@@ -4,16 +4,19 @@ import hashlib
 import json
 import os
 import shutil
+import time
 import uuid
 import zlib
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from capsight.errors import CapsightError
 from capsight.utils.charsets import decode
+
+_WORTH_REMEMBERING, _SECONDS_TO_SETTLE, _DIGESTS_KEPT = 2**25, 2, 1000
 
 
 class NewerFormatError(CapsightError):
@@ -116,8 +119,23 @@ def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
 
 
 def file_digest(path: Path) -> str:
+    """SHA-256. A large file's is remembered until its inode, size or times change."""
     with _explained(path), path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        facts = os.fstat(file.fileno())
+        # A write within one tick of the clock would leave the times as they are.
+        is_settled = time.time() - facts.st_ctime > _SECONDS_TO_SETTLE
+        if facts.st_size < _WORTH_REMEMBERING or not is_settled:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+        stamp = (facts.st_dev, facts.st_ino, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns)
+        memo = user_cache() / "digests" / "-".join(map(str, stamp))
+        with suppress(OSError, ValueError):
+            if len(known := bytes.fromhex(memo.read_text())) == hashlib.sha256().digest_size:
+                return known.hex()
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    with suppress(OSError):
+        write_atomically(memo, digest.encode())
+        keep_newest(memo.parent, _DIGESTS_KEPT)
+    return digest
 
 
 def file_checksum(path: Path) -> int:
@@ -174,7 +192,21 @@ def original_base(base: Path, home: Path | None, *places: str | None) -> Path:
 
 
 def user_cache() -> Path:
+    if chosen := os.environ.get("CAPSIGHT_CACHE"):
+        return Path(chosen).expanduser().absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "capsight"
+
+
+def user_features() -> Path:
+    return user_cache() / "features"
+
+
+def keep_newest(folder: Path, count: int) -> None:
+    """Bounds a cache: deletes all its entries but those that were written or touched last."""
+    with suppress(FileNotFoundError):  # Another process may be doing the same.
+        entries = (path for path in folder.iterdir() if not path.name.startswith("."))
+        for path in sorted(entries, key=lambda path: path.stat().st_mtime_ns)[:-count]:
+            _remove(path)
 
 
 def replace_keeping_backup(path: Path, content: bytes, backup: Path) -> Path | None:

@@ -100,7 +100,8 @@ class Contrastive(WholeBatchObjective):
         model, outputs = super().as_published()
         if self._config.text_tower.name != PAIRED:
             return model, outputs
-        paired = ContrastiveConfig(text_tower=TextTowerConfig(name=PAIRED))
+        tower = TextTowerConfig(name=PAIRED, frozen=self._config.text_tower.frozen)
+        paired = ContrastiveConfig(text_tower=tower)
         return model.model_copy(update={"objective": "contrastive", "contrastive": paired}), 1
 
     def published_modules(self) -> tuple[str, ...]:

@@ -101,9 +101,7 @@ class TextTower(nn.Module):
     def load(cls, folder: Path) -> Self:
         with transformers_models.stored(folder) as repository:
             model = repository.tower("text", use_safetensors=True)
-            return cls(
-                model, repository.load("AutoTokenizer"), Reading(**read_json(folder / _SETTINGS))
-            )
+        return cls(model, stored_tokenizer(folder), stored_reading(folder))
 
     def save(self, folder: Path) -> None:
         # A tokenizer stores how it was last called, which would change the bundle's digest.
@@ -131,10 +129,14 @@ class TextTower(nn.Module):
         return self.encode(**self.tokenized(texts))
 
     @property
+    def has_fixed_length(self) -> bool:
+        """SigLIP pools its last position, and was trained on unmasked padding up to it."""
+        return self.model.config.model_type.startswith("siglip")
+
+    @property
     def tokenizing(self) -> dict[str, Any]:
         """The arguments that its tokenizer takes."""
-        # SigLIP pools its last position, and was trained on unmasked padding up to it.
-        is_padded = self.model.config.model_type.startswith("siglip")
+        is_padded = self.has_fixed_length
         return {
             "padding": "max_length" if is_padded else True,
             "truncation": True,
@@ -143,8 +145,7 @@ class TextTower(nn.Module):
         }
 
     def tokenized(self, texts: Sequence[str]) -> dict[str, Tensor]:
-        on_host = self._tokenizer(list(texts), **self.tokenizing, return_tensors="pt")
-        return to_device(dict(on_host), self.model.device)
+        return dict(self._tokenizer(list(texts), **self.tokenizing, return_tensors="pt"))
 
     @property
     def pad_token_id(self) -> int:
@@ -154,6 +155,7 @@ class TextTower(nn.Module):
         transformers_models.save(folder, self._tokenizer)
 
     def encode(self, **inputs: Tensor) -> Tensor:
+        inputs = to_device(inputs, self.model.device)
         output = self.model(**inputs)
         if self.reading.pooling == "own":
             return output.get("text_embeds", output.get("pooler_output")).float()
@@ -162,6 +164,16 @@ class TextTower(nn.Module):
             return hidden[:, 0]
         is_real = inputs["attention_mask"][:, :, None]
         return (hidden * is_real).sum(dim=1) / is_real.sum(dim=1)
+
+
+def stored_reading(folder: Path) -> Reading:
+    with transformers_models.stored(folder):
+        return Reading(**read_json(folder / _SETTINGS))
+
+
+def stored_tokenizer(folder: Path) -> Any:
+    with transformers_models.stored(folder) as repository:
+        return repository.load("AutoTokenizer")
 
 
 def _settings(source: WeightsSource, name: str) -> dict[str, Any]:

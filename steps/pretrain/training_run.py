@@ -104,6 +104,9 @@ def pretrain(run: TrainingRun, report: Report) -> None:
     event_log = EventLog(state.event_log)
     where = f"{world.world_size} ranks of {hardware}" if world.world_size > 1 else str(hardware)
     _begin(run, event_log, bundle, job, where, resumed, report)
+    if precisions := {r.name: str(r) for r in context.features.runners.values()}:
+        report("\n".join(f"The {tower} ran in {found}" for tower, found in precisions.items()))
+        event_log.add(tags={f"precision.{k.replace(' ', '_')}": v for k, v in precisions.items()})
     upload = uploaded.upload if uploaded else None
     writer = CheckpointWriter(state.checkpoints, bundle, runtime.resume, upload)
     manager = CheckpointManager(runtime.resume, world, writer, resumed, run.limits, event_log.flush)

@@ -150,7 +150,9 @@ class ProbeTask(TransferTask):
     )
     rates: tuple[Positive, ...] = setting((), "if any: use SGD, and try these learning rates")
     epochs: Count = setting(30, "epochs of SGD")
-    untrained: bool = setting(True, "also score the untrained backbone")
+    untrained: bool | None = setting(
+        None, "also score the untrained backbone; null: only for a model from scratch"
+    )
 
 
 class KnnTask(TransferTask):

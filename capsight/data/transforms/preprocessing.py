@@ -9,7 +9,6 @@ import torch
 from PIL import Image
 from torch import Tensor
 from torch.nn.functional import interpolate
-from torchvision.transforms import InterpolationMode, functional
 
 from capsight.config.base import Section
 from capsight.config.sections.images import EvalTransform
@@ -101,13 +100,17 @@ def fixed_transform(
     resize_to: int | None,
     interpolation: Interpolation = "bilinear",
 ) -> Image.Image:
+    """Rounds as torchvision does, whose import would add seconds to every command."""
     if name == "smallest_resize":
         side, aspect = resize_to or size, max(image.size) / min(image.size)
         if aspect > _LONGEST_ASPECT and aspect * side**2 > _MOST_PIXELS_RESIZED:
             return _middle_resized(image, side, interpolation)
-        return functional.resize(image, side, InterpolationMode(interpolation))
+        width, height = (int(side * length / min(image.size)) for length in image.size)
+        return image.resize((width, height), Image.Resampling[interpolation.upper()])
     if name == "center_crop":
-        return functional.center_crop(image, size)
+        margins = (length - size for length in image.size)
+        left, top = (round(margin / 2) if margin > 0 else -(-margin // 2) for margin in margins)
+        return image.crop((left, top, left + size, top + size))
     if name == "global_resize":
         return image.resize((size, size), Image.Resampling[interpolation.upper()])
     return image  # `normalize` happens on the device.

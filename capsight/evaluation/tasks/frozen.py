@@ -93,9 +93,10 @@ class _Frozen(Task[FeatureRows], Generic[Settings]):
 
 class LinearProbe(_Frozen[ProbeTask]):
     def _variants(self, bundle: Bundle) -> Mapping[str, Bundle]:
-        return {"": bundle} | (
-            {"_untrained": bundle.as_untrained()} if self._config.untrained else {}
-        )
+        # Published weights are set beside their own scores, and not beside random ones.
+        is_wanted = self._config.untrained
+        is_wanted = not bundle.is_adapted if is_wanted is None else is_wanted
+        return {"": bundle} | ({"_untrained": bundle.as_untrained()} if is_wanted else {})
 
     def _score(self, fitted: Tensor, scored: Tensor, folder: Path | None) -> Metrics:
         config = self._config

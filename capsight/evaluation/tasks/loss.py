@@ -50,9 +50,9 @@ class Loss(Task[Any]):
         device, part = self._context.hardware.device, self._part
         network, objective = model.network.place(device), model.network.objective
         texts = None
-        if tower := network.frozen_text_tower:
+        if network.frozen_text_tower:
             captions = (part.shards.value(row, "captions") for row in self._context.rank_rows(part))
-            texts = text_features(self._context.features, tower, chain.from_iterable(captions))
+            texts = text_features(self._context.features, network, chain.from_iterable(captions))
         for rows, batch in self._batches(model):
             annotations = [row_annotations(model, part.shards, row) for row in rows]
             if texts:

@@ -1,8 +1,10 @@
 """ONNX towers in int8, and what that costs and gains on the user's own images."""
 
+import copy
 import tempfile
 import time
 from collections.abc import Mapping
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ from capsight.data.images import image_paths
 from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle
 from capsight.inference.convert.onnx_export import beside, replacing_model, weights_file
+from capsight.inference.frozen.int8 import LARGEST_ACTIVATION, TINY, quantized_weights
 from capsight.inference.pixels import opening, pixel_batches
 from capsight.inference.sample_texts import SHORT_TEXTS
 from capsight.utils.batching import batched
@@ -65,7 +68,7 @@ def quantize(
 
 
 def _quantize(source: Path, target: Path, calibration: list[Feed]) -> None:
-    """Convolutions are fast only with fixed ranges. A transformer's activations have outliers."""
+    """Convolutions are fast only with fixed ranges, which take calibration."""
     import onnx
     from onnxruntime import quantization
 
@@ -81,22 +84,68 @@ def _quantize(source: Path, target: Path, calibration: list[Feed]) -> None:
         def get_next(self) -> Feed | None:
             return next(self.feeds, None)
 
-    # Weights get 7 bits: without VNNI, a CPU sums pairs of products in 16, and 8 would saturate.
-    options = {"per_channel": True, "reduce_range": True}
-    options["use_external_data_format"] = is_large = weights_file(source).exists()
+    is_large = weights_file(source).exists()
     with (
         without_logging(),
         tempfile.TemporaryDirectory() as scratch,
         replacing_model(target) as draft,
     ):
+        if not is_convnet:
+            _quantize_linear_layers(model.graph)
         onnx.save(model, plain := Path(scratch, "plain.onnx"), save_as_external_data=is_large)
+        options = {"per_channel": True, "reduce_range": True, "use_external_data_format": is_large}
         if is_convnet:
             unsigned = quantization.QuantType.QUInt8
             quantization.quantize_static(
                 plain, draft, Reader(), activation_type=unsigned, **options
             )
-        else:
-            quantization.quantize_dynamic(plain, draft, ["MatMul", "Gather"], **options)
+        else:  # The table of tokens, which is large, and is only looked up.
+            quantization.quantize_dynamic(plain, draft, ["Gather"], **options)
+
+
+def _quantize_linear_layers(graph: Any) -> None:
+    """The recipe of the converted towers, with 7-bit weights, since the file's CPU is unknown."""
+    from onnx import TensorProto, helper, numpy_helper
+
+    stored, nodes = {tensor.name: tensor for tensor in graph.initializer}, list[Any]()
+    added: dict[str, Any] = {}
+
+    def constant(name: str, values: Any) -> str:
+        added[name] = numpy_helper.from_array(np.asarray(values), name)
+        return name
+
+    def node(kind: str, inputs: list[str], output: str, **attributes: Any) -> str:
+        nodes.append(helper.make_node(kind, inputs, [output], **attributes))
+        return output
+
+    @cache
+    def quantized(tokens: str) -> tuple[str, str]:
+        sizes = node("Abs", [tokens], f"{tokens}.size")
+        largest = node("ReduceMax", [sizes, constant("int8.axis", [-1])], f"{tokens}.largest")
+        scale = node("Add", [largest, constant("int8.tiny", TINY)], f"{tokens}.scale")
+        scaled = node("Div", [tokens, scale], f"{tokens}.scaled")
+        return node("QuantizeLinear", [scaled, step, zero], f"{tokens}.int8"), scale
+
+    step = constant("int8.step", np.float32(1 / LARGEST_ACTIVATION))
+    zero = constant("int8.zero", np.uint8(128))
+    for layer in graph.node:
+        matrix = stored.get(layer.input[1]) if layer.op_type == "MatMul" else None
+        if matrix is None or len(matrix.dims) != 2:
+            nodes.append(copy.deepcopy(layer))
+            continue
+        (steps, scale), name = quantized(layer.input[0]), layer.output[0]
+        whole, scales = quantized_weights(numpy_helper.to_array(matrix).T, bits=7)
+        weights = constant(f"{matrix.name}.int8", whole.T)
+        factors = constant(f"{matrix.name}.scales", scales[:, 0] / LARGEST_ACTIVATION)
+        sums = node("MatMulInteger", [steps, weights, zero], f"{name}.sums")
+        floats = node("Cast", [sums], f"{name}.floats", to=TensorProto.FLOAT)
+        node("Mul", [node("Mul", [floats, factors], f"{name}.unit"), scale], name)
+    graph.ClearField("node")
+    graph.node.extend(nodes)
+    used = {name for layer in nodes for name in layer.input}
+    for name in stored.keys() - used:
+        graph.initializer.remove(stored[name])
+    graph.initializer.extend(added.values())
 
 
 def _size(model: Path) -> int:

@@ -43,7 +43,7 @@ from capsight.pipeline.runs.repository import open_repository
 from capsight.pipeline.runs.shares import reserved_gpus
 from capsight.pipeline.runs.submission import input_fingerprint
 from capsight.pipeline.stages import STAGES, parse_command
-from capsight.tracking.candidate import candidate_version
+from capsight.tracking.lookup import candidate_version
 from capsight.utils.files import read_json
 from capsight.utils.interrupts import end_with_parent, interrupt_once
 from capsight.utils.locks import waiting_for

@@ -107,7 +107,7 @@ def frozen_features(
         images = (
             row_features(cache, network, view, shards, rows, size, device, True) if view else None
         )
-        return Frozen(images, text_features(cache, tower, texts) if tower else None)
+        return Frozen(images, text_features(cache, network, texts) if tower else None)
 
     if world.world_size > 1:
         of(rows[world.rank :: world.world_size], sorted(texts)[world.rank :: world.world_size])

@@ -38,6 +38,7 @@ class Estimate(NamedTuple):
     feature_seconds: float
     cache_bytes: int
     download_bytes: int
+    precisions: dict[str, str]
 
 
 def estimate(
@@ -89,4 +90,5 @@ def estimate(
         features.usual,
         cache_bytes,
         download_bytes,
+        trial.precisions,
     )

@@ -105,6 +105,7 @@ def _features(needs: Estimate, config: Config) -> Iterator[Check]:
         f"one pass of about {as_clock(needs.feature_seconds)} "
         f"fills {as_size(needs.cache_bytes)} of cache"
     )
+    detail += "".join(f", the {tower} in {found}" for tower, found in needs.precisions.items())
     if needs.cache_bytes > config.runtime.feature_cache_gb * 1e9:
         remedy = "That is over runtime.feature_cache_gb, so each epoch would repeat it. Raise that."
         yield Check("features", "warning", f"{detail}. {remedy}")

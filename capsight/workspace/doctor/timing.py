@@ -25,6 +25,8 @@ from capsight.data.shards import Shards, is_prepared
 from capsight.data.transforms.augmentation import Pixels, augment, finish
 from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle
+from capsight.inference.encoders import BackboneEncoder, TextTowerEncoder
+from capsight.inference.feature_cache import FeatureCache
 from capsight.inference.features import bytes_per_image
 from capsight.models.adaptation import adapt
 from capsight.models.backbones.base import Features
@@ -40,6 +42,7 @@ from capsight.training.faults import TRAINING_MEMORY, explained_faults
 from capsight.training.loading.frozen_features import fixed_view
 from capsight.training.optim.optimizer import Optimizer
 from capsight.training.step import training_step
+from capsight.utils.terminal import report
 
 _SAMPLES, _FROZEN_SAMPLES, _MOST_COUNTED = 32, 8, 50_000
 _SECONDS_OF_TIMING, _FEWEST_ROUNDS, _MOST_ROUNDS = 2, 2, 20
@@ -75,6 +78,8 @@ class Measurements(NamedTuple):
     images: int | None
     """The number of images in the training split, if that is known yet."""
     val_images: int
+    precisions: dict[str, str]
+    """The precision of each frozen tower that has a choice."""
 
 
 class _DataSample(NamedTuple):
@@ -117,7 +122,7 @@ def _measure(paths: WorkspacePaths, config: Config, pass_size: int) -> Measureme
     ]
     inputs: Any = finish(bundle.preprocessing, pixels, device)
 
-    passes, cache_bytes = [Timing()], 0
+    passes, cache_bytes, features = [Timing()], 0, FeatureCache((), 0, report)
     has_cache = config.runtime.feature_cache_gb > 0
     if (
         has_cache
@@ -125,7 +130,9 @@ def _measure(paths: WorkspacePaths, config: Config, pass_size: int) -> Measureme
         and fixed_view(config.images, bundle.preprocessing)
     ):
         few = inputs[:_FROZEN_SAMPLES]
-        passes.append(_timed(lambda: network.features(few).pooled).times(1 / len(few)))
+        images = BackboneEncoder(features, network.eval(), bundle.preprocessing)
+        images.check(range(len(few)), lambda places: [few[places]])
+        passes.append(_timed(lambda: images(few).pooled).times(1 / len(few)))
         passes.append(Timing(loading, loading, loading))
         shapes = (
             network.map_shape or (network.pooled_size, 1, 1),
@@ -136,7 +143,9 @@ def _measure(paths: WorkspacePaths, config: Config, pass_size: int) -> Measureme
     if has_cache and (tower := network.frozen_text_tower):
         distinct = list({text: None for _, captions in data.samples for text in captions or [""]})
         each, some = data.texts_per_image, distinct[: 2 * _FROZEN_SAMPLES]
-        passes.append(_timed(lambda: tower(some)).times(each / len(some)))
+        encoder = TextTowerEncoder(features, network.eval())
+        encoder.check(some, lambda sample: [encoder.ids(sample)])
+        passes.append(_timed(lambda: encoder(some)).times(each / len(some)))
         annotations = [
             [n._replace(text_features=torch.randn(tower.width)) for n in annotation]
             for annotation in annotations
@@ -144,6 +153,7 @@ def _measure(paths: WorkspacePaths, config: Config, pass_size: int) -> Measureme
         cache_bytes += round(4 * tower.width * each)
     frozen = Timing(*map(sum, zip(*passes, strict=True)))
 
+    network.train()
     one_pass = (inputs, to_device(network.objective.targets(annotations), device))
     optimizer = Optimizer(network, config.optimizer, sys.maxsize, hardware)
 
@@ -173,6 +183,7 @@ def _measure(paths: WorkspacePaths, config: Config, pass_size: int) -> Measureme
         checkpoint_bytes=sum(tensor.nbytes for copy in copies for tensor in copy.values()),
         images=data.images,
         val_images=data.val_images,
+        precisions={runner.name: runner.precision for runner in features.runners.values()},
     )
 
 

@@ -1,0 +1,1 @@
+"""Frozen towers in low precision, checked against fp32."""
