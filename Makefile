@@ -17,7 +17,6 @@ test-survival: $(VENV)/.installed-dev
 
 test-slow: $(VENV)/.installed-dev
 	scripts/install $(BIN) ".[team]"
-	$(BIN)/python -m pip install playwright
 	$(BIN)/pytest -m slow $(ARGS)
 
 # It installs nothing, since a GPU machine may have no network.

@@ -6,6 +6,7 @@ Each part has a process of its own, so that a crash or a hang costs only that pa
 import argparse
 import json
 import multiprocessing
+import os
 import subprocess
 import sys
 import tempfile
@@ -22,9 +23,11 @@ from xml.etree import ElementTree
 import torch
 
 from capsight.config.documents import parse_assignments
-from capsight.config.loading import config_from_presets
+from capsight.config.loading import config_from_presets, resolve
 from capsight.config.schema import Config
 from capsight.inference.bundle import Bundle
+from capsight.inference.frozen.precisions import VARIABLE
+from capsight.inference.predictor import PredictionRequest, Predictor
 from capsight.models.hardware import choose_hardware
 from capsight.reporting.markdown import table
 from capsight.training.trainer import Job, train
@@ -97,6 +100,19 @@ def plain_side(set_up: Callable[[], sides.Round], device: str) -> Figures:
             torch.cuda.synchronize()
         rates.append(images / (time.perf_counter() - started))
     return {"images_per_second": median(rates[1:])}
+
+
+def predicting_side(corpus: Corpus, config: Config, count: int, precision: str) -> Figures:
+    """A frozen backbone on JPEG files, which threads decode while the device works."""
+    os.environ[VARIABLE] = precision
+    frozen = resolve(config, {"model.backbone.frozen": True})
+    predictor = Predictor(Bundle.untrained(frozen, corpus.tokenizer()), config.runtime.device)
+    files = [path for path, _ in corpus.samples(count)]
+
+    def work() -> int:
+        return sum(1 for _ in predictor.rows(files, PredictionRequest(), batch_size=128))
+
+    return plain_side(lambda: work, config.runtime.device) | {"tower": str(predictor.encoder)}
 
 
 def _serve(side: Callable[[], Figures], line: Connection) -> None:
@@ -175,9 +191,11 @@ def measure(
         ),
         "bare backbone": partial(plain_side, partial(sides.bare_backbone, config, steps), device),
     }
+    for name, precision in (("fp32", "fp32"), ("half precision", "auto"))[: 1 + on_gpu]:
+        parts[f"predict in {name}"] = partial(predicting_side, corpus, config, 8 * batch, precision)
     # Compiling takes a CPU minutes, and shows nothing about a GPU.
-    for name, value in list(VARIANTS.items())[: None if on_gpu else 2]:
-        profile = arguments.out / f"profile-{len(parts) - 1}.txt"
+    for number, (name, value) in enumerate(list(VARIANTS.items())[: None if on_gpu else 2], 1):
+        profile = arguments.out / f"profile-{number}.txt"
         parts[name] = partial(
             capsight_side, corpus, config_from_presets(["virtex"], *changes, value), profile
         )

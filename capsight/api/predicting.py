@@ -3,7 +3,7 @@
 import json
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import asdict
 from functools import partial
@@ -20,12 +20,12 @@ from capsight.config.validation import validate_as
 from capsight.data.records import RECORDS, read_records
 from capsight.errors import CapsightError, printable
 from capsight.inference.feature_cache import FeatureCache
-from capsight.inference.predictor import PredictionRequest, Predictor
+from capsight.inference.predictor import PredictionRequest, PredictionRow, Predictor
 from capsight.inference.sample_texts import SHORT_TEXTS
 from capsight.inference.texts import text_embeddings
 from capsight.prediction import parquet_store
 from capsight.prediction.on_ray import rows_on_ray
-from capsight.prediction.rows import predicted_rows
+from capsight.prediction.rows import PendingImage, predicted_rows
 from capsight.prediction.source_records import SourceRecords
 from capsight.prediction.sources import open_images
 from capsight.prediction.updating import Counts, Predict, update
@@ -56,6 +56,10 @@ class BatchJob:
         given = {key.removeprefix("data."): value for key, value in flatten(reading or {}).items()}
         config = validate_as(ImagesOnly, given, "The source's settings")
         config = config.model_copy(update={"images": config.images and _absolute(config.images)})
+        settings = config.model_dump(mode="json", exclude_defaults=True)
+        self._reading = settings | (
+            {"images": without_secrets(config.images)} if config.images else {}
+        )
         # The source first, so that a wrong one is refused before the model is loaded.
         self.images = open_images(place := _absolute(os.fspath(source)), config)
         self.source = without_secrets(place) if is_url(place) else place
@@ -115,14 +119,22 @@ class BatchJob:
             has_texts = bundle.family.offers("encode_text")
             return text_embeddings(bundle, SHORT_TEXTS, self._cache).numpy() if has_texts else None
 
+        def with_thumbnails(tasks: Iterable[PendingImage]) -> Iterator[PredictionRow]:
+            return rows(task._replace(wants_thumbnail=True) for task in tasks)
+
         with self._writing_to(out, index.HEADER, index.LOCK), index.explained_damage(out):
             index.check_source(out, self.source, root)
             store = index.IndexStore(out, self.model.digest, bundle.family.embedding_size)
             records = SourceRecords(self.images)
-            counts = update(store, records.listing, rows, self.report, store.replaced())
+            counts = update(store, records.listing, with_thumbnails, self.report, store.replaced())
             self._check(counts, out, store.is_replacement)
             records.write(out / RECORDS)
-            facts = {"model": self.model.name, "source": self.source, "root": root}
+            facts = {
+                "model": self.model.name,
+                "source": self.source,
+                "root": root,
+                "reading": self._reading,
+            }
             store.finish(facts, self.report, text_queries)
         return self._result(out, counts)
 

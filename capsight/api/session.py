@@ -45,18 +45,22 @@ from capsight.utils.process import library_call
 
 if TYPE_CHECKING:
     from capsight.api.predicting import BatchJob
+    from capsight.api.searching import OpenSearch
     from capsight.inference.feature_cache import FeatureCache
     from capsight.inference.model import Model
-    from capsight.search.folder_scan import Match
+    from capsight.search.queries import Match
 
 
 class Session(RegistryAccess):
+    _search: "tuple[object, OpenSearch] | None" = None
+    """The last search's model, kept for the next."""
+
     @staticmethod
     def here() -> "Session":
         """A session in the workspace around the current folder, if there is one."""
         return Session(WorkspacePaths.around(Path()))
 
-    def _features(self, cache: PathLike | None = None) -> "FeatureCache":
+    def feature_cache(self, cache: PathLike | None = None) -> "FeatureCache":
         from capsight.inference.feature_cache import FeatureCache
 
         gigabytes = self._runtime().feature_cache_gb
@@ -66,7 +70,7 @@ class Session(RegistryAccess):
         from capsight.api.predicting import BatchJob
 
         opening = partial(self.identify, model)
-        return BatchJob(source, reading, opening, self._report, self._features())
+        return BatchJob(source, reading, opening, self._report, self.feature_cache())
 
     @library_call()
     def load(self, model: PathLike, *, device: str = "auto") -> "Model":
@@ -100,31 +104,37 @@ class Session(RegistryAccess):
         *,
         text: Annotated[str | None, "search by these words"] = None,
         image: Annotated[PathLike | None, "search by this image"] = None,
+        like: Annotated[
+            str | None, "search by the indexed image with this id, or this path"
+        ] = None,
+        where: Annotated[
+            Overrides | None, "keep the rows with a value, or within a range: kind=Milk, 'price<=5'"
+        ] = None,
         top: Annotated[int, "results to show"] = 10,
+        offset: Annotated[int, "results to pass over"] = 0,
+        cutoff: Annotated[bool, "leave out the images that are unrelated to the text"] = True,
+        keywords: Annotated[bool, "put first the rows whose cells have the text's words"] = True,
+        copies: Annotated[bool, "show every copy of an image"] = False,
         html: Annotated[PathLike | None, "also write a page with the pictures"] = None,
         device: Device = "auto",
         cache: Cache = None,
         exact: Annotated[bool, "scan the whole index, not only its nearest clusters"] = False,
     ) -> "list[Match]":
-        """Find the images nearest to a text or to an image."""
-        from capsight.inference.predictor import Predictor
-        from capsight.search import queries
-        from capsight.search.index import Index, is_index
+        """Find the images nearest to a text, to an image, or to both."""
+        from capsight.api.searching import OpenSearch
+        from capsight.search.queries import Query, write_matches
 
-        if (text is None) == (image is None):
-            raise CapsightError("Search by a text or by an image. Give one of the two.")
-        if top < 1:
-            raise CapsightError(f"top cannot be {top}. Give 1 or more.")
-        query, opened = Path(image) if image else text or "", self.identify(model)
-        predictor = Predictor(opened.bundle, device, lambda text: self._report(f"warning: {text}"))
-        if is_index(Path(folder)):
-            index = Index(Path(folder), opened.digest)
-            matches = queries.search_index(predictor, index, query, top, exact)
-        else:
-            features = self._features(cache)
-            matches = queries.search_folder(predictor, Path(folder), query, top, features)
+        example = None if image is None else Path(image)
+        query = Query(
+            text, example, like, where or {}, top, offset, cutoff, keywords, copies, exact
+        )
+        opened = self.identify(model)
+        if not self._search or self._search[0] != (opened.digest, device, cache):
+            ready = OpenSearch(opened, device, self.feature_cache(cache), self._report)
+            self._search = (opened.digest, device, cache), ready
+        matches = (ready := self._search[1]).search(Path(folder), query)
         if html:
-            queries.write_matches(Path(html), query, matches, opened.bundle.preprocessing)
+            write_matches(Path(html), query, matches, ready.predictor.bundle.preprocessing)
         return matches
 
     @library_call()

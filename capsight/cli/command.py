@@ -18,6 +18,7 @@ _CONVERTERS: dict[str, Callable[..., Any]] = {
     "overrides": flags.overrides,
     "reading": flags.reading,
     "labels": flags.labels,
+    "where": flags.where,
     "force_reason": flags.force_reason,
 }
 # A repeated flag is named in the singular.
@@ -81,7 +82,7 @@ class Subcommand:
             name=flag_name(flag) if flag.kind is _KEYWORD else None,
             help=flag.help,
             converter=_as_typed if flag.type == str | None else None,
-            negative=(),
+            negative=None if flag.default is True else (),
             json_list=False,
             allow_repeating=True,
             required=is_needed or None,

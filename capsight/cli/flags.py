@@ -4,10 +4,11 @@ Each function's parameters are the flags, and it returns the action's argument.
 """
 
 import csv
+import re
 from collections.abc import Sequence
 from typing import Annotated, Any, TypedDict, Unpack
 
-from capsight.errors import CapsightError
+from capsight.errors import CapsightError, printable
 
 _Assignments = Annotated[Sequence[str], ""]
 _Images = Annotated[str | None, "the images' folder, if it is not beside the captions"]
@@ -54,6 +55,25 @@ def labels(
 ) -> list[str]:
     rows = csv.reader(labels.splitlines(), skipinitialspace=True)
     return [label for row in rows for label in row if label.strip()]
+
+
+def where(*, where: _Assignments = ()) -> dict[str, Any]:
+    """A column that is given several values may have any of them."""
+    found: dict[str, Any] = {}
+    for condition in where:
+        if not (parts := re.fullmatch(r"\s*([^=]+?)\s*([<>]?=)\s*(.*?)\s*", condition, re.DOTALL)):
+            raise CapsightError(
+                f"--where {printable(condition)}: write COLUMN=VALUE, 'COLUMN>=N' or 'COLUMN<=N'."
+            )
+        name, sign, value = parts.groups()
+        wanted = found.setdefault(name, [] if sign == "=" else {})
+        if isinstance(wanted, list) != (sign == "="):
+            raise CapsightError(f"--where gives {printable(name)} a value and a range. Give one.")
+        if isinstance(wanted, list):
+            wanted.append(value or None)
+        else:
+            wanted["min" if sign == ">=" else "max"] = value
+    return found
 
 
 def force_reason(

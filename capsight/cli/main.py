@@ -42,7 +42,7 @@ COMMANDS = {
     "stage": Subcommand(pipeline_commands.stage, None, has_json=False),
     "caption": Subcommand(files.caption, text.captions, exclusive=_SAMPLING),
     "embed": Subcommand(files.embed, text.embedded),
-    "search": Subcommand(Session.search, text.matches, _HERE, exclusive=("text", "image")),
+    "search": Subcommand(Session.search, text.matches, _HERE),
     "classify": Subcommand(files.classify, text.classified),
     "evaluate": Subcommand(Session.evaluate, receiver=_HERE),
     "import": Subcommand(files.import_weights, text.imported),

@@ -17,9 +17,10 @@ from capsight.api.results import (
 from capsight.api.workspace import Workspace
 from capsight.errors import printable
 from capsight.reporting.audits import audit_lines
+from capsight.utils.terminal import report
 
 if TYPE_CHECKING:
-    from capsight.search.folder_scan import Match
+    from capsight.search.queries import Match
 
 _PROBLEMS_PRINTED = 20
 
@@ -117,7 +118,9 @@ def embedded(result: dict[str, Any]) -> str:
     return "Wrote {} rows of {} features to {}.".format(*result["shape"], result["out"])
 
 
-def matches(found: Iterable["Match"]) -> Iterator[str]:
+def matches(found: list["Match"]) -> Iterator[str]:
+    if not found:
+        report("Nothing was found. --no-cutoff shows the nearest images, however unrelated.")
     for match in found:
         yield "\t".join(map(printable, filter(None, [match.image, f"{match.score:.4f}", match.id])))
 

@@ -34,7 +34,7 @@ from capsight.models.hardware import Hardware
 from capsight.plugins import READERS
 from capsight.training.distributed.world import World, current_world, ranks_on_this_host
 from capsight.training.loading.frozen_features import shard_batches
-from capsight.utils.files import original_base, user_features
+from capsight.utils.files import folder_digest, original_base, user_features
 from capsight.utils.locks import locked
 
 
@@ -57,6 +57,8 @@ class EvalContext:
     """What `find_similar: auto` means for a task's data."""
     excluded: frozenset[int] = frozenset()
     """Digests of images that are not to be scored, nor their groups."""
+    generated: Path | None = None
+    """The folder of the data that the pipeline generates."""
     uses_user_cache: bool = False
     """Whether new features go to the cache that all the user's workspaces share."""
 
@@ -161,16 +163,19 @@ def _prepared(task: TaskConfig, labelled: bool, context: EvalContext) -> Path:
     # Similar shots matter only where the scored split is made here, and cost a pass over all.
     is_auto = context.finds_similar and not task.step_limit
     is_wanted = is_auto if config.find_similar == "auto" else config.find_similar
-    name = _digest(
-        f"{path} {fingerprint(config)} {labelled} {is_wanted}{READERS.code_of(config.format) or ''}"
-    )
+    reading = f"{fingerprint(config)} {labelled} {is_wanted}{READERS.code_of(config.format) or ''}"
     config = config.model_copy(update={"images": config.images and absolute(config.images)})
-    if name in context.prepared:
+    if (name := _digest(f"{path} {reading}")) in context.prepared:
         return context.prepared[name]
-    cache = context.shared if context.shared and base == context.home else context.cache
-    home = cache / "datasets" / name
+    # Each run has its own copy of generated data, so that is known by its content.
+    is_generated = context.generated and Path(path).is_relative_to(context.generated)
+    content = folder_digest(Path(path)) if is_generated and os.path.isdir(path) else ""
+    cache = (
+        context.shared if context.shared and (content or base == context.home) else context.cache
+    )
+    home = cache / "datasets" / (_digest(f"{content} {reading}") if content else name)
     with locked(home / "lock"):
-        folder = home / _version(path, config, labelled)
+        folder = home / (_revised(content) if content else _version(path, config, labelled))
         if not (folder / MANIFEST).exists():
             context.report(f"Preparing {task.data}")
             source = open_source(path, config, labelled)
@@ -201,7 +206,10 @@ def _version(path: str, config: SourceConfig, labelled: bool) -> str:
         apart = files_outside(open_source(path, config, labelled), [place])
     elif place.is_file() and not is_tar(place):
         path, config = hashable(path, config, open_source(path, config, labelled))
-    stamps = [data_fingerprint(path, config, strict=True), stamps_digest(apart)]
+    return _revised(data_fingerprint(path, config, strict=True), stamps_digest(apart))
+
+
+def _revised(*stamps: str) -> str:
     return _digest(ascii([*stamps, *revised(Stage.PREPARE)]))
 
 

@@ -50,6 +50,8 @@ class Bundle:
     optimizer_state: dict[str, Tensor] | None = None
     start_from: StartConfig | None = None
     """The earlier model that it was tuned from."""
+    text_cutoff: float | None = None
+    """The cosine below which an image is unrelated to a text, if it was calibrated."""
 
     @classmethod
     def untrained(
@@ -210,6 +212,7 @@ class Bundle:
             classes=self.classes,
             start_from=self.start_from,
             is_partial=is_partial,
+            text_cutoff=self.text_cutoff,
         )
         write_header(header, folder)
 
@@ -231,7 +234,7 @@ class Bundle:
         if tokenizer:
             check_tokenizer_fits(tokenizer, header.architecture, folder)
         stored = (header.preprocessing, header.seed, header.classes, _optimizer_state(folder))
-        return cls(network.eval(), tokenizer, *stored, header.start_from)
+        return cls(network.eval(), tokenizer, *stored, header.start_from, header.text_cutoff)
 
 
 def _outside_towers(network: Network) -> dict[str, Tensor]:

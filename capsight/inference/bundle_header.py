@@ -32,6 +32,7 @@ class BundleHeader(Section):
     start_from: StartConfig | None = None
     is_partial: bool = False
     """Whether the bundle holds only what training changes, and not the frozen weights."""
+    text_cutoff: float | None = None
 
 
 def write_header(header: BundleHeader, folder: Path) -> None:

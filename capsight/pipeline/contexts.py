@@ -20,6 +20,7 @@ def workspace_context(
         shared=paths.shared_cache,
         home=paths.home,
         finds_similar=config.downloads_weights,
+        generated=paths.scenes,
         uses_user_cache=True,
     )
 

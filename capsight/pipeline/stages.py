@@ -33,7 +33,7 @@ class StageSpec:
     keeps_its_work: bool = False
     """Whether the stage resumes by itself. If not, unrecorded outputs are put aside for it."""
     is_forked: bool = False
-    """Whether a run forks it from a process that has imported torch."""
+    """Whether a run forks it from a process that has imported its libraries."""
     uses_gpu: bool = False
 
 
@@ -75,10 +75,16 @@ STAGES = {
         keeps_its_work=True,
     ),
     Stage.VOCABULARY: StageSpec(
-        deps=(Paths.prepared,), params=("vocabulary", "start_from"), outs=(Paths.vocabulary,)
+        deps=(Paths.prepared,),
+        params=("vocabulary", "start_from"),
+        outs=(Paths.vocabulary,),
+        is_forked=True,
     ),
     Stage.TOKENIZE: StageSpec(
-        deps=(Paths.prepared, Paths.vocabulary), params=("tokenize",), outs=(Paths.tokens,)
+        deps=(Paths.prepared, Paths.vocabulary),
+        params=("tokenize",),
+        outs=(Paths.tokens,),
+        is_forked=True,
     ),
     Stage.PRETRAIN: StageSpec(
         deps=(Paths.prepared, Paths.vocabulary, Paths.tokens),

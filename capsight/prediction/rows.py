@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
+from capsight.data.audit.thumbnails import thumbnail_of_file
 from capsight.data.digests import image_key
 from capsight.data.images import UnreadableImageError, open_image
 from capsight.data.io.file_errors import MissingFileError, UnreadableFileError
@@ -34,6 +35,7 @@ class PendingImage(NamedTuple):
     item: Item
     known: str | None = None
     """The stamp of its earlier row. If that still holds, it gives no row."""
+    wants_thumbnail: bool = False
 
 
 def predicted_rows(
@@ -65,6 +67,8 @@ def _load(
             return {} if stamp == task.known else row | {"stamp": stamp, SAME: True}, None
         key = image_key(content, stamp_digest(stamp))
         image = None if key in cached else open_image(content, None, pixel_range)
+        if task.wants_thumbnail:
+            row["thumbnail"] = thumbnail_of_file(content, pixel_range)
         return row | {"stamp": stamp, CONTENT_KEY: key}, image
     except UnreadableImageError as error:
         return row | {"error": valid_text(error.cause)}, None

@@ -1,9 +1,7 @@
-"""A LanceDB table of a source's embeddings, which knows the model that made them."""
+"""Writes an index: a LanceDB table of a source's embeddings, which knows the model that made it."""
 
 import hashlib
-import math
 import os
-import posixpath
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
@@ -14,18 +12,23 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from capsight.config.sections.data import is_url
 from capsight.data.records import RECORDS, read_records
 from capsight.errors import CapsightError, printable
 from capsight.inference.predictor import PredictionRow
-from capsight.search.tuning import TOP, Vectors, cluster, search, tuned, unit
-from capsight.utils.files import file_checksum, read_versioned, write_json
+from capsight.search.tuning import Vectors, cluster, tuned, unit
+from capsight.utils.files import file_checksum, file_digest, read_versioned, write_json
 from capsight.utils.terminal import Report
 
 FORMAT_VERSION = 2
-"""Version 1 has no checksums and no `relative_root`, and was tuned on its own images alone."""
+"""Version 1 has no checksums, thumbnails, words or `relative_root`, and was tuned on its own images
+alone.
+"""
 HEADER, LOCK = "index.json", "index.lock"
+OTHER_MODELS = ".models"
+"""The folder in an index where a service keeps the same source's indexes by other models."""
 APPROXIMATE_FROM = 50_000
 """Below so many images, a scan is quick enough."""
 # Compacting writes the whole table anew, so small updates wait for one another.
@@ -38,6 +41,21 @@ def is_index(folder: Path) -> bool:
     return ((folder / HEADER).is_file() and (folder / LOCK).exists()) or any(
         folder.glob("images-*.lance")
     )
+
+
+def index_for(folder: Path, digest: str) -> Path:
+    """Where this model's index of the folder's source is, or would be built beside another's."""
+    made_by = read_index_header(folder).get("model_digest") if is_index(folder) else None
+    return folder if made_by in (None, digest) else folder / OTHER_MODELS / digest[:12]
+
+
+def header_text(folder: Path) -> str:
+    """Changes with an index's content. Empty if it has no header."""
+    return (folder / HEADER).read_text(errors="replace") if (folder / HEADER).is_file() else ""
+
+
+class DamagedIndexError(CapsightError):
+    """Also raised if an update has just compacted an open index's files away."""
 
 
 @contextmanager
@@ -53,19 +71,19 @@ def explained_damage(folder: Path) -> Iterator[None]:
         if not any("lancedb" in Path(file).parts or file.endswith("ipc.pxi") for file in files):
             raise
         cause = printable(str(error).partition(", /")[0][:200])
-        raise CapsightError(
+        raise DamagedIndexError(
             f"The index {folder} is damaged, or its disk is full ({cause}). {_REMEDY}"
         ) from error
 
 
-def _connect(folder: Path) -> Any:
+def connect(folder: Path) -> Any:
     os.environ.setdefault("LANCEDB_LOG", "off")
     import lancedb
 
     return lancedb.connect(folder.absolute())
 
 
-def _header(folder: Path) -> dict[str, Any]:
+def read_index_header(folder: Path) -> dict[str, Any]:
     if not (folder / HEADER).exists():
         raise CapsightError(f"The index {folder} is damaged: it has no {HEADER}. {_REMEDY}")
     header = read_versioned(folder / HEADER, FORMAT_VERSION, remedy=_REMEDY)
@@ -73,7 +91,7 @@ def _header(folder: Path) -> dict[str, Any]:
     return read_versioned(folder / HEADER, FORMAT_VERSION, *keys, remedy=_REMEDY)
 
 
-def _verify(folder: Path, header: dict[str, Any]) -> None:
+def verify_checksums(folder: Path, header: dict[str, Any]) -> None:
     """LanceDB never changes a file, but it does delete those that it has compacted."""
     for name, checksum in header.get("checksums", {}).items():
         with suppress(FileNotFoundError):
@@ -101,20 +119,45 @@ def _found_under(root: str, names: list[str]) -> int:
     return sum(os.path.exists(f"{root}/{n}") or os.path.isfile(f"{root}/{top}") for n, top in tops)
 
 
+def images_root(folder: Path, header: dict[str, Any], names: list[str]) -> str:
+    """What the names of the images start from now."""
+    roots, some = _roots(folder, header), names[:_NAMES_TRIED]
+    root = max(roots, key=lambda root: _found_under(root, some))
+    return root if _found_under(root, some) else roots[-1]
+
+
+def source_of(folder: Path) -> tuple[str, dict[str, Any]]:
+    """Where an index's source is now, and the settings that it was read with."""
+    if "table" not in (header := read_index_header(folder)):
+        raise unfinished(folder)
+    if is_url(source := header["source"]):
+        return source, header.get("reading", {})
+    with explained_damage(folder):
+        names = list(_names(connect(folder).open_table(header["table"]), _NAMES_TRIED))
+    below = os.path.relpath(source, header["root"])
+    return os.path.normpath(Path(images_root(folder, header, names), below)), header.get(
+        "reading", {}
+    )
+
+
+def unfinished(folder: Path) -> CapsightError:
+    return CapsightError(f"The index {folder} is unfinished. Run `capsight index` again to resume.")
+
+
 def check_source(folder: Path, source: str, root: str) -> None:
     """Following another source would delete all of this one's rows. A moved one is the same."""
-    header = _header(folder) if (folder / HEADER).exists() else {}
+    header = read_index_header(folder) if (folder / HEADER).exists() else {}
     if (stored := header.get("source", source)) == source:
         return
     if not is_url(stored) and (root in _roots(folder, header)[:-1] or not os.path.exists(stored)):
         is_alike = os.path.relpath(stored, header["root"]) == os.path.relpath(source, root)
-        names = list(_names(_connect(folder).open_table(header["table"]), _NAMES_TRIED))
+        names = list(_names(connect(folder).open_table(header["table"]), _NAMES_TRIED))
         if is_alike and 2 * _found_under(root, names) > len(names):
             return
     raise CapsightError(f"{folder} is the index of {printable(stored)}. Give another --out.")
 
 
-def _id(image: str) -> int:
+def row_id(image: str) -> int:
     """Rows are deleted by number, so that no name is ever part of a query."""
     return int.from_bytes(hashlib.sha256(image.encode()).digest()[:8]) >> 1
 
@@ -126,17 +169,22 @@ class IndexStore:
         self._folder, self._digest, self._name = folder, digest, f"images-{digest[:12]}"
         if not (folder / HEADER).exists():
             write_json(folder / HEADER, {"format_version": FORMAT_VERSION})
-        self._stored = _header(folder)
+        self._stored = read_index_header(folder)
         self.is_replacement = self._stored.get("table", self._name) != self._name
         columns = {"id": pa.int64(), "image": pa.string(), "stamp": pa.string()}
-        self._schema = pa.schema(columns | {"vector": pa.list_(pa.float32(), width)})
-        self._database, self._width = _connect(folder), width
+        schema = pa.schema(
+            columns | {"vector": pa.list_(pa.float32(), width), "thumbnail": pa.binary()}
+        )
+        self._database, self._width = connect(folder), width
         if not self.is_replacement:
-            _verify(folder, self._stored)
+            verify_checksums(folder, self._stored)
         if self._stored.get("table") == self._name:
             self._table = self._database.open_table(self._name)  # Missing, it is damaged.
         else:
-            self._table = self._database.create_table(self._name, None, self._schema, exist_ok=True)
+            self._table = self._database.create_table(self._name, None, schema, exist_ok=True)
+        if "thumbnail" not in self._table.schema.names:
+            self._table.add_columns(schema.field("thumbnail"))
+        self._schema = schema
         self._changed_rows = 0
 
     def replaced(self) -> Iterator[str]:
@@ -166,9 +214,9 @@ class IndexStore:
             images, stamps = ([row[key] for row in rows] for key in ("image", "stamp"))
             vectors = unit(np.stack([row["embedding"] for row in rows]))
             listed = pa.FixedSizeListArray.from_arrays(vectors.ravel(), self._width)
-            self._table.add(
-                pa.table([list(map(_id, images)), images, stamps, listed], schema=self._schema)
-            )
+            small = [row.get("thumbnail") for row in rows]
+            columns = [list(map(row_id, images)), images, stamps, listed, small]
+            self._table.add(pa.table(columns, schema=self._schema))
             self._changed_rows += len(rows)
 
     def finish(
@@ -199,72 +247,32 @@ class IndexStore:
             "table": self._name,
             "tuning": tuning,
             "changed_rows": changed,
+            "words": (words := self._index_words(stored.get("words"))),
             "checksums": self._checksums(stored.get("checksums", {})),
         }
         write_json(self._folder / HEADER, {"format_version": FORMAT_VERSION, **facts, **state})
-        for other in self._folder.glob("images-*.lance"):
-            if other.stem != self._name:
+        for other in (*self._folder.glob("images-*.lance"), *self._folder.glob("words-*.lance")):
+            if other.stem not in (self._name, words):
                 self._database.drop_table(other.stem)
+
+    def _index_words(self, earlier: str | None) -> str | None:
+        """Makes a table for the full-text search of the records, and returns its name."""
+        from lancedb.index import FTS
+
+        if not (records := read_records(self._folder / RECORDS, _REMEDY)):
+            return None
+        name = f"words-{file_digest(self._folder / RECORDS)[:12]}"
+        if name != earlier or not (self._folder / f"{name}.lance").is_dir():
+            cells = records.drop_columns("image").flatten().columns
+            texts = [column.fill_null("") for column in cells if column.type == pa.string()]
+            ids = pa.array(map(row_id, records["image"].to_pylist()), pa.int64())
+            rows = pa.table({"id": ids, "text": pc.binary_join_element_wise(*texts, "\n")})
+            table = self._database.create_table(name, rows, mode="overwrite")
+            table.create_index("text", config=FTS(stem=True, remove_stop_words=True))
+        return name
 
     def _checksums(self, verified: dict[str, int]) -> dict[str, int]:
         top = self._folder / f"{self._name}.lance"
         paths = (*top.glob("data/*"), *top.glob("_indices/*/*"), *top.glob("_deletions/*"))
         names = sorted(path.relative_to(self._folder).as_posix() for path in paths)
         return {name: verified.get(name) or file_checksum(self._folder / name) for name in names}
-
-
-class Index:
-    def __init__(self, folder: Path, digest: str) -> None:
-        """`digest` is that of the model whose queries it is to answer."""
-        self._folder, self._header = folder, (header := _header(folder))
-        if "table" not in header:
-            raise CapsightError(
-                f"The index {folder} is unfinished. Run `capsight index` again to resume."
-            )
-        if header["model_digest"] != digest:
-            raise CapsightError(
-                f"The index {folder} was made by {printable(header['model'])}, whose embeddings "
-                "do not compare with this model's. Search with that one, or index with this."
-            )
-        if not header["tuning"]:  # A scan reads all of it anyway.
-            _verify(folder, header)
-        with explained_damage(folder):
-            self._table = _connect(folder).open_table(header["table"])
-
-    def nearest(
-        self, query: Vectors, top: int, kind: str = "images", exact: bool = False
-    ) -> list[tuple[str, float]]:
-        """Names and cosines. `kind` says what the query is: `images` or `texts`."""
-        with explained_damage(self._folder):
-            try:
-                found = self._search(unit(query), top, None if exact else self._probes(kind, top))
-            except Exception:  # An update may have just compacted the files away.
-                self._table.checkout_latest()
-                found = self._search(unit(query), top, None)
-        return [(row["image"], 1 - row["_distance"]) for row in found.to_pylist()]
-
-    def located(self, names: list[str]) -> list[str]:
-        """The images' paths or URLs."""
-        roots = _roots(self._folder, self._header)
-        root = max(roots, key=lambda root: _found_under(root, names[:_NAMES_TRIED]))
-        root = root if _found_under(root, names[:_NAMES_TRIED]) else roots[-1]
-        return [name if is_url(name) else posixpath.join(root, name) for name in names]
-
-    def records(self, names: list[str]) -> list[dict[str, Any]]:
-        """Each image's `id` and `columns`. Empty if its source is no table."""
-        table = read_records(self._folder / RECORDS, "Run `capsight index` again.", image=names)
-        found = {row["image"]: row for row in table.to_pylist()} if table else {}
-        return [found.get(name, {}) for name in names]
-
-    def _probes(self, kind: str, top: int) -> int | None:
-        """The clusters to read, or None for an exact scan, if it is not tuned for the query."""
-        tuning = self._header["tuning"] or {}
-        if "clusters" not in tuning or not (probes := tuning["probes"].get(kind)):
-            return None
-        probes = math.ceil(probes * max(1, top / TOP))
-        return probes if probes < tuning["clusters"] else None
-
-    def _search(self, query: Vectors, top: int, probes: int | None) -> pa.Table:
-        top = min(top, self._table.count_rows()) or 1
-        found = search(self._table, query, top, probes)
-        return search(self._table, query, top, None) if probes and len(found) < top else found

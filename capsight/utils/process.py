@@ -1,5 +1,6 @@
 """Settings of a whole process. Only a process that capsight started may keep them."""
 
+import atexit
 import ctypes
 import gc
 import logging
@@ -47,6 +48,10 @@ def claim_process() -> None:
     global _is_ours
     _is_ours = True
     os.environ.update(_LIBRARY_DEFAULTS | os.environ)
+    # Collecting often among the objects of large libraries would take a quarter of their import,
+    # and taking them apart at the exit another second.
+    gc.set_threshold(50_000, 20, 20)
+    atexit.register(gc.freeze)
     # Pillow warns a little below the limit that is enforced here.
     warnings.filterwarnings("ignore", "Image size .* could be decompression bomb")
     # Odd metadata is passed over, and a damaged image is reported by its name.

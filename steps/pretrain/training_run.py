@@ -13,6 +13,7 @@ from capsight.data.sampler import ExampleStream
 from capsight.data.streaming.shards import Catalog
 from capsight.errors import CapsightError
 from capsight.evaluation.best_checkpoint import BestCheckpoint
+from capsight.evaluation.cutoff import text_cutoff
 from capsight.evaluation.factory import check_tasks, suited_task, training_callbacks
 from capsight.evaluation.interpolation import inherited_weights, interpolate
 from capsight.inference.bundle import Bundle
@@ -130,13 +131,15 @@ def pretrain(run: TrainingRun, report: Report) -> None:
         bundle, best = best_checkpoint.load(bundle), best_checkpoint.best or {}
         summary["best_step"] = best["step"]
         report(f"Kept step {best['step']}, with {best_checkpoint.metric} {best['value']:.4g}")
+    alone = replace(context, world=SINGLE_PROCESS) if world.world_size > 1 else context
     if inherited:
-        tasks = check_tasks(bundle, paths.prepared, checks, replace(context, world=SINGLE_PROCESS))
+        tasks = check_tasks(bundle, paths.prepared, checks, alone)
         summary["interpolation"] = share = interpolate(
             bundle, inherited, tasks, config.train, report
         )
         report(f"Kept the weights at {share:.0%} of the way.")
-    _finish(state, event_log, replace(bundle, optimizer_state=kept), summary)
+    cutoff = text_cutoff(bundle, paths.prepared, alone)
+    _finish(state, event_log, replace(bundle, optimizer_state=kept, text_cutoff=cutoff), summary)
 
 
 def _last_checkpoint(

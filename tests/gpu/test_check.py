@@ -30,5 +30,5 @@ def test_it_needs_only_the_packages_that_it_lists(tmp_path):
 
     results = json.loads((tmp_path / "results.json").read_text())
     assert results["tests"]["tests"] - results["tests"]["skipped"] > 20
-    assert [item["images_per_second"] > 0 for item in results["sides"].values()] == [True] * 4
+    assert [item["images_per_second"] > 0 for item in results["sides"].values()] == [True] * 5
     assert "aten::convolution_backward" in (tmp_path / "profile-1.txt").read_text()

@@ -6,9 +6,10 @@ import torch
 from attempts import Run
 from capsight.errors import ResourceError
 from capsight.inference.bundle import Bundle
+from capsight.inference.predictor import PredictionRequest, Predictor
 from capsight.models.network import Network
 from capsight.tracking.event_log import EventLog
-from support import evaluated
+from support import evaluated, tiny_config
 
 pytestmark = pytest.mark.gpu
 ON_GPU = {"runtime": {"device": "cuda", "workers": 0, "validate_every": 99}, "train.steps": 5}
@@ -51,6 +52,23 @@ def test_a_score_equals_the_cpus(corpus, tmp_path, task):
         for item in ("cpu", "cuda")
     )
     assert gpu == pytest.approx(cpu, abs=1e-3 if "loss" in cpu else 0.11)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_a_frozen_tower_in_half_precision_gives_the_cpus_embeddings(corpus, monkeypatch, precision):
+    bundle = Bundle.untrained(tiny_config({"model.backbone.frozen": True}), corpus.tokenizer())
+    files = sorted((corpus.folder / "captioned").rglob("*.png"))[:8]
+
+    def embedded(predictor):
+        rows = predictor.rows(files, PredictionRequest())
+        return torch.stack([torch.from_numpy(row["embedding"]) for row in rows])
+
+    exact = embedded(Predictor(bundle, "cpu"))
+    monkeypatch.setenv("CAPSIGHT_TOWER_PRECISION", precision)
+    half = embedded(predictor := Predictor(bundle, "cuda"))
+    assert str(predictor.encoder).startswith(f"{precision} on ")
+    assert torch.cosine_similarity(half, exact).min() > 0.999
+    assert not torch.equal(half, exact)
 
 
 @pytest.fixture

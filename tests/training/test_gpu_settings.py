@@ -10,7 +10,6 @@ from PIL import Image
 
 from capsight.config.sections.images import ImagesConfig
 from capsight.config.sections.tasks import DetectionTask
-from capsight.data.transforms import device_decoding
 from capsight.data.transforms.augmentation import AugmentedImage, Pixels, augment
 from capsight.data.transforms.device_decoding import EncodedPixels, leave_encoded
 from capsight.errors import CapsightError
@@ -108,7 +107,7 @@ def test_decoding_on_the_device_gives_the_workers_view(monkeypatch, decoder_fail
     assert (by_worker, all(after)) == (["png", "cmyk", "turned"], True)
     assert {view.mirrored for view in views} == {False, True}
     if decoder_fails:
-        monkeypatch.setattr(device_decoding.codecs, "decode_jpeg", lambda *_: torch.empty(-1))
+        monkeypatch.setattr("torchvision.io.decode_jpeg", lambda *_: torch.empty(-1))
     found, wanted = EncodedPixels.of(views, 96).decoded(CPU), Pixels.of(expected)
     assert found.jitters == wanted.jitters
     assert (found.values - wanted.values).abs().mean(dim=(1, 2, 3)).max() < 1.5

@@ -3,6 +3,9 @@
 import numpy as np
 from PIL import Image
 
+from capsight.data.images import open_to_suit
+from capsight.data.pixel_range import PixelRange
+
 SIDE = 32
 """The side of a thumbnail, which is squeezed to a square."""
 MEASURED_SIDE = 96
@@ -12,6 +15,11 @@ _SHARPEST_SHARE = 0.01
 
 def thumbnail_bytes(image: Image.Image) -> bytes:
     return image.resize((SIDE, SIDE), Image.Resampling.BOX).tobytes()
+
+
+def thumbnail_of_file(content: bytes, pixel_range: PixelRange | None) -> bytes:
+    """A JPEG is decoded at a fraction of its size."""
+    return thumbnail_bytes(open_to_suit(content, lambda *_: MEASURED_SIDE, pixel_range)[0])
 
 
 def sharpness(image: Image.Image) -> float:

@@ -18,7 +18,9 @@ from capsight.data.samples import Problem, Record, Sample, Source
 from capsight.errors import CapsightError, printable, suggestion
 from capsight.utils.terminal import Report
 
-_ACTIONS = ("drop", "reword", "regroup", "split")
+FEEDBACK = ("right", "wrong")
+"""Whether an image answers the query in the value. These apply once the splits are known."""
+_ACTIONS = ("drop", "reword", "regroup", "split", "keep", *FEEDBACK)
 _HEADINGS = ("id", "action", "value")
 
 
@@ -60,7 +62,9 @@ def _fault(correction: Correction) -> str:
     if action == "split" and value not in SPLITS:
         return f"the split is {value[:40]!r}. Give train, val or test."
     return (
-        "" if value or action == "drop" else f"{action} needs a value. Give it in the third column."
+        ""
+        if value or action in ("drop", "keep")
+        else f"{action} needs a value. Give it in the third column."
     )
 
 
@@ -77,6 +81,7 @@ def corrections_text(corrections: Iterable[Correction]) -> str:
 def corrected(source: Source, corrections: Sequence[Correction], report: Report) -> Source:
     """The source after `drop`, `reword` and `regroup`. A correction that fits no row is listed."""
     by_id = defaultdict[str, list[Correction]](list)
+    corrections = [found for found in corrections if found.action not in (*FEEDBACK, "keep")]
     for correction in corrections:
         if correction.action == "reword" and source.kind != "captions":
             raise CapsightError(f"{correction.origin}: this data has no captions. Drop the row.")
@@ -110,7 +115,8 @@ def corrected(source: Source, corrections: Sequence[Correction], report: Report)
 def _applied(sample: Sample, corrections: list[Correction]) -> Sample | None:
     values = {action: [c.value for c in corrections if c.action == action] for action in _ACTIONS}
     kept = [text for text in sample.captions if text.strip() not in values["drop"]]
-    captions = tuple(values["reword"] or kept)
+    # Beside the drop of one caption, a rewording takes the place of that one alone.
+    captions = (*(kept if values["drop"] or not values["reword"] else ()), *values["reword"])
     if "" in values["drop"] or (values["drop"] and not captions):
         return None
     return sample._replace(captions=captions, group=[sample.group, *values["regroup"]][-1])

@@ -20,6 +20,7 @@ from capsight.data.pixel_range import Spread, choose_range
 from capsight.data.prepare.chunks import FACTS, PackedChunk, chunks, pack
 from capsight.data.prepare.corrections import Correction, corrected
 from capsight.data.prepare.division import Division, divide
+from capsight.data.prepare.feedback import captions_after_feedback
 from capsight.data.prepare.packed import Embed, PackedDataset
 from capsight.data.prepare.resharding import write_splits
 from capsight.data.prepare.rows import Rules
@@ -126,7 +127,8 @@ def prepare(
     for warning in outcome.warnings:
         report(f"warning: {printable(warning)}")
     divided.mkdir()
-    manifest = division.packed.manifest | {"splits": write_splits(division, divided)}
+    captions = captions_after_feedback(division, corrections, report)
+    manifest = division.packed.manifest | {"splits": write_splits(division, divided, captions)}
     write_json(divided / MANIFEST, manifest | {"counts": outcome.counts})
     shutil.copy(drafts / PROBLEMS, divided)
     approve(Preparation(divided, division, outcome))

@@ -1,6 +1,6 @@
 """Writes the packed images as the shards of the splits that they were put in."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,17 @@ from capsight.data.shards import GROUPS, write_shard
 from capsight.utils.files import link_file, write_json
 
 
-def write_splits(division: Division, folder: Path) -> dict[str, list[dict[str, Any]]]:
-    """Writes the shards and the held-out splits' groups. Returns the manifest's `splits`."""
+def write_splits(
+    division: Division, folder: Path, captions: Mapping[int, list[str]]
+) -> dict[str, list[dict[str, Any]]]:
+    """Writes the shards and the held-out splits' groups. Returns the manifest's `splits`.
+
+    `captions` replace those of some rows.
+    """
     splits, groups = {}, {}
     for name in division.sizes:
         is_member = division.splits == SPLITS.index(name)
-        splits[name] = list(_shards(division, is_member, name, folder))
+        splits[name] = list(_shards(division, is_member, name, folder, captions))
         firsts = first_places(division.groups[is_member]).tolist()
         if name != "train" and len(set(firsts)) < len(firsts):
             groups[name] = firsts
@@ -32,26 +37,34 @@ def write_splits(division: Division, folder: Path) -> dict[str, list[dict[str, A
 
 
 def _shards(
-    division: Division, is_member: NDArray[np.bool_], name: str, folder: Path
+    division: Division,
+    is_member: NDArray[np.bool_],
+    name: str,
+    folder: Path,
+    captions: Mapping[int, list[str]],
 ) -> Iterator[dict[str, Any]]:
-    packed = division.packed
+    packed, is_changed = division.packed, is_member[list(captions)].any()
     for given, shards in packed.manifest["splits"].items():
-        if np.array_equal(is_member, packed.given == SPLITS.index(given)):
+        if not is_changed and np.array_equal(is_member, packed.given == SPLITS.index(given)):
             for shard in shards:
                 file = name + shard["file"].removeprefix(given)
                 link_file(packed.folder / shard["file"], folder / file)
                 yield shard | {"file": file}
             return
-    for number, rows in enumerate(_in_shards(packed.images.batches(), is_member)):
+    for number, rows in enumerate(_in_shards(packed.images.batches(), is_member, captions)):
         yield write_shard(folder / f"{name}-{number:05}.arrow", rows, ROW_SCHEMA)
 
 
 def _in_shards(
-    batches: Iterator[pa.RecordBatch], is_member: NDArray[np.bool_]
+    batches: Iterator[pa.RecordBatch],
+    is_member: NDArray[np.bool_],
+    captions: Mapping[int, list[str]],
 ) -> Iterator[list[dict[str, Any]]]:
     rows, size, start = list[dict[str, Any]](), 0, 0
     for batch in batches:
-        for row in batch.filter(is_member[start : start + len(batch)]).to_pylist():
+        places = np.flatnonzero(is_member[start : start + len(batch)])
+        for place, row in zip(places.tolist(), batch.take(places).to_pylist(), strict=True):
+            row["captions"] = captions.get(start + place, row["captions"])
             if len(rows) >= IMAGES_PER_SHARD or size >= BYTES_PER_SHARD:
                 yield rows
                 rows, size = [], 0

@@ -14,7 +14,6 @@ import torch
 from PIL import ExifTags, Image
 from torch import Tensor
 from torch.nn.functional import interpolate
-from torchvision import io as codecs
 
 from capsight.config.sections.images import ImagesConfig
 from capsight.data.images import open_image
@@ -108,6 +107,8 @@ def _crop(image: Tensor, box: Box, side: int) -> Tensor:
 
 
 def _decode(jpegs: list[Tensor], device: torch.device) -> list[Tensor]:
+    from torchvision import io as codecs  # It takes a second, and only training needs it.
+
     if device.type == "cuda":
         # nvJPEG writes on a stream of its own, perhaps to memory that ours has yet to read.
         torch.cuda.current_stream(device).synchronize()

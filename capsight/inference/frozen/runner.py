@@ -54,7 +54,7 @@ class TowerRunner:
         stored = read_if_sound(self._folder / CHECKS, FORMAT_VERSION, "precisions")
         self._checks: dict[str, dict[str, Any]] = stored["precisions"] if stored else {}
         self._converted: dict[str, OpenVinoGraph] = {}
-        self._inputs_seen, self._was_checked = 0, False
+        self._was_checked = False
 
     @property
     def precision(self) -> str:
@@ -76,11 +76,10 @@ class TowerRunner:
 
     def inputs_to_check(self, new_inputs: int) -> int:
         """How many of these to check first: until a precision is proven, then once on new data."""
-        self._inputs_seen += new_inputs
         if self.precision == EXACT:
             return 0
         wanted = _FIRST_CHECK - self._checks.get(self.precision, {}).get("inputs", 0)
-        if self._inputs_seen >= _CHECKED_AGAIN_FROM and not self._was_checked:
+        if new_inputs >= _CHECKED_AGAIN_FROM and not self._was_checked:
             wanted = max(wanted, _LATER_CHECK)
         return max(0, min(wanted, new_inputs))
 

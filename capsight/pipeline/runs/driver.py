@@ -93,7 +93,7 @@ class Driver:
             return not (any(map(self._is_stale, names)) or self._must_register())
 
     def warm_up(self) -> None:
-        import_stages()
+        import_stages(self._config)
 
     def reproduce(self, name: str) -> None:
         if name == Stage.REGISTER:

@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 
 from setproctitle import getproctitle, setproctitle
 
+from capsight.config.schema import Config
+from capsight.config.sections.towers import backbone_family
 from capsight.config.stage_names import Stage
 from capsight.pipeline.stages import STAGES
 from capsight.utils.parallel import end_stray_workers
@@ -37,10 +39,12 @@ def can_fork(stage: Stage) -> bool:
     )
 
 
-def import_stages() -> None:
+def import_stages(config: Config) -> None:
     """Imports training early. It must start no CUDA or OpenMP threads, which a fork loses."""
     if can_fork(Stage.PRETRAIN):
         import_quickly(f"capsight.steps.{Stage.PRETRAIN}")
+        if backbone_family(config.model.backbone.name) == "hf":
+            import_quickly("transformers.modeling_utils")
 
 
 def run_forked(stage: Stage, task: str, environment: Mapping[str, str]) -> int:
