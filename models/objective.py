@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 import torch
@@ -56,6 +56,8 @@ class Objective(ABC):
     """Keys of `model` that change what the head's weights mean, but not their shapes."""
     original_head: ClassVar[Literal["transformer", "none"] | None] = None
     """What the original VirTex calls its textual head, if that code has this objective."""
+    adapts: ClassVar[Mapping[str, str]] = {}
+    """The preset that opens a whole published model for `hf:`, by transformers' `model_type`."""
 
     inputs: HeadInputs
     """The towers' output sizes. The network sets them before it calls `heads`."""

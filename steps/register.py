@@ -39,6 +39,7 @@ from capsight.tracking.ownership import Project, claim_name
 from capsight.tracking.record import EVENT_LOG_TAG, TrainingRecord, as_text
 from capsight.tracking.registry import (
     SIGNATURE_TAG,
+    VERDICTS,
     move_candidate,
     register_version,
 )
@@ -120,7 +121,7 @@ def run(stage: StageRun) -> None:
             paths, versions, registered, None if is_trial else champion_of(client, name)
         )
         with uploading("The verdicts"):
-            client.log_dict(run.info.run_id, {"verdicts": verdicts}, "eval/verdicts.json")
+            client.log_dict(run.info.run_id, {"verdicts": verdicts}, VERDICTS)
         client.set_tag(run.info.run_id, "registered_as", f"models:/{name}/{version}")
         if not is_trial:
             # After a kill, the workspace must not go on naming the earlier candidate.

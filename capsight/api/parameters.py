@@ -24,7 +24,7 @@ Overrides = Mapping[str, Any]
 """Values by their key in params.yaml, dotted or nested."""
 
 DATASET = "a file, a folder, a zip, a pattern such as 'part-{000..099}.tar', or a URL"
-ModelName = Annotated[PathLike, "a bundle folder, or models:/NAME@ALIAS"]
+ModelName = Annotated[PathLike, "a bundle folder, models:/NAME@ALIAS, or hf:OWNER/NAME"]
 ImageFiles = Annotated[PathLike, "image files and folders"]
 ImageSource = Annotated[PathLike, f"images or a dataset: {DATASET}"]
 Device = Annotated[Literal["auto", "cpu", "cuda"], "auto is a GPU if there is one"]

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import os
+import posixpath
+import tempfile
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from capsight.api.parameters import Overrides, PathLike
 from capsight.api.results import ModelAddress
 from capsight.errors import CapsightError
 from capsight.pipeline.paths import WorkspacePaths
-from capsight.tracking.address import StoreAddress
+from capsight.tracking.address import StoreAddress, is_registry_address
 from capsight.tracking.ownership import Project, as_meant_here, check_owner
+from capsight.utils.files import read_json
 from capsight.utils.process import library_call
 from capsight.utils.terminal import Report, report
 
@@ -74,6 +77,36 @@ class RegistryAccess:
             return
         if name == (registry := self._config().registry).name:
             check_owner(client, name, Project.of(registry.project, git_tags(self._paths)))
+
+    @library_call()
+    def resolve(self, model: str) -> str:
+        """The address of the version that an alias names now. Any other model is itself."""
+        from capsight.tracking.model_uri import version_at
+
+        if not is_registry_address(model):
+            return model
+        return version_at(self._meant(model), self._store(model)).address
+
+    @library_call()
+    def stored_verdicts(self, run_id: str) -> list[dict[str, Any]]:
+        """The verdicts that a run's model got when it was registered."""
+        from capsight.tracking.registry import VERDICTS
+
+        with self._client() as client, tempfile.TemporaryDirectory() as scratch:
+            listed = client.list_artifacts(run_id, posixpath.dirname(VERDICTS))
+            if VERDICTS not in (file.path for file in listed):
+                return []
+            return read_json(Path(client.download_artifacts(run_id, VERDICTS, scratch)))["verdicts"]
+
+    def review_files(self) -> tuple[Path, Path | None]:
+        """The corrections file, and in a workspace the audit of its last run."""
+        from capsight.config.sections.data import CORRECTIONS
+        from capsight.reporting.audits import AUDIT
+
+        if not self._paths:
+            return Path(CORRECTIONS), None
+        corrections = Path(self._config().data.corrections).expanduser()
+        return self._paths.home / corrections, self._paths.data_report / AUDIT
 
     @library_call()
     def identify(self, model: PathLike) -> Identified:

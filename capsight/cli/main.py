@@ -12,6 +12,7 @@ from capsight.api.session import Session
 from capsight.api.workspace import Workspace
 from capsight.cli import flags, pipeline_commands, text
 from capsight.cli.command import Subcommand
+from capsight.service.command import serve
 from capsight.utils.exit_status import exit_status
 from capsight.utils.secrets import without_secrets
 
@@ -54,6 +55,7 @@ COMMANDS = {
     "lineage": Subcommand(Session.lineage, text.lineage, _HERE),
     "predict": Subcommand(Session.predict, text.predictions, _HERE, exclusive=_SAMPLING),
     "index": Subcommand(Session.index, text.predictions, _HERE),
+    "serve": Subcommand(serve, None, has_json=False),
     "monitor": Subcommand(Session.monitor, text.monitored, _HERE, defaults={"out": "drift.html"}),
 }
 

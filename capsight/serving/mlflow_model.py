@@ -59,6 +59,7 @@ _LIBRARIES = (
     "imagecodecs",
     "mlflow",
     "numpy",
+    "openvino",
     "pillow",
     "pydantic",
     "ruamel.yaml",

@@ -1,4 +1,4 @@
-"""Finds a MODEL: a bundle folder, a version's folder as MLflow downloads it, or an address."""
+"""Finds a MODEL: a bundle's or a version's folder, a registry address, or a published model."""
 
 import shutil
 from contextlib import suppress
@@ -11,6 +11,7 @@ from capsight.inference.bundle_header import read_header
 from capsight.serving.version_folder import checked_bundle
 from capsight.tracking.address import StoreAddress, is_registry_address
 from capsight.tracking.lookup import StoredVersion, embedded_version, logged_model_id
+from capsight.tracking.published_models import PREFIX, published_bundle
 from capsight.tracking.version_files import bundle_in_place, copy_sharing
 from capsight.utils.files import folder_digest, keep_newest, replacing, user_cache
 from capsight.utils.locks import locked
@@ -36,6 +37,9 @@ class Identified:
 
 
 def identify(model: str, store: StoreAddress) -> Identified:
+    if model.startswith(PREFIX):
+        address, folder = published_bundle(model)
+        return Identified(folder, address, folder_digest(folder))
     if not is_registry_address(model):
         read_header(folder := bundle_folder(model, store))  # Before some other folder is hashed.
         return Identified(folder.absolute(), str(Path(model).absolute()), folder_digest(folder))
@@ -51,6 +55,8 @@ def open_bundle(model: str, store: StoreAddress) -> Bundle:
 def bundle_folder(model: str, store: StoreAddress, base: Path = Path()) -> Path:
     if is_registry_address(model):
         return _registered(model, store)[1]
+    if model.startswith(PREFIX):
+        return published_bundle(model)[1]
     folder = base / Path(model).expanduser()
     return checked_bundle(folder) if (folder / "MLmodel").is_file() else folder
 

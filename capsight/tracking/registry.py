@@ -37,6 +37,8 @@ CHAMPION = "champion"
 GOLDEN_OUTPUTS_TAG, SIGNATURE_TAG = "recorded_outputs", "scored_on."
 _LONGEST_DESCRIPTION = 5000
 _VERSIONS_TAG = "mlflow.modelVersions"
+VERDICTS = "eval/verdicts.json"
+"""A run's artifact."""
 
 
 def register_version(

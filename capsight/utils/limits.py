@@ -20,6 +20,9 @@ MAX_REQUEST_BYTES, MAX_REQUEST_DEPTH, MAX_REQUEST_ROWS = 32 * 2**20, 16, 1024
 MAX_SERVED_BEAM_SIZE = 20
 MAX_SERVED_PROMPTS = 10_000
 """Labels times templates."""
+MAX_RESULTS = 1000
+"""`top` plus `offset`, in a request to the search service."""
+MAX_REQUESTS_AT_ONCE, MAX_BYTES_AT_ONCE = 128, 256 * 2**20
 
 TOO_LARGE = f"it is over the limit of {MAX_RECORD_BYTES // 2**20} MiB for one record"
 TOO_DEEP = f"it is nested deeper than the limit of {MAX_NESTING} levels"

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
@@ -22,6 +22,7 @@ from capsight.models.family import Annotation, Annotations, Family
 from capsight.models.network import Network
 from capsight.models.objective import Ids, WholeBatchObjective
 from capsight.models.published.text_tower import Logits
+from capsight.models.published.transformers_models import PAIRS
 from capsight.models.virtex.captioning import Captioning
 
 _FIRST_BIAS = -10.0
@@ -83,6 +84,7 @@ class ContrastiveHead(nn.Module):
 class Contrastive(WholeBatchObjective):
     family: ClassVar[type[Family]] = DualEncoder
     reads_map = False
+    adapts: ClassVar[Mapping[str, str]] = dict.fromkeys(PAIRS, "search")
     train_options: ClassVar[tuple[str, ...]] = ("captions_per_image",)
     fixed_settings: ClassVar[tuple[str, ...]] = ("contrastive.text_tower.name",)
 

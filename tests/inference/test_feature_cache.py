@@ -26,7 +26,7 @@ def fill(folder, name, keys, gigabytes=1.0, stop_at=None):
             computed.append(keys[place])
             yield [place], [torch.full((1, WIDTH), float(keys[place]))]
 
-    (table,) = FeatureCache(folder, gigabytes, print).filled([name], keys, compute, "images")
+    (table,) = FeatureCache([folder], gigabytes, print).filled([name], keys, compute, "images")
     for item in (table, pickle.loads(pickle.dumps(table))):
         assert item.rows(keys)[:, -1].tolist() == keys
     return computed
@@ -67,7 +67,7 @@ def test_overwritten_values_are_computed_again(tmp_path):
         yield places, [torch.full((len(places), 4), 2.0)]
 
     def rows():
-        return FeatureCache(tmp_path, 1, print).filled(["a"], [1, 2], compute, "")[0].rows([1, 2])
+        return FeatureCache([tmp_path], 1, print).filled(["a"], [1, 2], compute, "")[0].rows([1, 2])
 
     rows()
     (chunk,) = tmp_path.glob("*/*.safetensors")

@@ -23,7 +23,7 @@ def models(hub, corpus, tmp_path_factory):
 @pytest.fixture
 def command(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("CAPSIGHT_CACHE", str(tmp_path / "cache"))
 
     def run(*arguments, status=0):
         assert main([*map(str, arguments), "--json"]) == status

@@ -74,5 +74,5 @@ def test_features_of_text_as_typed_are_not_taken_from_the_cache(corpus, hub, tmp
     cache, rows = context(tmp_path / "cache").features, []
     for settings in ({}, {"do_lower_case": True}):
         bundle = sentence_encoder(corpus, hub, tmp_path / str(len(rows)), settings)
-        rows.append(text_features(cache, bundle.network.towers.text, [TYPED]).of([TYPED]))
+        rows.append(text_features(cache, bundle.network, [TYPED]).of([TYPED]))
     assert not rows[0].allclose(rows[1])

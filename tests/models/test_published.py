@@ -201,7 +201,8 @@ def from_the_hub(corpus, preset):
 
 
 @torch.no_grad()
-def test_dinov2_and_minilm_from_the_hub(corpus, photographs):
+def test_dinov2_and_minilm_from_the_hub(corpus, photographs, monkeypatch):
+    monkeypatch.setenv("CAPSIGHT_TOWER_PRECISION", "fp32")
     bundle = from_the_hub(corpus, "search_small")
     name, model = "facebook/dinov2-small", bundle.network.eval().architecture.model
     pixels = hf.AutoImageProcessor.from_pretrained(name)(photographs[:2], return_tensors="pt")
@@ -221,7 +222,8 @@ def test_dinov2_and_minilm_from_the_hub(corpus, photographs):
 
 @pytest.mark.slow
 @torch.no_grad()
-def test_siglip_from_the_hub(corpus, photographs, tmp_path):
+def test_siglip_from_the_hub(corpus, photographs, tmp_path, monkeypatch):
+    monkeypatch.setenv("CAPSIGHT_TOWER_PRECISION", "fp32")
     name, model = "google/siglip-base-patch16-224", stored(from_the_hub(corpus, "search"), tmp_path)
     inputs = hf.AutoProcessor.from_pretrained(name)(
         text=TEXTS, padding="max_length", return_tensors="pt"

@@ -59,7 +59,7 @@ class Follower:
     def rows(self):
         """Unit vectors by file name."""
         if self.command == "index":
-            table = index._connect(self.out).open_table(index._header(self.out)["table"])
+            table = index.connect(self.out).open_table(index.read_index_header(self.out)["table"])
             pairs = [(row["image"], row["vector"]) for row in table.to_arrow().to_pylist()]
         else:
             pairs = [(r["image"], r["embedding"]) for r in pq.read_table(self.out).to_pylist()]

@@ -8,6 +8,7 @@ import pytest
 from capsight.api.session import Session
 from capsight.errors import CapsightError
 from capsight.search import index
+from capsight.search.index_reader import Index
 from capsight.search.tuning import unit
 from support import write_image
 from tiny_models import config_for, started
@@ -30,7 +31,7 @@ def images(corpus, tmp_path, monkeypatch):
 def assert_answers_as_the_folder(model, images):
     for query in ({"text": "a red circle"}, {"image": images / "000002.png"}):
         found, wanted = (
-            Session.here().search(model, item, top=50, cache="cache", **query)
+            Session.here().search(model, item, top=50, copies=True, cache="cache", **query)
             for item in ("index", images)
         )
         assert dict(found) == pytest.approx(dict(wanted), abs=1e-5)
@@ -98,14 +99,19 @@ def bursts(tmp_path_factory):
     return folder, vectors[:8000], {"images": vectors[8000::10], "texts": texts[100:]}
 
 
+def nearest(opened, query, top, kind="images", exact=False, among=None):
+    among = np.ones(len(opened), bool) if among is None else among
+    return opened.names.take(opened.nearest(query, top, among, kind, exact)[0]).to_pylist()
+
+
 @pytest.mark.parametrize("kind", ["images", "texts"])
 def test_a_clustered_index_finds_the_nearest_of_unseen_queries(bursts, kind):
     folder, vectors, queries = bursts
-    opened, shares = index.Index(folder, "digest"), []
+    opened, shares = Index(folder, "digest"), []
     for query in queries[kind]:
         wanted = set(map(str, np.argsort(-vectors @ query)[:10]))
-        assert set(dict(opened.nearest(query, 10, kind, exact=True))) == wanted
-        shares.append(len(wanted & set(dict(opened.nearest(query, 10, kind)))) / 10)
+        assert set(nearest(opened, query, 10, kind, exact=True)) == wanted
+        shares.append(len(wanted & set(nearest(opened, query, 10, kind))) / 10)
     assert np.mean(shares) >= 0.95
     assert opened._probes(kind, 10)  # It is no scan.
 
@@ -113,7 +119,20 @@ def test_a_clustered_index_finds_the_nearest_of_unseen_queries(bursts, kind):
 @pytest.mark.parametrize(("top", "count"), [(30, 30), (3000, 3000), (10**12, 8000)])
 def test_a_large_top_is_filled(bursts, top, count):
     folder, _, queries = bursts
-    assert len(dict(index.Index(folder, "digest").nearest(queries["images"][0], top))) == count
+    assert len(set(nearest(Index(folder, "digest"), queries["images"][0], top))) == count
+
+
+@pytest.mark.parametrize("every", [2, 3, 500])
+def test_a_filter_on_a_clustered_index_still_fills_the_page(bursts, every):
+    folder, vectors, queries = bursts
+    opened, shares = Index(folder, "digest"), []
+    among = np.array(opened.names.to_pylist(), int) % every == 0
+    for query in queries["texts"][:20]:
+        wanted = set(map(str, every * np.argsort(-vectors[::every] @ query)[:10]))
+        found = nearest(opened, query, 10, "texts", among=among)
+        assert [int(name) % every for name in found] == [0] * 10
+        shares.append(len(wanted & set(found)) / 10)
+    assert np.mean(shares) >= 0.95
 
 
 def test_updates_leave_no_second_copy_and_an_open_search_goes_on(tmp_path):
@@ -125,8 +144,8 @@ def test_updates_leave_no_second_copy_and_an_open_search_goes_on(tmp_path):
         store.finish(FACTS, print, lambda: None)
         size = sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file())
         assert size < 1.2 * vectors[: numbers[-1]].nbytes
-        opened = opened or index.Index(tmp_path, "digest")
-        assert opened.nearest(vectors[7], 1)[0][0] == "7"
+        opened = opened or Index(tmp_path, "digest")
+        assert nearest(opened, vectors[7], 1) == ["7"]
 
 
 @pytest.mark.parametrize("part", ["*.lance/data/*", "*.lance/_versions/*.manifest", "index.json"])

@@ -47,7 +47,9 @@ for name, overrides in json.loads(sys.argv[1]).items():
 @pytest.fixture(scope="module")
 def workspace(tmp_path_factory):
     root = tmp_path_factory.mktemp("a registry", numbered=False)
-    sh("capsight", "init", *set_flags(TINY | {"evaluate.shapes": None}), cwd=root)
+    # With fewer, whether the good model is shown to beat the poor one depends on the CPU.
+    settings = {"evaluate.shapes": None, "generate.scenes.val_images": 40}
+    sh("capsight", "init", *set_flags(TINY | settings), cwd=root)
     (root / "notes.txt").write_bytes(b"as committed\r\n")
     (root / "unrelated.txt").write_text("nothing yet")
     stage = "  notes: {cmd: cat notes.txt, deps: [notes.txt]}\nplots:"
@@ -195,7 +197,7 @@ def test_compare(call, store, tmp_path):
         "optimizer.weight_decay",
     }
     html = page.read_text("utf-8")
-    assert ("<script>" in html, html.count("<img"), html.count('src="data:')) == (False, 12, 12)
+    assert ("<script>" in html, html.count("<img"), html.count('src="data:')) == (False, 14, 14)
 
     run_id = store.get_model_version("capsight", 1).run_id
     before = store.get_run(run_id).data.tags["scored_on.captions"]

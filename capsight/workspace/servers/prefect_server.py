@@ -5,31 +5,13 @@ Whoever can call its API can have a worker run any command. Prefect itself lets 
 
 import os
 import sys
-from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
-from urllib.parse import urlsplit
 
+from capsight.utils.origins import App, Scope, is_foreign
 from capsight.utils.process import claim_process, without_collecting
 
 HOST = "127.0.0.1"
-_LOOPBACK_NAMES = (HOST, "localhost", "::1")
 _REFUSAL = b"This server answers only its own pages, and programs on this machine."
-Scope = MutableMapping[str, Any]
-App = Callable[[Scope, Any, Any], Awaitable[None]]
-
-
-def is_foreign(scope: Scope) -> bool:
-    """Whether a browser sent this request for another site. A page cannot forge these headers."""
-    headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
-    host = headers.get("host", HOST)
-    # Another name is a site that has pointed its DNS at this machine.
-    if urlsplit(f"//{host}").hostname not in _LOOPBACK_NAMES:
-        return True
-    if "origin" in headers:
-        return headers["origin"] != f"http://{host}"
-    # A link to the UI is followed, but not shown in another site's frame.
-    is_link = headers.get("sec-fetch-dest") == "document"
-    return headers.get("sec-fetch-site", "none") not in ("none", "same-origin") and not is_link
 
 
 def same_origin_only(app: App) -> App:
