@@ -18,6 +18,7 @@ from capsight.service.guard import RETRY
 from capsight.service.prediction_routes import prediction_routes
 from capsight.service.search_routes import search_routes
 from capsight.service.switching import ModelSwitch, NotReadyError
+from capsight.utils.limits import MAX_REQUEST_BYTES
 from capsight.utils.secrets import without_secrets
 
 _PAGE = Path(__file__).with_name("page")
@@ -26,7 +27,13 @@ _ERRORS_SHOWN = 3
 
 
 def build_app(models: ModelSwitch, corrections: CorrectionsFile, audit: Path | None) -> FastAPI:
-    app = FastAPIOffline(title="capsight", version=__version__, redoc_url=None)
+    app = FastAPIOffline(
+        title="capsight",
+        version=__version__,
+        redoc_url=None,
+        max_body_size=MAX_REQUEST_BYTES,
+        telemetry=dict.fromkeys(("tracing", "metrics", "logs", "auto_configure"), False),
+    )
     app.include_router(search_routes(models))
     app.include_router(prediction_routes(models))
     app.include_router(correction_routes(models, corrections, audit))

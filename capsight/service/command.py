@@ -90,7 +90,6 @@ def _answering(app: App, listener: socket.socket) -> Iterator[None]:
         ws="none",
         lifespan="off",
         headers=[("X-Content-Type-Options", "nosniff")],
-        timeout_graceful_shutdown=_SECONDS_TO_FINISH,
     )
     server = uvicorn.Server(config)
     (thread := threading.Thread(target=server.run, args=([listener],), daemon=True)).start()
@@ -98,4 +97,4 @@ def _answering(app: App, listener: socket.socket) -> Iterator[None]:
         yield
     finally:
         server.should_exit = True
-        thread.join()
+        thread.join(_SECONDS_TO_FINISH)

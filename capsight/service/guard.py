@@ -1,5 +1,6 @@
 """Refuses a request by its headers, before any route sees it or its body is read."""
 
+import asyncio
 import hmac
 from collections.abc import Collection
 from typing import Any
@@ -18,7 +19,8 @@ _FOREIGN = (
     "This service answers only its own page, and programs. To reach it by another host name, "
     "start it with --allow-host NAME."
 )
-RETRY = {"Retry-After": "1"}
+RETRY, _CLOSE = {"Retry-After": "1"}, {"Connection": "close"}
+_SECONDS_SILENT = 30
 
 
 class Guard:
@@ -34,13 +36,15 @@ class Guard:
         size = MAX_REQUEST_BYTES if is_chunked else int(headers.get("content-length", 0))
         if refusal := self._refusal(scope, headers, size):
             return await refusal(scope, receive, send)
-        received = 0
+        has_more = True
 
         async def limited() -> Any:
-            nonlocal received
-            message = await receive()
-            if (received := received + len(message.get("body", b""))) > MAX_REQUEST_BYTES:
-                raise HTTPException(413, _TOO_LARGE, {"Connection": "close"})
+            nonlocal has_more
+            try:  # A client that stalls must not keep its place in the queue.
+                message = await asyncio.wait_for(receive(), _SECONDS_SILENT if has_more else None)
+            except TimeoutError:
+                raise HTTPException(408, "The body stopped arriving.", _CLOSE) from None
+            has_more = message.get("more_body")
             return message
 
         # All of this runs on the event loop's one thread.

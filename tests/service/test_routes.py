@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import select
 import socket
 
 import numpy as np
@@ -151,8 +152,10 @@ def announced(client, length):
 def test_past_a_limit_it_refuses_before_it_reads_the_body(client):
     with announced(client, MAX_REQUEST_BYTES + 1) as line:
         assert b" 413 " in line.recv(100)
-    waiting = [announced(client, 10) for _ in range(MAX_REQUESTS_AT_ONCE)]
-    until(lambda: client.post("/search", json={"text": "a"}).status_code == 503)
+    waiting = [announced(client, 10) for _ in range(MAX_REQUESTS_AT_ONCE + 8)]
+    (refused, *_), _, _ = select.select(waiting, [], [], 30)
+    assert b" 503 " in refused.recv(100)
+    post(client, "/search", 503, text="a")
     assert client.get("/healthz").status_code == 200
     for line in waiting:
         line.close()

@@ -8,7 +8,7 @@ const DONE = { keep: "Kept", drop: "Dropped", reword: "Reworded as" };
 export async function showReview(signal, info) {
   say("Loading the audit…");
   const { file, count, findings } = await call("review", undefined, signal);
-  const decided = [];
+  let decided = [];
   // One decision at a time, so that fast keys each act on the finding after the last.
   let queue = Promise.resolve();
   const inTurn = (work) => { queue = queue.then(work).catch(sayFailure); };
@@ -24,7 +24,7 @@ export async function showReview(signal, info) {
     Object.assign(row.finding, await call("review", { finding: row.finding.key, action, caption }));
     row.showDecision();
     sayProgress();
-    if (action !== "undo") decided.push(row);
+    decided = [...decided, row].filter(({ finding }) => finding.decision);
     (action === "undo" ? row : rows[rows.indexOf(row) + 1] ?? row).box.focus();
   }
 
@@ -79,7 +79,7 @@ export async function showReview(signal, info) {
     const row = rows[Math.max(0, at)], step = { ArrowDown: 1, ArrowUp: -1 }[key];
     if (step) return rows[at + step]?.box.focus();
     // After a decision the focus has moved on, so this undoes the last one.
-    const target = key === "u" && !row.finding.decision ? decided.pop() : row;
+    const target = key === "u" && !row.finding.decision ? decided.at(-1) : row;
     return target?.actions[key][1]();
   }
 
