@@ -15,8 +15,8 @@ _Images = Annotated[str | None, "the images' folder, if it is not beside the cap
 _Column = Annotated[str | None, "the table's column of that kind, if it is not detected"]
 _FORMATS = (
     "coco, karpathy, flickr, csv, xlsx, jsonl, keyed_json, label_studio, parquet, webdataset, "
-    "sidecars, class_folders, coco_instances, lvis, voc, yolo, inaturalist, tiny_imagenet, "
-    "cifar10, sequence_files, or a plug-in's"
+    "sidecars, xmp, class_folders, coco_instances, lvis, voc, yolo, cvat, inaturalist, "
+    "tiny_imagenet, cifar10, sequence_files, or a plug-in's"
 )
 
 

@@ -84,6 +84,11 @@ REVISIONS: list[Revision] = [
     ),
     Revision(Stage.PREPARE, "captions get a test split, and related images stay in one split"),
     Revision(Stage.EVALUATE, "each image's score is kept, and intervals go by group"),
+    Revision(
+        Stage.PREPARE,
+        "records with several images, split lists, sidecars, tags and HTML are read",
+        _has_users_data,
+    ),
 ]
 """New revisions go at the end. An upgrade that adds none makes nothing stale."""
 

@@ -17,6 +17,8 @@ from capsight.utils.limits import MAX_NESTING, MAX_YAML_VALUES, TOO_DEEP
 _TEXT_KEY = re.compile(
     r"(data|.+\.reading)\.(path|files|images|sheet|\w+_column)|(evaluate|.+\.tasks)\.[\w-]+\.data"
 )
+_ODD_SPACE = re.compile(r"(?m)^ *+(?:- *+)?(?:[\w./-]++: *+)?[\u00a0\u2007\u202f]")
+"""In the indentation, or between a key and its value."""
 _YAML_TEXT = re.compile(r"""null|Null|NULL|~||".*"|'.*'""", re.DOTALL)
 
 
@@ -24,6 +26,12 @@ def parse_yaml(text: str, source: str | Path, *, keep_comments: bool = False) ->
     # The parser would take minutes to get as far as its own limit.
     if re.search(rf"(?:[\[{{]\s*){{{MAX_NESTING + 1}}}", text):
         raise CapsightError(f"{source}: {TOO_DEEP}. Flatten it.")
+    if found := _ODD_SPACE.search(text):
+        line = text.count("\n", 0, found.end()) + 1
+        raise CapsightError(
+            f"{source}, line {line}: it has a no-break space, as text copied from a web page may. "
+            "Type a plain space in its place."
+        )
     try:
         document = YAML(typ="rt" if keep_comments else "safe", pure=True).load(text)
     except RecursionError as error:

@@ -1,6 +1,7 @@
 """Sweep files, and the trials that they stand for."""
 
 import json
+import re
 from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
@@ -91,7 +92,8 @@ def load_sweep(name: str, folder: Path) -> Sweep:
             )
         path = _SHIPPED / f"{name}.yaml"
     document = read_document(path, keep_comments=True)
-    document.setdefault("name", path.stem)
+    words = "-".join(re.findall(r"[A-Za-z0-9_-]+", path.stem))
+    document.setdefault("name", words if words[:1].isalpha() else f"sweep-{words}".rstrip("-"))
     if isinstance(document.get("grid"), dict):
         document["grid"] = flatten(document["grid"])
     return validate_as(Sweep, document, path)

@@ -21,6 +21,7 @@ from capsight.data.deep_images import (
     decode_deep,
     of_pillow,
 )
+from capsight.data.litter import is_litter
 from capsight.data.pixel_range import MISSING_GREY, PixelRange
 from capsight.errors import CapsightError
 from capsight.utils.extras import install_command
@@ -72,9 +73,10 @@ def may_be_image(name: str) -> bool:
 
 
 def is_image_name(name: PurePosixPath) -> bool:
-    is_litter = any(part.startswith((".", "__MACOSX")) for part in name.parts)
     suffix = name.suffix.lower()
-    return not is_litter and (suffix in _SUFFIXES or (suffix in _HEIC_SUFFIXES and _reads_heic()))
+    return not is_litter(str(name)) and (
+        suffix in _SUFFIXES or (suffix in _HEIC_SUFFIXES and _reads_heic())
+    )
 
 
 @cache

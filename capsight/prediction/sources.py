@@ -10,9 +10,11 @@ from typing import NamedTuple
 from capsight.config.sections.data import ImagesOnly
 from capsight.data.digests import content_digest
 from capsight.data.images import has_image_suffix
-from capsight.data.io.locations import Location, is_litter, matching
+from capsight.data.io.image_tree import sample_walk
+from capsight.data.io.locations import Location, matching
 from capsight.data.io.tars import TAR_NAMES, tar_files
 from capsight.data.io.zips import as_folder
+from capsight.data.litter import is_litter
 from capsight.data.readers import open_source
 from capsight.data.samples import Problem, Sample
 from capsight.data.text.normalization import valid_text
@@ -98,7 +100,7 @@ def open_images(path: str, config: ImagesOnly) -> ImageListing:
     is_folder = not (config.files or place.is_pattern) and place.is_dir()
     files: Iterator[Location]
     if is_folder:
-        files = (place / (prefix + name) for prefix, names in place.walk() for name in names)
+        files = (place / (prefix + name) for prefix, names in sample_walk(place) for name in names)
     else:
         files = iter((place.within(config.files) if config.files else place).expand())
     root = _root(place, is_folder or bool(config.files))

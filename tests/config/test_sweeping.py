@@ -112,3 +112,20 @@ def test_the_best_setting_wins_by_its_mean_not_by_its_luckiest_seed():
 def test_a_sweeps_direction_is_declared(tmp_path, text, better):
     (tmp_path / "mine.yaml").write_text(f"seeds: [1]\n{text}")
     assert direction(load_sweep("mine.yaml", tmp_path), COCO) == better
+
+
+@pytest.mark.parametrize(
+    ("file", "name"), [("lr sweep.yaml", "lr-sweep"), ("2 (b).yaml", "sweep-2-b")]
+)
+def test_a_sweeps_name_is_derived_from_any_file_name(tmp_path, file, name):
+    (tmp_path / file).write_text("grid: {optimizer.lr: [0.1, 0.2]}")
+    assert load_sweep(file, tmp_path).name == name
+
+
+@pytest.mark.parametrize(
+    "text", ["grid:\n  optimizer.lr:\u00a0[0.1]", "grid:\n\u00a0 optimizer.lr: [0.1]"]
+)
+def test_a_no_break_space_is_named(tmp_path, text):
+    (tmp_path / "a.yaml").write_text(text, "utf-8")
+    with pytest.raises(CapsightError, match="line 2: it has a no-break space"):
+        load_sweep("a.yaml", tmp_path)

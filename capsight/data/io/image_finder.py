@@ -7,6 +7,7 @@ from functools import cached_property, lru_cache
 from urllib.parse import unquote
 
 from capsight.data.images import has_image_suffix
+from capsight.data.io.image_tree import ImageTree
 from capsight.data.io.locations import Location, loose
 from capsight.data.io.split_names import (
     Split,
@@ -16,7 +17,7 @@ from capsight.data.io.split_names import (
     split_of_folder,
 )
 from capsight.data.io.zips import ZipMember, as_folder
-from capsight.errors import CapsightError, TransientError
+from capsight.errors import CapsightError
 
 _URL = re.compile(r"(https?|s3|gs|gcs|az|abfs|hf)://(?!.*::)")
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
@@ -24,7 +25,6 @@ _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
 _SERVED_FROM_FOLDER = re.compile(r".*/data/local-files/\?d=(.+)")
 _UPLOADED = re.compile(r"(?:.*/)?(?:upload/\d+|images(?:/\d+)?)/[0-9a-f]{8}-([^/]+)")
 _SURE_SPLIT = re.compile(r"(?i)val(?!id\b)|test")
-_MOST_SUBFOLDERS_SEARCHED = 32
 
 _Names = dict[str, tuple[str, ...]]
 
@@ -33,8 +33,17 @@ def is_fetched(name: str) -> bool:
     return _URL.match(name) is not None
 
 
+class _NamesakesError(CapsightError):
+    def __init__(self, name: str, files: list[Location]) -> None:
+        super().__init__(
+            f"The image {name} could be {files[0]} or {files[1]}. Give its full name in the "
+            "dataset, or name the folder with --images or data.images."
+        )
+        self.files = files
+
+
 class ImageFinder:
-    """Looks in `expected`, in order, then in the folders under `base`, then in `images/` and zips.
+    """Looks in `expected`, in order, and then in the whole tree below `base`.
 
     `split` is that of the file which names the images, if it has one. Paths, but not bare names,
     may also start from `root`.
@@ -46,7 +55,9 @@ class ImageFinder:
         expected: Iterable[Location],
         split: Split | None = None,
         root: Location | None = None,
+        tree: ImageTree | None = None,
     ) -> None:
+        self._tree = tree or ImageTree(base)
         self._base, self._split, self._root = base, split, root
         named = list(dict.fromkeys(expected))
         # A web server may serve a folder's files without listing them.
@@ -75,14 +86,16 @@ class ImageFinder:
 
     def has(self, name: str) -> bool:
         """Whether the image lies with the dataset. No URL in it is asked for."""
+        return bool(self.at_hand(name))
+
+    def at_hand(self, name: str) -> list[Location]:
+        """The files that the name could mean."""
         try:
             if not name or (is_fetched(name) and not _SERVED_FROM_FOLDER.fullmatch(name)):
-                return False
-            return self.find(name).is_file()
-        except TransientError:
-            raise
-        except CapsightError:
-            return True  # Twice over.
+                return []
+            return [found] if (found := self.find(name)).is_file() else []
+        except _NamesakesError as error:
+            return error.files
 
     def split_of(self, image: Location) -> Split | None:
         """An image's split, by the folders between the base and it."""
@@ -118,43 +131,35 @@ class ImageFinder:
             if found := self._matches(folder, name, loosely):
                 break
         else:
-            found = self._among(self._subfolders, name, loosely, whole) or self._among(
-                self._further, name, loosely, whole
-            )
+            found = self._in_tree(name, whole) if loosely else []
         if len(found) > 1 and split:
             found = [path for path in found if self.split_of(path) == split] or found
         if len(found) > 1:
-            raise CapsightError(
-                f"The image {name} could be {found[0]} or {found[1]}. Give its full name in the "
-                "dataset, or name the folder with --images or data.images."
-            )
+            raise _NamesakesError(name, found)
         return found[0] if found else None
 
-    def _among(
-        self, folders: list[Location], name: str, loosely: bool, whole: str
-    ) -> list[Location]:
-        hits = ((folder, self._matches(folder, name, loosely)) for folder in folders)
-        kept = (
-            files
-            for folder_name, files in hits
-            if files and not self._is_of_another_split(folder_name, whole)
-        )
-        return list(dict.fromkeys(file for files in kept for file in files))
+    def _in_tree(self, name: str, whole: str) -> list[Location]:
+        """Of namesakes, those nearest the top: deeper ones are thumbnails, or earlier versions."""
+        paths = [] if _ABSOLUTE.match(name) else self._tree.matches(name)
+        paths = [path for path in paths if not self._is_of_another_split(path, whole)]
+        depth = min((path.count("/") for path in paths), default=0)
+        nearest = [path for path in paths if path.count("/") == depth]
+        exact = [path for path in nearest if path.endswith(name)]
+        return list(map(self._tree.location, exact or nearest))
 
-    def _is_of_another_split(self, folder: Location, name: str) -> bool:
-        """Whether a folder is another split's, where the same name is another picture."""
-        if not (theirs := split_of_folder(folder.name)):
-            return False
+    def _is_of_another_split(self, path: str, name: str) -> bool:
+        """Whether a path leads through another split, where the same name is another picture."""
         *above, file = name.split("/")
         expected = split_in_path(reversed(above)) or self._split
-        return (
-            expected != theirs and expected in self._splits_with_folders and folder.name not in file
+        return expected in self._splits_with_folders and any(
+            split_of_folder(folder) not in (None, expected) and folder not in file
+            for folder in path.replace(".zip/", "/").split("/")[:-1][:2]
         )
 
     @cached_property
     def _splits_with_folders(self) -> set[Split]:
-        folders = (*self._expected, *self._subfolders, *self._further)
-        return {split for folder in folders if (split := split_of_folder(folder.name))}
+        names = (*(folder.name for folder in self._expected), *self._tree.top_folders)
+        return set(filter(None, map(split_of_folder, names)))
 
     def _matches(self, folder: Location, name: str, loosely: bool) -> list[Location]:
         top, _, rest = name.partition("/")
@@ -176,21 +181,6 @@ class ImageFinder:
             spelled = self._loose_names(folder)[0].get(loose(part), (part,))
             folder /= part if part in spelled else spelled[0]
         return [folder / real for real in self._loose_names(folder)[1].get(loose(last), ())]
-
-    @cached_property
-    def _subfolders(self) -> list[Location]:
-        return _if_few([folder for folder in self._base.folders() if folder not in self._expected])
-
-    @cached_property
-    def _further(self) -> list[Location]:
-        archives = _if_few(list(map(as_folder, self._base.files("*.zip"))))
-        holders = [*(child for child in self._expected if loose(child.name) == "images"), *archives]
-        inside = (child for holder in holders for child in _if_few(holder.folders()))
-        return [place for place in (*archives, *inside) if place not in self._expected]
-
-
-def _if_few(folders: list[Location]) -> list[Location]:
-    return folders if len(folders) <= _MOST_SUBFOLDERS_SEARCHED else []
 
 
 def _by_loose_name(folder: Location) -> tuple[_Names, _Names]:

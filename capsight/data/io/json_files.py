@@ -63,6 +63,12 @@ class JsonFile:
             ijson.parse_coro(events).send(next(self._pieces()))
         return [value for place, event, value in events if (place, event) == ("", "map_key")]
 
+    def all_keys(self) -> Iterator[str]:
+        if not self._is_streamed:
+            return iter(self.first_keys())
+        events = self._streamed("", lambda found, _, **options: ijson.parse_coro(found, **options))
+        return (value for place, event, value in events if (place, event) == ("", "map_key"))
+
     def first(self, key: str) -> dict[str, Any]:
         item = next(self.items(key), None)
         return item if isinstance(item, dict) else {}

@@ -28,11 +28,11 @@ from capsight.data.io.file_errors import (
     UnreachableFileError,
     UnreadableFileError,
 )
+from capsight.data.litter import is_litter
 from capsight.errors import CapsightError
 from capsight.utils.limits import MAX_FILES_IN_A_PATTERN, MAX_RECORD_BYTES, TOO_LARGE
 from capsight.utils.signed_urls import signed, unsigned
 
-_LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__", "$recycle.bin"}
 _VERSION_FIELDS = ("size", "ETag", "etag", "Last-Modified", "LastModified", "mtime", "updated")
 _PIECE = 2**20
 _READS_OF_A_RECORD = 3
@@ -46,11 +46,6 @@ def loose(name: str) -> str:
 def matching(*patterns: str) -> Callable[[str], bool]:
     wanted = re.compile("|".join(fnmatch.translate(loose(pattern)) for pattern in patterns))
     return lambda name: wanted.match(loose(name)) is not None
-
-
-def is_litter(name: str) -> bool:
-    """What file managers, editors and notebooks leave in folders."""
-    return any(part.startswith((".", "~$")) or part.lower() in _LITTER for part in name.split("/"))
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,11 +4,12 @@ import io
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum
 
+from capsight.data.io.cells import MergedCell
 from capsight.data.io.delimited import Row, trimmed
 from capsight.data.io.locations import Location
 from capsight.errors import CapsightError
@@ -26,17 +27,32 @@ def sheets(file: Location) -> Iterator[tuple[str, list[Row]]]:
         with CalamineWorkbook.from_filelike(content) as book:
             for about in book.sheets_metadata:
                 if about.typ == SheetTypeEnum.WorkSheet:
-                    cells = book.get_sheet_by_name(about.name).to_python(skip_empty_area=False)
-                    rows = (
-                        Row(n, trimmed([*map(_as_text, row_cells)]))
-                        for n, row_cells in enumerate(cells, 1)
-                    )
+                    sheet = book.get_sheet_by_name(about.name)
+                    cells = [
+                        [*map(_as_text, row)] for row in sheet.to_python(skip_empty_area=False)
+                    ]
+                    _fill_down(cells, sheet.merged_cell_ranges or ())
+                    rows = (Row(n, _trimmed(row)) for n, row in enumerate(cells, 1))
                     yield about.name, [row for row in rows if row.cells]
     except (CalamineError, zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
         raise CapsightError(
             f"{file}: this workbook cannot be read ({error}). Save it again as .xlsx, without a "
             "password."
         ) from error
+
+
+def _fill_down(cells: list[list[str]], merged: Iterable[tuple[tuple[int, int], ...]]) -> None:
+    for (top, left), (bottom, _) in merged:
+        for row in cells[top + 1 : bottom + 1]:
+            if left < len(row) and any(row):
+                row[left] = MergedCell(cells[top][left].strip())
+
+
+def _trimmed(row: list[str]) -> list[str]:
+    return [
+        old if isinstance(old, MergedCell) else new
+        for old, new in zip(row, trimmed(row), strict=False)
+    ]
 
 
 def _check_size(content: io.BytesIO, file: Location) -> None:

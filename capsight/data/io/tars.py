@@ -6,7 +6,8 @@ import tarfile
 from collections.abc import Iterator
 from typing import Any, Self
 
-from capsight.data.io.locations import Location, is_litter
+from capsight.data.io.locations import Location
+from capsight.data.litter import is_litter
 from capsight.errors import CapsightError
 from capsight.utils.limits import MAX_RECORD_BYTES, TOO_LARGE
 

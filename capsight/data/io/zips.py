@@ -10,7 +10,8 @@ from functools import lru_cache
 from typing import IO
 
 from capsight.data.io.file_errors import MissingFileError, UnreadableFileError
-from capsight.data.io.locations import Location, is_litter
+from capsight.data.io.locations import Location
+from capsight.data.litter import is_litter
 from capsight.errors import CapsightError
 
 _NAME_IS_UTF_8, _IS_ENCRYPTED = 0x800, 0x1

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from capsight.data.io.columns import plain
+from capsight.data.io.column_names import plain
 from capsight.data.io.delimited import Table
 from capsight.data.io.lines import numbered_lines
 from capsight.data.io.locations import Location

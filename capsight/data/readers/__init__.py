@@ -3,19 +3,21 @@
 import os
 from dataclasses import replace
 
-from capsight.config.sections.data import DataConfig, SourceConfig, is_url
+from capsight.config.sections.data import DataConfig, ImagesOnly, SourceConfig, is_url
 from capsight.data.io.locations import Location
 from capsight.data.io.zips import as_folder
 from capsight.data.readers.inventory import Inventory
 from capsight.data.readers.labelled.coco_labels import with_labels
+from capsight.data.readers.passed_over import check_nothing_describes
 from capsight.data.readers.recognition import Interpretation, recognize
+from capsight.data.readers.split_lists import with_split_lists
 from capsight.data.readers.unused_files import unused_files
 from capsight.data.samples import Problem, Record, Source
 from capsight.errors import CapsightError
 from capsight.plugins import READERS
 from capsight.utils.signed_urls import unsigned, without_signatures
 
-_FOLDER_FORMATS = ("voc", "sidecars", "yolo", "tiny_imagenet")
+_FOLDER_FORMATS = ("voc", "sidecars", "xmp", "yolo", "tiny_imagenet")
 
 
 def open_source(
@@ -32,15 +34,18 @@ def open_source(
         files = _given_files(place, config) or [place]
         inventory = Inventory(place if files[0].is_dir() else _root(files), config, labelled, files)
         reading, unused = recognize(inventory), []
+        source = reading.source
     else:
         reading = recognize(inventory := _inventory(place, config, labelled))
-        unused = unused_files(inventory, reading.source.files, reading.claim.uses)
+        source = with_split_lists(reading.source, inventory)
+        is_guess = config.format == "auto" and not isinstance(config, ImagesOnly)
+        if reading.format == "class_folders" and is_guess:
+            check_nothing_describes(inventory, source.files)
+        unused = unused_files(inventory, source.files, reading.claim.uses)
     notes = {"why": why or _why(reading, inventory)} | reading.source.notes
+    records = source.records
     source = replace(
-        reading.source,
-        records=lambda: map(_without_signature, reading.source.records()),
-        notes=notes,
-        unused=unused,
+        source, records=lambda: map(_without_signature, records()), notes=notes, unused=unused
     )
     if labelled and source.kind == "captions":
         raise CapsightError(f"{path} holds captions, but labelled images are needed. Give those.")

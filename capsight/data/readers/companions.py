@@ -6,12 +6,14 @@ from itertools import islice
 from typing import NamedTuple
 
 from capsight.data.images import has_image_suffix, may_be_image
+from capsight.data.io.image_tree import sample_walk
 from capsight.data.io.locations import Location, loose
+from capsight.data.io.sidecar_names import ImageNames
 from capsight.data.io.split_names import Split, folder_splits
+from capsight.data.litter import IMAGE_FOLDERS
 from capsight.data.readers.inventory import Inventory
 from capsight.data.samples import Problem, Sample
 
-_IMAGE_FOLDERS = ("images", "image", "imgs", "img", "jpegimages")
 _FOLDERS_LOOKED_AT, _IMAGES_LOOKED_AT = 12, 24
 _ABOUT_THE_DATASET = {"readme", "license", "licence", "notes", "classes"}
 
@@ -50,7 +52,7 @@ class Companions(NamedTuple):
     def layout(self, root: Location) -> tuple[dict[str, Split | None], set[Location]]:
         """The split of each folder of images, and the twins that are in use."""
         prefixes, twins = [], set()
-        for prefix, names in root.walk():
+        for prefix, names in sample_walk(root):
             if any(map(has_image_suffix, names)):
                 prefixes.append(prefix)
                 if self._twins_of(prefix):
@@ -61,7 +63,7 @@ class Companions(NamedTuple):
         self, root: Location, splits: dict[str, Split | None], twins: set[Location]
     ) -> Iterator[Pair | Location]:
         """Each image with its files, and alone each file that has no image."""
-        for prefix, names in root.walk():
+        for prefix, names in sample_walk(root):
             if (place := root / prefix) in twins:
                 continue
             folder, files = self._files_for(root, prefix, names)
@@ -79,7 +81,7 @@ class Companions(NamedTuple):
 
     def _twins_of(self, prefix: str) -> list[str]:
         parts = prefix.split("/")
-        places = [at for at, part in enumerate(parts) if part.lower() in _IMAGE_FOLDERS][-1:]
+        places = [at for at, part in enumerate(parts) if part.lower() in IMAGE_FOLDERS][-1:]
         return [
             "/".join([*parts[:at], twin, *parts[at + 1 :]]) for at in places for twin in self.twins
         ]
@@ -88,21 +90,27 @@ class Companions(NamedTuple):
         self, root: Location, prefix: str, names: list[str]
     ) -> tuple[Location, dict[str, list[str]]]:
         """The companion files' folder, and their names by stem."""
-        beside, images = self._by_stem(names), list(filter(has_image_suffix, names))
+        images = list(filter(has_image_suffix, names))
+        beside = self._by_stem(names, images)
         if images and not any(_of(name, beside) for name in images):
             for twin in self._twins_of(prefix):
                 folder = root
                 for part in filter(None, twin.split("/")):
                     folder = folder.child(part)
-                if files := self._by_stem(folder.listing()[1]):
+                if files := self._by_stem(folder.listing()[1], images):
                     return folder, files
         return root / prefix, beside
 
-    def _by_stem(self, names: Sequence[str]) -> dict[str, list[str]]:
+    def _by_stem(self, names: Sequence[str], images: Sequence[str]) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
+        known = ImageNames(images)
         for suffix in self.suffixes:
-            for name in (name for name in names if name.lower().endswith(suffix)):
-                found.setdefault(loose(name[: -len(suffix)]), []).append(name)
+            stems = {n: loose(n[: -len(suffix)]) for n in names if n.lower().endswith(suffix)}
+            taken = set(stems.values())
+            for name, stem in stems.items():
+                # A file with the image's very name outranks one that only begins with it.
+                image = known.begun_by(stem)
+                found.setdefault(image if image and image not in taken else stem, []).append(name)
         return found
 
 

@@ -19,6 +19,10 @@ def family(path: str) -> tuple[str, Split]:
     return _PART.sub("", name), split or ("val" if is_coco_val else "train")
 
 
+def is_shard(name: str) -> bool:
+    return _PART.search(name) is not None
+
+
 def series(name: str) -> str:
     """The same for a dataset's files, whatever their split and number."""
     return without_split(_PART.sub("", name)).lower()
@@ -57,7 +61,11 @@ def _without_rivals(places: Sequence[tuple[str, str]]) -> Iterator[list[str]]:
     groups = defaultdict[str, list[str]](list)
     for _, path in places:
         groups["" if is_one else series(_name(path))].append(path)
-    yield from groups.values()
+    # `train` goes with both `dev_seen` and `dev_unseen`, which have no training file of theirs.
+    held_out = [path for _, path in places if family(path)[1] != "train"]
+    trained = [group for group in groups.values() if not set(group) <= set(held_out)]
+    is_lone = len(trained) == 1 and all(split_named(_name(p)) == "train" for p in trained[0])
+    yield from [trained[0] + held_out] if is_lone else groups.values()
 
 
 def _name(path: str) -> str:

@@ -4,20 +4,33 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from capsight.config.sections.data import SourceConfig
 from capsight.data.images import has_image_suffix
+from capsight.data.io.image_tree import ImageTree, sample_walk
 from capsight.data.io.json_shapes import JsonShape
 from capsight.data.io.locations import Location, matching
+from capsight.data.io.sidecar_names import ImageNames
 from capsight.data.readers.file_groups import datasets, family
 from capsight.errors import CapsightError, TransientError
 
-ONE_PER_IMAGE = (".txt", ".text", ".caption", ".json", ".xml", ".cls")
+ONE_PER_IMAGE = (
+    ".txt",
+    ".text",
+    ".caption",
+    ".json",
+    ".xml",
+    ".cls",
+    ".xmp",
+    ".yaml",
+    ".yml",
+    ".mat",
+)
 # More than this in one folder, and they are taken for one file for each image.
 _MOST_OF_A_SUFFIX = 200
-_MOST_OPENED = 48
+_MOST_OPENED, _TRIED_OF_A_SERIES = 48, 4
 
 
 class Evidence(IntEnum):
@@ -25,8 +38,10 @@ class Evidence(IntEnum):
 
     NONE = 0
     FOLDERS = 1
-    LABELS = 2
-    CAPTIONS = 3
+    EMBEDDED = 2
+    """Captions inside the image files."""
+    LABELS = 3
+    CAPTIONS = 4
 
 
 class Finding(NamedTuple):
@@ -60,11 +75,12 @@ class Folder(NamedTuple):
             else:
                 stem, suffix = os.path.splitext(name)
                 others.append((name, stem, suffix.lower()))
-        stems = {*images, *(os.path.splitext(image)[0] for image in images)} if others else ()
+        known = ImageNames(images if others else ())
         counts = Counter(suffix for _, _, suffix in others)
         files, per_image = [], Counter[str]()
         for name, stem, suffix in others:
-            if suffix in ONE_PER_IMAGE and (stem in stems or counts[suffix] > _MOST_OF_A_SUFFIX):
+            is_many = counts[suffix] > _MOST_OF_A_SUFFIX
+            if suffix in ONE_PER_IMAGE and (is_many or known.begun_by(stem)):
                 per_image[suffix] += 1
             else:
                 files.append(name)
@@ -83,7 +99,8 @@ class Inventory:
         self, root: Location, config: SourceConfig, labelled: bool, given: Sequence[Location] = ()
     ) -> None:
         self.root, self.config, self.labelled, self.given = root, config, labelled, list(given)
-        self.folders = {} if given else {at: Folder.of(names) for at, names in root.walk()}
+        self.folders = {} if given else {at: Folder.of(names) for at, names in sample_walk(root)}
+        self.tree_of = cache(ImageTree)
         self.images = sum(folder.images for folder in self.folders.values())
         self.faults: dict[Location, CapsightError] = {}
         """The errors of the files that could not be looked into."""
@@ -158,18 +175,21 @@ class Inventory:
         self, names: list[str], judge: Callable[[Location], Finding | None], are_shards: bool
     ) -> dict[str, Finding]:
         findings: dict[object, Finding | None] = {}
-        found, last = {}, None
+        tries, last = Counter[object](), None
         for name in names:
-            if (file := self.root / name) in self.faults:
+            file, key = self.root / name, family(name)
+            # An empty shard says nothing of its series, so a few of those are looked into.
+            is_open = tries[key] < _TRIED_OF_A_SERIES and not (findings.get(key) or (0,))[0]
+            if file in self.faults or not is_open or len(findings.keys() | {key}) > _MOST_OPENED:
                 continue
-            if (key := family(name)) not in findings and len(findings) < _MOST_OPENED:
-                try:
-                    findings[key] = last = judge(file)
-                except TransientError:
-                    raise
-                except CapsightError as error:
-                    self.faults[file] = error
-                    continue
-            if finding := findings.get(key, last if are_shards else None):
-                found[name] = finding
-        return found
+            try:
+                findings[key] = last = judge(file) or findings.get(key)
+            except TransientError:
+                raise
+            except CapsightError as error:
+                self.faults[file] = error
+            else:
+                tries[key] += 1
+        sound = (name for name in names if self.root / name not in self.faults)
+        each = {name: findings.get(family(name), last if are_shards else None) for name in sound}
+        return {name: finding for name, finding in each.items() if finding}

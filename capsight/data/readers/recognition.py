@@ -9,6 +9,7 @@ from capsight.config.sections.data import ImagesOnly
 from capsight.data.io.locations import Location, matching
 from capsight.data.readers.file_groups import series
 from capsight.data.readers.inventory import Claim, Evidence, Finding, Inventory
+from capsight.data.readers.passed_over import unused_option, unused_option_error
 from capsight.data.readers.request import Request
 from capsight.data.samples import Sample, Source
 from capsight.errors import CapsightError, TransientError
@@ -19,7 +20,7 @@ ADVICE = "Check the path; `capsight inspect --help` lists the formats."
 _ORDER = (
     *("coco", "flickr", "voc", "cifar10", "karpathy", "webdataset", "label_studio", "jsonl", "csv"),
     *("xlsx", "parquet", "keyed_json", "coco_instances", "lvis", "inaturalist", "sequence_files"),
-    *("tiny_imagenet", "yolo", "sidecars", "class_folders"),
+    *("tiny_imagenet", "cvat", "yolo", "sidecars", "xmp", "class_folders"),
 )
 _ENOUGH, _ENOUGH_IF_REMOTE, _RECORDS_FOR_EACH = 2000, 40, 10
 _AS_MANY = 0.9
@@ -32,7 +33,13 @@ class Interpretation:
         self.format, self.claim, self.evidence = format, claim, claim.finding.evidence
         root = inventory.root_of(claim.files)
         self.request = Request(
-            claim.files, root, inventory.config, None, inventory.labelled, claim.seen
+            claim.files,
+            root,
+            inventory.config,
+            None,
+            inventory.labelled,
+            claim.seen,
+            inventory.tree_of,
         )
         self.enough = _ENOUGH_IF_REMOTE if root.fs else _ENOUGH
         self.fault: CapsightError | None = None
@@ -92,6 +99,13 @@ def _sizes(claim: Claim) -> list[str]:
 
 
 def recognize(inventory: Inventory) -> Interpretation:
+    reading = _recognized(inventory)
+    if option := unused_option(reading.format, inventory.config):
+        raise unused_option_error(option, reading.format, inventory)
+    return reading
+
+
+def _recognized(inventory: Inventory) -> Interpretation:
     wanted, given = inventory.config.format, inventory.given
     if given and wanted != "auto":
         return Interpretation(wanted, Claim(given, Finding(Evidence.NONE, "")), inventory)
@@ -100,6 +114,7 @@ def recognize(inventory: Inventory) -> Interpretation:
         for format in (_ORDER if wanted == "auto" else [wanted])
         for claim in READERS.load(format).claims(inventory)
     ]
+    readings = [r for r in readings if not unused_option(r.format, inventory.config)] or readings
     of_labels = [reading for reading in readings if reading.evidence != Evidence.CAPTIONS]
     if inventory.labelled and (not given or any(label.evidence for label in of_labels)):
         readings = of_labels

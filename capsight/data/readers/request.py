@@ -9,6 +9,7 @@ from capsight.config.sections.data import SourceConfig
 from capsight.data.images import has_image_suffix
 from capsight.data.io.groups import Groups
 from capsight.data.io.image_finder import ImageFinder
+from capsight.data.io.image_tree import ImageTree
 from capsight.data.io.locations import Location
 from capsight.data.io.split_names import Split, split_in_path, split_named
 from capsight.data.io.zips import as_folder
@@ -27,6 +28,12 @@ class Request:
     """Labels are wanted, even if there are captions too."""
     seen: Any = None
     """The evidence of the reader's own claim."""
+    tree_of: Callable[[Location], ImageTree] = ImageTree
+    """An inventory's lists each folder once for all readers."""
+
+    @classmethod
+    def for_file(cls, file: Location, inventory: Inventory) -> "Request":
+        return cls([file], inventory.root, inventory.config, tree_of=inventory.tree_of)
 
     def given_split(self, file: Location) -> Split | None:
         """A file's split, by the name of its folder, else by its own, else by those further up."""
@@ -48,16 +55,16 @@ class Request:
         split = self.given_split(file)
         if base := self.images_apart():
             images = base.child("images")
-            return ImageFinder(
-                base, [base.child(subset), base, images.child(subset), images], split
-            )
+            places = [base.child(subset), base, images.child(subset), images]
+            return ImageFinder(base, places, split, None, self.tree_of(base))
         base = file.parent.parent if file.parent.name.lower() == "annotations" else file.parent
         images = base.child("images")
         places = [base.child(subset), images.child(subset)] if subset else [base]
         # With images of its own beside it, a namesake further up is another picture.
         is_apart = base != self.root and not any(map(has_image_suffix, base.listing()[1]))
         outer = [self.root, self.root.child("images")] if is_apart else []
-        return ImageFinder(base, [*places, images, *also, base, *outer], split, self.root)
+        expected = [*places, images, *also, base, *outer]
+        return ImageFinder(base, expected, split, self.root, self.tree_of(base))
 
     def images_apart(self) -> Location | None:
         images = self.config.images

@@ -29,8 +29,6 @@ def sentences(word="pet"):
         ("credits.csv", table("title", sentences())),
         ("about.csv", table("photographer", ["Someone with a long name"] * 6)),
         ("about.csv", table("licence", ["CC BY 4.0"] * 6)),
-        ("about.csv", table("by", ["Ann", "Bo"] * 3)),
-        ("notes.csv", table("description", sentences()[:2])),
         ("old.csv", table("caption", sentences(), [f"gone/{n}.png" for n in range(6)])),
         ("cat/0.txt", "Blurred, take again"),
         ("settings.json", "{broken"),

@@ -5,15 +5,16 @@ from typing import Any, NamedTuple
 
 from capsight.config.sections.data import SourceConfig
 from capsight.data.io.cells import Label, as_labels
-from capsight.data.io.columns import usual_captions, usual_labels
+from capsight.data.io.column_names import usual_captions, usual_labels
 from capsight.data.io.json_files import parse_record
 from capsight.data.io.lines import text_of
+from capsight.data.io.xml_files import xmp_record
 from capsight.data.readers.inventory import Evidence, Finding
 from capsight.data.text.appearance import looks_like
 from capsight.errors import CapsightError
 
 TEXT_SUFFIXES = (".caption", ".txt", ".text")
-SUFFIXES = (*TEXT_SUFFIXES, ".json", ".cls")
+SUFFIXES = (*TEXT_SUFFIXES, ".json", ".xmp", ".cls")
 Parts = Mapping[str, bytes | None]
 """A sample's files, by suffix."""
 
@@ -23,7 +24,7 @@ def captions_in(parts: Parts, name: str, config: SourceConfig, by_line: bool) ->
     contents = [
         text_file for suffix in TEXT_SUFFIXES if (text_file := parts.get(suffix)) is not None
     ]
-    if parts.get(".json") and (not contents or config.caption_column):
+    if _has_record(parts) and (not contents or config.caption_column):
         return usual_captions(_record(parts, name, config), config)
     texts = [text_of(content, name, config) for content in contents]
     # The same text in two files is one caption.
@@ -37,7 +38,7 @@ def labels_in(parts: Parts, name: str, config: SourceConfig) -> list[Label]:
     try:
         if (content := parts.get(".cls")) and not config.label_column:
             return as_labels(text_of(content, name, config).strip())
-        return usual_labels(_record(parts, name, config), config) if parts.get(".json") else []
+        return usual_labels(_record(parts, name, config), config) if _has_record(parts) else []
     except ValueError as error:
         raise CapsightError(f"{name}: {error}") from error
 
@@ -75,6 +76,16 @@ class Said(NamedTuple):
         return Finding(evidence, f"images have text {where}")
 
 
+def _has_record(parts: Parts) -> bool:
+    return bool(parts.get(".json") or parts.get(".xmp"))
+
+
 def _record(parts: Parts, name: str, config: SourceConfig) -> dict[str, Any]:
-    record = parse_record(text_of(parts[".json"] or b"", name, config), name)
-    return record if isinstance(record, dict) else {}
+    record: Any = {}
+    if content := parts.get(".json"):
+        record = parse_record(text_of(content, name, config), name)
+    try:
+        xmp = xmp_record(text_of(content, name, config)) if (content := parts.get(".xmp")) else {}
+    except ValueError as error:
+        raise CapsightError(f"{name}: invalid XMP ({error})") from error
+    return xmp | (record if isinstance(record, dict) else {})

@@ -40,7 +40,7 @@ def claims(inventory: Inventory) -> Iterator[Claim]:
 
 def read(request: Request) -> Source:
     config, files = request.config, request.files
-    said = _said(files[0], config) or Said([], False)
+    said = next(filter(None, (_said(file, config) for file in files)), Said([], False))
     gives_labels = said.gives_labels(request.labelled, config)
 
     def samples() -> Iterator[Labelled | Problem]:

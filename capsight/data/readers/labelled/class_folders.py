@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 
 from capsight.data.images import may_be_image
+from capsight.data.io.image_tree import sample_walk
 from capsight.data.io.locations import Location, loose
 from capsight.data.io.split_names import (
     Split,
@@ -50,7 +51,7 @@ def read(request: Request) -> Source:
             if not (folder := as_folder(file)).is_dir():
                 yield from ((file, n, content) for n, content in tar_files(file) if may_be_image(n))
                 continue
-            for prefix, names in folder.walk():
+            for prefix, names in sample_walk(folder):
                 for name in (prefix + name for name in names if may_be_image(name)):
                     yield file, name, folder / name
 

@@ -1,6 +1,5 @@
 """PASCAL VOC: `Annotations/ID.xml`, `JPEGImages/ID.jpg` and the lists in `ImageSets/Main`."""
 
-import io
 import math
 from collections.abc import Iterator
 from xml.etree import ElementTree
@@ -11,12 +10,12 @@ from capsight.data.io.image_finder import ImageFinder
 from capsight.data.io.lines import numbered_lines, text_of
 from capsight.data.io.locations import Location, loose
 from capsight.data.io.split_names import SPLITS, Split
+from capsight.data.io.xml_files import parse_xml
 from capsight.data.readers.companions import Companions
 from capsight.data.readers.inventory import Claim, Evidence, Finding, Inventory
 from capsight.data.readers.request import Reader, Request
 from capsight.data.samples import Instance, Objects, Problem, Record, Sample, Source
 from capsight.errors import CapsightError, TransientError
-from capsight.utils.limits import MAX_NESTING, TOO_DEEP
 
 _Parsed = tuple[list[str], Objects]
 """The objects, and the name of each one's class."""
@@ -57,7 +56,7 @@ def read(request: Request) -> Source:
                 raise
             except UnreadableFileError as error:
                 yield sample.key, Problem(str(file), error.cause)
-            except (ElementTree.ParseError, ValueError, CapsightError) as error:
+            except (ValueError, CapsightError) as error:
                 yield sample.key, Problem(str(file), f"not a VOC annotation ({error})")
             else:
                 names.update(annotation[0])
@@ -119,13 +118,7 @@ def _listed(root: Location, encoding: str | None) -> Iterator[tuple[Split, str]]
 
 
 def _parse(text: str) -> _Parsed:
-    if "<!ENTITY" in text:
-        raise ValueError("it defines entities")
-    depth = 0
-    for event, root in ElementTree.iterparse(io.StringIO(text.lstrip()), ("start", "end")):  # noqa: B007
-        depth += 1 if event == "start" else -1
-        if depth > MAX_NESTING:
-            raise ValueError(TOO_DEEP)
+    root = parse_xml(text)
     labels, instances = [], []
     # Direct children only: a person's head and hands are parts, not objects.
     for thing in root.findall("object"):

@@ -3,27 +3,34 @@
 from collections.abc import Iterable
 from functools import partial
 
-from capsight.config.sections.data import SourceConfig
 from capsight.data.io.cells import names_an_image
-from capsight.data.io.columns import heads_a_column, plain
+from capsight.data.io.column_names import heads_a_column, plain
 from capsight.data.io.delimited import Row, Table, without_title
 from capsight.data.io.locations import Location
 from capsight.data.io.split_names import split_named
 from capsight.data.io.spreadsheets import sheets
-from capsight.data.readers.tabular.tables import ROWS_LOOKED_AT, Rows, table_reader
+from capsight.data.readers.request import Request
+from capsight.data.readers.tabular.continuation import Rows
+from capsight.data.readers.tabular.tables import ROWS_LOOKED_AT, table_reader
 from capsight.data.samples import Problem
 from capsight.errors import CapsightError, suggestion
 
 
-def _delimited_rows(file: Location, config: SourceConfig) -> Rows:
-    table = Table(file, config.encoding, partial(heads_a_column, config=config), names_an_image)
+def _delimited_rows(file: Location, request: Request) -> Rows:
+    config = request.config
+    opened = partial(Table, file, config.encoding, partial(heads_a_column, config=config))
+    if not (table := opened(names_an_image)).first_rows and not file.fs:
+        # With no usual heading and no suffix, only the images themselves show where the rows begin.
+        finder = request.finder(file)
+        table = opened(lambda cell: not cell.isdecimal() and finder.has(cell))
     if table.first_rows:
         names = _names(table.header, table.first_rows)
         yield from rows_by_name(f"{file}, line", names, table.rows(), has_separators=True)
 
 
-def _sheet_rows(file: Location, config: SourceConfig) -> Rows:
+def _sheet_rows(file: Location, request: Request) -> Rows:
     """The rows of the one sheet that lists images, or of several that are named for splits."""
+    config = request.config
     every, is_heading = dict(sheets(file)), partial(heads_a_column, config=config)
     asked = [name for name in every if plain(name) == plain(config.sheet or "")]
     if config.sheet and not asked:
@@ -85,7 +92,7 @@ CSV_READER = table_reader(
         "*.tsv",
         "*.csv.gz",
         "*.tsv.gz",
-        "captions*.txt",
+        "*caption*.txt",
         *(f"{split}.txt" for split in ("train", "val", "test", "labels")),
     ),
     _delimited_rows,

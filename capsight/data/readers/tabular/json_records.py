@@ -6,14 +6,17 @@ from typing import Any
 from capsight.config.sections.data import SourceConfig
 from capsight.data.images import has_image_suffix
 from capsight.data.io.cells import names_an_image
-from capsight.data.io.columns import usual_captions
+from capsight.data.io.column_names import usual_captions
 from capsight.data.io.delimited import CODE_FENCE
 from capsight.data.io.json_files import JsonFile, parse_record
 from capsight.data.io.json_shapes import FEW_KEYS, has_a_record_on_each_line, is_a_list
 from capsight.data.io.lines import numbered_lines
 from capsight.data.io.locations import Location
+from capsight.data.io.split_names import split_named
 from capsight.data.readers.inventory import Inventory
-from capsight.data.readers.tabular.tables import Rows, table_reader
+from capsight.data.readers.request import Request
+from capsight.data.readers.tabular.continuation import Rows
+from capsight.data.readers.tabular.tables import table_reader
 from capsight.data.samples import Problem
 from capsight.errors import CapsightError
 
@@ -25,9 +28,11 @@ def json_rows(file: Location, config: SourceConfig) -> Rows:
     is_list = is_a_list(file, config.encoding)
     if is_list or (file.suffix == ".json" and not has_a_record_on_each_line(file, config.encoding)):
         document = JsonFile(file, config.encoding)
-        key = "" if is_list else _list_of_records(document, config)
-        for index, item in enumerate(document.items(key)):
-            yield _object(f"{file}, {key}.{index}" if key else f"{file}, item {index}", item)
+        for key in [""] if is_list else _lists_of_records(document, config):
+            split = {"split": key} if split_named(key) else {}
+            for index, item in enumerate(document.items(key)):
+                origin = f"{file}, {key}.{index}" if key else f"{file}, item {index}"
+                yield _object(origin, split | item if isinstance(item, dict) else item)
         return
     for number, line in numbered_lines(file, config.encoding):
         origin = f"{file}, line {number}"
@@ -38,12 +43,18 @@ def json_rows(file: Location, config: SourceConfig) -> Rows:
             yield Problem.of(origin, error)
 
 
-def _list_of_records(document: JsonFile, config: SourceConfig) -> str:
-    """The list's key, as in `{"data": [...]}`."""
-    firsts = {key: document.first(key) for key in document.first_keys()[:FEW_KEYS]}
-    captioned = [key for key, first in firsts.items() if usual_captions(first, config)]
-    named = [key for key, first in firsts.items() if any(map(names_an_image, first.values()))]
-    return [*(key for key in captioned if key in named), *captioned, *named, ""][0]
+def _lists_of_records(document: JsonFile, config: SourceConfig) -> Iterator[str]:
+    """The keys of the lists, as in `{"train": [...], "test": [...]}`, that say most of images."""
+
+    def rank(key: str) -> int:
+        first = document.first(key)
+        return 2 * bool(usual_captions(first, config)) + any(map(names_an_image, first.values()))
+
+    ranks = {key: rank(key) for key in document.first_keys()[:FEW_KEYS]}
+    if best := max(ranks.values(), default=0):
+        yield from (key for key in ranks if ranks[key] == best)
+        # Finding the other keys of a large file takes a pass, so it waits until they are needed.
+        yield from (key for key in document.all_keys() if key not in ranks and rank(key) == best)
 
 
 def _object(origin: str, item: Any) -> tuple[str, dict[str, Any]] | Problem:
@@ -59,8 +70,8 @@ def _may_be_records(inventory: Inventory, file: Location) -> bool:
     return shape.is_rows or (has_sections and not is_coco_like)
 
 
-def _keyed_rows(file: Location, config: SourceConfig) -> Rows:
-    document = JsonFile(file, config.encoding)
+def _keyed_rows(file: Location, request: Request) -> Rows:
+    document = JsonFile(file, request.config.encoding)
     keys = document.first_keys()
     if "labels" in keys and set(keys) <= _FIFTYONE_KEYS:
         pairs = _fiftyone_labels(document)
@@ -112,6 +123,9 @@ def _may_be_keyed(inventory: Inventory, file: Location) -> bool:
 
 
 JSONL_READER = table_reader(
-    "jsonl", ("*.jsonl", "*.ndjson", "*.jsonl.gz", *JSON_NAMES), json_rows, _may_be_records
+    "jsonl",
+    ("*.jsonl", "*.ndjson", "*.jsonl.gz", *JSON_NAMES),
+    lambda file, request: json_rows(file, request.config),
+    _may_be_records,
 )
 KEYED_READER = table_reader("keyed_json", JSON_NAMES, _keyed_rows, _may_be_keyed)

@@ -6,11 +6,13 @@ from typing import Any
 
 from capsight.config.sections.data import SourceConfig
 from capsight.data.io.cells import names_an_image
-from capsight.data.io.columns import Row, plain
+from capsight.data.io.column_names import Row, plain
 from capsight.data.io.locations import Location
 from capsight.data.readers.inventory import Inventory
+from capsight.data.readers.request import Request
+from capsight.data.readers.tabular.continuation import Rows
 from capsight.data.readers.tabular.json_records import JSON_NAMES, json_rows
-from capsight.data.readers.tabular.tables import ROWS_LOOKED_AT, Rows, table_reader
+from capsight.data.readers.tabular.tables import ROWS_LOOKED_AT, table_reader
 from capsight.data.samples import Problem
 
 
@@ -29,8 +31,9 @@ def _objects(value: Any) -> list[dict[str, Any]]:
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
-def _rows(file: Location, config: SourceConfig) -> Rows:
+def _rows(file: Location, request: Request) -> Rows:
     """A column for each field of the labelling interface."""
+    config = request.config
     head = list(islice(tasks := _annotated(file, config), ROWS_LOOKED_AT))
     fields = defaultdict[str, set[str]](set)
     for result in (r for task in head if not isinstance(task, Problem) for r in _results(task[1])):

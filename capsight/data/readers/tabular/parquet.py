@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from capsight.data.io.cells import Label, image_content
 from capsight.data.io.locations import Location
 from capsight.data.io.split_names import Split, split_in_cell
+from capsight.data.readers.file_groups import is_shard
 from capsight.data.readers.inventory import Claim, Evidence, Finding, Inventory
 from capsight.data.readers.labels import Classes, Labelled, numbered
 from capsight.data.readers.request import Reader, Request, joined
@@ -48,14 +49,17 @@ def claims(inventory: Inventory) -> Iterator[Claim]:
             and inventory.config.format == "auto"
         ):
             return None
-        table, label, *_ = _first_look(Request([file], inventory.root, inventory.config), file)
+        if is_shard(file.name) and _is_empty(file):
+            return None
+        table, label, *_ = _first_look(Request.for_file(file, inventory), file)
         return table.finding(inventory.labelled, label) or Finding(Evidence.NONE, "")
 
     return inventory.claims(["*.parquet"], judge, are_shards=True)
 
 
 def read(request: Request) -> Source:
-    first, label, classes, is_embedded = _first_look(request, request.files[0])
+    filled = next((file for file in request.files if not _is_empty(file)), request.files[0])
+    first, label, classes, is_embedded = _first_look(request, filled)
     columns = first.columns("labels" if request.labelled else None, label)
     classes = classes if columns.labels == (label,) else []
 
@@ -78,9 +82,9 @@ def read(request: Request) -> Source:
         return named_source("parquet", request, columns, all_rows(), classes)
 
     # The splits and the classes come from their own columns, without reading an image.
-    found, splits = Classes(classes), set[Split]()
+    found, splits = Classes(columns.labels if columns.are_flags else classes), set[Split]()
     for file in request.files:
-        default, others = request.split_of(file), columns.names[1:]
+        default, others = request.split_of(file), columns.names[len(columns.images) :]
         if not (columns.split or columns.labels):
             splits.add(default)
             continue
@@ -125,10 +129,17 @@ def _opened(file: Location) -> Iterator[pq.ParquetFile]:
             ) from error
 
 
+def _is_empty(file: Location) -> bool:
+    with _opened(file) as table:
+        return not table.metadata.num_rows
+
+
 def _rows(
     file: Location, names: list[str], with_others: bool = False
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     with _opened(file) as table:
+        if not table.metadata.num_rows:
+            return
         if missing := set(names) - set(table.schema_arrow.names):
             raise CapsightError(
                 f"{file}: it has no column {min(missing)}, as the others do. Add it."

@@ -4,32 +4,45 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from capsight.config.sections.data import SourceConfig
 from capsight.data.digests import content_digest
-from capsight.data.io.cells import as_text, image_content, image_name, names_an_image
-from capsight.data.io.columns import ColumnChooser, Columns, NoColumnError, Row, Wanted
+from capsight.data.io.cells import (
+    as_text,
+    first_image_name,
+    image_content,
+    image_name,
+    names_an_image,
+)
+from capsight.data.io.column_chooser import ColumnChooser, NoColumnError, Wanted
+from capsight.data.io.column_names import Row
+from capsight.data.io.columns import Columns
 from capsight.data.io.image_finder import is_fetched
+from capsight.data.io.lines import numbered_lines
 from capsight.data.io.locations import Location, matching
 from capsight.data.io.split_names import split_in_cell
+from capsight.data.readers.file_groups import is_shard
 from capsight.data.readers.inventory import Claim, Evidence, Finding, Inventory
 from capsight.data.readers.labels import Labelled, labelled_source
 from capsight.data.readers.request import ByImage, Reader, Request
+from capsight.data.readers.tabular.continuation import Rows, by_record
 from capsight.data.samples import Problem, Record, Sample, Source
 from capsight.errors import CapsightError, TransientError
 
-Rows = Iterator[tuple[str, Row] | Problem]
-"""Each with its origin."""
-RowsOf = Callable[[Location, SourceConfig], Rows]
+RowsOf = Callable[[Location, Request], Rows]
 
 ROWS_LOOKED_AT = 200
 _NAMES_TRIED = 12
-_BESIDE_THE_POINT = matching(
+BESIDE_THE_POINT = matching(
     *(f"*{word}*" for word in ("credit", "attribution", "licen[cs]e", "copyright", "submission")),
     *("authors.*", "sources.*"),
 )
 _SURELY_MEANT = matching("metadata*", "captions*")
+
+
+class _NoRowsError(NoColumnError):
+    pass
 
 
 class TableFile:
@@ -43,10 +56,9 @@ class TableFile:
         self._has_copies = False
 
     def columns(self, wanted: Wanted, declared_label: str = "") -> Columns:
-        columns = self._chooser.choose(self._finder.has, wanted, declared_label)
-        urls = {
-            name for row in self._first if is_fetched(name := image_name(row.get(columns.image)))
-        }
+        columns = self._chooser.choose(self._finder.at_hand, wanted, declared_label)
+        names = (image_name(cell) for row in self._first for cell in columns.images_of(row))
+        urls = set(filter(is_fetched, names))
         # Where every URL ends in large.jpg, a file of that name says nothing.
         copies = sorted(set(map(_last_name, urls)))
         self._has_copies = len(copies) == len(urls) and any(
@@ -76,7 +88,7 @@ class TableFile:
         except CapsightError:  # Two columns would do. Reading it will ask which.
             evidence = Evidence.LABELS if labelled else Evidence.CAPTIONS
         why = f"{self.file.name} is a table of images"
-        return Finding(Evidence.NONE if _BESIDE_THE_POINT(self.file.name) else evidence, why)
+        return Finding(Evidence.NONE if BESIDE_THE_POINT(self.file.name) else evidence, why)
 
     def _lists_images(self) -> bool:
         """An id or a name alone does not show that."""
@@ -84,20 +96,38 @@ class TableFile:
         if any(names_an_image(cell) for row in rows for cell in row.values()):
             return True
         try:
-            image = self._chooser.image(self._finder.has)
+            image = self._chooser.image(self._finder.at_hand)
         except TransientError:
             raise
         except CapsightError as error:
             return not isinstance(error, NoColumnError) and self._chooser.has_usual_captions()
-        names = [image_name(row.get(image)) for row in rows]
+        names = [first_image_name(row.get(image)) for row in rows]
         return self._chooser.has_usual_captions() or any(map(self._finder.has, names))
 
     def samples(self, columns: Columns, rows: Rows) -> Iterator[Labelled | Problem]:
-        for entry in rows:
-            yield entry if isinstance(entry, Problem) else self._sample(columns, *entry)
+        for record in by_record(columns, rows):
+            if isinstance(record, Problem):
+                yield record
+                continue
+            images = [
+                (*entry, cell) for entry in record for cell in self._images(columns, entry[1])
+            ]
+            if len(images) < 2:
+                yield self._sample(columns, *(images[0] if images else (*record[0], "")))
+                continue
+            found = [self._sample(columns, *image) for image in images]
+            yield from (problem for problem in found if isinstance(problem, Problem))
+            distinct = {row[0].key: row for row in reversed(found) if not isinstance(row, Problem)}
+            for sample, labels in reversed(distinct.values()):
+                yield sample._replace(group=sample.group or min(distinct)), labels
 
-    def _sample(self, columns: Columns, origin: str, row: Row) -> Labelled | Problem:
-        name, content = image_name(cell := row.get(columns.image)), image_content(cell)
+    def _images(self, columns: Columns, row: Row) -> list[Any]:
+        cells, whole = columns.images_of(row), row.get(columns.image)
+        is_one_name = len(cells) > 1 and not columns.more_images and isinstance(whole, str)
+        return [whole] if is_one_name and self._finder.has(image_name(whole)) else cells
+
+    def _sample(self, columns: Columns, origin: str, row: Row, cell: Any) -> Labelled | Problem:
+        name, content = image_name(cell), image_content(cell)
         if content and (not name or isinstance(cell, bytes)):
             # By its content, so that it keeps its split wherever its row moves.
             name = f"{content_digest(content):016x}"
@@ -145,7 +175,7 @@ def named_source(
 ) -> Source:
     """A source of rows that name their images, rather than hold them."""
     if columns.labels:
-        given = classes or (columns.labels if len(columns.labels) > 1 else ())
+        given = classes or (columns.labels if columns.are_flags else ())
         source = labelled_source(format, rows, request.files, given)
     else:
         images = ByImage(without_labels(rows))
@@ -168,11 +198,11 @@ def table_reader(
     """`may_be` passes over the files of other formats that have such names."""
 
     def opened(request: Request, file: Location) -> tuple[TableFile, Rows]:
-        head = list(islice(rows := rows_of(file, request.config), ROWS_LOOKED_AT))
+        head = list(islice(rows := rows_of(file, request), ROWS_LOOKED_AT))
         first = [row[1] for row in head if not isinstance(row, Problem)]
         if not first:
             cause = f"{head[0]}" if head else f"{file}: no row in it names an image"
-            raise NoColumnError(
+            raise (NoColumnError if head else _NoRowsError)(
                 f"{cause}. It needs a column of images, and one of captions or labels."
             )
         return TableFile(request, file, first), chain(head, rows)
@@ -181,7 +211,7 @@ def table_reader(
         def judge(file: Location) -> Finding | None:
             if not may_be(inventory, file):
                 return None
-            request, found = Request([file], inventory.root, inventory.config), None
+            request, found = Request.for_file(file, inventory), None
             with suppress(NoColumnError):
                 found = opened(request, file)[0].finding(inventory.labelled)
             is_meant = inventory.given or _SURELY_MEANT(file.name)
@@ -191,13 +221,22 @@ def table_reader(
         return inventory.claims(patterns, judge, preferred="metadata.*")
 
     def read(request: Request) -> Source:
-        table, rows = opened(request, request.files[0])
+        def with_rows() -> Iterator[tuple[TableFile, Rows]]:
+            for file in request.files:
+                try:
+                    yield opened(request, file)
+                except _NoRowsError:
+                    if not is_shard(file.name) or any(
+                        islice(numbered_lines(file, request.config.encoding), 1, 2)
+                    ):
+                        raise
+
+        table, rows = next(tables := with_rows(), None) or opened(request, request.files[0])
         columns = table.columns("labels" if request.labelled else None)
 
         def all_rows() -> Iterator[Labelled | Problem]:
             yield from table.samples(columns, rows)
-            for file in request.files[1:]:
-                other, sibling = opened(request, file)
+            for other, sibling in tables:
                 wanted: Wanted = "labels" if columns.labels else "captions"
                 yield from other.samples(other.columns(wanted), sibling)
 
