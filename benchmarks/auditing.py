@@ -176,7 +176,7 @@ def leaks(data: Path, out: Path) -> Result:
     table = write_table(out / "training/table.csv", rows[:count])
     source, cache = (
         open_source(str(table), SourceConfig()),
-        FeatureCache(out / "cache/features", 20, print),
+        FeatureCache([out / "cache/features"], 20, print),
     )
     pack_all(source, out / "training/packed", Rules("captions"), print)
     packed = PackedDataset(

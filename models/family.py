@@ -40,6 +40,8 @@ class Annotation(NamedTuple):
     """The caption as it was written."""
     text_features: Tensor | None = None
     """A frozen text tower's output for the caption, if that is cached."""
+    is_short_query: bool = False
+    """Whether it is a word or a column's value, which `train.short_queries` adds."""
 
 
 Annotations = Sequence[Sequence[Annotation]]
@@ -112,6 +114,13 @@ class Family:
     def classify(self, pooled: Tensor) -> Tensor:
         """Logits, a column for each of `classes`."""
         raise self._missing("classify")
+
+    def label_columns(self, pooled: Tensor) -> dict[str, Any]:
+        """Each image's `label`, its `score`, and the `scores` of all classes."""
+        return likeliest_labels(self.classify(pooled).cpu(), self.classes)
+
+    def calibrate(self, validation: Callable[[], tuple[Tensor, Sequence[Sequence[int]]]]) -> None:
+        """Runs after training. `validation` gives that split's pooled features and labels."""
 
     def attention(self, feature_map: Tensor, caption: Generated) -> list[tuple[str, Tensor]]:
         """Each word of a generated caption, with a map of where the model looked."""
@@ -198,3 +207,13 @@ class Family:
         if not (network.has_head and has_words):
             return "it has no text head, or no tokenizer"
         return "" if kind == "captions" else "the data has no captions"
+
+
+def likeliest_labels(logits: Tensor, names: Sequence[str]) -> dict[str, Any]:
+    probabilities = logits.softmax(dim=1)
+    best, classes = probabilities.max(dim=1)
+    return {
+        "label": [names[number] for number in classes.tolist()],
+        "score": best.tolist(),
+        "scores": [dict(zip(names, row, strict=True)) for row in probabilities.tolist()],
+    }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 import torch
@@ -33,6 +34,12 @@ class HeadInputs(NamedTuple):
     pooled_width: int
     text_width: int | None = None
     logits: Logits | None = None
+
+
+class TrainingLabels(NamedTuple):
+    classes: Sequence[str]
+    labels: Iterable[Ids]
+    """Each training image's. They are read only if this is iterated."""
 
 
 class Objective(ABC):
@@ -98,6 +105,12 @@ class Objective(ABC):
         # A frozen one stays so, and then shares its precision and its cached features.
         changes = FULLY_TRAINED | {"frozen": backbone.frozen}
         return ModelConfig(backbone=backbone.model_copy(update=changes)), 0
+
+    def start_heads(self, network: Network, data: TrainingLabels, base: Path) -> None:  # noqa: B027
+        """Sets the heads from the training data, before any step. Folders start from `base`."""
+
+    def copy_started_heads(self, network: Network, trained: Network) -> None:  # noqa: B027
+        """Gives a network of `as_published` what `start_heads` gave the trained one."""
 
     def published_modules(self) -> tuple[str, ...]:
         """The modules that begin as they were published, and not with random weights."""

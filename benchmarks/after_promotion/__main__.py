@@ -7,12 +7,12 @@ import argparse
 import json
 from pathlib import Path
 
-from after_promotion import drift, indexing, int8, predicting, serving, text_queries
+from after_promotion import drift, indexing, int8, predicting, search_service, serving, text_queries
 from capsight.utils.process import claim_process, tune_allocator
 
 MEASURES = {
     item.__name__.rpartition(".")[2]: item.measure
-    for item in (predicting, indexing, text_queries, drift, int8, serving)
+    for item in (predicting, indexing, text_queries, drift, int8, serving, search_service)
 }
 
 

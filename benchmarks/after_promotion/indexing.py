@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from capsight.search.index import Index, IndexStore
+from capsight.search.index import IndexStore
+from capsight.search.index_reader import Index
 
 _ROWS, _WIDTH, _QUERIES, _AT_A_TIME = 1_000_000, 384, 200, 50_000
 Vectors = NDArray[np.float32]
@@ -37,6 +38,11 @@ def clustered(count: int) -> Vectors:
     return vectors
 
 
+def nearest(index: Index, query: Vectors, kind: str, exact: bool = False) -> set[int]:
+    rows, _ = index.nearest(query, 10, np.ones(len(index), bool), kind, exact)
+    return set(map(int, index.names.take(rows).to_pylist()))
+
+
 def measure(_: Path, scratch: Path) -> dict[str, Any]:
     vectors, queries = np.split(clustered(_ROWS + _QUERIES), [_ROWS])
     started, store = time.perf_counter(), IndexStore(scratch, "digest", _WIDTH)
@@ -59,11 +65,8 @@ def measure(_: Path, scratch: Path) -> dict[str, Any]:
         return found, 1000 * statistics.median(seconds)
 
     exact, in_memory = timed(lambda item: np.argpartition(vectors @ item, -10)[-10:], _QUERIES)
-    near, indexed = timed(lambda item: index.nearest(item, 10), _QUERIES)
-    scanned = timed(lambda item: index.nearest(item, 10, exact=True), 10)[1]
-    hits = [
-        len(set(value) & {int(name) for name, _ in found})
-        for value, found in zip(exact, near, strict=True)
-    ]
+    near, indexed = timed(lambda item: nearest(index, item, "images"), _QUERIES)
+    scanned = timed(lambda item: nearest(index, item, "images", exact=True), 10)[1]
+    hits = [len(set(value) & found) for value, found in zip(exact, near, strict=True)]
     milliseconds = {"index": indexed, "LanceDB's scan": scanned, "NumPy's scan": in_memory}
     return {"recall": statistics.mean(hits) / 10, "ms": milliseconds, "seconds to build": built}

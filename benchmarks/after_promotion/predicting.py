@@ -22,7 +22,9 @@ def measure(data: Path, scratch: Path) -> dict[str, Any]:
     for name, batches in _BATCHES.items():
         (images := scratch / f"{name}-images").mkdir()
         for number in range(count := batches * _BATCH_SIZE):
-            os.symlink(files[number % len(files)], images / f"{number}.jpg")
+            # Bytes after its end make each file another image to the feature cache.
+            content = files[number % len(files)].read_bytes() + str(number).encode()
+            (images / f"{number}.jpg").write_bytes(content)
         config = config_from_presets(
             [], {"model.objective": "classification", "model.backbone.name": name}
         )
@@ -32,6 +34,7 @@ def measure(data: Path, scratch: Path) -> dict[str, Any]:
         for turn in range(_ROUNDS):
             bare, seconds = _bare(bundle, batches), []
             # The second call finds nothing to do, and so gives the cost of loading the model.
+            os.environ["CAPSIGHT_CACHE"] = str(scratch / f"cache-{name}-{turn}")
             for _ in range(2):
                 started = time.perf_counter()
                 Session.here().predict(model, images, scratch / f"{name}-{turn}")

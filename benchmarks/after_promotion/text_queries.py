@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from after_promotion.indexing import nearest
 from capsight.config.loading import config_from_presets
 from capsight.data.text.tokenizer import train_tokenizer
 from capsight.inference.model import Model
 from capsight.inference.sample_texts import SHORT_TEXTS
-from capsight.search.index import Index, IndexStore
+from capsight.search.index import IndexStore
+from capsight.search.index_reader import Index
 from capsight.search.tuning import unit
 from capsight.training.initial_weights import starting_bundle
 
@@ -42,7 +44,7 @@ def measure(data: Path, scratch: Path) -> dict[str, Any]:
         shares, seconds = [], []
         for query in wanted:
             started = time.perf_counter()
-            near = {int(name) for name, _ in index.nearest(query, 10, kind)}
+            near = nearest(index, query, kind)
             seconds.append(time.perf_counter() - started)
             shares.append(len(near & set(np.argsort(-vectors @ query)[:10])) / 10)
         milliseconds = 1000 * statistics.median(seconds)

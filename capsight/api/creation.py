@@ -32,7 +32,7 @@ from capsight.data.samples import Source
 from capsight.errors import CapsightError
 from capsight.pipeline.checks import check_apart, check_objective
 from capsight.pipeline.overrides import unsigned_overrides
-from capsight.tracking.address import StoreAddress, is_registry_address
+from capsight.tracking.address import PUBLISHED, StoreAddress, is_registry_address
 from capsight.utils.files import file_digest, folder_digest
 from capsight.utils.signed_urls import remember_signature
 from capsight.utils.terminal import Report
@@ -169,6 +169,11 @@ def _starting_from(model: str, root: Path, new_head: bool, source: Source | None
     from capsight.inference.bundle import Bundle
     from capsight.tracking.model_uri import bundle_folder
 
+    if model.startswith(PUBLISHED):
+        raise CapsightError(
+            f"To adapt {model}, give --preset search --set model.backbone.name="
+            f"{model.removeprefix(PUBLISHED)} in place of --start-from."
+        )
     if is_registry_address(model) and not os.environ.get("MLFLOW_TRACKING_URI"):
         raise CapsightError(
             f"{model} is in a workspace's own registry, which a new workspace cannot see. "

@@ -94,7 +94,7 @@ def classify(
     """Classify images by the names of your labels (zero-shot), or by a classifier's classes."""
     request = {"labels": tuple(labels)} | ({"templates": tuple(templates)} if templates else {})
     rows = _rows(model, images, device, request)
-    return [{key: row[key] for key in ("image", "label", "scores")} for row in rows]
+    return [{key: row[key] for key in ("image", "label", "score", "scores")} for row in rows]
 
 
 def _rows(

@@ -14,7 +14,7 @@ from capsight.data.samples import Sample, Source
 from capsight.errors import CapsightError
 from capsight.utils.terminal import Report
 
-ADAPTING_PRESETS = ("search", "search_small", "caption", "adapt")
+ADAPTING_PRESETS = ("search", "search_small", "classify", "caption", "adapt")
 _ENOUGH_FROM_SCRATCH = 100_000
 """With fewer training images, a model from scratch is worse than a free download."""
 _SECONDS_OF_COUNTING = 20
@@ -90,7 +90,7 @@ def recommended_preset(source: Source) -> tuple[str, str]:
             "GPU, --preset coco trains a full-size one."
         )
     return "search", (
-        f"With {size}, it uses the preset search, which downloads SigLIP and adapts it: from "
+        f"With {size}, it uses the preset search, which downloads SigLIP 2 and adapts it: from "
         f"scratch, fewer than about {_ENOUGH_FROM_SCRATCH:,} give a worse model. The others are "
         "--preset search_small (faster), caption (writes captions), adapt (a backbone) and small "
         "(from scratch, with no download)."

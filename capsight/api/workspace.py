@@ -22,6 +22,7 @@ from capsight.api.results import Promotion, RunInfo, RunResult, SweepResult
 from capsight.api.session import Session
 from capsight.errors import CapsightError
 from capsight.pipeline.paths import WorkspacePaths
+from capsight.tracking.address import PUBLISHED
 from capsight.utils.process import library_call
 from capsight.utils.terminal import Report, report
 
@@ -144,7 +145,7 @@ class Workspace(Session):
     @library_call()
     def promote(
         self,
-        model: Annotated[str | None, "a model version; default: the candidate"] = None,
+        model: Annotated[str | None, "a version, or hf:OWNER/NAME; default: the candidate"] = None,
         *,
         dry_run: Annotated[bool, "check the gates, and change nothing"] = False,
         force_reason: Annotated[
@@ -159,6 +160,8 @@ class Workspace(Session):
 
         paths = self._paths
         config = self._config()
+        if model and model.startswith(PUBLISHED):
+            model = self._registered_download(model, dry_run)
         # Held, so that a run that ends meanwhile does not change the gates' data.
         with outputs_locked(paths, self._report), self._client(model) as client:
             address = self._meant(model or f"models:/{config.registry.name}@candidate")
@@ -167,3 +170,23 @@ class Workspace(Session):
             gates, tasks, start = config.promotion, config.evaluate, partial(open_start, paths)
             outcome = promote(client, address, gates, tasks, context, start, dry_run, force_reason)
         return Promotion(self._address(outcome.pop("model")), **outcome)
+
+    def _registered_download(self, address: str, dry_run: bool) -> str:
+        from capsight.data.shards import is_prepared
+        from capsight.pipeline.contexts import workspace_context
+        from capsight.pipeline.provenance import git_tags
+        from capsight.release.downloads import register_download
+        from capsight.tracking.ownership import Project, claim_name
+        from capsight.tracking.store import open_experiment
+
+        paths, config = self._paths, self._config()
+        if dry_run:
+            raise CapsightError(f"{address} must be registered to be judged. Leave out --dry-run.")
+        if not is_prepared(paths.prepared):
+            raise CapsightError("The gates need the prepared data. Run `dvc repro prepare` first.")
+        model, registry = self.identify(address), config.registry
+        with open_experiment(paths.store, config.runtime.experiment) as (client, experiment_id):
+            project = Project.of(registry.project, git_tags(paths))
+            claim_name(client, registry.name, project, is_shared=not paths.store.database)
+            context = workspace_context(paths, config, self._report)
+            return register_download(client, experiment_id, registry.name, model, context)

@@ -128,7 +128,7 @@ def matches(found: list["Match"]) -> Iterator[str]:
 def classified(rows: Iterable[dict[str, Any]]) -> Iterator[str]:
     for row in rows:
         label = row["label"]
-        yield f"{printable(row['image'])}\t{printable(label)}\t{row['scores'][label]:.3f}"
+        yield f"{printable(row['image'])}\t{printable(label)}\t{row['score']:.3f}"
 
 
 def imported(made: dict[str, Any]) -> str:

@@ -33,6 +33,11 @@ def setting(default: Any, description: str, **limits: Any) -> Any:
     return Field(default=default, description=description, **limits)
 
 
+def optional_setting(default: Any, description: str) -> Any:
+    """A field that is left out of files and digests while it has its default."""
+    return setting(default, description, exclude_if=lambda value: value == default)
+
+
 class Section(BaseModel):
     """Typed, frozen settings. pydantic's coercion reads `"0.1"`, `5e5` steps and `yes`."""
 

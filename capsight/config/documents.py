@@ -27,9 +27,9 @@ def parse_yaml(text: str, source: str | Path, *, keep_comments: bool = False) ->
     if re.search(rf"(?:[\[{{]\s*){{{MAX_NESTING + 1}}}", text):
         raise CapsightError(f"{source}: {TOO_DEEP}. Flatten it.")
     if found := _ODD_SPACE.search(text):
-        line = text.count("\n", 0, found.end()) + 1
+        number = text.count("\n", 0, found.end()) + 1
         raise CapsightError(
-            f"{source}, line {line}: it has a no-break space, as text copied from a web page may. "
+            f"{source}, line {number}: it has a no-break space, as text from a web page may. "
             "Type a plain space in its place."
         )
     try:

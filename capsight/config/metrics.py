@@ -21,6 +21,8 @@ class Metric(NamedTuple):
     """Whether it compares only under one vocabulary and objective."""
     hidden_by: str = ""
     """A metric beside which it is no headline."""
+    is_guarded: bool = False
+    """Whether, besides the main metric, no choice of weights and no promotion may lose on it."""
 
     def behind(self, theirs: float, score: float) -> float:
         """The amount by which `score` is worse than `theirs`."""

@@ -12,7 +12,17 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from capsight.config.base import Count, Name, Precision, Section, Seed, Share, Text, setting
+from capsight.config.base import (
+    Count,
+    Name,
+    Precision,
+    Section,
+    Seed,
+    Share,
+    Text,
+    optional_setting,
+    setting,
+)
 from capsight.config.sections.data import DataConfig
 from capsight.config.sections.images import ImagesConfig
 from capsight.config.sections.model import ModelConfig
@@ -25,7 +35,7 @@ from capsight.plugins import OBJECTIVES
 
 AccentRule = Literal["latin", "all", "none"]
 _USUAL_MICRO_BATCH = 32
-OBJECTIVE_OPTIONS = ("captions_per_image", "token_term", "parallel_share")
+OBJECTIVE_OPTIONS = ("captions_per_image", "short_queries", "token_term", "parallel_share")
 """Keys of `train` that only some objectives understand."""
 
 
@@ -94,6 +104,9 @@ class TrainConfig(Section):
     captions_per_image: Count | Literal["all"] = setting(
         1, "captions per image in each step, or all"
     )
+    short_queries: bool = optional_setting(
+        False, "with a published text tower: also learn captions' words and data.query_columns"
+    )
     token_term: float = setting(0.0, "weight of an extra bag-of-tokens loss (SuperClass)", ge=0)
     parallel_share: Share = setting(0.0, "share of captions predicted from masks alone (CapPa)")
     percentage: float = setting(100.0, "train on this percentage of the images", gt=0, le=100)
@@ -136,6 +149,8 @@ class TrainConfig(Section):
             raise ValueError(
                 "length_bucketing and percentage need a full shuffle. Unset them, or streaming"
             )
+        if self.streaming.enabled and self.short_queries:
+            raise ValueError("short_queries reads every caption first. Unset it, or streaming")
         if self.streaming.lanes > self.batch_size:
             raise ValueError("each lane needs a place in the batch. Lower streaming.lanes")
         return self

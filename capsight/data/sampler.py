@@ -7,6 +7,7 @@ Randomness is addressed, not consumed: order, augmentation and the caption drawn
 import math
 import os
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from itertools import chain, pairwise
 from typing import NamedTuple
 
@@ -16,12 +17,14 @@ from numpy.typing import NDArray
 from capsight.config.schema import TrainConfig
 from capsight.config.sections.images import ImagesConfig
 from capsight.data.shards import Shards
+from capsight.data.short_queries import short_queries
 from capsight.data.streaming.order import StreamingOrder, Window
 from capsight.data.text.normalization import mirror_caption
 from capsight.data.transforms.augmentation import AugmentedImage, augment
 from capsight.data.transforms.device_decoding import EncodedView, leave_encoded
 
 _ORDER, _EXAMPLE, _SUBSET, _CAPTION, _OBJECTIVE, _BUCKET = range(6)
+_IMAGES_OF_A_QUERY = 3
 
 Rows = NDArray[np.int64]
 
@@ -118,6 +121,12 @@ class ExampleStream:
     def rows(self) -> list[int]:
         """The rows that it visits."""
         return np.sort(self._shuffled(0)).tolist()
+
+    @cached_property
+    def short_queries(self) -> dict[int, list[str]]:
+        """By row. Empty unless `train.short_queries` is set."""
+        is_wanted = self._train.short_queries and self._has_captions
+        return short_queries(self.images, self.rows(), _IMAGES_OF_A_QUERY) if is_wanted else {}
 
     def some_captions(self, images: int) -> list[list[int]]:
         """The captions of about that many images at most, spread evenly."""

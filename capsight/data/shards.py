@@ -32,6 +32,8 @@ WITH_PIXEL_RANGE = 2
 MANIFEST = "manifest.json"
 GROUPS = "groups.json"
 """The groups of the held-out splits. It is absent where each image is a group by itself."""
+QUERIES = "queries.json"
+"""Each image's values in the descriptive columns. It is absent where there are none."""
 # Linux allows a process 65,530 maps in all.
 MOST_MAPPED = 16_000
 
@@ -88,7 +90,8 @@ class Shards:
         self._folder, self._files = folder, [entry["file"] for entry in entries]
         self.starts = [0, *accumulate(entry["rows"] for entry in entries)]
         self._open: dict[int, pa.RecordBatch] = {}
-        self._in_memory = in_memory
+        self._in_memory, self._splits = in_memory, [split] if isinstance(split, str) else split
+        self._queries_digest: str = manifest.get("queries_sha256", "")
         if in_memory:
             _check_memory(sum((folder / file).stat().st_size for file in self._files), folder)
             self._open = {index: self._read(index, pa.OSFile) for index in range(len(entries))}
@@ -122,7 +125,14 @@ class Shards:
     def meanings(self) -> bytes:
         """Bytes for a digest: what its labels and its pixels' values stand for."""
         pixels = self.pixel_range.model_dump_json() if self.pixel_range else ""
-        return (ascii(self.classes) + pixels).encode()
+        return (ascii(self.classes) + pixels + self._queries_digest).encode()
+
+    def column_queries(self) -> list[list[str]]:
+        """By row, or empty."""
+        if not self._queries_digest:
+            return []
+        stored = read_versioned(self._folder / QUERIES, 1, "splits")["splits"]
+        return [values for split in self._splits for values in stored[split]]
 
     def seen_with(self, pixel_range: PixelRange | None) -> "Shards":
         """A model's own range, if it has one, holds for any data that it is shown."""

@@ -6,6 +6,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from capsight.config.sections.tasks import CaptionsTask, ChecksConfig, TaskConfig
+from capsight.data.shards import Shards
 from capsight.errors import CapsightError
 from capsight.evaluation.best_checkpoint import BestCheckpoint
 from capsight.evaluation.context import EvalContext
@@ -31,7 +32,8 @@ def suited_task(key: str, config: TaskConfig, context: EvalContext, bundle: Bund
 
 
 def _validation(bundle: Bundle, prepared: Path, context: EvalContext) -> dict[str, Task[Any]]:
-    kind = Accuracy if bundle.family.offers("classify") else Loss
+    has_classes = bundle.family.offers("classify") and Shards(prepared, "val").kind == "classes"
+    kind = Accuracy if has_classes else Loss
     return {"val": kind(CaptionsTask(data=str(prepared), split="val"), context)}
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+import torch
 from torch import Tensor
 
 from capsight.data.transforms.preprocessing import Preprocessing
@@ -29,3 +30,12 @@ def embedding_batches(bundle: Bundle, part: Part, context: EvalContext) -> Itera
     """This rank's share of the images' embeddings, in order, on the host."""
     for _, features in feature_batches(bundle, bundle.preprocessing, part, context):
         yield bundle.family.encode_image(features.pooled).cpu()
+
+
+def labelled_features(
+    bundle: Bundle, part: Part, context: EvalContext
+) -> tuple[Tensor, list[list[int]]]:
+    """All the part's pooled features, on the network's device, and its labels. For one rank."""
+    batches = feature_batches(bundle, bundle.preprocessing, part, context)
+    pooled = torch.cat([features.pooled for _, features in batches])
+    return pooled.to(context.hardware.device), part.labels()

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from capsight.config.metrics import main_metric
+from capsight.config.metrics import headline_metrics, main_metric
 from capsight.config.schema import TrainConfig
 from capsight.evaluation.evaluator import Evaluator, Metrics, Task, by_full_name
 from capsight.inference.bundle import Bundle
@@ -61,7 +61,7 @@ def interpolate(
         scores[share] = by_full_name(Evaluator(tasks, SINGLE_PROCESS).evaluate(bundle))
         forgotten = _forgotten(config, scores[0], scores[share])
         allowed += [] if forgotten else [share]
-        note = f", but it forgets {', '.join(forgotten)}" if forgotten else ""
+        note = f", but it loses on {', '.join(forgotten)}" if forgotten else ""
         report(
             f"{share:.0%} of the way from the starting weights: "
             f"{metric} {scores[share][metric]:.4g}{note}"
@@ -86,4 +86,11 @@ def _forgotten(config: TrainConfig, start: Metrics, now: Metrics) -> list[str]:
                 > _OF_THE_LIMIT * task.max_forgetting
             ):
                 found.append(name)
+        guarded = {
+            key: m for key, m in headline_metrics(task.metrics, names).items() if m.is_guarded
+        }
+        # Nor may a gain on those be paid for with the main metric.
+        for key, metric in filter(None, [*guarded.items(), main_metric(task.metrics, names)]):
+            if guarded and metric.behind(start[prefix + key], now[prefix + key]) > 0:
+                found.append(f"{name}/{key}")
     return found

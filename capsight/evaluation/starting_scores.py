@@ -64,5 +64,7 @@ def _as_published(bundle: Bundle) -> Architecture:
 def _published(bundle: Bundle, shape: Architecture, base: Path) -> Bundle:
     WeightsSource(BACKBONE, shape.model.backbone, base).pins()  # A folder may have changed since.
     network = build_network(shape, bundle.seed, NO_TOWERS.completed(shape.model, base))
-    fresh = Bundle(network.eval(), None, bundle.preprocessing, bundle.seed)
+    bundle.network.objective.copy_started_heads(network, bundle.network)
+    classes = bundle.classes if network.has_head else ()
+    fresh = Bundle(network.eval(), None, bundle.preprocessing, bundle.seed, classes)
     return replace(with_published_weights(fresh, base), preprocessing=bundle.preprocessing)

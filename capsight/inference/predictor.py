@@ -23,6 +23,7 @@ from capsight.inference.texts import (
     prompts,
     text_embeddings,
 )
+from capsight.models.family import likeliest_labels
 from capsight.models.hardware import choose_hardware
 from capsight.utils.terminal import report, warn
 
@@ -180,9 +181,9 @@ class Predictor:
         )
         columns: dict[str, Any] = {"embedding": embeddings.numpy()}
         if head:
-            columns |= _label_columns(embeddings @ head.weights.T, head.labels)
+            columns |= likeliest_labels(embeddings @ head.weights.T, head.labels)
         elif request.labels is not None:
-            columns |= _label_columns(family.classify(pooled).cpu(), family.classes)
+            columns |= family.label_columns(pooled)
         return columns
 
     def _class_weights(self, labels: Sequence[str], templates: Sequence[str]) -> ZeroShotHead:
@@ -198,13 +199,3 @@ class Predictor:
 def _fill(rows: Sequence[PredictionRow], columns: dict[str, Any]) -> None:
     for place, row in enumerate(rows):
         row |= {name: values[place] for name, values in columns.items()}
-
-
-def _label_columns(logits: Tensor, names: Sequence[str]) -> dict[str, Any]:
-    probabilities = logits.softmax(dim=1)
-    best, classes = probabilities.max(dim=1)
-    return {
-        "label": [names[number] for number in classes.tolist()],
-        "score": best.tolist(),
-        "scores": [dict(zip(names, row, strict=True)) for row in probabilities.tolist()],
-    }

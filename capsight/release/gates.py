@@ -9,7 +9,6 @@ from capsight.config.metrics import (
     Metric,
     declared,
     headline_metrics,
-    main_metric,
     starting_metrics,
 )
 from capsight.config.sections.promotion import Gate, PromotionConfig
@@ -43,14 +42,15 @@ def judge(
     """
     gates = dict(config.gates)
     for task, metrics in scores.items() if config.regression is not None else ():
-        if task in paired:
-            continue
         # The champion's main metric, so that a model cannot pass by lacking it.
         theirs = (champion or {}).get(task, {})
-        headlines = [*headline_metrics(tasks[task], theirs or metrics)]
-        metric = [*headlines, *(m.pattern for m in tasks[task] if m.headline), "headline"][0]
-        gate = gates.get(f"eval/{task}/{metric}")
-        if not has_tolerance(config, task, metric):
+        headlines = headline_metrics(tasks[task], theirs or metrics)
+        main = [*headlines, *(m.pattern for m in tasks[task] if m.headline), "headline"][0]
+        guarded = [key for key, known in headlines.items() if known.is_guarded]
+        for metric in [main] * (task not in paired) + guarded:
+            if has_tolerance(config, task, metric):
+                continue
+            gate = gates.get(f"eval/{task}/{metric}")
             allowed = (config.regression or 0) * abs(theirs.get(metric, 0))
             allowed = allowed if math.isfinite(allowed) else 0.0
             bounds = gate.model_dump() if gate else {}
@@ -89,12 +89,14 @@ def no_worse(
 def against_start(
     config: PromotionConfig, name: str, task: TaskConfig, metrics: Mapping[str, float]
 ) -> Iterator[GateResult]:
-    """Compares with the start on the task's main metric, if the starting model has one."""
+    """Compares with the start on the task's main and guarded metrics, if it has those."""
     start = starting_metrics(metrics)
-    if found := main_metric(task.metrics, start):
-        key, main = found
+    for place, (key, main) in enumerate(headline_metrics(task.metrics, start).items()):
+        if place and not main.is_guarded:
+            continue
         gate, value = f"eval/{name}/{key}", metrics.get(key, math.nan)
-        tolerance = (config.gates[gate].tolerance or 0) if gate in config.gates else 0
+        usual = (config.regression or 0) * abs(start[key]) * main.is_guarded
+        tolerance = (config.gates[gate].tolerance or 0) if gate in config.gates else usual
         if task.general_knowledge:
             tolerance = task.max_forgetting
         finding = (

@@ -20,7 +20,7 @@ from capsight.pipeline.lineage_files import PACKAGES, PATCH
 from capsight.pipeline.paths import WorkspacePaths
 from capsight.release.champions import audit_trail
 from capsight.serving.version_folder import DIGEST_TAG
-from capsight.tracking.record import WEIGHTS_TAG
+from capsight.tracking.record import PUBLISHED_TAG, WEIGHTS_TAG
 from capsight.tracking.registry import address_of, whole_version
 from capsight.utils.secrets import without_credentials
 
@@ -33,7 +33,7 @@ def lineage(client: MlflowClient, address: str) -> tuple[dict[str, Any], dict[st
     if DIGEST_TAG not in version.tags or not version.run_id:
         raise CapsightError(f"{address} was not registered by capsight. Check the name.")
     run = client.get_run(version.run_id)
-    tags, files = run.data.tags, _files(client, run)
+    tags, files = run.data.tags, {} if PUBLISHED_TAG in run.data.tags else _files(client, run)
     packages = dict(line.split("==", 1) for line in files.get(PACKAGES, "").splitlines())
     facts = {
         "model": address_of(version),
@@ -51,6 +51,8 @@ def lineage(client: MlflowClient, address: str) -> tuple[dict[str, Any], dict[st
         "packages": packages | _under("package.", tags),
         "audit": audit_trail(version, client.get_registered_model(version.name)),
     }
+    if published := tags.get(PUBLISHED_TAG):
+        return facts | {"commands": [f"capsight promote {shlex.quote(published)}"]}, {}
     store = without_credentials(client.tracking_uri)
     return facts | {
         "commands": _commands(

@@ -54,7 +54,7 @@ class SearchRequest(Body):
         return self
 
     def query(self) -> Query:
-        return Query(**dict(self) | {"where": self.where or {}})
+        return Query(**{name: value for name, value in self if value is not None})
 
 
 class ModelAnswer(BaseModel):
@@ -69,7 +69,7 @@ class SearchAnswer(ModelAnswer):
 class PredictionParameters(Body):
     labels: list[Words] = []
     templates: list[Words] = [DEFAULT_TEMPLATE]
-    beam_size: int | None = Field(None, le=MAX_SERVED_BEAM_SIZE)
+    beam_size: int | None = Field(default=None, le=MAX_SERVED_BEAM_SIZE)
     prompt: Words | None = None
 
     @model_validator(mode="after")

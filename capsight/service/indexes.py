@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from capsight.api.parameters import Overrides
+from capsight.api.parameters import Device, Overrides
 from capsight.api.session import Session
 from capsight.errors import CapsightError
 from capsight.search import index
@@ -31,7 +31,7 @@ class Indexes:
     source: str | None
     """The source to follow. Without one, only other programs update the index."""
     reading: Overrides | None
-    device: str
+    device: Device
     _snapshots: Path | None = None
 
     @contextmanager

@@ -45,7 +45,7 @@ def prediction_routes(models: ModelSwitch) -> APIRouter:
     def classify(body: PredictionBody) -> Any:
         """Each image's `label` and `scores`, among `params.labels` or a classifier's classes."""
         request = PredictionRequest(None, tuple(body.params.labels), tuple(body.params.templates))
-        return _answer(models.current(), body, request, "label", "scores")
+        return _answer(models.current(), body, request, "label", "score", "scores")
 
     @router.post("/caption", response_model=PredictionAnswer)
     def caption(body: PredictionBody) -> Any:

@@ -116,13 +116,15 @@ class _ServedModel:
         outputs = {"embedding": ["embedding"]}
         if self._predictor.bundle.family.offers("generate"):
             outputs = {"caption": ["caption", "log_prob"]} | outputs
+        if is_classifier := self._predictor.bundle.family.offers("classify"):
+            outputs |= {"label": ["label", "scores"]}
         outputs = {"all": [name for names in outputs.values() for name in names]} | outputs
         if not (columns := outputs.get(output := params.get("output", "all"))):
             raise refusal(f"output cannot be {output!r}. Choose from: {', '.join(outputs)}.")
         decoding = decoding_config(**{key: params.get(key) for key in ("beam_size", "prompt")})
         if decoding.beam_size > MAX_SERVED_BEAM_SIZE:
             raise refusal(f"beam_size is over the limit of {MAX_SERVED_BEAM_SIZE}. Lower it.")
-        labels = tuple(params.get("labels", ())) or None
+        labels = () if is_classifier else tuple(params.get("labels", ())) or None
         templates = tuple(params.get("templates", [DEFAULT_TEMPLATE]))
         request = PredictionRequest(decoding if "caption" in columns else None, labels, templates)
         return request, columns + ["label", "scores"] * bool(labels)
@@ -199,6 +201,8 @@ def _signature(family: type[Family]) -> ModelSignature:
     inputs = [ColSpec(DataType.binary, "image", required=not has_text)]
     outputs = [*_CAPTION * has_captions, ColSpec(vector, "embedding", not has_text)]
     parameters = [_OUTPUT, *_DECODING * has_captions]
+    if family.offers("classify"):
+        outputs += [ColSpec(DataType.string, "label"), ColSpec(Map(DataType.double), "scores")]
     if has_text:
         inputs.append(ColSpec(DataType.string, "text", required=False))
         outputs += [

@@ -11,6 +11,9 @@ from capsight.errors import CapsightError
 from capsight.tracking.relocation import relocate
 from capsight.utils.secrets import without_credentials
 
+PUBLISHED = "hf:"
+"""The beginning of a published model's address."""
+
 
 def is_registry_address(model: str) -> bool:
     return model.startswith("models:/")

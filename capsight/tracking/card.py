@@ -8,6 +8,7 @@ from capsight.config.sections.towers import TowerConfig
 from capsight.data.transforms.preprocessing import Preprocessing
 from capsight.inference.bundle import Bundle
 from capsight.reporting.markdown import as_markdown
+from capsight.tracking.record import PUBLISHED_TAG
 
 HEADING = "**Model card, written by capsight**"
 _FORCED = "**Forced to be champion**"
@@ -38,6 +39,8 @@ def model_card(
         "commit": tags.get("mlflow.source.git.commit", "none")[:12],
         "uncommitted": tags.get("git.uncommitted", ""),
     }
+    if PUBLISHED_TAG in tags:
+        facts |= {"training": "none, it is as published"}
     data = as_markdown(settings.get("data.path", "its data"))
     if bundle.origins:
         data += " and what its starting weights were trained on"

@@ -9,9 +9,9 @@ from pathlib import Path
 from capsight.inference.bundle import Bundle
 from capsight.inference.bundle_header import read_header
 from capsight.serving.version_folder import checked_bundle
-from capsight.tracking.address import StoreAddress, is_registry_address
+from capsight.tracking.address import PUBLISHED, StoreAddress, is_registry_address
 from capsight.tracking.lookup import StoredVersion, embedded_version, logged_model_id
-from capsight.tracking.published_models import PREFIX, published_bundle
+from capsight.tracking.published_models import published_bundle
 from capsight.tracking.version_files import bundle_in_place, copy_sharing
 from capsight.utils.files import folder_digest, keep_newest, replacing, user_cache
 from capsight.utils.locks import locked
@@ -37,7 +37,7 @@ class Identified:
 
 
 def identify(model: str, store: StoreAddress) -> Identified:
-    if model.startswith(PREFIX):
+    if model.startswith(PUBLISHED):
         address, folder = published_bundle(model)
         return Identified(folder, address, folder_digest(folder))
     if not is_registry_address(model):
@@ -55,7 +55,7 @@ def open_bundle(model: str, store: StoreAddress) -> Bundle:
 def bundle_folder(model: str, store: StoreAddress, base: Path = Path()) -> Path:
     if is_registry_address(model):
         return _registered(model, store)[1]
-    if model.startswith(PREFIX):
+    if model.startswith(PUBLISHED):
         return published_bundle(model)[1]
     folder = base / Path(model).expanduser()
     return checked_bundle(folder) if (folder / "MLmodel").is_file() else folder

@@ -4,16 +4,16 @@ import hashlib
 from contextlib import suppress
 from pathlib import Path
 
-from capsight.config.sections.towers import BackboneConfig
+from capsight.config.sections.towers import BackboneConfig, TowerConfig
 from capsight.errors import CapsightError, printable
 from capsight.inference.bundle import Bundle
 from capsight.inference.bundle_header import FORMAT_VERSION
 from capsight.models.published.sources import WeightsSource
+from capsight.tracking.address import PUBLISHED
 from capsight.utils.files import keep_newest, replacing, user_cache
 from capsight.utils.locks import locked
 from capsight.utils.terminal import report
 
-PREFIX = "hf:"
 _KEPT = 4
 
 
@@ -44,13 +44,13 @@ def starting_address(bundle: Bundle) -> str | None:
     return _address(backbone) if backbone.pretrained and bundle.network.towers.image else None
 
 
-def _address(tower: BackboneConfig) -> str:
+def _address(tower: TowerConfig) -> str:
     name = tower.name.removeprefix("hf/")
-    return PREFIX + (tower.folder or "@".join(filter(None, [name, tower.revision])))
+    return PUBLISHED + (tower.folder or "@".join(filter(None, [name, tower.revision])))
 
 
 def _source(address: str) -> WeightsSource:
-    place = address.removeprefix(PREFIX)
+    place = address.removeprefix(PUBLISHED)
     if (folder := Path(place).expanduser().absolute()).joinpath("config.json").is_file():
         tower = BackboneConfig(name=f"hf/{folder.name}", folder=str(folder), pretrained=True)
         return WeightsSource(address, tower)

@@ -15,6 +15,8 @@ from capsight.utils.files import read_versioned, write_json
 FORMAT_VERSION = 1
 EVENT_LOG_TAG = "capsight.spool_id"
 """Names a run even before MLflow has heard of it."""
+PUBLISHED_TAG = "published_model"
+"""On the run of a download that was registered untrained: its `hf:` address."""
 WEIGHTS_TAG = "started_from."
 """A tag's prefix, before a part of the model. The tag names that part's starting weights."""
 _HEADER = "record.json"

@@ -12,6 +12,7 @@ from torch.nn.functional import normalize
 
 from capsight.config.schema import TrainConfig
 from capsight.config.sections.model import ContrastiveConfig, ModelConfig
+from capsight.config.sections.tasks import DEFAULT_TEMPLATE
 from capsight.config.sections.towers import FROM_SCRATCH, PAIRED, TextTowerConfig
 from capsight.models.backbones.base import Features
 from capsight.models.dual_encoder.family import CaptioningDualEncoder, DualEncoder
@@ -27,6 +28,7 @@ from capsight.models.virtex.captioning import Captioning
 
 _FIRST_BIAS = -10.0
 """SigLIP's: most pairs are negatives."""
+_QUERY_WEIGHT = 0.5
 
 
 class PairTargets(NamedTuple):
@@ -37,6 +39,15 @@ class PairTargets(NamedTuple):
     """The number of each image's captions."""
     terms: int
     captions: Any = None
+    queries: "ShortQueries | None" = None
+
+
+class ShortQueries(NamedTuple):
+    distinct: Texts
+    places: Tensor
+    """The place among those of each image's queries, one image after another."""
+    ids: Tensor
+    counts: Tensor
 
 
 class Projection(nn.Module):
@@ -85,7 +96,7 @@ class Contrastive(WholeBatchObjective):
     family: ClassVar[type[Family]] = DualEncoder
     reads_map = False
     adapts: ClassVar[Mapping[str, str]] = dict.fromkeys(PAIRS, "search")
-    train_options: ClassVar[tuple[str, ...]] = ("captions_per_image",)
+    train_options: ClassVar[tuple[str, ...]] = ("captions_per_image", "short_queries")
     fixed_settings: ClassVar[tuple[str, ...]] = ("contrastive.text_tower.name",)
 
     @classmethod
@@ -121,6 +132,8 @@ class Contrastive(WholeBatchObjective):
         return {**encoder, "contrastive": ContrastiveHead(self._config, widths, logits)}
 
     def targets(self, annotations: Annotations) -> PairTargets:
+        queries = [[text for text in of_image if text.is_short_query] for of_image in annotations]
+        annotations = [[text for text in each if not text.is_short_query] for each in annotations]
         captions = [caption for annotation in annotations for caption in annotation]
         ids, counts = list(map(_caption_id, captions)), list(map(len, annotations))
         return PairTargets(
@@ -128,6 +141,7 @@ class Contrastive(WholeBatchObjective):
             torch.tensor(ids),
             torch.tensor(counts),
             len(counts),
+            queries=_short_queries(queries) if any(queries) else None,
         )
 
     def embeddings(self, network: Network, features: Features, targets: Any) -> dict[str, Tensor]:
@@ -136,13 +150,21 @@ class Contrastive(WholeBatchObjective):
         rows = {"images": images, "texts": embed_texts(network, targets.texts)}
         if self._config.loss == "sigmoid":
             rows["bias"] = head.bias.expand(len(images))
+        if queries := targets.queries:
+            rows["query_texts"] = embed_texts(network, queries.distinct)[queries.places]
+            rows |= {"query_ids": queries.ids, "query_counts": queries.counts}
         return rows | {"ids": targets.ids, "counts": targets.counts}
 
     def batch_loss(self, embeddings: dict[str, Tensor]) -> dict[str, Tensor]:
         loss = sigmoid_loss if self._config.loss == "sigmoid" else softmax_loss
         # At a scale near 100, half precision would round the logits by tenths.
         with torch.autocast(embeddings["images"].device.type, enabled=False):
-            return {"contrastive": self._config.weight * loss(embeddings)}
+            losses = {"contrastive": self._config.weight * loss(embeddings)}
+            # A loss apart: in one softmax, words would crowd out the captions that they come from.
+            if "query_texts" in embeddings:
+                queries = {name: embeddings[f"query_{name}"] for name in ("texts", "ids", "counts")}
+                losses["short_queries"] = _QUERY_WEIGHT * loss(embeddings | queries)
+            return losses
 
 
 class ContrastiveCaptioning(Contrastive, Captioning):
@@ -181,6 +203,18 @@ class ContrastiveCaptioning(Contrastive, Captioning):
         self, network: Network, features: Features, targets: Any
     ) -> dict[str, Tensor]:
         return Captioning.loss_sums(self, network, features, targets.captions)
+
+
+def _short_queries(by_image: Annotations) -> ShortQueries:
+    queries = [query for of_image in by_image for query in of_image]
+    distinct = {query.text: query for query in queries}
+    places = {text: place for place, text in enumerate(distinct)}
+    before, after = DEFAULT_TEMPLATE.split("{}")
+    bare = (text.removeprefix(before).removesuffix(after) for text in distinct)
+    ids = torch.tensor([_caption_id(Annotation([], [], [], text)) for text in bare])
+    at = torch.tensor([places[query.text] for query in queries])
+    counts = torch.tensor(list(map(len, by_image)))
+    return ShortQueries(text_inputs(list(distinct.values()), True), at, ids[at], counts)
 
 
 def _caption_id(annotation: Annotation) -> int:

@@ -82,10 +82,9 @@ class TextTower(nn.Module):
 
     @classmethod
     def partner(cls, backbone: WeightsSource, with_weights: bool = True) -> Self:
-        repository, is_hosted = Repository.of(backbone), not backbone.tower.name.startswith("timm/")
+        repository = Repository.of(backbone)
         with backbone.explained():
-            is_hosted = is_hosted and bool(backbone.repository)
-            if not is_hosted or repository.load("AutoConfig").model_type not in PAIRS:
+            if not is_pair(backbone):
                 raise CapsightError(
                     f"{TEXT_TOWER}.name is paired, but {backbone.tower.name} is no CLIP or SigLIP "
                     "of transformers. Name a sentence encoder there, as search_small does."
@@ -164,6 +163,14 @@ class TextTower(nn.Module):
             return hidden[:, 0]
         is_real = inputs["attention_mask"][:, :, None]
         return (hidden * is_real).sum(dim=1) / is_real.sum(dim=1)
+
+
+def is_pair(backbone: WeightsSource) -> bool:
+    """Whether the backbone is half of a CLIP or a SigLIP of transformers."""
+    if backbone.tower.name.startswith("timm/") or not backbone.repository:
+        return False
+    with backbone.explained():
+        return Repository.of(backbone).load("AutoConfig").model_type in PAIRS
 
 
 def stored_reading(folder: Path) -> Reading:

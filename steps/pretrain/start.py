@@ -1,6 +1,6 @@
 """The bundle that an attempt begins with: the starting weights, or a checkpoint's."""
 
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from capsight.config.schema import Config, TrainConfig
@@ -11,6 +11,7 @@ from capsight.inference.bundle import Bundle
 from capsight.inference.bundle_header import read_header
 from capsight.inference.texts import cut_texts
 from capsight.models.hardware import Hardware
+from capsight.models.objective import TrainingLabels
 from capsight.models.towers import published_sources
 from capsight.pipeline.paths import WorkspacePaths
 from capsight.pipeline.pinned import open_start
@@ -49,6 +50,11 @@ def starting_weights(
     earlier = open_start(paths, config.start_from) if config.start_from else None
     bundle = starting_bundle(config, tokenizer, images.classes, earlier, paths.root)
     bundle = bundle.with_pixel_range(images.pixel_range)
+    if not config.start_from or config.start_from.backbone_only:
+        labels = TrainingLabels(
+            images.classes, chain.from_iterable(images.column_by_shard("labels"))
+        )
+        bundle.network.objective.start_heads(bundle.network, labels, paths.root)
     if config.images.statistics == "per_pixel" and not bundle.is_adapted:
         return with_per_pixel_statistics(bundle, images)
     return bundle

@@ -13,8 +13,10 @@ from capsight.data.sampler import ExampleStream
 from capsight.data.streaming.shards import Catalog
 from capsight.errors import CapsightError
 from capsight.evaluation.best_checkpoint import BestCheckpoint
+from capsight.evaluation.context import Part
 from capsight.evaluation.cutoff import text_cutoff
 from capsight.evaluation.factory import check_tasks, suited_task, training_callbacks
+from capsight.evaluation.features import labelled_features
 from capsight.evaluation.interpolation import inherited_weights, interpolate
 from capsight.inference.bundle import Bundle
 from capsight.inference.bundle_header import read_header
@@ -138,6 +140,9 @@ def pretrain(run: TrainingRun, report: Report) -> None:
             bundle, inherited, tasks, config.train, report
         )
         report(f"Kept the weights at {share:.0%} of the way.")
+    bundle.family.calibrate(
+        lambda: labelled_features(bundle, Part.of(paths.prepared, ["val"]), alone)
+    )
     cutoff = text_cutoff(bundle, paths.prepared, alone)
     _finish(state, event_log, replace(bundle, optimizer_state=kept, text_cutoff=cutoff), summary)
 

@@ -1,5 +1,7 @@
 # Search at a third of the cost: DINOv2-small and MiniLM, frozen, each with a small head.
 extends: search
+data:
+  query_columns: []
 model:
   backbone: {name: facebook/dinov2-small}
   contrastive:
@@ -10,4 +12,6 @@ optimizer:
   lr: 0.002
 train:
   epochs: 10
+  short_queries: false
   interpolation: []
+  checks: {keep_best: {metric: check/retrieval/mean_recall}}

@@ -11,6 +11,7 @@ from capsight.config.base import (
     Section,
     Share,
     Text,
+    optional_setting,
     setting,
     with_plugin_settings,
 )
@@ -68,7 +69,7 @@ class SourceConfig(Section):
     image_column: Text | None = setting(None, "a table's column of images; null: detect it")
     caption_column: Text | None = setting(None, "its column of captions")
     split_column: Text | None = setting(None, "its column of train, val and test")
-    label_column: Text | None = setting(None, "its column of labels")
+    label_column: Text | None = setting(None, "its column of labels, or several with commas")
     id_column: Text | None = setting(None, "its column of ids")
     group_column: Text | None = setting(None, "its column whose equal values stay in one split")
     sheet: Text | None = setting(None, "the workbook's sheet to read")
@@ -121,6 +122,9 @@ class DataConfig(SourceConfig, _Path):
     labels: bool = setting(False, "also read COCO's instances*.json")
     corrections: Text = setting(
         CORRECTIONS, "a table of rows to drop, reword or regroup, if it exists"
+    )
+    query_columns: Literal["auto"] | tuple[Text, ...] = optional_setting(
+        (), "columns whose values are short queries; auto: the descriptive ones"
     )
 
 

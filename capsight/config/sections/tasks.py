@@ -7,7 +7,16 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
 from pydantic_core import PydanticCustomError
 
-from capsight.config.base import Count, Name, Precision, Section, Seed, Text, setting
+from capsight.config.base import (
+    Count,
+    Name,
+    Precision,
+    Section,
+    Seed,
+    Text,
+    optional_setting,
+    setting,
+)
 from capsight.config.metrics import ACCURACIES, LOSSES, Direction, Metric
 from capsight.config.sections.data import Place, SourceConfig
 from capsight.config.sections.images import Transform, check_transforms
@@ -82,6 +91,8 @@ class RetrievalTask(TaskConfig):
     metrics = (
         Metric("ndcg10", "higher", "nDCG@10", is_share=True),
         Metric("mean_recall", "higher", "mean recall", is_share=True),
+        Metric("short_map", "higher", "short queries' mAP", is_share=True, is_guarded=True),
+        Metric("recall_and_short_map", "higher"),
         Metric(
             "image_to_text_r5", "higher", "image to text R@5", is_share=True, hidden_by="ndcg10"
         ),
@@ -94,6 +105,9 @@ class RetrievalTask(TaskConfig):
     picture = "samples.png"
 
     kind: Literal["retrieval"] = "retrieval"
+    short_queries: bool = optional_setting(
+        False, "also search by the captions' words, and the values of data.query_columns"
+    )
     data: Place = setting(
         "artifacts/prepared", "the dataset; artifacts/prepared is the training data"
     )
@@ -126,6 +140,22 @@ class ClassificationTask(TaskConfig):
     kind: Literal["classification"] = setting(
         "classification", "accuracy of the model's own classifier"
     )
+    data: Place = setting(
+        "artifacts/prepared", "the dataset; artifacts/prepared is the training data"
+    )
+
+
+class TagsTask(TaskConfig):
+    implementation = "capsight.evaluation.tasks.tags:Tags"
+    metrics = (
+        Metric("top1", "higher", "top-1", is_share=True),
+        Metric("f1", "higher", "F1", is_share=True),
+        Metric("calibration_error", "lower", "calibration error"),
+        Metric("unsure", "lower", "unsure", is_share=True),
+        Metric("top1_when_sure", "higher", "top-1 when sure", is_share=True),
+    )
+
+    kind: Literal["tags"] = setting("tags", "a tagger's accuracy, calibration and confusions")
     data: Place = setting(
         "artifacts/prepared", "the dataset; artifacts/prepared is the training data"
     )

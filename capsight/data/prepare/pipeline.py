@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TextIO
 
 import pyarrow as pa
 
-from capsight.config.sections.data import PixelsConfig, SourceConfig
+from capsight.config.sections.data import DataConfig, PixelsConfig, SourceConfig
 from capsight.config.sections.runtime import RayConfig
 from capsight.data.io.split_names import SPLITS
 from capsight.data.io.zips import ZipMember
@@ -22,7 +22,7 @@ from capsight.data.prepare.corrections import Correction, corrected
 from capsight.data.prepare.division import Division, divide
 from capsight.data.prepare.feedback import captions_after_feedback
 from capsight.data.prepare.packed import Embed, PackedDataset
-from capsight.data.prepare.resharding import write_splits
+from capsight.data.prepare.resharding import write_queries, write_splits
 from capsight.data.prepare.rows import Rules
 from capsight.data.prepare.splits import SplitPlan, used_by, with_background
 from capsight.data.prepare.suspicions import (
@@ -37,6 +37,7 @@ from capsight.data.shards import (
     FORMAT_VERSION,
     GROUPS,
     MANIFEST,
+    QUERIES,
     WITH_PIXEL_RANGE,
     Shards,
 )
@@ -129,11 +130,16 @@ def prepare(
     divided.mkdir()
     captions = captions_after_feedback(division, corrections, report)
     manifest = division.packed.manifest | {"splits": write_splits(division, divided, captions)}
+    if isinstance(config, DataConfig) and config.query_columns and source.kind == "captions":
+        manifest |= write_queries(division, divided, config.query_columns)
+        if columns := manifest.get("query_columns"):
+            report(printable(f"The values of {', '.join(columns)} are short queries too."))
     write_json(divided / MANIFEST, manifest | {"counts": outcome.counts})
     shutil.copy(drafts / PROBLEMS, divided)
     approve(Preparation(divided, division, outcome))
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / GROUPS).unlink(missing_ok=True)
+    for optional in (GROUPS, QUERIES):
+        (folder / optional).unlink(missing_ok=True)
     # The manifest goes last: without it, the folder is not taken for prepared data.
     for path in sorted(divided.iterdir(), key=lambda path: path.name == MANIFEST):
         shutil.move(path, folder / path.name)

@@ -1,8 +1,9 @@
 """Writes the packed images as the shards of the splits that they were put in."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -13,8 +14,9 @@ from capsight.data.io.split_names import SPLITS
 from capsight.data.prepare.chunks import BYTES_PER_SHARD, IMAGES_PER_SHARD
 from capsight.data.prepare.division import Division
 from capsight.data.prepare.rows import ROW_SCHEMA
-from capsight.data.shards import GROUPS, write_shard
-from capsight.utils.files import link_file, write_json
+from capsight.data.shards import GROUPS, QUERIES, write_shard
+from capsight.data.short_queries import column_queries
+from capsight.utils.files import file_digest, link_file, write_json
 
 
 def write_splits(
@@ -34,6 +36,22 @@ def write_splits(
     if groups:
         write_json(folder / GROUPS, {"format_version": 1, "splits": groups}, indent=None)
     return splits
+
+
+def write_queries(
+    division: Division, folder: Path, wanted: Literal["auto"] | Sequence[str]
+) -> dict[str, Any]:
+    """Writes the values of the descriptive columns. Returns their entries in the manifest."""
+    cells = chain.from_iterable(division.packed.facts.column_by_shard("columns"))
+    columns, values = column_queries(cells, wanted)
+    if not columns:
+        return {}
+    splits = {
+        name: [values[row] for row in np.flatnonzero(division.splits == SPLITS.index(name))]
+        for name in division.sizes
+    }
+    write_json(folder / QUERIES, {"format_version": 1, "splits": splits}, indent=None)
+    return {"query_columns": columns, "queries_sha256": file_digest(folder / QUERIES)}
 
 
 def _shards(

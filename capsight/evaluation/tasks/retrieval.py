@@ -1,12 +1,15 @@
 """Finding an image's captions and a caption's image, by embeddings, or else by likelihood."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import fmean
 
 import torch
 from torch import Tensor
 
 from capsight.config.sections.tasks import RetrievalTask
+from capsight.data.short_queries import short_queries
 from capsight.evaluation.context import EvalContext, TaskData
 from capsight.evaluation.evaluator import Baseline, Metrics, Step, Task
 from capsight.evaluation.features import embedding_batches
@@ -25,6 +28,8 @@ _TIE = 1e-4
 class Retrieval(Task[Tensor]):
     def __init__(self, config: RetrievalTask, context: EvalContext) -> None:
         self._part, self._context = TaskData(config, context).require("captions").scored, context
+        part, self._has_short_queries = self._part, config.short_queries
+        self._queries = short_queries(part.shards, part.rows, 2) if config.short_queries else {}
 
     def unsuited(self, bundle: Bundle) -> str:
         can_rank = bundle.tokenizer and bundle.family.offers("generate")
@@ -72,7 +77,7 @@ class Retrieval(Task[Tensor]):
         if model.family.lacks("encode_text"):
             likelihoods = torch.stack(outputs)
             ndcg = shared_caption_ndcg(strings, owners, lambda places: likelihoods.T[places])
-            return ndcg | recalls(likelihoods, owners)
+            return self._with_sum(ndcg | recalls(likelihoods, owners))
         images, texts = torch.cat(outputs), text_embeddings(model, strings, self._context.features)
         if folder:
             write_search_samples(part, strings, images, texts, owners, folder)
@@ -83,7 +88,32 @@ class Retrieval(Task[Tensor]):
                     f"warning: retrieval is on {len(part.rows):,} of {len(part.shards):,} "
                     "images. For all, set its step_limit to null."
                 )
-        return _by_embeddings(images, texts, strings, owners)
+        metrics = _by_embeddings(images, texts, strings, owners)
+        return self._with_sum(metrics | self._short_map(model, images))
+
+    def _short_map(self, model: Bundle, images: Tensor) -> Metrics:
+        """The queries come from the scored images alone, so training has not seen them all."""
+        relevant = defaultdict[str, list[int]](list)
+        for place, row in enumerate(self._part.rows if self._queries else ()):
+            for query in self._queries[row]:
+                relevant[query].append(place)
+        if not relevant:
+            return {}
+        texts = text_embeddings(model, list(relevant), self._context.features)
+        each = map(_average_precision, (images @ text for text in texts), relevant.values())
+        return {"short_map": fmean(each)}
+
+    def _with_sum(self, metrics: Metrics) -> Metrics:
+        """Adds the one number that weights are chosen by."""
+        both = [metrics[name] for name in ("mean_recall", "short_map") if name in metrics]
+        return metrics | ({"recall_and_short_map": fmean(both)} if self._has_short_queries else {})
+
+
+def _average_precision(scores: Tensor, relevant: list[int]) -> float:
+    """A tie counts against the model."""
+    theirs = scores[relevant].sort().values
+    ranks, hits = (len(s) - torch.searchsorted(s, theirs) for s in (scores.sort().values, theirs))
+    return (hits / ranks).mean().item()
 
 
 def _by_embeddings(images: Tensor, texts: Tensor, strings: list[str], owners: Tensor) -> Metrics:

@@ -9,7 +9,9 @@ import numpy as np
 import torch
 
 from capsight.config.schema import TrainConfig
+from capsight.config.sections.tasks import DEFAULT_TEMPLATE
 from capsight.data.sampler import Example, ExampleStream
+from capsight.data.text.normalization import mirror_caption
 from capsight.data.transforms.augmentation import AugmentedImage, Pixels, finish
 from capsight.data.transforms.device_decoding import EncodedPixels
 from capsight.errors import CapsightError
@@ -20,7 +22,7 @@ from capsight.training.distributed.world import SINGLE_PROCESS, World
 from capsight.training.loading.frozen_features import Frozen, fixed_view
 from capsight.training.optim.schedules import resolution_at, total_steps
 
-_IMAGES_FOR_FREQUENCIES = 100_000
+_IMAGES_FOR_FREQUENCIES, _IN_TEMPLATE = 100_000, 0.3
 
 
 class MicroBatch(NamedTuple):
@@ -76,6 +78,7 @@ class TrainingBatches:
         self._micro_batches = count_micro_batches(config, world.world_size)
         self._steps = total_steps(config, stream.epoch_size)
         captions = partial(stream.some_captions, _IMAGES_FOR_FREQUENCIES)
+        self._queries = stream.short_queries if bundle.network.towers.text else {}
         self._targets = bundle.network.objective.training_targets(config, captions)
 
     def __call__(self, step: int) -> list[MicroBatch]:
@@ -106,12 +109,27 @@ class TrainingBatches:
         return MicroBatch(inputs, self._targets(list(map(self._annotations, examples))), rows)
 
     def _annotations(self, example: Example) -> list[Annotation]:
-        texts, cached = example.texts, self._frozen.texts
+        queries, cached = self._short_queries(example), self._frozen.texts
+        texts, tokens = [*example.texts, *queries], [*example.captions, *[[]] * len(queries)]
         features = cached.of(texts) if cached else [None] * len(texts)
         return [
-            Annotation(tokens, example.labels, example.seed, text, text_features)
-            for tokens, text, text_features in zip(example.captions, texts, features, strict=True)
+            Annotation(ids, example.labels, example.seed, text, row, place >= len(example.texts))
+            for place, (ids, text, row) in enumerate(zip(tokens, texts, features, strict=True))
         ] or [Annotation([], example.labels, example.seed)]
+
+    def _short_queries(self, example: Example) -> list[str]:
+        """Some are in the template that `classify` puts a label in."""
+        if not self._queries:
+            return []
+        if not (queries := self._queries[example.row]):
+            return list(example.texts[:1])
+        if example.view and example.view.mirrored:
+            queries = list(map(mirror_caption, queries))
+        draws = np.random.default_rng(example.seed).random(len(queries))
+        return [
+            DEFAULT_TEMPLATE.format(text) if draw < _IN_TEMPLATE else text
+            for text, draw in zip(queries, draws, strict=True)
+        ]
 
     def on_device(self, inputs: Any, device: torch.device) -> Any:
         if isinstance(inputs, EncodedPixels):

@@ -8,6 +8,7 @@ import torch
 
 from capsight.config.sections.images import EvalTransform, ImagesConfig
 from capsight.config.sections.runtime import RuntimeConfig
+from capsight.config.sections.tasks import DEFAULT_TEMPLATE
 from capsight.data.sampler import ExampleStream
 from capsight.data.shards import Shards
 from capsight.data.text.normalization import mirror_caption
@@ -87,6 +88,8 @@ def frozen_features(
         return Frozen()
     shards, rows = stream.images, stream.rows()
     texts = {text for row in rows for text in shards.value(row, "captions")} if tower else set()
+    queries = {text for each in stream.short_queries.values() for text in each} if tower else set()
+    texts |= queries | set(map(DEFAULT_TEMPLATE.format, queries))
     if "horizontal_flip" in stream.config.train_transforms:
         texts |= set(map(mirror_caption, texts))
     size = bool(view) * len(rows) * bytes_per_image(network) + 4 * len(texts) * (

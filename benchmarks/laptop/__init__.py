@@ -1,0 +1,1 @@
+"""The time that adapting a frozen tower takes on a CPU."""

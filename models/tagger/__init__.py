@@ -1,0 +1,1 @@
+"""The tagger family: calibrated labels in one or several columns, from a published tower."""

@@ -1,0 +1,66 @@
+"""A tagger's head: zero-shot logits from the class names, plus a layer that starts at zero."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits, normalize
+
+NO_CLASS = -1
+"""The column of the background, which is class 0 where an image can have several labels."""
+
+
+class TaggerHead(nn.Module):
+    name_weights: Tensor
+    name_biases: Tensor
+    columns: Tensor
+    """Each class's column, numbered from 0."""
+    is_exclusive: Tensor
+    """For each class, whether an image has at most one label in its column."""
+    temperatures: Tensor
+
+    def __init__(self, width: int, classes: int, dropout: float) -> None:
+        super().__init__()
+        self.dropout, self.linear = nn.Dropout(dropout), nn.Linear(width, classes)
+        for parameter in self.linear.parameters():
+            nn.init.zeros_(parameter)
+        self.register_buffer("name_weights", torch.zeros(classes, width))
+        self.register_buffer("name_biases", torch.zeros(classes))
+        self.register_buffer("columns", torch.zeros(classes, dtype=torch.long))
+        self.register_buffer("is_exclusive", torch.ones(classes, dtype=torch.bool))
+        self.register_buffer("temperatures", torch.ones(classes))
+
+    def forward(self, pooled: Tensor) -> Tensor:
+        # At SigLIP's scale, half precision would round the logits by tenths.
+        with torch.autocast(pooled.device.type, enabled=False):
+            unit = normalize(pooled.float())
+            learnt = self.linear(self.dropout(unit * math.sqrt(unit.shape[1])))
+            return (unit @ self.name_weights.T + self.name_biases + learnt) / self.temperatures
+
+    def by_column(self) -> list[tuple[Tensor, bool]]:
+        """Each column's classes, and whether they exclude one another."""
+        members = [(self.columns == n).nonzero()[:, 0] for n in range(int(self.columns.max()) + 1)]
+        return [(classes, bool(self.is_exclusive[classes[0]])) for classes in members]
+
+    def probabilities(self, pooled: Tensor) -> Tensor:
+        logits = self(pooled)
+        found = logits.sigmoid() * (self.columns != NO_CLASS)
+        for classes, is_exclusive in self.by_column():
+            if is_exclusive:
+                found[:, classes] = logits[:, classes].softmax(dim=1)
+        return found
+
+
+def column_loss(logits: Tensor, has: Tensor, is_exclusive: bool) -> Tensor:
+    """Summed over the images. One with no label in an exclusive column adds nothing."""
+    if is_exclusive:
+        return -(logits.log_softmax(dim=1) * has / has.sum(dim=1, keepdim=True).clamp(min=1)).sum()
+    return binary_cross_entropy_with_logits(logits, has, reduction="sum")
+
+
+def multi_hot(labels: Iterable[Sequence[int]], classes: int) -> Tensor:
+    rows = list(labels)
+    has = torch.zeros(len(rows), classes)
+    has[[at for at, row in enumerate(rows) for _ in row], [n for row in rows for n in row]] = 1
+    return has
