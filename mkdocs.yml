@@ -19,6 +19,7 @@ nav:
       - how-to/evaluate.md
       - how-to/tune.md
       - how-to/promote.md
+      - how-to/serve.md
       - how-to/production.md
       - how-to/gpu.md
       - how-to/cluster.md
@@ -45,6 +46,7 @@ nav:
       - reference/team.md
       - reference/releasing.md
       - reference/production.md
+      - reference/service.md
       - reference/plugins.md
       - reference/stability.md
       - reference/results.md

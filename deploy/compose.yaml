@@ -100,6 +100,24 @@ services:
       mlflow: {condition: service_healthy}
       prefect: {condition: service_healthy}
 
+  # `docker compose --profile search up`, once there is a champion.
+  search:
+    <<: *ours
+    profiles: [search]
+    command:
+      [capsight, serve, "${SEARCH_MODEL:-models:/capsight@champion}", --source, /photos,
+       --index, /home/capsight/.cache/index, --corrections, /home/capsight/.cache/corrections.csv]
+    environment:
+      MLFLOW_TRACKING_URI: http://127.0.0.1:5000
+      CAPSIGHT_API_KEY: ${CAPSIGHT_API_KEY:-}
+    init: true
+    volumes: ["cache:/home/capsight/.cache", "${PHOTOS:-./photos}:/photos:ro"]
+    healthcheck:
+      <<: *patience
+      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/healthz')"]
+    depends_on:
+      mlflow: {condition: service_healthy}
+
 configs:
   databases:
     content: CREATE DATABASE prefect;

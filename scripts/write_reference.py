@@ -66,6 +66,8 @@ def _described(flag: ActionParameter) -> list[str]:
     if flag.kind is inspect.Parameter.KEYWORD_ONLY:
         value = "KEY=VALUE" if flag.name == "set" else value if choices else "VALUE"
         usage = flag_name(flag) + f" {value}" * (flag.type is not bool)
+        if flag.default is True:
+            return [f"`--no-{usage.removeprefix('--')}`", f"do not {flag.help}"]
         notes = " (required)" * is_required + " (repeatable)" * (flag.type == list[str])
     else:
         usage = f"{value}..." if is_variadic(flag) else value if is_required else f"[{value}]"

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import socket
 import statistics
 import subprocess
 import sys
@@ -25,7 +26,6 @@ from capsight.inference.sample_texts import SHORT_TEXTS
 from capsight.search.index import LOCK, IndexStore
 from capsight.search.tuning import unit
 from capsight.utils.subprocesses import stop_with_descendants, tool_environment
-from capsight.workspace.servers.ports import free_ports
 
 NAME = "google/siglip2-base-patch16-224"
 _ROWS, _NOISE, _CLIENTS, _REQUESTS = 100_000, 0.2, 16, 10_000
@@ -81,7 +81,8 @@ def _write_index(data: Path, scratch: Path, predictor: Predictor, digest: str) -
 @contextmanager
 def _server(*command: str | Path) -> Iterator[tuple[Callable[..., float], psutil.Process]]:
     """Yields a function that times one search."""
-    (port,) = free_ports(1)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
     process = subprocess.Popen([*command, str(port)], env=tool_environment())
     url, session = f"http://127.0.0.1:{port}", requests.Session()
     session.trust_env = False

@@ -224,7 +224,10 @@ def test_dinov2_and_minilm_from_the_hub(corpus, photographs, monkeypatch):
 @torch.no_grad()
 def test_siglip_from_the_hub(corpus, photographs, tmp_path, monkeypatch):
     monkeypatch.setenv("CAPSIGHT_TOWER_PRECISION", "fp32")
-    name, model = "google/siglip-base-patch16-224", stored(from_the_hub(corpus, "search"), tmp_path)
+    name, model = (
+        "google/siglip2-base-patch16-224",
+        stored(from_the_hub(corpus, "search"), tmp_path),
+    )
     inputs = hf.AutoProcessor.from_pretrained(name)(
         text=TEXTS, padding="max_length", return_tensors="pt"
     )

@@ -226,7 +226,7 @@ def test_init_without_a_preset_uses_the_one_that_it_recommends(corpus, tmp_path,
 
     model, said = created("few")
     assert (model.backbone.name, model.backbone.pretrained) == (
-        "google/siglip-base-patch16-224",
+        "google/siglip2-base-patch16-224",
         True,
     )
     assert re.search(r"With 4\d training images, it uses the preset search", said)

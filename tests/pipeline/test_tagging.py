@@ -119,6 +119,6 @@ def test_a_download_is_the_first_champion_and_the_next_run_answers_to_it(hub, tm
     run_stages(workspace.root, "pretrain", "evaluate retrieval", "register")
     receipt = json.loads((workspace.root / "artifacts/registered.json").read_text())
     assert [(verdict["against"], verdict["images"]) for verdict in receipt["verdicts"]] == [
-        ("the starting model", 25),
-        ("the champion, models:/capsight/1", 25),
+        ("the starting model", 26),
+        ("the champion, models:/capsight/1", 26),
     ]

@@ -5,16 +5,19 @@ import json
 import re
 import shutil
 
+import httpx
 import nbformat
 import pytest
 from nbclient import NotebookClient
 
 from capsight.utils.subprocesses import tool_environment
-from support import CHECKOUT, sh, shell_blocks
+from running import running, until
+from support import CHECKOUT, shell_blocks
 from team_servers import free_ports
 
 pytestmark = pytest.mark.pipeline
 PLACEHOLDER = "/path/to/your/images"
+KINDS = r"(harbor|forest|beach|tennis)-\d+\.jpg"
 
 
 @pytest.fixture
@@ -35,15 +38,16 @@ def photos(shared_data, tmp_path_factory):
     return folder
 
 
-def test_the_commands_lead_to_a_search_and_a_served_champion(photos, tmp_path):
+def test_the_commands_lead_to_a_search_and_its_page(photos, tmp_path):
     script = shell_blocks(CHECKOUT / "docs/tutorial.md").replace(PLACEHOLDER, str(photos))
-    script = script.replace("5001", str(free_ports(1)[0]))
-    said = sh("bash", "-ec", f"trap 'kill $! || true' EXIT\n{script}", cwd=tmp_path).stdout
-    assert "models:/capsight/1: promoted." in said
-    assert re.findall(r"(harbor|forest|beach|tennis)-\d+\.jpg", said)[-3:] == ["harbor"] * 3
-    answer = json.loads(said.splitlines()[-1])
-    assert len(answer["predictions"][0]["text_embedding"]) == 512
-    assert str(answer["model"]["version"]) == "1"
+    port = free_ports(1)[0]
+    with running("bash", "-ec", script.replace("8000", str(port)), cwd=tmp_path) as tutorial:
+        until(lambda: tutorial.process.poll() is not None or "Ctrl-C stops" in tutorial.said, 900)
+        assert "models:/capsight/1: promoted." in tutorial.said
+        assert re.findall(KINDS, tutorial.said)[-3:] == ["harbor"] * 3
+        answer = httpx.post(f"http://127.0.0.1:{port}/search", json={"text": "boats in a harbor"})
+        assert (answer.json()["version"], re.findall(KINDS, answer.text)[:3]) == (1, ["harbor"] * 3)
+        assert "<title>capsight" in httpx.get(f"http://127.0.0.1:{port}").text
 
 
 @pytest.mark.slow
@@ -54,4 +58,4 @@ def test_the_notebook_does_the_same(photos, tmp_path):
         [cell.get("outputs") for cell in client.execute(cwd=tmp_path, env=tool_environment()).cells]
     )
     assert ("promoted" in shown, "text_embedding" in shown) == (True, True)
-    assert re.findall(r"(harbor|forest|beach|tennis)-\d+\.jpg", shown)[-3:] == ["harbor"] * 3
+    assert re.findall(KINDS, shown)[-3:] == ["harbor"] * 3
