@@ -4,7 +4,7 @@ Importing and loading them takes seconds, and is not needed where features are c
 has been converted. They are for inference alone: they have no weights to train or to save.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -17,8 +17,9 @@ from capsight.errors import CapsightError
 from capsight.models.backbones.base import Backbone, Features
 from capsight.models.backbones.hugging_face import HuggingFaceBackbone
 from capsight.models.published.text_tower import TextTower, stored_reading, stored_tokenizer
+from capsight.models.published.transformers_models import stored
 from capsight.models.weights import weights_digest
-from capsight.utils.files import folder_digest, read_if_sound, user_cache, write_json
+from capsight.utils.files import folder_digest, read_if_sound, read_json, user_cache, write_json
 
 FORMAT_VERSION = 1
 
@@ -40,8 +41,8 @@ class DeferredTower(nn.Module):
         self._folder, self._load, self._digest = folder, load, folder_digest(folder)
         self.register_buffer("_placed", torch.empty(0), persistent=False)
         memo = user_cache() / "tower_facts" / f"{self._digest}-{image_size}.json"
-        if stored := read_if_sound(memo, FORMAT_VERSION, *TowerFacts._fields):
-            self.facts = TowerFacts(*(stored[name] for name in TowerFacts._fields))
+        if known := read_if_sound(memo, FORMAT_VERSION, *TowerFacts._fields):
+            self.facts = TowerFacts(*(known[name] for name in TowerFacts._fields))
             return
         self.facts = _facts_of(self.loaded(), image_size)
         with suppress(OSError):
@@ -78,6 +79,37 @@ class DeferredTextTower(DeferredTower, TextTower):
     @cached_property
     def _tokenizer(self) -> Any:
         return stored_tokenizer(self._folder)
+
+    @cached_property
+    def _backend(self) -> Any:
+        """The tokenizer without transformers, which loads it in a fifth of the time.
+
+        None unless its file says all: a model's own class adds steps of its own.
+        """
+        from tokenizers import Tokenizer
+
+        with stored(self._folder):
+            settings = read_json(self._folder / "tokenizer_config.json")
+            sides = {settings.get(f"{step}_side", "right") for step in ("padding", "truncation")}
+            is_generic = settings.get("tokenizer_class") == "TokenizersBackend"
+            if not (self.has_fixed_length and is_generic and sides == {"right"}):
+                return None
+            backend = Tokenizer.from_file(str(self._folder / "tokenizer.json"))
+            length, pad = self.reading.max_length, settings["pad_token"]
+            backend.enable_padding(pad_id=backend.token_to_id(pad), length=length)
+        return backend
+
+    def lengths(self, texts: Sequence[str]) -> list[int]:
+        if not self._backend:
+            return super().lengths(texts)
+        self._backend.no_truncation()
+        return [sum(found.attention_mask) for found in self._backend.encode_batch(list(texts))]
+
+    def tokenized(self, texts: Sequence[str]) -> dict[str, Tensor]:
+        if not self._backend:
+            return super().tokenized(texts)
+        self._backend.enable_truncation(self.reading.max_length)
+        return {"input_ids": torch.tensor([e.ids for e in self._backend.encode_batch(list(texts))])}
 
     @property
     def width(self) -> int:

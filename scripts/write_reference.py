@@ -32,6 +32,8 @@ NAMED: dict[str, tuple[str, type[BaseModel]]] = {
     "generate": ("scenes", ScenesConfig),
     "promotion.gates": ("METRIC", Gate),
 }
+_INTERNAL = {"here", "open_bundle", "identify", "resolve", "feature_cache", "review_files"}
+_INTERNAL |= {"stored_verdicts"}
 
 
 def table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
@@ -138,7 +140,7 @@ def python() -> Iterator[str]:
         }
         if kind is not Model:
             yield from _documented("Workspace", members["__init__"])
-        for name in sorted(members.keys() - {"here", "open_bundle"}):
+        for name in sorted(members.keys() - _INTERNAL):
             if not name.startswith("_"):
                 yield from _documented(f"{kind.__name__}.{name}", getattr(kind, name))
     yield "## Results"

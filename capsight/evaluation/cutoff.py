@@ -14,6 +14,7 @@ import torch
 from capsight.evaluation.context import EvalContext, Part
 from capsight.evaluation.features import embedding_batches
 from capsight.inference.bundle import Bundle
+from capsight.inference.sample_texts import SHORT_TEXTS
 from capsight.inference.texts import text_embeddings
 
 _FEWEST_IMAGES, _STEP_LIMIT, _WORDS = 20, 16, 100
@@ -21,6 +22,8 @@ _WORDS_WITHOUT_A_SUBJECT = 0.4
 """The share of common words, such as "with" and brand names, that may fall below the cutoff."""
 _CAPTIONS_LOST = 0.05
 """The most captions that may fall below it with their own image."""
+_UNRELATED = 0.75
+"""The share of some texts on all subjects that are taken to describe none of the images."""
 
 
 @torch.no_grad()
@@ -42,4 +45,7 @@ def text_cutoff(bundle: Bundle, prepared: Path, context: EvalContext) -> float |
         scores = text_embeddings(bundle, words, context.features) @ images.T
         best = [row[described[word]].max() for word, row in zip(words, scores, strict=True)]
         bounds.append(np.quantile(best, _WORDS_WITHOUT_A_SUBJECT))
-    return round(float(min(bounds)), 3)
+    general = text_embeddings(bundle, SHORT_TEXTS, context.features) @ images.T
+    unrelated = np.quantile(general.amax(dim=1), _UNRELATED)
+    # Training has raised those words' scores, but not those of the words that it never saw.
+    return round(float(min(*bounds, (min(bounds) + unrelated) / 2)), 3)

@@ -9,6 +9,7 @@ import pytest
 
 import capsight
 from capsight.api.session import Session
+from capsight.inference.bundle import Bundle
 from capsight.inference.encoders import BackboneEncoder
 from capsight.inference.frozen import runner
 from capsight.inference.frozen.precisions import VARIABLE, cpu_kind
@@ -102,6 +103,15 @@ def test_converting_reports_to_nobody_and_leaves_nothing_at_home(model, corpus, 
     done = sh(*command, cwd=tmp_path, env={VARIABLE: "int8", "HOME": str(home)})
     assert (done.stdout, "to int8" in done.stderr) == ("1\n", True)
     assert list(home.rglob("*intel*")) == []
+
+
+def test_a_deferred_tower_tokenizes_as_transformers_does(model):
+    texts = ["a red circle", "Unknown wörds", "a ring " * 20]
+    ours, theirs = (Bundle.load(model, defer).network.text_tower for defer in (True, False))
+    assert (ours.lengths(texts), bool(ours._backend)) == (theirs.lengths(texts), True)
+    assert (
+        ours.tokenized(texts)["input_ids"].tolist() == theirs.tokenized(texts)["input_ids"].tolist()
+    )
 
 
 def test_adding_20_images_embeds_20_and_another_head_embeds_none(

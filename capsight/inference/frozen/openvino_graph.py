@@ -16,7 +16,7 @@ from capsight.inference.frozen.precisions import has_bf16, has_vnni
 from capsight.utils.batching import batched
 from capsight.utils.process import NO_TELEMETRY, scoped_environment, without_logging
 
-_THREADS_PER_STREAM = 2
+_THREADS_PER_STREAM, _ROWS_OF_A_TOKEN_TABLE = 2, 10_000
 _SHARE_IN_LINEAR_LAYERS = 0.25
 """The least share of a tower's weights that int8 must cover. A token table can be most of them."""
 
@@ -105,7 +105,21 @@ def _quantize(model: Any, bits: int) -> None:
         restored = ops.multiply(ops.convert(ops.constant(whole), np.float32), scales)
         product = ops.multiply(ops.matmul(steps, restored, False, True), largest)
         layer.output(0).replace(product.output(0))
+    for lookup in filter(_is_token_lookup, nodes):  # Only so that the converted tower loads sooner.
+        table, ids, axis = lookup.input_values()
+        whole, scales = quantized_weights(table.get_node().data, bits=8)
+        rows, factors = (ops.gather(ops.constant(part), ids, axis) for part in (whole, scales))
+        lookup.output(0).replace(ops.multiply(ops.convert(rows, np.float32), factors).output(0))
     model.validate_nodes_and_infer_types()
+
+
+def _is_token_lookup(node: Any) -> bool:
+    return (
+        node.get_type_name() == "Gather"
+        and node.input_value(0).get_node().get_type_name() == "Constant"
+        and len(shape := node.get_input_shape(0)) == 2
+        and shape[0] >= _ROWS_OF_A_TOKEN_TABLE
+    )
 
 
 def _is_linear_over_tokens(node: Any) -> bool:
