@@ -19,11 +19,13 @@ import psutil
 import pyarrow.parquet as pq
 import requests
 
+from after_promotion.indexing import nearest
 from capsight.api.session import Session
 from capsight.data.records import RECORDS, write_records
 from capsight.inference.predictor import Predictor
 from capsight.inference.sample_texts import SHORT_TEXTS
 from capsight.search.index import LOCK, IndexStore
+from capsight.search.index_reader import Index
 from capsight.search.tuning import unit
 from capsight.utils.subprocesses import stop_with_descendants, tool_environment
 
@@ -52,7 +54,7 @@ def _write_index(data: Path, scratch: Path, predictor: Predictor, digest: str) -
     store.add(
         [
             {
-                "image": f"{n}.jpg",
+                "image": str(n),
                 "stamp": f"|{n}",
                 "embedding": row,
                 "thumbnail": random.bytes(3072),
@@ -66,8 +68,7 @@ def _write_index(data: Path, scratch: Path, predictor: Predictor, digest: str) -
     write_records(
         folder / RECORDS,
         lambda: (
-            {"image": f"{n}.jpg", "id": f"P{n}", "columns": cells[at]}
-            for n, at in enumerate(places)
+            {"image": str(n), "id": f"P{n}", "columns": cells[at]} for n, at in enumerate(places)
         ),
     )
     facts = {"model": NAME, "source": str(scratch), "root": str(scratch)}
@@ -125,6 +126,13 @@ def measure(data: Path, scratch: Path) -> dict[str, Any]:
         return 1000 * statistics.median(map(timed, some))
 
     found: dict[str, Any] = {"ms, bare text tower": milliseconds(bare, texts[:100])}
+    index = Index(scratch / "index", model.digest)
+    index.load_vectors()
+    pairs = (
+        [nearest(index, query, "texts", exact) for exact in (False, True)]
+        for query in predictor.embed_texts(texts[:100]).numpy()
+    )
+    found["share of the exact ten"] = statistics.mean(len(a & b) / 10 for a, b in pairs)
     plain = Path(__file__).with_name("plain_service.py")
     with _server(sys.executable, "-P", plain, NAME, scratch / "vectors.npy") as (search, _):
         found["ms, plain"] = milliseconds(search, texts[:20])
@@ -138,7 +146,7 @@ def measure(data: Path, scratch: Path) -> dict[str, Any]:
         )
         found["queries/s"] = _rate(search, texts[150:650])
         found["MB after each 2,000 requests"] = sizes = []
-        for part in np.array_split(np.resize(texts[:1500], _REQUESTS), 5):
+        for part in np.array_split(np.resize(texts[:1000], _REQUESTS), 5):
             _rate(search, part.tolist())
             sizes.append(process.memory_info().rss // 10**6)
     return found

@@ -10,7 +10,9 @@ from capsight.data.digests import content_digest
 from capsight.data.transforms.preprocessing import Preprocessing
 from capsight.inference.encoders import BackboneEncoder, TextTowerEncoder, TowerEncoder
 from capsight.inference.feature_cache import FeatureCache, FeatureTable
+from capsight.inference.frozen.runner import FIRST_CHECK
 from capsight.inference.pixels import PixelBatch
+from capsight.inference.sample_texts import SHORT_TEXTS
 from capsight.models.backbones.base import Features
 from capsight.models.network import Network
 from capsight.utils.batching import batched
@@ -77,7 +79,11 @@ def text_features(cache: FeatureCache, network: Network, texts: Iterable[str]) -
         for chunk in batched(places, _TEXTS_AT_A_TIME):
             yield chunk, [encoder([distinct[place] for place in chunk]).clone()]
 
-    _check(cache, encoder, keys, lambda places: [encoder.ids([distinct[at] for at in places])])
+    def sample(places: list[int]) -> list[Tensor]:
+        """Filled up, or each of the first few queries would wait for a check of its own."""
+        return [encoder.ids([*(distinct[at] for at in places), *SHORT_TEXTS][:FIRST_CHECK])]
+
+    _check(cache, encoder, keys, sample)
     return TextFeatures(*cache.filled([encoder.identity], keys, compute, "texts"))
 
 

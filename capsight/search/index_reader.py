@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from capsight.config.sections.data import is_url
 from capsight.data.records import RECORDS, read_records
 from capsight.errors import CapsightError, printable
+from capsight.search.coarse_scan import CoarseScan
 from capsight.search.collection import Collection, Ranked, Rows, best
 from capsight.search.filters import Mask
 from capsight.search.index import (
@@ -26,6 +27,7 @@ from capsight.search.tuning import TOP, Vectors, search
 
 _SCANNED_BELOW = 2000
 """So few rows are read and scored sooner than their clusters are searched."""
+_MOST_BYTES_IN_MEMORY, _RESCORED = 2**30, 500
 _MOST_CANDIDATES, _ROWS_AT_A_TIME, _MOST_WORD_MATCHES = 1000, 16_384, 1000
 
 
@@ -48,18 +50,38 @@ class Index(Collection):
         with explained_damage(self._folder):
             self._table = (database := connect(folder)).open_table(header["table"])
             self._words = header.get("words") and database.open_table(header["words"])
-            wanted = ["id", "image", "stamp", *["vector"] * (not header["tuning"])]
+            wanted = ["id", "image", "stamp"]
             rows = self._table.search().select(wanted).with_row_id(True).limit(None).to_arrow()
         # By id, so that a row is found by bisection.
         order = np.argsort(ids := rows["id"].to_numpy())
         self._ids, self._addresses = ids[order], rows["_rowid"].to_numpy()[order]
         self.names, self.stamps = (rows[key].take(order).combine_chunks() for key in wanted[1:3])
-        self._vectors = None if header["tuning"] else _matrix(rows["vector"].take(order))
+        self._vectors: Vectors | None = None
+        self._coarse: CoarseScan | None = None
+        if not header["tuning"]:
+            self.load_vectors()
         if records := read_records(folder / RECORDS, "Run `capsight index` again."):
             places = pc.index_in(self.names, records["image"].combine_chunks())
             self.records = records.drop_columns("image").take(places)
 
+    def load_vectors(self) -> None:
+        """For many queries: to a text, a scan in memory is faster than the clusters."""
+        with explained_damage(self._folder):
+            width = self._table.schema.field("vector").type.list_size
+            if self._vectors is not None or 4 * width * len(self) > _MOST_BYTES_IN_MEMORY:
+                return
+            vectors = np.empty((len(self), width), np.float32)
+            scan = self._table.search().select(["id", "vector"]).limit(None)
+            for batch in scan.to_batches(_ROWS_AT_A_TIME):
+                vectors[self._rows_of(batch["id"])] = _matrix(pa.chunked_array([batch["vector"]]))
+        self._vectors = vectors
+        self._coarse = CoarseScan(vectors) if self._header["tuning"] else None
+
     def nearest(self, query: Vectors, count: int, among: Mask, kind: str, exact: bool) -> Ranked:
+        if self._coarse and not exact:
+            rows = np.flatnonzero(among)
+            rows, _ = best(rows, self._coarse.scores(query)[rows], _RESCORED + 2 * count)
+            return best(rows, self.scores(rows, query), count)
         if self._vectors is not None or (selected := int(among.sum())) < _SCANNED_BELOW:
             return super().nearest(query, count, among, kind, exact)
         # With a filter, so many candidates that about twice the count pass it.

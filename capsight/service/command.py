@@ -45,12 +45,16 @@ def serve(
     session = Session.here()
     with suppress(KeyboardInterrupt), _listening(host, port) as listener, ExitStack() as stack:
         with without_collecting():
+            from threadpoolctl import threadpool_limits
+
             from capsight.service.app import build_app
             from capsight.service.corrections_file import CorrectionsFile
             from capsight.service.guard import Guard
             from capsight.service.indexes import Indexes
             from capsight.service.switching import ModelSwitch
 
+        # Between NumPy's small products, its idle threads would spin on the towers' cores.
+        stack.enter_context(threadpool_limits(1, "blas"))
         folder = Path(index or "index").absolute()
         indexes = Indexes(session, folder, source, reading, device) if index or source else None
         models = ModelSwitch(session, os.fspath(model), indexes, device, refresh, report)

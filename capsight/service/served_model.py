@@ -56,6 +56,7 @@ class ServedIndex:
     def __init__(self, rows: Index, headers: tuple[str, str]) -> None:
         """`headers` are those of the main index and of this one, as they were when it was read."""
         self.rows, self.headers = rows, headers
+        rows.load_vectors()
 
     @cached_property
     def facets(self) -> list[dict[str, Any]]:

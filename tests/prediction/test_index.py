@@ -114,6 +114,8 @@ def test_a_clustered_index_finds_the_nearest_of_unseen_queries(bursts, kind):
         shares.append(len(wanted & set(nearest(opened, query, 10, kind))) / 10)
     assert np.mean(shares) >= 0.95
     assert opened._probes(kind, 10)  # It is no scan.
+    opened.load_vectors()
+    assert set(nearest(opened, query, 10, kind)) == wanted
 
 
 @pytest.mark.parametrize(("top", "count"), [(30, 30), (3000, 3000), (10**12, 8000)])

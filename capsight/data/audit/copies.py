@@ -5,6 +5,7 @@ since two products in one packaging hash alike.
 """
 
 from collections.abc import Callable
+from functools import cache
 from itertools import product
 
 import numpy as np
@@ -62,6 +63,7 @@ def _resampling(crop: Crop) -> Vectors:
     return (weights / weights.sum(axis=1, keepdims=True)).astype(np.float32)
 
 
+@cache
 def _cosine_transform(crop: Crop, frequencies: int) -> Vectors:
     """The matrix that crops an axis, and gives its lowest frequencies. The finer weigh more."""
     frequency = np.arange(frequencies)[:, None]
@@ -70,7 +72,8 @@ def _cosine_transform(crop: Crop, frequencies: int) -> Vectors:
 
 
 def _grey(thumbnails: NDArray[np.uint8]) -> Vectors:
-    grey = thumbnails @ np.array([0.3, 0.6, 0.1], np.float32)
+    pixels = thumbnails.reshape(-1, 3).astype(np.float32)
+    grey = (pixels @ np.array([0.3, 0.6, 0.1], np.float32)).reshape(thumbnails.shape[:3])
     return grey - grey.mean(axis=(1, 2), keepdims=True)
 
 

@@ -32,7 +32,7 @@ from capsight.utils.terminal import Report
 FORMAT_VERSION = 1
 CHECKS = "checks.json"
 MEAN_COSINE, LEAST_COSINE = 0.99, 0.97
-_FIRST_CHECK, _LATER_CHECK, _CHECKED_AGAIN_FROM = 8, 4, 32
+FIRST_CHECK, _LATER_CHECK, _CHECKED_AGAIN_FROM = 8, 4, 32
 _TOWERS_KEPT = 16
 
 
@@ -78,7 +78,7 @@ class TowerRunner:
         """How many of these to check first: until a precision is proven, then once on new data."""
         if self.precision == EXACT:
             return 0
-        wanted = _FIRST_CHECK - self._checks.get(self.precision, {}).get("inputs", 0)
+        wanted = FIRST_CHECK - self._checks.get(self.precision, {}).get("inputs", 0)
         if new_inputs >= _CHECKED_AGAIN_FROM and not self._was_checked:
             wanted = max(wanted, _LATER_CHECK)
         return max(0, min(wanted, new_inputs))
