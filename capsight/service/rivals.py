@@ -25,7 +25,7 @@ class Rivals:
             with suppress(CapsightError):  # There may be no candidate.
                 if (address := self._session.resolve(f"models:/{name}@{CANDIDATE}")) != served.name:
                     return CANDIDATE, address
-        if not (start := starting_address(served.bundle)):
+        if not (start := starting_address(served.bundle)) or start == served.name:
             raise CapsightError(
                 "There is nothing to compare with: this model started from no other, and there is "
                 "no newer candidate. `capsight run` registers one."

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from capsight.models.family import Family
+from capsight.config.sections.tasks import DecodingConfig
+from capsight.models.backbones.base import Features
+from capsight.models.family import Annotations, Family
 from capsight.models.tagger.head import NO_CLASS, TaggerHead, column_loss, multi_hot
 
 UNSURE = "unsure"
@@ -39,6 +41,11 @@ class Tagger(Family):
             found["score"].append(min(score for _, score in answers))
             found["scores"].append({self.classes[number]: row[number] for number in known})
         return found
+
+    def describe(
+        self, features: Features, images: Tensor, annotations: Annotations, decoding: DecodingConfig
+    ) -> list[str]:
+        return self.label_columns(features.pooled)["label"]
 
     def _answer(
         self, row: list[float], classes: list[int], is_exclusive: bool, has_prefix: bool

@@ -1,7 +1,7 @@
 """Labels in one or several columns, learnt from the text embeddings of their names onwards."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -67,7 +67,7 @@ class Tagging(Objective):
         is_exclusive = [not is_tags and several[c] <= _MULTI_LABEL * len(labels) for c in columns]
         head.is_exclusive.copy_(torch.tensor(is_exclusive))
         source = WeightsSource(BACKBONE, self.architecture.model.backbone, base)
-        if not (source.tower.pretrained and is_pair(source)):
+        if not (self.architecture.model.backbone.pretrained and is_pair(source)):
             return
         tower = TextTower.partner(source).eval()
         names = (name.partition("=")[2] if max(columns) else name for name in data.classes)
@@ -103,16 +103,6 @@ class Tagging(Objective):
             for classes, is_exclusive in network.tagger.by_column()
         ]
         return {"tags": torch.stack(losses).sum()}
-
-    def describe(
-        self,
-        network: Network,
-        features: Features,
-        annotations: Annotations,
-        as_text: Callable[[Ids], str],
-    ) -> list[str]:
-        likeliest = network.tagger.probabilities(features.pooled).argmax(dim=1).tolist()
-        return [as_text([label]) for label in likeliest]
 
 
 def _columns(classes: Sequence[str], labels: Sequence[Ids]) -> list[int]:

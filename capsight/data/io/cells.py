@@ -18,7 +18,8 @@ _LONGEST_STRUCTURE = 10 * MAX_CAPTION_CHARACTERS
 _BETWEEN_IMAGES = re.compile(r"[\s,;|]+")
 _URL = re.compile(r"\w+://")
 _FLAGS = dict.fromkeys(("1", "true", "yes"), True)
-_FLAGS |= dict.fromkeys(("0", "-1", "false", "no", ""), False)
+_FLAGS |= dict.fromkeys(("0", "-1", "false", "no", "", "nan"), False)
+_MINUS = "\N{MINUS SIGN}"
 _TEXT_KEYS = ("raw", "caption", "text")
 _ANSWERERS = ("gpt", "assistant", "model")
 _PARSERS: tuple[Callable[[str], Any], ...] = (json.loads, ast.literal_eval)
@@ -98,8 +99,12 @@ def is_blank(cell: Any) -> bool:
 
 def as_flag(cell: Any) -> bool | None:
     """None unless it is a yes, a no or a blank."""
-    is_plain = not isinstance(cell, list | dict | bytes)
-    return _FLAGS.get(as_text(cell).strip().lower().removesuffix(".0")) if is_plain else None
+    if isinstance(cell, list | dict | bytes):
+        return None
+    text = unicodedata.normalize("NFKC", as_text(cell)[:20]).strip().lower()
+    with suppress(ValueError):
+        text = f"{float(text.replace(_MINUS, '-').replace(',', '.')):g}"
+    return _FLAGS.get(text)
 
 
 def _parsed(cell: Any) -> Any:

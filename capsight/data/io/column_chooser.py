@@ -38,7 +38,7 @@ from capsight.data.io.column_names import (
     without_number,
 )
 from capsight.data.io.columns import Columns
-from capsight.data.io.locations import Location
+from capsight.data.io.locations import Location, loose
 from capsight.data.io.split_names import split_of_folder
 from capsight.data.text.appearance import are_repeated, looks_like, usual_length
 from capsight.data.text.markup import are_html
@@ -193,7 +193,11 @@ class ColumnChooser:
             return unique if is_meant or is_key else frozenset()
 
         if not (len(found) == 1 and len(files_of(found[0])) == min(_ROWS_TRIED, len(self._rows))):
-            here = list(filter(files_of, holding)) or list(filter(files_of, self._names))
+            # Beside a column of URLs, only an id is likely to name local copies.
+            others = [
+                n for n in self._names if not holding or best_named([n], (*IMAGE_NAMES, *ID_NAMES))
+            ]
+            here = list(filter(files_of, holding)) or list(filter(files_of, others))
             most = max((len(files_of(name)) for name in here), default=0)
             here = [name for name in here if 2 * len(files_of(name)) > most]
             here = _first_numbered(best_named(here, (*IMAGE_NAMES, *ID_NAMES)) or here)
@@ -260,7 +264,11 @@ class ColumnChooser:
             return True
 
     def _is_flag(self, name: str) -> bool:
-        return all(as_flag(row.get(name)) is not None for row in self._rows)
+        """A stray word does not hide a class: its row is listed as a problem. A 2 is a count."""
+        cells = [row[name] for row in self._rows if not is_blank(row.get(name))]
+        odd = [cell for cell in cells if as_flag(cell) is None]
+        are_counts = any(as_text(cell).replace(".", "").isdecimal() for cell in odd)
+        return not are_counts and 4 * len(odd) <= len(cells)
 
     def _flags(self, names: list[str]) -> list[str]:
         """The columns of yes and no, if there are several. An empty one counts between two."""
@@ -274,7 +282,9 @@ class ColumnChooser:
 
     def _separators(self, name: str) -> str:
         """A comma or a space parts tags only where the parts recur, unlike a class name's words."""
-        cells = {cell for row in self._rows if isinstance(cell := row.get(name), str) and cell}
+        cells = {
+            loose(cell) for row in self._rows if isinstance(cell := row.get(name), str) and cell
+        }
         for separator in () if any(set(cell) & set("|;") for cell in cells) else ", ":
             parts = [{part.strip() for part in cell.split(separator)} - {""} for cell in cells]
             counts, sizes = Counter(part for each in parts for part in each), set(map(len, parts))

@@ -142,6 +142,17 @@ def test_contents_outrank_names_and_an_option_names_several(tmp_path):
     assert said(tmp_path, files, label_column="size, tone")["c.png"] == "size=S+tone=cold"
 
 
+def test_an_odd_cell_does_not_hide_its_class(tmp_path):
+    cells = ["1.00E+00", "\N{MINUS SIGN}1", "NaN", "#N/A"]
+    table = "image,hat,scarf\n" + "".join(
+        f"{n}.png,{cell},{n % 2}\n" for n, cell in enumerate(cells)
+    )
+    folder = write_tree(tmp_path, [*(f"{n}.png" for n in range(4)), ("x.csv", table)])
+    *sound, odd = open_source(str(folder), SourceConfig()).records()
+    assert [record.labels for record in sound] == [(0,), (1,), ()]
+    assert odd.cause == "3.png: its hat is '#N/A', not 1 or 0"
+
+
 def test_html_becomes_text_but_a_quoted_tag_stays(tmp_path):
     texts = [
         "<ul><li>Oak</li><li>w<b>id</b>e&nbsp;board</li></ul>",

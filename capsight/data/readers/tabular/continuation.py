@@ -45,7 +45,7 @@ def _continues(columns: Columns, first: Row, row: Row) -> bool:
     # Any other first column may be a category, whose rows do not share their text.
     is_key = columns.record == columns.id or bool(best_named([columns.record], KEY_NAMES))
     emptied = sum(is_blank(row.get(name)) and not is_blank(cell) for name, cell in first.items())
-    return key == as_text(first.get(columns.record)) and (is_key or emptied > len(said) + 1)
+    return key == as_text(first.get(columns.record)) and (is_key or emptied > len(said) + 1 > 1)
 
 
 def _is_variant(columns: Columns, record: list[tuple[str, Row]], row: Row) -> bool:
