@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import time
 from dataclasses import dataclass
 from datetime import timedelta
@@ -128,7 +129,9 @@ def on_ranks(attempts, report):
         try:
             # Rounding decides which side of a ReLU some values fall on, and training magnifies it.
             smooth = patch.object(nn.ReLU, "forward", lambda _, values: silu(values))
-            with smooth, contextlib.suppress(Paused):
+            # Other tests must not find this network's features under the real one's name.
+            apart = patch.dict(os.environ, CAPSIGHT_CACHE=str(run.root / "smooth-cache"))
+            with smooth, apart, contextlib.suppress(Paused):
                 run.attempt(overrides, limits)
         finally:
             TrainingBatches.__call__ = plain
