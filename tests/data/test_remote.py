@@ -105,10 +105,12 @@ def test_hosts_that_stay_down_can_be_skipped(tmp_path):
     with faulty(
         tmp_path / "served/images", lambda path, _: 503 if path == "/b.png" else None
     ) as url:
-        (tmp_path / "x.csv").write_text(f"url,text\n{url}/a.png,One\n{url}/b.png,Two\n")
+        # Images below the table's folder would be taken for its downloaded copies.
+        (table := tmp_path / "table/x.csv").parent.mkdir()
+        table.write_text(f"url,text\n{url}/a.png,One\n{url}/b.png,Two\n")
         with pytest.raises(TransientError, match=r"data\.skip_unreachable"):
-            inspected(tmp_path / "x.csv")
-        assert inspected(tmp_path / "x.csv", skip_unreachable=True)["skipped"] == 1
+            inspected(table)
+        assert inspected(table, skip_unreachable=True)["skipped"] == 1
 
 
 def test_retry_after_is_heeded(tmp_path):

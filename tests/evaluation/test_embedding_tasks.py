@@ -104,7 +104,12 @@ def test_interpolation_takes_the_best_share_that_does_not_forget(
         "general_knowledge": is_general,
         "max_forgetting": 0.09,
     }
-    config = config_for(hub, overrides={"evaluate.general": general, "model.backbone.lora_rank": 2})
+    overrides = {
+        "evaluate.general": general,
+        "model.backbone.lora_rank": 2,
+        "train.checks.keep_best.metric": "check/retrieval/mean_recall",
+    }
+    config = config_for(hub, overrides=overrides)
     bundle = started(corpus, config)
     start = inherited_weights(bundle)
     for parameter in (

@@ -73,8 +73,9 @@ def test_a_bundle_starts_a_run_on_other_captions(root, corpus, tmp_path):
     flags = ("--data", corpus.folder / "captioned", "--start-from", start, *set_flags(settings))
     sh("capsight", "init", tuned, *flags, cwd=tmp_path)
     sh("dvc", "repro", "pretrain", cwd=tuned)
-    # The first update has rate 0, so this is the earlier model's loss, on much the same scenes.
-    assert validation_losses(tuned)[0] == pytest.approx(validation_losses(root)[-1], rel=0.1)
+    # The first update has rate 0, so this is the earlier model's loss, on ten other scenes.
+    # An untrained model's is eight times as high.
+    assert validation_losses(tuned)[0] == pytest.approx(validation_losses(root)[-1], rel=0.25)
     tokenizers = [folder / "tokenizer.model" for folder in (start, tuned / "artifacts/model")]
     assert tokenizers[0].read_bytes() == tokenizers[1].read_bytes()
 
