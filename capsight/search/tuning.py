@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 Vectors = NDArray[np.float32]
 TOP = 10
 """The number of results for which the probes are chosen."""
-_QUERIES_TRIED, _WANTED_RECALL, _FEWEST_PROBES, _IMAGES_MIXED = 100, 0.98, 16, 8
+_QUERIES_TRIED, _FEWEST_PROBES, _IMAGES_MIXED = 100, 16, 8
+_WANTED_RECALL = 0.995
+"""Real queries do worse than those tried: at 0.98 for these, they may get 0.9."""
 _REFINED = 20
 """Candidates scored exactly for each result. To a text, 8 bits cannot tell similar shots apart."""
 
