@@ -102,8 +102,7 @@ def test_revisions_reach_the_settings_whose_results_changed():
 
     assert "Chinese" in reasons(["small"], "evaluate@captions")
     assert not code_by_stage(tiny_config())["pretrain"]
-    assert "lower-cased" not in reasons(["search"], "pretrain") + reasons(
-        ["search_small"], "pretrain"
-    )
-    siglip2 = {"model.backbone.name": "google/siglip2-base-patch16-224"}
-    assert "lower-cased" in reasons(["search"], "pretrain", siglip2)
+    siglip = {"model.backbone.name": "google/siglip-base-patch16-224"}
+    assert "lower-cased" not in reasons(["search"], "pretrain", siglip)
+    assert "lower-cased" not in reasons(["search_small"], "pretrain")
+    assert "lower-cased" in reasons(["search"], "pretrain")

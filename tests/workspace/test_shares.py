@@ -57,7 +57,8 @@ touched = []
 for name in ("is_available", "device_count", "init", "current_device", "get_device_capability"):
     setattr(torch.cuda, name, lambda *_, name=name: touched.append(name))
 from capsight.pipeline.runs import forking
-forking.import_stages()
+from capsight.config.loading import config_from_presets
+forking.import_stages(config_from_presets(["search"], {}))
 assert forking.run_forked("register", "--help", {}) == 0
 assert touched == [], touched
 """
