@@ -177,6 +177,10 @@ class Family:
             )
         return self._tokenizer
 
+    def normalized(self, caption: str) -> str:
+        """A reference caption as this model would write it, so that spelling costs no score."""
+        return self._tokenizer.normalize(caption) if self._tokenizer else caption
+
     def token_counts(self, texts: Sequence[str]) -> tuple[list[int], int]:
         """Each text's length in tokens before it is cut, and the length that it is cut to."""
         if not self._tokenizer:

@@ -38,6 +38,8 @@ class Network(nn.Module):
         self.visual = nn.ModuleDict({"cnn": backbone.requires_grad_(not config.backbone.frozen)})
         if text := towers.text:
             self.text_tower = text.requires_grad_(not config.contrastive.text_tower.frozen)
+        if towers.language:
+            self.language_model = towers.language.adapted(self.objective.settings)
         self.has_head = architecture.vocabulary_size > 0
         self.objective.inputs = HeadInputs(
             self.pooled_size, *((text.width, text.logits) if text else ())

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from capsight.models.architecture import Architecture
     from capsight.models.backbones.base import Features
     from capsight.models.network import Network
+    from capsight.models.published.language_model import LanguageModel
     from capsight.models.published.text_tower import Logits
 
 Ids = Sequence[int]
@@ -65,6 +66,8 @@ class Objective(ABC):
     """What the original VirTex calls its textual head, if that code has this objective."""
     adapts: ClassVar[Mapping[str, str]] = {}
     """The preset that opens a whole published model for `hf:`, by transformers' `model_type`."""
+    language_model: ClassVar[type[LanguageModel] | None] = None
+    """The published decoder that it trains, which becomes the network's `language_model`."""
 
     inputs: HeadInputs
     """The towers' output sizes. The network sets them before it calls `heads`."""
@@ -114,7 +117,7 @@ class Objective(ABC):
 
     def published_modules(self) -> tuple[str, ...]:
         """The modules that begin as they were published, and not with random weights."""
-        return ("visual", "text_tower")
+        return ("visual", "text_tower", "language_model")
 
     @abstractmethod
     def heads(self, width: int) -> dict[str, nn.Module]:

@@ -8,11 +8,12 @@ from capsight.config.sections.towers import PAIRED, backbone_family
 from capsight.models.architecture import Architecture
 from capsight.models.backbones.hugging_face import HuggingFaceBackbone
 from capsight.models.deferred import DeferredBackbone, DeferredTextTower
+from capsight.models.published.language_model import LanguageModel
 from capsight.models.published.sources import BACKBONE, TEXT_TOWER, WeightsSource
 from capsight.models.published.text_tower import TextTower
 from capsight.plugins import OBJECTIVES
 
-_IMAGE, _TEXT = "image_tower", "text_tower"
+_IMAGE, _TEXT, _LANGUAGE = "image_tower", "text_tower", "language_model"
 """The towers' folders in a bundle."""
 
 
@@ -35,6 +36,7 @@ def published_sources(
 class Towers(NamedTuple):
     image: HuggingFaceBackbone | None = None
     text: TextTower | None = None
+    language: LanguageModel | None = None
 
     def completed(
         self, model: ModelConfig, base: Path = Path(), with_weights: bool = True
@@ -42,21 +44,23 @@ class Towers(NamedTuple):
         """The towers that the model needs, fetched unless they are here."""
         backbone = WeightsSource(BACKBONE, model.backbone, base)
         text_tower = model.contrastive.text_tower
-        image = text = None
+        image = text = language = None
         if backbone_family(model.backbone.name) == "hf":
-            image = self.image or HuggingFaceBackbone.fetched(backbone, with_weights)
+            image = self.image or HuggingFaceBackbone.of(backbone).fetched(backbone, with_weights)
         if has_published_text(model) and text_tower.name == PAIRED:
             text = self.text or TextTower.partner(backbone, with_weights)
         elif has_published_text(model):
             source = WeightsSource(TEXT_TOWER, text_tower, base)
             text = self.text or TextTower.sentence_encoder(source, with_weights)
-        return Towers(image, text)
+        if kind := OBJECTIVES.load(model.objective).language_model:
+            language = self.language or kind.fetched(backbone, with_weights)
+        return Towers(image, text, language)
 
     def untrained(self) -> "Towers":
-        return Towers(self.image and self.image.untrained(), self.text and self.text.untrained())
+        return Towers._make(tower and tower.untrained() for tower in self)
 
     def save(self, bundle: Path) -> None:
-        for tower, name in ((self.image, _IMAGE), (self.text, _TEXT)):
+        for tower, name in zip(self, (_IMAGE, _TEXT, _LANGUAGE), strict=True):
             if tower:
                 tower.save(bundle / name)
 
@@ -72,7 +76,8 @@ class Towers(NamedTuple):
         if has_published_text(model):
             folder, is_late = bundle / _TEXT, defer and model.contrastive.text_tower.frozen
             text = DeferredTextTower(folder) if is_late else TextTower.load(folder)
-        return cls(image, text)
+        kind = OBJECTIVES.load(model.objective).language_model
+        return cls(image, text, kind and kind.load(bundle / _LANGUAGE))
 
 
 NO_TOWERS = Towers()

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from capsight.api.published_settings import (
-    ADAPTING_PRESETS,
     recommended_preset,
     with_pinned_weights,
 )
@@ -38,7 +37,8 @@ from capsight.utils.signed_urls import remember_signature
 from capsight.utils.terminal import Report
 from capsight.workspace.scaffold import check_free, create_workspace
 
-_FOR_ANY_DATA = {"small", "small_supervised", "fast", *ADAPTING_PRESETS}
+_FOR_ANY_DATA = {"small", "small_supervised", "fast"}
+"""The presets that are fitted to the data, besides those that start from published weights."""
 
 
 def create(
@@ -72,7 +72,7 @@ def create(
         if source.kind == "captions" and not (is_chosen or names_a_model):
             preset, why = recommended_preset(source)
             presets = [preset]
-    is_adapting = bool(set(ADAPTING_PRESETS) & set(presets))
+    is_adapting = any(preset_overrides(name).get("model.backbone.pretrained") for name in presets)
     if start_from:
         new_head = given.get("start_from.backbone_only") is True
         implied |= _starting_from(start_from, root, new_head, source)
@@ -87,7 +87,7 @@ def create(
         if data and absolute(data) == absolute(probe):
             implied |= _read_alike(given)
     # A config file, and a preset that reproduces a published recipe, are taken as they are.
-    if source and not config_file and _FOR_ANY_DATA & set(presets):
+    if source and not config_file and (is_adapting or _FOR_ANY_DATA & set(presets)):
         wanted = config_from_presets(presets, implied, given)
         implied |= without_flips(wanted)
         if source.kind == "captions" and wanted.model.needs_vocabulary:

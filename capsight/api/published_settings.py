@@ -14,7 +14,6 @@ from capsight.data.samples import Sample, Source
 from capsight.errors import CapsightError
 from capsight.utils.terminal import Report
 
-ADAPTING_PRESETS = ("search", "search_small", "classify", "caption", "adapt")
 _ENOUGH_FROM_SCRATCH = 100_000
 """With fewer training images, a model from scratch is worse than a free download."""
 _SECONDS_OF_COUNTING = 20
@@ -42,7 +41,7 @@ def with_pinned_weights(config: Config, root: Path, is_sized: bool, report: Repo
             if source.key == BACKBONE and not is_sized:
                 name, is_hosted = source.tower.name, backbone_family(source.tower.name) == "hf"
                 size = (
-                    HuggingFaceBackbone.described(source)[0].size
+                    HuggingFaceBackbone.of(source).described(source)[0].size
                     if is_hosted
                     else backbone_class(name).published_size(name)
                 )

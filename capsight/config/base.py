@@ -91,7 +91,8 @@ def with_plugin_settings(section: Any, registry: Registry, name: Any) -> Any:
         return section
     given = section.get("settings") or {}
     try:
-        shape = registry.load(name).Settings if registry.package_of(name) else Section
+        # A built-in one is imported only if need be, and torch with it.
+        shape = registry.load(name).Settings if registry.package_of(name) or given else Section
     except CapsightError as error:
         raise ValueError(str(error).removesuffix(".")) from error
     return section | _holder_of(shape).model_validate({"settings": given}).model_dump(mode="json")

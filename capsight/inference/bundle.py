@@ -15,7 +15,7 @@ from capsight.data.text.tokenizer import Tokenizer
 from capsight.data.transforms.preprocessing import PerPixel, Preprocessing
 from capsight.errors import CapsightError
 from capsight.inference.bundle_header import BundleHeader, read_header, write_header
-from capsight.models.adaptation import has_lora, merge_lora
+from capsight.models.adaptation import LORA, has_lora, merge_lora
 from capsight.models.architecture import Architecture
 from capsight.models.backbones.base import IMAGENET, PixelStatistics, View
 from capsight.models.family import Family
@@ -133,10 +133,11 @@ class Bundle:
         )
 
     def merged(self) -> "Bundle":
-        """This bundle with any LoRA merged into a copy of its layers."""
-        if not has_lora(self.network):
+        """This bundle with the LoRA of its encoders merged into a copy of their layers."""
+        if not any(has_lora(tower) for tower, _ in self.network.configured_towers()):
             return self
-        merge_lora(network := copy.deepcopy(self.network))
+        for tower, _ in (network := copy.deepcopy(self.network)).configured_towers():
+            merge_lora(tower)
         return replace(self, network=network, optimizer_state=None)
 
     @property
@@ -238,10 +239,12 @@ class Bundle:
 
 
 def _outside_towers(network: Network) -> dict[str, Tensor]:
+    """The weights that no tower's folder holds: the heads, and a language model's LoRA."""
     inside = tuple(
         f"{name}." for name, module in network.named_modules() if module in network.towers
     )
-    return {k: v for k, v in distinct_weights(network).items() if not k.startswith(inside)}
+    weights = distinct_weights(network).items()
+    return {name: v for name, v in weights if LORA in name or not name.startswith(inside)}
 
 
 def _optimizer_state(folder: Path) -> dict[str, Tensor] | None:

@@ -6,6 +6,8 @@ from typing import Any
 from capsight.config.metrics import Metric, headline_metrics
 from capsight.errors import printable
 
+ONE_CAPTION = "one training caption for every image"
+"""The baseline of a captioner whose starting weights write no captions."""
 _Verdict = Mapping[str, Any]
 _NAMED = 3
 _OPENINGS = {"better": "Better than", "worse": "Worse than", "cannot tell": "Cannot tell it from"}
@@ -50,6 +52,8 @@ def described_slices(slices: Sequence[_Verdict], metric: Metric) -> str:
 def verdict_lines(verdict: _Verdict, declared: Sequence[Metric]) -> Iterator[str]:
     metric = headline_metrics(declared, [verdict["metric"]])[verdict["metric"]]
     yield f"{verdict['task']}: {headline(verdict, metric)}"
+    if verdict["against"] == ONE_CAPTION:
+        yield "  No download is scored, since this model did not start from a published captioner."
     slices, sign = verdict.get("worst_slices", ()), 1 if metric.better == "higher" else -1
     if worse := [part for part in slices if part["outcome"] == "worse"]:
         yield f"  Clearly worse on {described_slices(worse, metric)}"

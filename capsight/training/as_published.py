@@ -22,7 +22,7 @@ def bundle_as_published(source: WeightsSource) -> Bundle:
     given = source.tower.model_dump(include=set(BackboneConfig.model_fields) - {"settings"})
     settings = {
         "model.backbone": given | {"frozen": True},
-        "images.resolution": HuggingFaceBackbone.described(source)[0].size,
+        "images.resolution": HuggingFaceBackbone.of(source).described(source)[0].size,
     }
     config = config_from_presets([preset] if preset else [], settings)
     if preset:

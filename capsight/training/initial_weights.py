@@ -33,7 +33,7 @@ def starting_bundle(
     """Ready to train. `earlier` is the model of `start_from`; folders are relative to `base`."""
     start, towers = config.start_from, earlier.network.towers if earlier else NO_TOWERS
     if start and start.backbone_only:
-        towers = towers._replace(text=None)
+        towers = towers._replace(text=None, language=None)
     model = pinned(config.model, published_sources(config.model, base, not towers.text))
     publisher_pooling = model.backbone.pretrained and backbone_family(model.backbone.name) in (
         "timm",

@@ -14,13 +14,17 @@ from capsight.models.backbones.base import Features, PixelStatistics, PoolingBac
 from capsight.models.published import transformers_models
 from capsight.models.published.sources import WeightsSource
 from capsight.models.published.transformers_models import Repository
+from capsight.plugins import BACKBONES
 
 _WARPS_FROM = 384
 """ConvNeXt's processor crops below this side, and squashes from it on."""
 
 
 class HuggingFaceBackbone(PoolingBackbone):
-    """A transformers model. Only its files give its shape, so it is loaded and never built."""
+    """A transformers model. Only its files give its shape, so it is loaded and never built.
+
+    A subclass that is registered as a backbone under a `model_type` wraps the models of that type.
+    """
 
     library = "transformers"
     has_unused_weights = True  # Such as a mask token.
@@ -42,6 +46,12 @@ class HuggingFaceBackbone(PoolingBackbone):
             f"{config.name} is loaded from its own files. Start from it with `capsight init "
             "--preset adapt`; for weights in a folder, set model.backbone.folder."
         )
+
+    @staticmethod
+    def of(source: WeightsSource) -> type["HuggingFaceBackbone"]:
+        """The class that fetches and describes this model."""
+        with source.explained():
+            return _wrapper(Repository.of(source).load("AutoConfig").model_type)
 
     @classmethod
     def fetched(cls, source: WeightsSource, with_weights: bool = True) -> Self:
@@ -87,10 +97,11 @@ class HuggingFaceBackbone(PoolingBackbone):
             processor = Repository.of(source).load("AutoImageProcessor")
             return processor(image, return_tensors="pt").pixel_values
 
-    @classmethod
-    def load(cls, folder: Path) -> Self:
+    @staticmethod
+    def load(folder: Path) -> "HuggingFaceBackbone":
         with transformers_models.stored(folder) as repository:
-            return cls(repository.tower("vision", use_safetensors=True))
+            model = repository.tower("vision", use_safetensors=True)
+            return _wrapper(model.config.model_type)(model)
 
     def save(self, folder: Path) -> None:
         transformers_models.save(folder, self.model)
@@ -125,3 +136,8 @@ class HuggingFaceBackbone(PoolingBackbone):
     def _patch_size(self) -> int:
         size = getattr(self.model.config, "patch_size", 1)
         return size if isinstance(size, int) else 1
+
+
+def _wrapper(model_type: str) -> type[HuggingFaceBackbone]:
+    found = BACKBONES.load(model_type) if model_type in BACKBONES else HuggingFaceBackbone
+    return found if issubclass(found, HuggingFaceBackbone) else HuggingFaceBackbone

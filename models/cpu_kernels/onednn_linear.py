@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from capsight.models.cpu_kernels import capabilities
@@ -16,8 +16,8 @@ _ROWS_AT_A_TIME = 32
 _FEWEST_MULTIPLICATIONS = 2**25
 
 
-def linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    multiply = _onednn_way(rows, weight)
+def linear(rows: Tensor, weight: Tensor, bias: Tensor | None, in_inference: bool = False) -> Tensor:
+    multiply = _onednn_way(rows, weight) if in_inference or torch.is_grad_enabled() else None
     if multiply is None:
         return functional.linear(rows, weight, bias)
     flat = rows.flatten(0, -2)
@@ -28,8 +28,15 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return outputs.unflatten(0, rows.shape[:-1])
 
 
+class OneDnnLinear(nn.Linear):
+    """A layer for published models that are slow in inference too, and have no converted form."""
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return linear(rows, self.weight, self.bias, in_inference=True)
+
+
 def _onednn_way(rows: Tensor, weight: Tensor) -> Callable[..., Tensor] | None:
-    if not (torch.is_grad_enabled() and rows.device.type == "cpu"):
+    if rows.device.type != "cpu":
         return None
     if torch.is_autocast_enabled("cpu"):
         return functional.linear  # In half precision, torch itself calls oneDNN.

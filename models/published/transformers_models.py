@@ -39,8 +39,8 @@ class Repository(NamedTuple):
         return cls(str(source.repository), {"revision": source.tower.revision})
 
     def load(self, kind: str, **options: Any) -> Any:
-        with _library() as library:
-            return getattr(library, kind).from_pretrained(
+        with library() as transformers:
+            return getattr(transformers, kind).from_pretrained(
                 self.place, trust_remote_code=False, **self.options, **options
             )
 
@@ -55,8 +55,8 @@ class Repository(NamedTuple):
                 config.projection_dim = whole.projection_dim
         kind = _TOWER_CLASSES.get(config.model_type, "AutoModel")
         if not with_weights:
-            with _library() as library:
-                model_class = getattr(library, kind)
+            with library() as transformers:
+                model_class = getattr(transformers, kind)
                 return getattr(model_class, "from_config", model_class)(config)
         model, outcome = self.load(
             kind, config=config, dtype=torch.float32, output_loading_info=True, **options
@@ -84,7 +84,7 @@ def stored(folder: Path) -> Iterator[Repository]:
 
 
 def save(folder: Path, *parts: Any) -> None:
-    with _library():
+    with library():
         for part in parts:
             part.save_pretrained(folder)
 
@@ -107,8 +107,8 @@ def preprocessing(tokenizer: Any, prompt: str, lower_case: bool) -> Any:
         steps.append(backend.normalizer)
     backend.normalizer = normalizers.Sequence(steps)
     kept = ("model_max_length", "model_input_names", "padding_side", "truncation_side")
-    with _library() as library:
-        return library.PreTrainedTokenizerFast(
+    with library() as transformers:
+        return transformers.PreTrainedTokenizerFast(
             tokenizer_object=backend,
             **tokenizer.special_tokens_map,
             **{name: getattr(tokenizer, name) for name in kept},
@@ -116,7 +116,7 @@ def preprocessing(tokenizer: Any, prompt: str, lower_case: bool) -> Any:
 
 
 def with_random_weights(model: Any) -> Any:
-    with _library():
+    with library():
         fresh = type(model)(copy.deepcopy(model.config))
     if getattr(model, "pooler", True) is None:
         fresh.pooler = None
@@ -124,7 +124,7 @@ def with_random_weights(model: Any) -> Any:
 
 
 @contextmanager
-def _library() -> Iterator[Any]:
+def library() -> Iterator[Any]:
     """Yields transformers, silenced, and keeps the caller's random state."""
     import transformers
 

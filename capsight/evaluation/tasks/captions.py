@@ -16,6 +16,7 @@ from capsight.evaluation.metrics.words import scoring_words
 from capsight.evaluation.tasks.loss import Batch, Loss
 from capsight.inference.bundle import Bundle
 from capsight.models.family import Annotations
+from capsight.reporting.verdicts import ONE_CAPTION
 from capsight.utils.files import write_json
 
 _CAPTIONS_COUNTED, _CAPTIONS_TRIED = 100_000, 8
@@ -35,7 +36,7 @@ class Captions(Loss):
     def baseline(self, bundle: Bundle) -> Baseline:
         if bundle.family.lacks("generate"):
             return super().baseline(bundle)
-        normalize, part = bundle.family.tokenizer.normalize, self._part
+        normalize, part = bundle.family.normalized, self._part
         references = [
             [scoring_words(normalize(text)) for text in self._references(row)] for row in part.rows
         ]
@@ -44,7 +45,7 @@ class Captions(Loss):
             SampleMean.of(cider_d([scoring_words(text)] * len(references), references))
             for text, _ in Counter(map(normalize, seen)).most_common(_CAPTIONS_TRIED)
         )
-        return Baseline("one training caption for every image", max(scores, default=0.0))
+        return Baseline(ONE_CAPTION, max(scores, default=0.0))
 
     def _predict(self, model: Bundle, batch: Batch, annotations: Annotations) -> list[str]:
         return model.family.describe(batch.features, batch.images, annotations, self._decoding)
@@ -75,7 +76,7 @@ class Captions(Loss):
 
 
 def _scores(bundle: Bundle, predictions: Sequence[Prediction]) -> Metrics:
-    normalize = bundle.family.tokenizer.normalize
+    normalize = bundle.family.normalized
     candidates = [scoring_words(prediction.caption) for prediction in predictions]
     references = [[scoring_words(normalize(text)) for text in p.references] for p in predictions]
     return {

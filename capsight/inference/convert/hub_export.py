@@ -65,6 +65,11 @@ def _image_tower(bundle: Bundle, folder: Path) -> dict[str, Any]:
     if tower := bundle.network.towers.image:
         import transformers
 
+        if tower.model.main_input_name != "pixel_values":
+            raise CapsightError(
+                "transformers cannot run this image tower without its language model. "
+                "Use --format onnx."
+            )
         transformers_models.save(
             folder, tower.model, transformers.BitImageProcessor(**_processing(view))
         )
