@@ -1,5 +1,6 @@
 """A backbone and its objective's heads, under the parameter names of the original VirTex."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, Self, cast
@@ -13,6 +14,7 @@ from capsight.models.adaptation import keep_frozen_statistics
 from capsight.models.architecture import Architecture
 from capsight.models.backbones.base import Backbone, Features, PoolingBackbone
 from capsight.models.backbones.catalog import build_backbone
+from capsight.models.backbones.stem import Stem, StemTokens, after_stem
 from capsight.models.cuda_settings import cuda_kernels
 from capsight.models.hardware import place
 from capsight.models.objective import HeadInputs, Objective
@@ -62,6 +64,19 @@ class Network(nn.Module):
         """The published text tower, if it is frozen, so that its outputs can be cached."""
         return self.towers.text if self.architecture.model.contrastive.text_tower.frozen else None
 
+    @property
+    def stem(self) -> Stem | None:
+        """The frozen blocks of a backbone that trains only its last ones, if it can be split."""
+        tower, trained = self.towers.image, self.architecture.model.backbone.trained_blocks
+        if not (tower and trained and Stem.suits(tower.model, trained)):
+            return None
+        return Stem(tower.model, trained, self.architecture.image_size)
+
+    @property
+    def has_frozen_pass(self) -> bool:
+        """Whether most of the backbone's work on an image is the same at every step."""
+        return self.architecture.model.backbone.frozen or self.stem is not None
+
     def configured_towers(self) -> list[tuple[nn.Module, TowerConfig]]:
         """The backbone and any published text tower, each with its settings."""
         model = self.architecture.model
@@ -82,16 +97,25 @@ class Network(nn.Module):
         is_finer = grid and grid < feature_map.shape[-1]
         return adaptive_avg_pool2d(feature_map, (grid, grid)) if grid and is_finer else feature_map
 
-    def features(self, images: Tensor | Features) -> Features:
-        """What the heads read. Cached features are given in place of their images."""
+    def features(self, images: Tensor | Features | StemTokens) -> Features:
+        """What the heads read. Cached features or tokens are given in place of their images."""
         if isinstance(images, Features):
             return images
         is_inference = images.is_cuda and not torch.is_grad_enabled()
         with cuda_kernels() if is_inference else nullcontext():
-            feature_map, pooled = self.backbone.extract_features(images)
+            if isinstance(images, StemTokens):
+                feature_map, pooled = self._after_stem(images.tokens)
+            else:
+                feature_map, pooled = self.backbone.extract_features(images)
         return Features(self.on_grid(feature_map), pooled)
 
-    def forward(self, images: Tensor | Features, targets: Any) -> dict[str, Tensor]:
+    def _after_stem(self, tokens: Tensor) -> Features:
+        trained = self.architecture.model.backbone.trained_blocks or 0
+        tokens, pooled = after_stem(self.backbone.library_module, trained, tokens)
+        side = math.isqrt(tokens.shape[1])
+        return Features(tokens.unflatten(1, (side, side)).permute(0, 3, 1, 2), pooled.float())
+
+    def forward(self, images: Tensor | Features | StemTokens, targets: Any) -> dict[str, Tensor]:
         return self.loss_sums(self.features(images), targets)
 
     def loss_sums(self, features: Features, targets: Any) -> dict[str, Tensor]:

@@ -43,6 +43,11 @@ def _has_lora_on_timm(config: Config) -> bool:
     return bool(backbone.lora_rank) and backbone_family(backbone.name) == "timm"
 
 
+def _may_train_siglips_last_blocks(config: Config) -> bool:
+    backbone = config.model.backbone
+    return bool(backbone.trained_blocks and ("siglip" in backbone.name.lower() or backbone.folder))
+
+
 def _has_default_retrieval_limit(task: TaskConfig) -> bool:
     return task.kind == "retrieval" and "step_limit" not in task.model_fields_set
 
@@ -88,6 +93,11 @@ REVISIONS: list[Revision] = [
         Stage.PREPARE,
         "records with several images, split lists, sidecars, tags and HTML are read",
         _has_users_data,
+    ),
+    Revision(
+        Stage.PRETRAIN,
+        "SigLIP's last blocks are trained on cached tokens, which may be in low precision",
+        _may_train_siglips_last_blocks,
     ),
 ]
 """New revisions go at the end. An upgrade that adds none makes nothing stale."""

@@ -9,6 +9,8 @@ from capsight.data.transforms.preprocessing import Preprocessing
 from capsight.evaluation.context import EvalContext, Part
 from capsight.inference.bundle import Bundle
 from capsight.models.backbones.base import Features
+from capsight.models.backbones.stem import StemTokens
+from capsight.models.hardware import each_tensor, to_device
 from capsight.training.loading.frozen_features import row_features
 from capsight.utils.batching import batched
 
@@ -23,7 +25,11 @@ def feature_batches(
         context.features, network, view, part.shards, rows, size, device, for_heads
     )
     for chunk in batched(rows, size):
-        yield chunk, cached.of(list(map(part.shards.image_key, chunk)))
+        found = cached.of(list(map(part.shards.image_key, chunk)))
+        if isinstance(found, StemTokens):
+            with torch.no_grad():
+                found = each_tensor(network.features(to_device(found, device)), Tensor.cpu)
+        yield chunk, found
 
 
 def embedding_batches(bundle: Bundle, part: Part, context: EvalContext) -> Iterator[Tensor]:

@@ -16,6 +16,7 @@ from capsight.inference.feature_cache import FeatureCache
 from capsight.inference.frozen.precisions import low_precisions
 from capsight.inference.frozen.runner import TowerRunner
 from capsight.models.backbones.base import Features
+from capsight.models.backbones.stem import StemTokens
 from capsight.models.cuda_settings import cuda_kernels
 from capsight.models.deferred import real_tower, weight_count
 from capsight.models.network import Network
@@ -74,7 +75,10 @@ class TowerEncoder(ABC):
             places = np.linspace(0, len(new) - 1, count).astype(int)
             if batches := [batch for batch in inputs_of([new[at] for at in places]) if len(batch)]:
                 with cuda_kernels():
-                    self._runner.check(self._graph, torch.cat(batches))
+                    self._runner.check(self._graph, torch.cat(batches), self._compared)
+
+    def _compared(self, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        return outputs
 
     def __str__(self) -> str:
         return str(self._runner or "fp32")
@@ -101,6 +105,37 @@ class TowerEncoder(ABC):
         return self._cache.runners[key]
 
 
+class StemEncoder(TowerEncoder):
+    """The frozen blocks of a backbone whose last blocks are trained."""
+
+    _name = "image tower"
+
+    def __init__(self, cache: FeatureCache, network: Network, view: Preprocessing) -> None:
+        stem = network.stem
+        assert stem
+        super().__init__(cache, network, stem)
+        self._network, self._view, self._graph = network, view, lambda: stem
+
+    @torch.no_grad()
+    def __call__(self, images: Tensor) -> StemTokens:
+        with cuda_kernels():
+            found = self._runner(self._graph, images) if self._runner else self._tower(images)
+        return StemTokens(*found)
+
+    def _compared(self, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """A few huge values would hide the error of the tokens themselves."""
+        return [self._network.features(StemTokens(*outputs)).pooled]
+
+    @cached_property
+    def _exact_identity(self) -> tuple[Any, ...]:
+        view = self._view.model_dump_json(exclude_defaults=True)
+        return "stem", self._cache.weights_digest(self._tower), view
+
+    @property
+    def _shapes(self) -> tuple[Any, ...]:
+        return (self._view.size,)
+
+
 class BackboneEncoder(TowerEncoder):
     _name = "image tower"
 
@@ -108,9 +143,23 @@ class BackboneEncoder(TowerEncoder):
         super().__init__(cache, network, network.backbone)
         self._network, self._view = network, view
         self._graph = partial(_BackboneGraph, network)
+        self.stem = StemEncoder(cache, network, view) if network.stem else None
+
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        return (*super().identity, *(self.stem.identity if self.stem else ()))
+
+    @property
+    def is_in_low_precision(self) -> bool:
+        return self.stem.is_in_low_precision if self.stem else super().is_in_low_precision
+
+    def check(self, new: Sequence[Any], inputs_of: Callable[[list[Any]], Iterable[Tensor]]) -> None:
+        (self.stem or super()).check(new, inputs_of)
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Features:
+        if self.stem:
+            return self._network.features(self.stem(images))
         if not self._runner:
             return self._network.features(images)
         with cuda_kernels():

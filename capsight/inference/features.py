@@ -8,12 +8,13 @@ from torch import Tensor
 
 from capsight.data.digests import content_digest
 from capsight.data.transforms.preprocessing import Preprocessing
-from capsight.inference.encoders import BackboneEncoder, TextTowerEncoder, TowerEncoder
+from capsight.inference.encoders import BackboneEncoder, StemEncoder, TextTowerEncoder, TowerEncoder
 from capsight.inference.feature_cache import FeatureCache, FeatureTable
 from capsight.inference.frozen.runner import FIRST_CHECK
 from capsight.inference.pixels import PixelBatch
 from capsight.inference.sample_texts import SHORT_TEXTS
 from capsight.models.backbones.base import Features
+from capsight.models.backbones.stem import StemTokens
 from capsight.models.network import Network
 from capsight.utils.batching import batched
 
@@ -31,6 +32,13 @@ class ImageFeatures(NamedTuple):
         return Features(self.maps.rows(keys) if self.maps else pooled[:, :, None, None], pooled)
 
 
+class ImageTokens(NamedTuple):
+    table: FeatureTable
+
+    def of(self, keys: Sequence[int]) -> StemTokens:
+        return StemTokens(self.table.rows(keys))
+
+
 class TextFeatures(NamedTuple):
     table: FeatureTable
 
@@ -39,7 +47,9 @@ class TextFeatures(NamedTuple):
 
 
 def bytes_per_image(network: Network) -> int:
-    """The size of what its heads read."""
+    """The size of what is cached for the trained part to read."""
+    if stem := network.stem:
+        return 4 * stem.output_size
     return 4 * (network.pooled_size + math.prod(network.map_shape or [0]))
 
 
@@ -66,6 +76,23 @@ def image_features(
     _check(cache, encoder, keys, lambda places: (batch.images for batch in batches(places)))
     identities = [encoder.identity, (*encoder.identity, network.map_shape)][: 1 + with_maps]
     return ImageFeatures(*cache.filled(identities, keys, compute, "images"))
+
+
+def image_tokens(
+    cache: FeatureCache,
+    network: Network,
+    view: Preprocessing,
+    keys: Sequence[int],
+    batches: Batches,
+) -> ImageTokens:
+    """The cached outputs of a network's stem."""
+    encoder = StemEncoder(cache, network, view)
+
+    def compute(places: list[int]) -> Iterator[tuple[Sequence[int], Sequence[Tensor]]]:
+        return ((batch.read, encoder(batch.images)) for batch in batches(places) if batch.read)
+
+    _check(cache, encoder, keys, lambda places: (batch.images for batch in batches(places)))
+    return ImageTokens(*cache.filled([encoder.identity], keys, compute, "images"))
 
 
 def text_features(cache: FeatureCache, network: Network, texts: Iterable[str]) -> TextFeatures:

@@ -71,7 +71,7 @@ class Loss(Task[Any]):
 
     def _batches(self, model: Bundle) -> Iterator[tuple[Sequence[int], Batch]]:
         context, network, part = self._context, model.network, self._part
-        is_cached = network.architecture.model.backbone.frozen and not self._needs_pixels
+        is_cached = network.has_frozen_pass and not self._needs_pixels
         if is_cached and context.features.has_room_for(len(part.rows) * bytes_per_image(network)):
             for rows, found in feature_batches(model, model.preprocessing, part, context, True):
                 yield rows, Batch(found.pooled, to_device(found, context.hardware.device))

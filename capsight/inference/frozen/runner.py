@@ -84,12 +84,20 @@ class TowerRunner:
         return max(0, min(wanted, new_inputs))
 
     @torch.no_grad()
-    def check(self, graph: Callable[[], nn.Module], inputs: Tensor) -> None:
-        """Moves on to the next precision for as long as one fails on these inputs."""
-        exact = graph()(inputs)
+    def check(
+        self,
+        graph: Callable[[], nn.Module],
+        inputs: Tensor,
+        compared: Callable[[Sequence[Tensor]], Sequence[Tensor]] = tuple,
+    ) -> None:
+        """Moves on to the next precision for as long as one fails on these inputs.
+
+        `compared` turns the graph's outputs into what has to agree with fp32.
+        """
+        exact = compared(graph()(inputs))
         while (precision := self.precision) != EXACT:
             try:
-                found = self._measured(precision, self._low(graph, inputs), exact)
+                found = self._measured(precision, compared(self._low(graph, inputs)), exact)
             except (CapsightError, torch.OutOfMemoryError):
                 raise
             except Exception as error:  # Each exporter and runtime has exceptions of its own.

@@ -17,9 +17,11 @@ from capsight.inference.bundle import Bundle
 from capsight.inference.feature_cache import FeatureCache
 from capsight.inference.features import (
     ImageFeatures,
+    ImageTokens,
     TextFeatures,
     bytes_per_image,
     image_features,
+    image_tokens,
     text_features,
 )
 from capsight.inference.pixels import PixelBatch, pixel_batches
@@ -29,7 +31,7 @@ from capsight.utils.process import tune_allocator
 
 
 class Frozen(NamedTuple):
-    images: ImageFeatures | None = None
+    images: ImageFeatures | ImageTokens | None = None
     texts: TextFeatures | None = None
 
 
@@ -64,11 +66,14 @@ def row_features(
     batch_size: int,
     device: torch.device,
     for_heads: bool,
-) -> ImageFeatures:
+) -> ImageFeatures | ImageTokens:
+    """What `Network.features` takes in place of these images. Tokens, while the cache has room."""
     batches = partial(shard_batches, shards, rows, view, batch_size, device)
     # The data's range decides the pixels where the model has none, so it is in the cache's key.
     view = view.model_copy(update={"pixel_range": view.pixel_range or shards.pixel_range})
     keys = list(map(shards.image_key, rows))
+    if network.stem and cache.has_room_for(len(rows) * bytes_per_image(network)):
+        return image_tokens(cache, network, view, keys, batches)
     return image_features(cache, network, view, keys, batches, for_heads)
 
 
@@ -81,8 +86,8 @@ def frozen_features(
     world: World,
 ) -> Frozen:
     """The training split's features, as far as the towers are frozen and the cache has room."""
-    network, model = bundle.network.place(device).eval(), bundle.network.architecture.model
-    view = fixed_view(stream.config, bundle.preprocessing) if model.backbone.frozen else None
+    network = bundle.network.place(device).eval()
+    view = fixed_view(stream.config, bundle.preprocessing) if network.has_frozen_pass else None
     tower = network.frozen_text_tower
     if not ((view or tower) and runtime.feature_cache_gb):
         return Frozen()

@@ -30,6 +30,7 @@ from capsight.inference.feature_cache import FeatureCache
 from capsight.inference.features import bytes_per_image
 from capsight.models.adaptation import adapt
 from capsight.models.backbones.base import Features
+from capsight.models.backbones.stem import StemTokens
 from capsight.models.family import Annotation
 from capsight.models.hardware import choose_hardware, to_device
 from capsight.models.towers import NO_TOWERS, has_published_text, published_sources
@@ -124,11 +125,7 @@ def _measure(paths: WorkspacePaths, config: Config, pass_size: int) -> Measureme
 
     passes, cache_bytes, features = [Timing()], 0, FeatureCache((), 0, report)
     has_cache = config.runtime.feature_cache_gb > 0
-    if (
-        has_cache
-        and config.model.backbone.frozen
-        and fixed_view(config.images, bundle.preprocessing)
-    ):
+    if has_cache and network.has_frozen_pass and fixed_view(config.images, bundle.preprocessing):
         few = inputs[:_FROZEN_SAMPLES]
         images = BackboneEncoder(features, network.eval(), bundle.preprocessing)
         images.check(range(len(few)), lambda places: [few[places]])
@@ -139,6 +136,9 @@ def _measure(paths: WorkspacePaths, config: Config, pass_size: int) -> Measureme
             (network.pooled_size,),
         )
         inputs = Features(*(torch.randn(pass_size, *shape, device=device) for shape in shapes))
+        if images.stem:
+            tokens = images.stem(few[:1]).tokens
+            inputs = StemTokens(tokens.repeat(pass_size, 1, 1))
         loading, cache_bytes = 0.0, bytes_per_image(network)
     if has_cache and (tower := network.frozen_text_tower):
         distinct = list({text: None for _, captions in data.samples for text in captions or [""]})
