@@ -70,6 +70,28 @@ def _tokenizer(**options):
     )
 
 
+def _smolvlm():
+    special = ["<|im_start|>", "<fake_token_around_image>", "<global-img>", "<image>"]
+    special.append("<end_of_utterance>")
+    words = tokenizers.Tokenizer(models.WordLevel({w: n for n, w in enumerate(WORDS)}, "[unk]"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="[pad]")
+    tokenizer.add_special_tokens({"extra_special_tokens": special})
+    sizes = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 32}}
+    template = "<|im_start|><image>{{ messages[0]['content'][1]['text'] }}<end_of_utterance> is"
+    processor = hf.Idefics3Processor(
+        hf.Idefics3ImageProcessor(**sizes), tokenizer, image_seq_len=4, chat_template=template
+    )
+    text = _LAYERS | {"model_type": "llama", "vocab_size": len(tokenizer), "pad_token_id": 0}
+    config = hf.Idefics3Config(
+        vision_config=_VISION | {"initializer_range": 0.2},
+        text_config=text | {"initializer_range": 0.2},
+        image_token_id=processor.image_token_id,
+        pad_token_id=0,
+    )
+    return hf.Idefics3ForConditionalGeneration(config), processor
+
+
 def _parts():
     pair = {"text_config": _TEXT, "vision_config": _VISION}
     siglip = hf.SiglipModel(hf.SiglipConfig(**pair))
@@ -106,6 +128,7 @@ def _parts():
             hf.ConvNextImageProcessor(size={"shortest_edge": 32}),
         ),
         "bert": (hf.BertModel(hf.BertConfig(**_TEXT)), _tokenizer()),
+        "smolvlm": _smolvlm(),
     }
 
 

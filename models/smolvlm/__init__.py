@@ -1,0 +1,1 @@
+"""SmolVLM, a published captioner: LoRA on its language model, over frozen image tokens."""
