@@ -101,10 +101,11 @@ class Network(nn.Module):
         """What the heads read. Cached features or tokens are given in place of their images."""
         if isinstance(images, Features):
             return images
-        is_inference = images.is_cuda and not torch.is_grad_enabled()
+        given = images.tokens if isinstance(images, StemTokens) else images
+        is_inference = given.is_cuda and not torch.is_grad_enabled()
         with cuda_kernels() if is_inference else nullcontext():
             if isinstance(images, StemTokens):
-                feature_map, pooled = self._after_stem(images.tokens)
+                feature_map, pooled = self._after_stem(given)
             else:
                 feature_map, pooled = self.backbone.extract_features(images)
         return Features(self.on_grid(feature_map), pooled)

@@ -52,6 +52,17 @@ def embeddings(model, images):
 
 
 @needs_avx2
+def test_the_blocks_before_the_trained_ones_run_in_int8(corpus, hub, tmp_path, monkeypatch):
+    bundle = started(corpus, config_for(hub, overrides={"model.backbone.trained_blocks": 1}))
+    bundle.save(model := tmp_path / "model")
+    exact, _ = embeddings(model, corpus.val_images())
+    monkeypatch.setenv(VARIABLE, "int8")
+    low, encoder = embeddings(model, corpus.val_images())
+    assert 0.99 < (low * exact).sum(axis=1).min() < 1 - 1e-7
+    assert (encoder.is_in_low_precision, "on 8 inputs" in str(encoder.stem)) == (True, True)
+
+
+@needs_avx2
 def test_int8_agrees_with_fp32_is_recorded_and_is_converted_once(model, corpus, cache, monkeypatch):
     images, texts = corpus.val_images(), ["a red circle", "a blue square"]
     exact, exact_encoder = embeddings(model, images)

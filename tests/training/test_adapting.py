@@ -13,6 +13,7 @@ from capsight.config.sections.towers import TowerConfig
 from capsight.inference.bundle import Bundle
 from capsight.inference.model import Model
 from capsight.models.adaptation import adapt, blocks_of, merge_lora
+from capsight.models.backbones.stem import StemTokens
 from capsight.models.weights import distinct_weights, read_safetensors
 from support import evaluated
 from tiny_models import config_for, started, trained
@@ -48,6 +49,24 @@ def test_cached_and_uncached_training_agree(
     assert_alike(cached, uncached)
     assert (cached[2], again[2]) == (48 + 10, 0)
     assert uncached[2] > 48 + 10
+
+
+@pytest.mark.parametrize(
+    "trained_part", [{"trained_blocks": 1}, {"trained_blocks": 2, "lora_rank": 2}]
+)
+def test_the_last_blocks_learn_the_same_from_cached_tokens(trained_part, hub, corpus, tmp_path):
+    def run(**overrides):
+        found = SGD | {f"model.backbone.{key}": value for key, value in trained_part.items()}
+        return trained(corpus, config_for(hub, overrides=found | overrides), tmp_path)
+
+    uncached, cached = run(runtime={"feature_cache_gb": 0}), run()
+    assert_alike(cached, uncached)
+    assert (cached[2], uncached[2] >= 48) == (0, True)
+    network, images = cached[0].network.eval(), torch.randn(2, 3, 32, 32)
+    start = started(corpus, config_for(hub)).network.features(images).pooled
+    in_two_parts = network.features(StemTokens(*network.stem(images)))
+    torch.testing.assert_close(in_two_parts, network.features(images))
+    assert not torch.allclose(in_two_parts.pooled, start, atol=1e-3)
 
 
 def test_a_probe_takes_the_features_that_training_left(hub, corpus, tmp_path):
