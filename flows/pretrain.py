@@ -6,7 +6,8 @@ from typing import Annotated, Any
 
 from prefect import State, flow
 
-from capsight.api.parameters import RunOverrides
+from capsight.api.budget import best_overrides
+from capsight.api.parameters import Budget, RunOverrides
 from capsight.api.pipeline import Work, run_pipeline
 from capsight.api.results import RunResult
 from capsight.flows.actions import described_flow
@@ -35,13 +36,22 @@ def pretrain_flow(
     overrides: RunOverrides = None,
     retries: Retries = 3,
     run_tags: Annotated[dict[str, str] | None, "tags for the MLflow run, if one is started"] = None,
+    budget: Budget = None,
 ) -> dict[str, Any]:
     """Captioned images in; an evaluated and registered backbone out."""
-    snapshot = Snapshot.of(WorkspacePaths.find(Path()))
+    paths = WorkspacePaths.find(Path())
+    if budget is not None:
+
+        def run_trial(execution: Execution, name: str) -> dict[str, Any]:
+            return run_as_flow(execution, retries, name)
+
+        with machine_share() as jobs:
+            overrides = best_overrides(paths, budget, overrides or {}, run_trial, log, jobs)
+    snapshot = Snapshot.of(paths)
     submission = submit(snapshot, overrides or {}, tags=run_tags or {})
     with machine_share() as jobs, executing(submission, log, jobs) as execution:
         result = _as_tasks(execution, retries)
-    push_outputs(snapshot.paths, retries)
+    push_outputs(paths, retries)
     scores = [
         f"{task}, {name}: {value}"
         for task, settings in submission.config.evaluate.items()

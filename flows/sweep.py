@@ -12,7 +12,7 @@ from prefect.task_runners import ThreadPoolTaskRunner
 from capsight.api.parameters import Jobs, SweepFile
 from capsight.api.results import SweepResult
 from capsight.api.sweeps import Runner, run_sweep
-from capsight.config.sweep_file import Trial
+from capsight.config.sweep_file import Trial, load_sweep
 from capsight.errors import CapsightError
 from capsight.flows.actions import described_flow
 from capsight.flows.deployed import announce, machine_share
@@ -50,7 +50,7 @@ def sweep_flow(file: SweepFile, retries: Retries = 3, jobs: Jobs = 1) -> dict[st
             at_once,
             lambda: machine_share(jobs),
         )
-        result = run_sweep(paths, os.fspath(file), runner, log)
+        result = run_sweep(paths, load_sweep(os.fspath(file), paths.root), runner, log)
     push_outputs(paths, retries)
     publish_summary(paths, "sweep", result.table, {"The sweep": run_route(result.as_json())})
     if result.failed:

@@ -41,6 +41,7 @@ SweepFile = Annotated[
     PathLike, "a sweep file, or: objectives, widths, depths, backbones, data_efficiency"
 ]
 Jobs = Annotated[int, "trials at a time"]
+Budget = Annotated[str | None, "try dearer recipes for this long, such as 30m, and keep the best"]
 RunOverrides = Annotated[Overrides | None, "override a parameter for this run only"]
 
 

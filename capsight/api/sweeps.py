@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from capsight.api.results import ModelAddress, SweepResult
 from capsight.config.loading import load_config, merged, resolve
-from capsight.config.sweep_file import Trial, load_sweep
+from capsight.config.sweep_file import Sweep, Trial, load_sweep
 from capsight.errors import CapsightError, Pruned
 from capsight.pipeline.overrides import outputs_locked
 from capsight.pipeline.paths import WorkspacePaths
@@ -39,6 +39,10 @@ class Runner(NamedTuple):
     """Held during a trial. Gives how many runs share the machine."""
 
 
+Schedule = Callable[[Sequence[Trial], Callable[[Trial], bool]], Iterable[Trial]]
+"""Takes the listed trials and a test of whether one is finished. Yields each as its turn comes."""
+
+
 def sweep_path(file: str) -> str:
     """A sweep file's absolute path, or the name as given if no such file is here."""
     return str(Path(file).absolute()) if Path(file).is_file() else file
@@ -61,7 +65,11 @@ class _Trials:
         self.computed: dict[str, RunFolder] = {}
         """The runs that this call finished, by trial."""
 
-    def attempt(self, trials: Sequence[Trial], pruning: Pruning | None = None) -> list[Outcome]:
+    def is_finished(self, trial: Trial) -> bool:
+        config = resolve(self._snapshot.config, *trial.layers)
+        return bool(self._parent.finished(trial_key(self._snapshot.paths.root, config)))
+
+    def attempt(self, trials: Iterable[Trial], pruning: Pruning | None = None) -> list[Outcome]:
         def attempt_one(trial: Trial) -> Outcome:
             outcome = self._finish(trial, pruning)
             value = (
@@ -71,8 +79,9 @@ class _Trials:
             )
             return {"name": trial.name, "setting": trial.setting, **outcome, "value": value}
 
-        each = self._runner.at_once if self._runner.jobs > 1 else map
-        return list(each(attempt_one, trials))
+        if self._runner.jobs > 1:
+            return list(self._runner.at_once(attempt_one, list(trials)))
+        return list(map(attempt_one, trials))
 
     def stop(self) -> None:
         """Stops the running trials, since only the main thread hears a signal."""
@@ -118,12 +127,18 @@ class _Trials:
         return result
 
 
-def run_sweep(paths: WorkspacePaths, file: str, runner: Runner, report: Report) -> SweepResult:
+def run_sweep(
+    paths: WorkspacePaths,
+    sweep: Sweep,
+    runner: Runner,
+    report: Report,
+    schedule: Schedule | None = None,
+) -> SweepResult:
     from capsight.tracking.registry import move_candidate
     from capsight.tracking.store import open_experiment
     from capsight.tracking.sweeps import SweepRun
 
-    sweep, snapshot = load_sweep(file, paths.root), Snapshot.of(paths)
+    snapshot = Snapshot.of(paths)
     config, metric, status = snapshot.config, sweep.metric or "val/loss", "KILLED"
     listed = checked_trials(config, sweep)
     better = direction(sweep, resolve(config, *listed[0].layers))
@@ -135,7 +150,9 @@ def run_sweep(paths: WorkspacePaths, file: str, runner: Runner, report: Report) 
             if sweep.search:
                 outcomes = search(sweep, better, runner.jobs, trials.attempt, parent.curve)
             else:
-                outcomes = trials.attempt(listed)
+                outcomes = trials.attempt(
+                    schedule(listed, trials.is_finished) if schedule else listed
+                )
             status = "FAILED" if any("error" in outcome for outcome in outcomes) else "FINISHED"
         finally:
             trials.stop()

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from capsight.api.parameters import (
     DATASET,
+    Budget,
     Jobs,
     Overrides,
     PathLike,
@@ -31,9 +32,9 @@ if TYPE_CHECKING:
 
 
 _PRESETS = (
-    "from published weights: search, search_small, caption or adapt; from scratch: scenes (the "
-    "default without data), small, fast, flickr8k, coco, resnet20, resnet50_imagenet or vgg; a "
-    "second one adds an ablation, such as masked_lm"
+    "from published weights: search, search_small, classify, caption, caption_vlm or adapt; from "
+    "scratch: scenes (the default without data), small, fast, flickr8k, coco, resnet20, "
+    "resnet50_imagenet or vgg; a second one adds an ablation, such as masked_lm"
 )
 
 
@@ -92,13 +93,26 @@ class Workspace(Session):
 
     @library_call()
     def run(
-        self, overrides: RunOverrides = None, *, tags: Mapping[str, str] | None = None
+        self,
+        overrides: RunOverrides = None,
+        *,
+        tags: Mapping[str, str] | None = None,
+        budget: Budget = None,
     ) -> RunResult:
         """Run every stale stage. Overrides last for this run; tags go to a new MLflow run."""
         from capsight.api.pipeline import run_pipeline
         from capsight.pipeline.runs.execution import executing
         from capsight.pipeline.runs.submission import Snapshot, submit
 
+        if budget is not None:
+            from capsight.api.budget import best_overrides
+
+            def run_trial(execution: "Execution", _: str) -> dict[str, Any]:
+                return run_pipeline(execution, self._report).as_json()
+
+            overrides = best_overrides(
+                self._paths, budget, overrides or {}, run_trial, self._report
+            )
         submission = submit(Snapshot.of(self._paths), overrides or {}, tags=dict(tags or {}))
         with executing(submission, self._report) as execution:
             return run_pipeline(execution, self._report)
@@ -129,6 +143,7 @@ class Workspace(Session):
         """Run a sweep's unfinished trials, `jobs` at a time. Failures are listed in `failed`."""
         from capsight.api.pipeline import run_pipeline
         from capsight.api.sweeps import Runner, run_sweep, sweep_path
+        from capsight.config.sweep_file import load_sweep
 
         def run(execution: "Execution", name: str) -> dict[str, Any]:
             def log(line: str) -> None:
@@ -138,9 +153,10 @@ class Workspace(Session):
 
         if jobs < 1:
             raise CapsightError(f"jobs is {jobs}. Give 1 or more.")
+        sweep = load_sweep(sweep_path(os.fspath(file)), self.root)
         with ThreadPoolExecutor(jobs) as threads:
             runner = Runner(jobs, run, threads.map, lambda: nullcontext(jobs))
-            return run_sweep(self._paths, sweep_path(os.fspath(file)), runner, self._report)
+            return run_sweep(self._paths, sweep, runner, self._report)
 
     @library_call()
     def promote(

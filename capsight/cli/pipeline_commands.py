@@ -6,9 +6,9 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from capsight.api.parameters import Jobs, RunOverrides, SweepFile
+from capsight.api.parameters import Budget, Jobs, Overrides, RunOverrides, SweepFile
 from capsight.api.results import Result, as_json
 from capsight.api.workspace import Workspace
 from capsight.config.stage_names import Stage
@@ -16,6 +16,9 @@ from capsight.errors import CapsightError
 from capsight.pipeline.paths import WorkspacePaths
 from capsight.utils.process import import_quickly
 from capsight.utils.terminal import as_size, report
+
+if TYPE_CHECKING:
+    from capsight.pipeline.runs.execution import Execution
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Output(Result):
         return self.problem
 
 
-def run(*, overrides: RunOverrides = None) -> Output:
+def run(*, overrides: RunOverrides = None, budget: Budget = None) -> Output:
     """Train, evaluate and register a model. Only what has changed is run again."""
     from capsight.api.pipeline import run_pipeline
     from capsight.cli.prefect_server import choose_prefect
@@ -42,6 +45,8 @@ def run(*, overrides: RunOverrides = None) -> Output:
     from capsight.pipeline.runs.submission import Snapshot, submit
 
     paths = WorkspacePaths.find(Path())
+    if budget is not None:
+        overrides = _best_within(paths, budget, overrides or {})
     submission = submit(Snapshot.of(paths), overrides or {})
     with executing(submission, report) as execution:
 
@@ -55,6 +60,17 @@ def run(*, overrides: RunOverrides = None) -> Output:
         else:
             results = run_pipeline(execution, report).as_json()
         return Output(results, run_summary(paths, submission.config.evaluate, results))
+
+
+def _best_within(paths: WorkspacePaths, budget: str, overrides: Overrides) -> Overrides:
+    from capsight.api.budget import best_overrides
+    from capsight.cli.prefect_server import choose_prefect
+
+    def run_trial(execution: "Execution", name: str) -> dict[str, Any]:
+        choose_prefect(paths)
+        return import_quickly("capsight.flows.pretrain").run_as_flow(execution, name=name)
+
+    return best_overrides(paths, budget, overrides, run_trial, report)
 
 
 def runs(
