@@ -229,7 +229,7 @@ class Session(RegistryAccess):
         out: Annotated[PathLike, "the file or folder to write"],
         *,
         int8: Annotated[
-            PathLike | None, "for onnx: also quantise to int8, calibrated on these images"
+            PathLike | None, "for onnx: also quantise to int8, and check that on these images"
         ] = None,
     ) -> Export:
         """Write a model for another library."""

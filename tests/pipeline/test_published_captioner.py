@@ -29,11 +29,11 @@ def test_it_is_judged_against_its_download_served_and_tuned_further(hub, tmp_pat
     (verdict,) = json.loads((workspace.root / "artifacts/registered.json").read_text())["verdicts"]
     assert (verdict["against"], verdict["metric"]) == ("the starting model", "cider_d")
     scores = json.loads((workspace.root / "artifacts/evaluation/captions.json").read_text())
-    download = workspace.evaluate(
-        f"hf:{hub / 'smolvlm'}", {"evaluate.captions.decoding.max_steps": 6}
-    )
-    assert scores["cider_d_start"] == pytest.approx(download.metrics["captions"]["cider_d"])
-    assert scores["loss"] < download.metrics["captions"]["loss"] - 0.5
+    (download,) = workspace.evaluate(
+        f"hf:{hub / 'smolvlm'}", overrides={"evaluate.captions.decoding.max_steps": 6}
+    ).values()
+    assert scores["cider_d_start"] == pytest.approx(download["captions"]["cider_d"])
+    assert scores["loss"] < download["captions"]["loss"] - 0.5
 
     assert "No download" not in "".join(verdict_lines(verdict, CaptionsTask.metrics))
     from_scratch = verdict | {"against": ONE_CAPTION}
