@@ -23,6 +23,9 @@ from capsight.models.published.sources import WeightsSource
 from capsight.models.published.transformers_models import Repository, library
 from capsight.models.smolvlm.published import one_tile_processor, whole_model
 
+_ROUND_LENGTH = 4
+"""Then a batch of 8 has rows in multiples of 32, which spares each linear layer a padded copy."""
+
 
 class Settings(Section):
     instruction: Text = setting(
@@ -144,6 +147,7 @@ class Decoder(LanguageModel):
         """
         length, device = prompts.shape[1], prompts.device
         longest = max(sum(len(ids) - 1 for ids in of_image) for of_image in captions)
+        longest += -(length + longest) % _ROUND_LENGTH
         inputs = [[self.end] * longest for _ in captions]
         positions = torch.arange(length + longest).repeat(len(captions), 1)
         owners = torch.zeros_like(positions)  # 0 is the prompt, and the padding at the end.
