@@ -2,6 +2,7 @@
 
 from functools import cache
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,7 @@ from capsight.data.shards import Shards
 from capsight.errors import CapsightError
 from capsight.inference.bundle import Bundle
 from capsight.inference.feature_cache import FeatureCache
+from capsight.inference.features import ImageFeatures
 from capsight.models.hardware import Hardware
 from capsight.models.towers import NO_TOWERS
 from capsight.training.initial_weights import with_published_weights
@@ -28,7 +30,7 @@ def similarity_features(
     network, view = bundle.network.place(device).eval(), bundle.preprocessing
     found = row_features(features, network, view, shards, rows, _IMAGES_PER_BATCH, device, False)
     network.cpu()
-    return found.pooled.rows(list(map(shards.image_key, rows))).numpy()
+    return cast(ImageFeatures, found).pooled.rows(list(map(shards.image_key, rows))).numpy()
 
 
 @cache

@@ -154,7 +154,8 @@ class BackboneEncoder(TowerEncoder):
         return self.stem.is_in_low_precision if self.stem else super().is_in_low_precision
 
     def check(self, new: Sequence[Any], inputs_of: Callable[[list[Any]], Iterable[Tensor]]) -> None:
-        (self.stem or super()).check(new, inputs_of)
+        check = self.stem.check if self.stem else super().check
+        check(new, inputs_of)
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Features:

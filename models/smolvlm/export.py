@@ -2,6 +2,7 @@
 
 import copy
 from pathlib import Path
+from typing import cast
 
 import torch
 
@@ -9,6 +10,7 @@ from capsight.config.sections.tasks import DecodingConfig
 from capsight.models.adaptation import merge_lora
 from capsight.models.network import Network
 from capsight.models.published import transformers_models
+from capsight.models.smolvlm.decoder import Decoder
 from capsight.models.smolvlm.published import WHOLE
 
 _USAGE = """\
@@ -25,7 +27,7 @@ caption = processor.decode(written, skip_special_tokens=True).strip()"""
 
 def write_for_hub(network: Network, folder: Path) -> str:
     """Returns an example of its use."""
-    images, decoder = network.backbone.library_module, network.language_model
+    images, decoder = network.backbone.library_module, cast(Decoder, network.language_model)
     merge_lora(language := copy.deepcopy(decoder.model))
     config = copy.deepcopy(images.config)
     config.text_config = language.config

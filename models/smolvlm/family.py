@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ from capsight.models.smolvlm.export import write_for_hub
 class PublishedCaptioner(Family):
     @property
     def decoder(self) -> Decoder:
-        return self.network.language_model
+        return cast(Decoder, self.network.language_model)
 
     @torch.no_grad()
     @cuda_kernels()

@@ -1,7 +1,7 @@
 """Captioning by a published vision-language model, of which only LoRA is trained."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -54,7 +54,7 @@ class InstructedCaptioning(Objective):
 
     def loss_sums(self, network: Network, features: Features, targets: Any) -> dict[str, Tensor]:
         """A caption's loss is the mean over its tokens. One that is cut does not learn to end."""
-        decoder, limit = network.language_model, self.settings.max_tokens
+        decoder, limit = cast(Decoder, network.language_model), self.settings.max_tokens
         captions = [
             [[*decoder.ids(text), decoder.end][:limit] for text in texts] for texts in targets.texts
         ]

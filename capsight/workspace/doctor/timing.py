@@ -129,6 +129,7 @@ def _measure(paths: WorkspacePaths, config: Config, pass_size: int) -> Measureme
         few = inputs[:_FROZEN_SAMPLES]
         images = BackboneEncoder(features, network.eval(), bundle.preprocessing)
         images.check(range(len(few)), lambda places: [few[places]])
+        images(few[:1])  # The first call loads the converted tower.
         passes.append(_timed(lambda: images(few).pooled).times(1 / len(few)))
         passes.append(Timing(loading, loading, loading))
         shapes = (
@@ -145,6 +146,7 @@ def _measure(paths: WorkspacePaths, config: Config, pass_size: int) -> Measureme
         each, some = data.texts_per_image, distinct[: 2 * _FROZEN_SAMPLES]
         encoder = TextTowerEncoder(features, network.eval())
         encoder.check(some, lambda sample: [encoder.ids(sample)])
+        encoder(some[:1])
         passes.append(_timed(lambda: encoder(some)).times(each / len(some)))
         annotations = [
             [n._replace(text_features=torch.randn(tower.width)) for n in annotation]
