@@ -2,7 +2,7 @@
 
 import copy
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import torch
 
@@ -29,7 +29,7 @@ def write_for_hub(network: Network, folder: Path) -> str:
     """Returns an example of its use."""
     images, decoder = network.backbone.library_module, cast(Decoder, network.language_model)
     merge_lora(language := copy.deepcopy(decoder.model))
-    config = copy.deepcopy(images.config)
+    config: Any = copy.deepcopy(images.config)
     config.text_config = language.config
     config.tie_word_embeddings = language.config.tie_word_embeddings
     with transformers_models.library() as transformers, torch.device("meta"):
