@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from capsight.data.text.tokenizer import Tokenizer
     from capsight.models.backbones.base import Features
     from capsight.models.network import Network
+    from capsight.models.tagging import TagHead
 
 Method = Literal["encode_text", "generate", "classify"]
 _MISSING: dict[Method, tuple[str, str]] = {
@@ -118,6 +119,10 @@ class Family:
     def label_columns(self, pooled: Tensor) -> dict[str, Any]:
         """Each image's `label`, its `score`, and the `scores` of all classes."""
         return likeliest_labels(self.classify(pooled).cpu(), self.classes)
+
+    def tag_head(self) -> TagHead | None:
+        """The head that the task `tags` scores, if the family has one."""
+        return None
 
     def calibrate(self, validation: Callable[[], tuple[Tensor, Sequence[Sequence[int]]]]) -> None:
         """Runs after training. `validation` gives that split's pooled features and labels."""

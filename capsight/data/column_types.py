@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from capsight.data.text.normalization import valid_text
+from capsight.utils.charsets import valid_text
 from capsight.utils.signed_urls import without_signatures
 
 Cells = Mapping[str, Any]

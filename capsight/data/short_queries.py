@@ -13,8 +13,8 @@ from capsight.data.io.cells import as_flag
 from capsight.data.io.column_names import SPLIT_NAMES, is_bookkeeping, named, plain
 from capsight.data.shards import Shards
 from capsight.data.text.appearance import looks_like, usual_length
-from capsight.data.text.normalization import valid_text
 from capsight.errors import CapsightError, printable, suggestion
+from capsight.utils.charsets import valid_text
 
 _WORD = regex.compile(r"\p{L}[\p{L}\p{M}]{2,}")
 _FUNCTION_WORD = re.compile(

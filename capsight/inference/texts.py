@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from capsight.data.text.normalization import valid_text
 from capsight.errors import CapsightError, printable
 from capsight.inference.bundle import Bundle
 from capsight.inference.feature_cache import FeatureCache
 from capsight.inference.features import text_features
 from capsight.utils.batching import batched
+from capsight.utils.charsets import valid_text
 from capsight.utils.limits import MAX_CAPTION_CHARACTERS
 
 _TEXTS_AT_A_TIME = 256

@@ -14,7 +14,6 @@ from capsight.data.images import UnreadableImageError, open_image
 from capsight.data.io.file_errors import MissingFileError, UnreadableFileError
 from capsight.data.io.locations import Location
 from capsight.data.pixel_range import PixelRange
-from capsight.data.text.normalization import valid_text
 from capsight.inference.feature_cache import FeatureTable
 from capsight.inference.pixels import Loaded
 from capsight.inference.predictor import CONTENT_KEY, PredictionRequest, PredictionRow, Predictor
@@ -26,6 +25,7 @@ from capsight.prediction.sources import (
     row_stamp,
     stamp_digest,
 )
+from capsight.utils.charsets import valid_text
 
 SAME, DELETED, UNREACHABLE = "is_same", "is_deleted", "is_unreachable"
 """Flags of a row: only its stamp is new; its file is gone; its file could not be reached."""

@@ -8,8 +8,8 @@ from typing import Any
 
 from capsight.data.column_types import as_json
 from capsight.data.records import write_records
-from capsight.data.text.normalization import valid_text
 from capsight.prediction.sources import ImageListing, Item
+from capsight.utils.charsets import valid_text
 
 
 class SourceRecords:

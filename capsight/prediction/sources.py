@@ -17,8 +17,8 @@ from capsight.data.io.zips import as_folder
 from capsight.data.litter import is_litter
 from capsight.data.readers import open_source
 from capsight.data.samples import Problem, Sample
-from capsight.data.text.normalization import valid_text
 from capsight.errors import CapsightError, TransientError
+from capsight.utils.charsets import valid_text
 
 # Beside a table or Parquet files, fewer may be mere examples.
 _SURELY_THE_IMAGES = 10

@@ -9,13 +9,13 @@ import pyarrow as pa
 from capsight.data.audit.thumbnails import thumbnail_of_file
 from capsight.data.images import UnreadableImageError, image_paths
 from capsight.data.io.locations import Location
-from capsight.data.text.normalization import valid_text
 from capsight.errors import CapsightError, printable
 from capsight.inference.predictor import BATCH_SIZE, PredictionRequest, Predictor
 from capsight.prediction.rows import PendingImage, predicted_rows
 from capsight.prediction.sources import Item
 from capsight.search.collection import Collection, Rows
 from capsight.search.tuning import Vectors, unit
+from capsight.utils.charsets import valid_text
 from capsight.utils.terminal import Report
 
 

@@ -12,7 +12,6 @@ from capsight.data.audit.copies import copy_labels
 from capsight.data.audit.thumbnails import SIDE
 from capsight.data.images import ImageInput, open_image
 from capsight.data.io.locations import Location
-from capsight.data.text.normalization import valid_text
 from capsight.data.transforms.preprocessing import Preprocessing
 from capsight.errors import CapsightError, printable
 from capsight.inference.predictor import PredictionRequest, Predictor
@@ -21,6 +20,7 @@ from capsight.reporting.pages import write_page
 from capsight.search.collection import Collection, Ranked, Rows
 from capsight.search.filters import Mask, Where, selected
 from capsight.search.tuning import Vectors, unit
+from capsight.utils.charsets import valid_text
 
 _BLANK_BELOW = 8
 """A thumbnail that spans fewer levels is a copy of nothing."""

@@ -1,4 +1,4 @@
-"""Turns a user's bytes into text, a piece at a time."""
+"""Turns a user's bytes into valid text, a piece at a time."""
 
 import codecs
 import io
@@ -69,3 +69,8 @@ def _refuse_if_partly_utf8(pieces: Iterable[bytes], name: object, is_multibyte: 
             f"{name}, line {first_other}: not valid UTF-8, although other lines are. Retype or "
             "remove such lines. If none is meant as UTF-8, name the encoding with --encoding."
         )
+
+
+def valid_text(text: str) -> str:
+    """Scraped JSON holds halves of emoji, and file names hold bytes of other encodings."""
+    return text if text.isascii() else text.encode(errors="replace").decode()

@@ -12,7 +12,6 @@ from torch.nn.functional import cross_entropy
 
 from capsight.config.base import Count, Section, Text, setting
 from capsight.config.sections.towers import TowerConfig
-from capsight.data.text.normalization import valid_text
 from capsight.errors import CapsightError, printable
 from capsight.models.adaptation import LORA, adapt
 from capsight.models.cpu_kernels.onednn_linear import OneDnnLinear
@@ -22,6 +21,7 @@ from capsight.models.published.language_model import LanguageModel
 from capsight.models.published.sources import WeightsSource
 from capsight.models.published.transformers_models import Repository, library
 from capsight.models.smolvlm.published import one_tile_processor, whole_model
+from capsight.utils.charsets import valid_text
 
 _ROUND_LENGTH = 4
 """Then a batch of 8 has rows in multiples of 32, which spares each linear layer a padded copy."""

@@ -9,11 +9,10 @@ from torch import Tensor
 from capsight.config.sections.tasks import DecodingConfig
 from capsight.models.backbones.base import Features
 from capsight.models.family import Annotations, Family
-from capsight.models.tagger.head import NO_CLASS, TaggerHead, column_loss, multi_hot
+from capsight.models.tagger.head import NO_CLASS, TaggerHead, column_loss
+from capsight.models.tagging import SURE_FROM, multi_hot
 
 UNSURE = "unsure"
-SURE_FROM = 0.7
-"""The calibrated probability from which a column's likeliest class is its answer."""
 _TEMPERATURES = torch.logspace(-1, 1, 81)
 _IMAGES_OF_THE_PRIOR = 5
 """A validation split without an error would otherwise ask for a temperature of zero."""
@@ -23,6 +22,9 @@ class Tagger(Family):
     @property
     def head(self) -> TaggerHead:
         return self.network.tagger
+
+    def tag_head(self) -> TaggerHead:
+        return self.head
 
     def classify(self, pooled: Tensor) -> Tensor:
         return self.head(pooled)

@@ -1,7 +1,6 @@
 """A tagger's head: zero-shot logits from the class names, plus a layer that starts at zero."""
 
 import math
-from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -39,7 +38,6 @@ class TaggerHead(nn.Module):
             return (unit @ self.name_weights.T + self.name_biases + learnt) / self.temperatures
 
     def by_column(self) -> list[tuple[Tensor, bool]]:
-        """Each column's classes, and whether they exclude one another."""
         members = [(self.columns == n).nonzero()[:, 0] for n in range(int(self.columns.max()) + 1)]
         return [(classes, bool(self.is_exclusive[classes[0]])) for classes in members]
 
@@ -57,10 +55,3 @@ def column_loss(logits: Tensor, has: Tensor, is_exclusive: bool) -> Tensor:
     if is_exclusive:
         return -(logits.log_softmax(dim=1) * has / has.sum(dim=1, keepdim=True).clamp(min=1)).sum()
     return binary_cross_entropy_with_logits(logits, has, reduction="sum")
-
-
-def multi_hot(labels: Iterable[Sequence[int]], classes: int) -> Tensor:
-    rows = list(labels)
-    has = torch.zeros(len(rows), classes)
-    has[[at for at, row in enumerate(rows) for _ in row], [n for row in rows for n in row]] = 1
-    return has

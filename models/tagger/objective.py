@@ -20,7 +20,8 @@ from capsight.models.objective import Ids, Objective, TrainingLabels
 from capsight.models.published.sources import BACKBONE, WeightsSource
 from capsight.models.published.text_tower import TextTower, is_pair
 from capsight.models.tagger.family import Tagger
-from capsight.models.tagger.head import NO_CLASS, TaggerHead, column_loss, multi_hot
+from capsight.models.tagger.head import NO_CLASS, TaggerHead, column_loss
+from capsight.models.tagging import multi_hot
 from capsight.utils.batching import batched
 
 _NAMES_AT_A_TIME = 32

@@ -18,8 +18,8 @@ from capsight.data.pixel_range import Spread, choose_range
 from capsight.data.prepare.splits import draw
 from capsight.data.prepare.suspicions import is_flat
 from capsight.data.samples import Objects, Problem, Record, Sample
-from capsight.data.text.normalization import valid_text
 from capsight.errors import TransientError
+from capsight.utils.charsets import valid_text
 from capsight.utils.limits import MAX_CAPTION_CHARACTERS
 
 ROW_SCHEMA = pa.schema(

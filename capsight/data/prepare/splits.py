@@ -12,7 +12,7 @@ from capsight.data.digests import content_digest
 from capsight.data.images import has_image_suffix
 from capsight.data.io.split_names import SPLITS, Split
 from capsight.data.samples import Record, Sample, Source, stable_fraction
-from capsight.data.text.normalization import valid_text
+from capsight.utils.charsets import valid_text
 from capsight.utils.signed_urls import without_token
 
 SplitNumbers = NDArray[np.int64]

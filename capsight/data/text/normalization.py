@@ -38,8 +38,3 @@ def _is_mark(character: str) -> bool:
 def mirror_caption(caption: str) -> str:
     """Swap the whole words "left" and "right"."""
     return _SIDE.sub(lambda side: "right" if side[0].lower() == "left" else "left", caption)
-
-
-def valid_text(text: str) -> str:
-    """Scraped JSON holds halves of emoji, and file names hold bytes of other encodings."""
-    return text if text.isascii() else text.encode(errors="replace").decode()

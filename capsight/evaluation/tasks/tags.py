@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -15,8 +15,7 @@ from capsight.evaluation.evaluator import Baseline, Metrics, Step, Task
 from capsight.evaluation.features import feature_batches
 from capsight.evaluation.metrics.bootstrap import mean_with_interval
 from capsight.inference.bundle import Bundle
-from capsight.models.tagger.family import SURE_FROM, Tagger
-from capsight.models.tagger.head import multi_hot
+from capsight.models.tagging import SURE_FROM, TagHead, multi_hot
 from capsight.reporting.pages import write_page
 from capsight.utils.files import write_json
 
@@ -31,7 +30,7 @@ class Tags(Task[Tensor]):
         self._context = context
 
     def unsuited(self, bundle: Bundle) -> str:
-        if not isinstance(bundle.family, Tagger):
+        if bundle.family.tag_head() is None:
             return "it is no tagger"
         return "" if list(bundle.classes) == self._part.shards.classes else "it has other classes"
 
@@ -46,7 +45,7 @@ class Tags(Task[Tensor]):
         context = self._context
         for _, features in feature_batches(model, model.preprocessing, self._part, context):
             pooled = features.pooled.to(context.hardware.device)
-            yield Step(model.network.tagger.probabilities(pooled).cpu())
+            yield Step(_head(model).probabilities(pooled).cpu())
 
     def reduce(self, model: Bundle, outputs: list[Tensor], folder: Path | None) -> Metrics:
         has = multi_hot(self._part.labels(), len(model.classes))
@@ -89,11 +88,15 @@ class Tags(Task[Tensor]):
         )
 
 
+def _head(model: Bundle) -> TagHead:
+    return cast(TagHead, model.family.tag_head())
+
+
 def _scored(model: Bundle, probabilities: Tensor, has: Tensor) -> tuple[Metrics, Confusions]:
     """`top1` is over the columns with one label an image, and `f1` over the others."""
     names, confusions = model.classes, defaultdict[tuple[str, str], list[tuple[int, float]]](list)
     choices, tags, confidences, hits = [], [], [], []
-    for classes, is_exclusive in model.network.tagger.by_column():
+    for classes, is_exclusive in _head(model).by_column():
         chances, truth = probabilities[:, classes := classes.cpu()], has[:, classes].bool()
         if is_exclusive:
             (confidence, said), is_labelled = chances.max(dim=1), truth.any(dim=1)
