@@ -40,7 +40,7 @@ def plot(results: dict[str, Any]) -> Figure:
         ]
         minutes = [point["seconds"] / 60 for point in points]
         axes.errorbar(minutes, mean, margins, color=colour, marker="o", capsize=3, label=label)
-    axes.axhline(start, color="black", linestyle=":", label="SigLIP as published")
+    axes.axhline(start, color="black", linestyle=":", label="SigLIP 2 as published")
     axes.set(xlabel="minutes", ylabel="mean recall, %", xlim=0, ylim=start - 14)
     axes.grid(alpha=0.3)
     axes.legend(loc="lower right", fontsize=9)

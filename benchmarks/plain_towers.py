@@ -17,7 +17,7 @@ from capsight.data.shards import Shards
 from capsight.evaluation.metrics.recalls import embedding_recalls
 from capsight.models.hardware import choose_hardware
 
-SIGLIP = "google/siglip-base-patch16-224"
+SIGLIP = "google/siglip2-base-patch16-224"
 _BATCH_SIZE = 16
 
 
@@ -26,8 +26,11 @@ def _batches(items: Any, size: int = _BATCH_SIZE) -> list[Any]:
 
 
 def _tokens(name: str, tokenizer: Any, texts: list[str]) -> Any:
-    padding = "max_length" if name == SIGLIP else True
-    return tokenizer(texts, padding=padding, truncation=True, return_tensors="pt")
+    if name != SIGLIP:
+        return tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
+    # As it was trained: on lower case, padded to 64 tokens.
+    options = {"padding": "max_length", "max_length": 64, "truncation": True}
+    return tokenizer([text.lower() for text in texts], **options, return_tensors="pt")
 
 
 @torch.no_grad()
@@ -60,7 +63,7 @@ def pass_seconds(prepared: Path, image_tower: str, text_tower: str | None, sampl
 def finetune(
     prepared: Path, epochs: float, batch_size: int = 32, lr: float = 1e-5
 ) -> Iterator[dict[str, float]]:
-    """All of SigLIP on its own loss, in mixed precision where that is native. Scores by epoch.
+    """All of SigLIP 2 on its own loss, in mixed precision where that is native. Scores by epoch.
 
     The seconds are those of training alone, at an epoch's median step: a stall does not count.
     """

@@ -35,7 +35,7 @@ class Settings(Section):
     max_tokens: Count = setting(64, "tokens per caption")
 
 
-class Decoder(LanguageModel):
+class ChatDecoder(LanguageModel):
     settings: Settings
 
     def __init__(self, model: Any, processor: Any) -> None:

@@ -10,7 +10,7 @@ from capsight.config.sections.tasks import DecodingConfig
 from capsight.models.adaptation import merge_lora
 from capsight.models.network import Network
 from capsight.models.published import transformers_models
-from capsight.models.smolvlm.decoder import Decoder
+from capsight.models.smolvlm.decoder import ChatDecoder
 from capsight.models.smolvlm.published import WHOLE
 
 _USAGE = """\
@@ -27,7 +27,7 @@ caption = processor.decode(written, skip_special_tokens=True).strip()"""
 
 def write_for_hub(network: Network, folder: Path) -> str:
     """Returns an example of its use."""
-    images, decoder = network.backbone.library_module, cast(Decoder, network.language_model)
+    images, decoder = network.backbone.library_module, cast(ChatDecoder, network.language_model)
     merge_lora(language := copy.deepcopy(decoder.model))
     config: Any = copy.deepcopy(images.config)
     config.text_config = language.config

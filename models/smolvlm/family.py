@@ -14,14 +14,14 @@ from capsight.models.backbones.base import Features
 from capsight.models.cuda_settings import cuda_kernels
 from capsight.models.family import Annotations, Family, Generated, ImageTowerExport
 from capsight.models.published.transformers_models import library
-from capsight.models.smolvlm.decoder import Decoder
+from capsight.models.smolvlm.decoder import ChatDecoder
 from capsight.models.smolvlm.export import write_for_hub
 
 
 class PublishedCaptioner(Family):
     @property
-    def decoder(self) -> Decoder:
-        return cast(Decoder, self.network.language_model)
+    def decoder(self) -> ChatDecoder:
+        return cast(ChatDecoder, self.network.language_model)
 
     @torch.no_grad()
     @cuda_kernels()

@@ -12,12 +12,12 @@ from capsight.models.backbones.base import Features
 from capsight.models.family import Annotations
 from capsight.models.network import Network
 from capsight.models.objective import Objective
-from capsight.models.smolvlm.decoder import Decoder, Settings
+from capsight.models.smolvlm.decoder import ChatDecoder, Settings
 from capsight.models.smolvlm.family import PublishedCaptioner
 from capsight.models.smolvlm.published import MODEL_TYPE
 
 
-class Captions(NamedTuple):
+class CaptionTexts(NamedTuple):
     texts: list[list[str]]
     """A list for each image."""
     terms: int
@@ -26,7 +26,7 @@ class Captions(NamedTuple):
 class InstructedCaptioning(Objective):
     Settings = Settings
     family = PublishedCaptioner
-    language_model = Decoder
+    language_model = ChatDecoder
     adapts: ClassVar[Mapping[str, str]] = {MODEL_TYPE: "caption_vlm"}
     train_options = ("captions_per_image",)
 
@@ -48,13 +48,13 @@ class InstructedCaptioning(Objective):
             )
         return {}
 
-    def targets(self, annotations: Annotations) -> Captions:
+    def targets(self, annotations: Annotations) -> CaptionTexts:
         texts = [[caption.text for caption in of_image] for of_image in annotations]
-        return Captions(texts, sum(map(len, texts)))
+        return CaptionTexts(texts, sum(map(len, texts)))
 
     def loss_sums(self, network: Network, features: Features, targets: Any) -> dict[str, Tensor]:
         """A caption's loss is the mean over its tokens. One that is cut does not learn to end."""
-        decoder, limit = cast(Decoder, network.language_model), self.settings.max_tokens
+        decoder, limit = cast(ChatDecoder, network.language_model), self.settings.max_tokens
         captions = [
             [[*decoder.ids(text), decoder.end][:limit] for text in texts] for texts in targets.texts
         ]
