@@ -118,6 +118,9 @@ def main() -> None:
         if preset == "search":
             show(name, _scores(str(root / "artifacts/model"), data, scratch / f"scores{number}"))
     show("answered", _answered(scratch / "search2", data))
+    run("capsight", "init", root := scratch / "budget", "--data", data)
+    print(run("capsight", "run", "--budget", "25m", cwd=root))
+    show("search with a budget", _scores(str(root / "artifacts/model"), data, scratch / "blocks"))
     os.environ[VARIABLE] = "fp32"
     show(
         "in fp32", _scores(str(scratch / "search2/artifacts/model"), data, scratch / "fp32", False)
