@@ -207,7 +207,9 @@ def install():
     }
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
-    torch.cuda.Stream = torch.cuda.current_stream = _stream
+    torch.cuda.current_stream = _stream
+    # A class, since libraries name it in annotations.
+    torch.cuda.Stream = type("Stream", (), {"__new__": _stream})
     torch.cuda.stream = contextlib.nullcontext
     torch.cuda.set_sync_debug_mode = lambda mode: setattr(_state, "refuses_waits", mode == "error")
     torch.ops.image.decode_jpegs_cuda = _decode_jpegs

@@ -1,6 +1,7 @@
 """Clients of an MLflow store. MLflow's global state is not used."""
 
 import hashlib
+import os
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator
@@ -111,9 +112,13 @@ def create_embedded(store: StoreAddress) -> None:
 @contextmanager
 def as_default_store(client: MlflowClient) -> Iterator[None]:
     """Sets MLflow's default store, which it consults to log and register a model."""
+    named = os.environ.get("MLFLOW_TRACKING_URI")
     before = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
     mlflow.set_tracking_uri(client.tracking_uri)
     try:
         yield
     finally:
-        mlflow.set_tracking_uri(before)  # type: ignore[arg-type]
+        # That call also sets the variable, and would outlast the caller's later changes to it.
+        mlflow.set_tracking_uri(None if before == named else before)  # type: ignore[arg-type]
+        os.environ.pop("MLFLOW_TRACKING_URI", None)
+        os.environ.update({"MLFLOW_TRACKING_URI": named} if named else {})

@@ -9,7 +9,7 @@ from torch import Tensor
 from capsight.config.sections.tasks import DecodingConfig
 from capsight.models.backbones.base import Features
 from capsight.models.family import Annotations, Family
-from capsight.models.tagger.head import NO_CLASS, TaggerHead, column_loss
+from capsight.models.tagger.head import NO_CLASS, TaggerHead
 from capsight.models.tagging import SURE_FROM, multi_hot
 
 UNSURE = "unsure"
@@ -66,10 +66,7 @@ class Tagger(Family):
         head = self.head.eval()
         head.temperatures.fill_(1)
         logits, has = head(pooled), multi_hot(labels, len(self.classes)).to(pooled.device)
-        for classes, is_exclusive in head.by_column():
-            each = [
-                column_loss(logits[:, classes] / t, has[:, classes], is_exclusive)
-                for t in _TEMPERATURES.tolist()
-            ]
-            losses = torch.stack(each).cpu() + _IMAGES_OF_THE_PRIOR * _TEMPERATURES.log() ** 2
+        each = torch.stack([head.losses(logits / t, has) for t in _TEMPERATURES.tolist()])
+        for classes, _ in head.by_column():
+            losses = each[:, classes].sum(1).cpu() + _IMAGES_OF_THE_PRIOR * _TEMPERATURES.log() ** 2
             head.temperatures[classes] = _TEMPERATURES[losses.argmin()].item()

@@ -49,9 +49,21 @@ class TaggerHead(nn.Module):
                 found[:, classes] = logits[:, classes].softmax(dim=1)
         return found
 
+    def losses(self, logits: Tensor, has: Tensor) -> Tensor:
+        """Each class's share of the loss, summed over the images.
 
-def column_loss(logits: Tensor, has: Tensor, is_exclusive: bool) -> Tensor:
-    """Summed over the images. One with no label in an exclusive column adds nothing."""
-    if is_exclusive:
-        return -(logits.log_softmax(dim=1) * has / has.sum(dim=1, keepdim=True).clamp(min=1)).sum()
-    return binary_cross_entropy_with_logits(logits, has, reduction="sum")
+        An image with no label in an exclusive column adds nothing there. The columns are reduced
+        on the device, since `by_column` would make each step wait for it.
+        """
+        columns = (self.columns - NO_CLASS).expand_as(logits)
+        empty = logits.new_zeros(len(logits), logits.shape[1] + 1)
+
+        def over_its_column(values: Tensor, how: str) -> Tensor:
+            reduced = empty.scatter_reduce(1, columns, values, how, include_self=False)
+            return reduced.gather(1, columns)
+
+        shifted = logits - over_its_column(logits.detach(), "amax")
+        surprise = over_its_column(shifted.exp(), "sum").log() - shifted
+        choices = surprise * has / over_its_column(has, "sum").clamp(min=1)
+        tags = binary_cross_entropy_with_logits(logits, has, reduction="none")
+        return torch.where(self.is_exclusive, choices, tags).sum(dim=0) * (self.columns != NO_CLASS)

@@ -20,7 +20,7 @@ from capsight.models.objective import Ids, Objective, TrainingLabels
 from capsight.models.published.sources import BACKBONE, WeightsSource
 from capsight.models.published.text_tower import TextTower, is_pair
 from capsight.models.tagger.family import Tagger
-from capsight.models.tagger.head import NO_CLASS, TaggerHead, column_loss
+from capsight.models.tagger.head import NO_CLASS, TaggerHead
 from capsight.models.tagging import multi_hot
 from capsight.utils.batching import batched
 
@@ -99,11 +99,7 @@ class Tagging(Objective):
 
     def loss_sums(self, network: Network, features: Features, targets: Any) -> dict[str, Tensor]:
         logits = network.tagger(features.pooled)
-        losses = [
-            column_loss(logits[:, classes], targets.has[:, classes], is_exclusive)
-            for classes, is_exclusive in network.tagger.by_column()
-        ]
-        return {"tags": torch.stack(losses).sum()}
+        return {"tags": network.tagger.losses(logits, targets.has).sum()}
 
 
 def _columns(classes: Sequence[str], labels: Sequence[Ids]) -> list[int]:

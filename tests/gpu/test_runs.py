@@ -56,7 +56,7 @@ def test_a_score_equals_the_cpus(corpus, tmp_path, task):
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_a_frozen_tower_in_half_precision_gives_the_cpus_embeddings(corpus, monkeypatch, precision):
-    bundle = Bundle.untrained(tiny_config({"model.backbone.frozen": True}), corpus.tokenizer())
+    bundle = corpus.bundle(tiny_config({"model.backbone.frozen": True}))
     files = sorted((corpus.folder / "captioned").rglob("*.png"))[:8]
 
     def embedded(predictor):

@@ -20,7 +20,9 @@ from support import tiny_config
 pytestmark = pytest.mark.gpu
 AUGMENTED = ["random_resized_crop", "horizontal_flip", "color_jitter", "normalize"]
 ACCUMULATED = {"train.micro_batch_size": 4, "images.train_transforms": AUGMENTED}
-CASES = {name: {"model.objective": name} for name in OBJECTIVES.built_in} | {
+# A published language model needs transformers, and is tested beside its family.
+FROM_SCRATCH = [name for name in OBJECTIVES.built_in if not OBJECTIVES.load(name).language_model]
+CASES = {name: {"model.objective": name} for name in FROM_SCRATCH} | {
     "sigmoid": {"model.objective": "contrastive", "model.contrastive.loss": "sigmoid"},
     "recipe": {
         "optimizer": {"name": "muon", "average_decay": 0.9},
@@ -94,7 +96,9 @@ def test_a_step_equals_the_cpus_and_never_waits(corpus, name):
         {torch.float},
     )
     found, dtypes = stepped(corpus, name, "cuda", "bf16")
-    assert (found["loss"], dtypes) == (pytest.approx(expected["loss"], rel=0.05), {torch.bfloat16})
+    assert found["loss"] == pytest.approx(expected["loss"], rel=0.05)
+    # A tagger's head stays in fp32.
+    assert dtypes == {torch.bfloat16, torch.float if name == "tagging" else torch.bfloat16}
 
 
 def test_fp16_scales_its_loss_without_a_wait(corpus):

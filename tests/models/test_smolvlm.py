@@ -35,10 +35,11 @@ def pixels(bundle, images):
     return view.normalize(stack_pixels(list(map(view.resize, images))), torch.device("cpu"))
 
 
-def loss_of(bundle, images, captions):
+def loss_of(bundle, images, captions, device="cpu"):
     annotations = [[Annotation([], [], [], text) for text in texts] for texts in captions]
     network = bundle.network.eval()
-    return network(pixels(bundle, images), network.objective.targets(annotations))["caption"]
+    inputs = pixels(bundle, images).to(device)
+    return network(inputs, network.objective.targets(annotations))["caption"]
 
 
 @pytest.fixture(scope="module")
@@ -135,3 +136,15 @@ def test_bad_settings_name_their_remedy(hub, corpus, overrides, message):
 def test_another_backbone_is_refused(hub, corpus):
     with pytest.raises(CapsightError, match="siglip model, which writes no captions"):
         started(corpus, config_for(hub, "siglip", preset="caption_vlm"))
+
+
+@pytest.mark.gpu
+def test_a_gpu_gives_the_cpus_loss_and_captions(tuned):
+    on_cpu, on_gpu = (capsight.load(tuned[1], device=device) for device in ("cpu", "cuda"))
+    assert on_gpu.caption(IMAGES) == on_cpu.caption(IMAGES)
+    bundle = Bundle.load(tuned[1])
+    expected = loss_of(bundle, IMAGES, CAPTIONS).item()
+    bundle.network.place(torch.device("cuda"))
+    loss = loss_of(bundle, IMAGES, CAPTIONS, "cuda")
+    loss.backward()
+    assert loss.item() == pytest.approx(expected, rel=5e-3)

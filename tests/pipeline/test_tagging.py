@@ -7,11 +7,14 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
+from torch.nn import functional
 
 import capsight
 from capsight.errors import CapsightError
 from capsight.evaluation.tasks.tags import calibration_error
 from capsight.inference.bundle import Bundle
+from capsight.models.tagger.head import NO_CLASS, TaggerHead
+from capsight.models.tagging import multi_hot
 from pictures import picture, write_catalogue
 from shop import write_shop
 from support import run_stages
@@ -122,3 +125,20 @@ def test_a_download_is_the_first_champion_and_the_next_run_answers_to_it(hub, tm
         ("the starting model", 26),
         ("the champion, models:/capsight/1", 26),
     ]
+
+
+def test_the_loss_is_cross_entropy_in_an_exclusive_column_and_binary_in_another():
+    head = TaggerHead(4, 8, 0.0)
+    head.columns.copy_(torch.tensor([NO_CLASS, 0, 1, 0, 0, 1, 2, 2]))
+    head.is_exclusive.copy_(head.columns != 1)
+    logits = (60 * torch.randn(3, 8, generator=torch.Generator().manual_seed(0))).requires_grad_()
+    has = multi_hot([[1, 2, 5, 6], [3, 4], []], 8)
+    expected = functional.binary_cross_entropy_with_logits(
+        logits[:, [2, 5]], has[:, [2, 5]], reduction="sum"
+    )
+    for classes in ([1, 3, 4], [6, 7]):
+        shares = functional.normalize(has[:, classes], p=1)
+        expected = expected + functional.cross_entropy(logits[:, classes], shares, reduction="sum")
+    found = head.losses(logits, has).sum()
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(n, logits)[0] for n in (found, expected)))
