@@ -43,6 +43,7 @@ def import_stages(config: Config) -> None:
     """Imports training early. It must start no CUDA or OpenMP threads, which a fork loses."""
     if can_fork(Stage.PRETRAIN):
         import_quickly(f"capsight.steps.{Stage.PRETRAIN}")
+        import_quickly("torchvision")  # Or each stage would, as it builds the backbone.
         if backbone_family(config.model.backbone.name) == "hf":
             import_quickly("transformers.modeling_utils")
 
