@@ -53,7 +53,7 @@ def from_nothing(preset: str, dataset: str, options: argparse.Namespace) -> Resu
 
 
 def second_trial(options: argparse.Namespace) -> Result:
-    return timed_run(options.out / "search", {"optimizer.lr": 0.001})
+    return timed_run(options.out / "search", {"optimizer.lr": 0.002})
 
 
 def general_knowledge(options: argparse.Namespace) -> Result:
@@ -71,7 +71,8 @@ def adapt(options: argparse.Namespace) -> Result:
 
 def finetune(options: argparse.Namespace) -> Result:
     curve = []
-    for point in plain_towers.finetune(options.out / "search/artifacts/prepared", options.epochs):
+    prepared = options.out / "search/artifacts/prepared"
+    for point in plain_towers.finetune(options.finetuned, prepared, options.epochs):
         print({key: point[key] for key in ("epoch", "seconds", "mean_recall")}, flush=True)
         curve.append(point)
     return {"curve": curve}
@@ -96,6 +97,7 @@ def main() -> None:
     parser.add_argument("--sample", type=int, default=256, help="images that a pass is timed on")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="of adapt")
     parser.add_argument("--epochs", type=float, default=5, help="of the plain fine-tune")
+    parser.add_argument("--finetuned", default="google/siglip2-base-patch16-224")
     options = parser.parse_args()
     results = options.out / "results.json"
     for part in options.parts or PARTS:

@@ -17,7 +17,6 @@ from capsight.data.shards import Shards
 from capsight.evaluation.metrics.recalls import embedding_recalls
 from capsight.models.hardware import choose_hardware
 
-SIGLIP = "google/siglip2-base-patch16-224"
 _BATCH_SIZE = 16
 
 
@@ -26,7 +25,7 @@ def _batches(items: Any, size: int = _BATCH_SIZE) -> list[Any]:
 
 
 def _tokens(name: str, tokenizer: Any, texts: list[str]) -> Any:
-    if name != SIGLIP:
+    if "siglip" not in name:
         return tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
     # As it was trained: on lower case, padded to 64 tokens.
     options = {"padding": "max_length", "max_length": 64, "truncation": True}
@@ -61,17 +60,17 @@ def pass_seconds(prepared: Path, image_tower: str, text_tower: str | None, sampl
 
 
 def finetune(
-    prepared: Path, epochs: float, batch_size: int = 32, lr: float = 1e-5
+    name: str, prepared: Path, epochs: float, batch_size: int = 32, lr: float = 1e-5
 ) -> Iterator[dict[str, float]]:
-    """All of SigLIP 2 on its own loss, in mixed precision where that is native. Scores by epoch.
+    """All of a SigLIP on its own loss, in mixed precision where that is native. Scores by epoch.
 
     The seconds are those of training alone, at an epoch's median step: a stall does not count.
     """
     torch.manual_seed(0)
     train, draw, hardware = Shards(prepared, "train"), random.Random(0), choose_hardware("cpu")
     model, processor = (
-        transformers.AutoModel.from_pretrained(SIGLIP),
-        transformers.AutoProcessor.from_pretrained(SIGLIP),
+        transformers.AutoModel.from_pretrained(name),
+        transformers.AutoProcessor.from_pretrained(name),
     )
     each = math.ceil(len(train) / batch_size)
     steps = round(epochs * each)
@@ -80,7 +79,7 @@ def finetune(
     )
     schedule = transformers.get_cosine_schedule_with_warmup(optimizer, steps // 10, steps)
     val, seconds = Shards(prepared, "val"), 0.0
-    yield {"epoch": 0, "seconds": seconds} | _recalls(model.eval(), processor, val)
+    yield {"epoch": 0, "seconds": seconds} | _recalls(name, model.eval(), processor, val)
     for done in range(0, steps, each):
         times = []
 
@@ -92,7 +91,7 @@ def finetune(
             images = processor.image_processor(list(map(train.image, rows)), return_tensors="pt")
             with hardware.autocast():
                 output = model.train()(
-                    **images, **_tokens(SIGLIP, processor.tokenizer, texts), return_loss=True
+                    **images, **_tokens(name, processor.tokenizer, texts), return_loss=True
                 )
             output.loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -103,17 +102,17 @@ def finetune(
         images_seen = sum(count for _, count in times)
         seconds += images_seen * statistics.median(value / count for value, count in times)
         point = {"epoch": min(steps, done + each) / each, "seconds": seconds}
-        yield point | _recalls(model.eval(), processor, val)
+        yield point | _recalls(name, model.eval(), processor, val)
 
 
 @torch.no_grad()
-def _recalls(model: Any, processor: Any, val: Shards) -> dict[str, float]:
+def _recalls(name: str, model: Any, processor: Any, val: Shards) -> dict[str, float]:
     def of_images(rows: range) -> Tensor:
         inputs = processor.image_processor(list(map(val.image, rows)), return_tensors="pt")
         return model.get_image_features(**inputs).pooler_output
 
     def of_texts(texts: list[str]) -> Tensor:
-        return model.get_text_features(**_tokens(SIGLIP, processor.tokenizer, texts)).pooler_output
+        return model.get_text_features(**_tokens(name, processor.tokenizer, texts)).pooler_output
 
     captions, distinct = list(val.captions()), sorted(set(val.captions()))
     images = torch.cat(list(map(of_images, _batches(range(len(val))))))
