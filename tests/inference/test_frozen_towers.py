@@ -159,3 +159,19 @@ def test_stored_checks_and_facts_open_whole(cache, monkeypatch):
     shutil.copytree(cache / "checks", stored._folder)
     again = runner.TowerRunner("tower", "any", stored._device, ["int8", "bf16"], print)
     assert (again.precision, again.inputs_to_check(5)) == ("bf16", 0)
+
+
+SIGNAL_AFTER_TWO_TOWERS = """
+import signal, torch
+from capsight.inference.frozen.openvino_graph import OpenVinoGraph
+first = OpenVinoGraph.converted(torch.nn.Linear(4, 4), torch.ones(1, 4), "bf16")
+second = OpenVinoGraph.from_bytes(first.as_bytes())
+del first, second
+signal.signal(signal.SIGTERM, lambda *_: print("handled"))
+signal.raise_signal(signal.SIGTERM)
+"""
+
+
+@needs_avx2
+def test_a_signal_is_handled_after_converted_towers_are_freed(tmp_path):
+    assert sh(sys.executable, "-c", SIGNAL_AFTER_TWO_TOWERS, cwd=tmp_path).stdout == "handled\n"

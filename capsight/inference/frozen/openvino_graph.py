@@ -17,6 +17,7 @@ from capsight.utils.batching import batched
 from capsight.utils.process import NO_TELEMETRY, scoped_environment, without_logging
 
 _THREADS_PER_STREAM, _ROWS_OF_A_TOKEN_TABLE = 2, 10_000
+_CORE_LOCK = threading.Lock()
 _SHARE_IN_LINEAR_LAYERS = 0.25
 """The least share of a tower's weights that int8 must cover. A token table can be most of them."""
 
@@ -27,6 +28,16 @@ def _openvino() -> ModuleType:
         import openvino
 
     return openvino
+
+
+@cache
+def _core() -> Any:
+    """The process's only core, which is never freed.
+
+    Each core installs a signal stack, and restores the earlier one when it is freed. With two, that
+    may be one already unmapped, and the next signal would kill the process without a checkpoint.
+    """
+    return _openvino().Core()
 
 
 class OpenVinoGraph:
@@ -51,11 +62,13 @@ class OpenVinoGraph:
             model = library.convert_model(program, input=[list(example.shape)])
         if precision == "int8":
             _quantize(model, bits=8 if has_vnni() else 7)
-        return cls(library.Core().compile_model(model, "CPU", _settings()))
+        with _CORE_LOCK:
+            return cls(_core().compile_model(model, "CPU", _settings()))
 
     @classmethod
     def from_bytes(cls, content: bytes) -> "OpenVinoGraph":
-        return cls(_openvino().Core().import_model(content, "CPU", _settings()))
+        with _CORE_LOCK:
+            return cls(_core().import_model(content, "CPU", _settings()))
 
     def as_bytes(self) -> bytes:
         return self._compiled.export_model().getvalue()
