@@ -209,15 +209,25 @@ def test_a_rank_that_dies_fails_the_run_and_two_hosts_finish_it(root, unbroken):
 
     def host(number):
         place = ("--nnodes", "2", "--node-rank", str(number), "--master-addr", "127.0.0.1")
-        command = ("torchrun", *place, "--master-port", str(port), "--no-python", *STAGE)
+        # The ranks' output is kept apart from torchrun's. That logs a harmless traceback when the
+        # first host, which holds its store, leaves the exit barrier before the second.
+        output = ("--log-dir", f"host{number}", "--redirects", "3")
+        command = ("torchrun", *place, *output, "--master-port", str(port), "--no-python", *STAGE)
         return running(*command, cwd=root, env={"GLOO_SOCKET_IFNAME": "lo"}, name=f"host{number}")
+
+    def rank_output(number):
+        logs = sorted((root / f"host{number}").rglob("std*.log"))
+        assert [log.name for log in logs] == ["stderr.log", "stdout.log"]
+        return "".join(log.read_text() for log in logs)
 
     port = free_port()
     with host(0) as first, host(1) as second:
-        first.ends(0)
-        second.ends(0)
-    assert "Resuming from step" in first.said
-    assert "step" not in second.said
+        statuses = [agent.process.wait(timeout=300) for agent in (first, second)]
+    assert statuses == [0, 0], (first.said, second.said, rank_output(0), rank_output(1))
+    assert "Resuming from step" in rank_output(0)
+    assert "step" not in rank_output(1)
+    for noise in ("Traceback", "FutureWarning"):
+        assert noise not in rank_output(0) + rank_output(1)
     assert "has finished already" in sh("dvc", "repro", "pretrain", cwd=root).output
     assert_near(root, unbroken)
 

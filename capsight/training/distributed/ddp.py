@@ -1,5 +1,6 @@
 """Distributed data parallel training, and batch norm across ranks."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -33,15 +34,19 @@ def replicated(network: nn.Module, config: TrainConfig, world: World) -> Iterato
         has_unused = any(
             isinstance(m, Backbone) and m.has_unused_weights for m in network.modules()
         )
-        yield DistributedDataParallel(
-            network,
-            # Training never reads batch norm's averages; `broadcast` shares them before a check.
-            broadcast_buffers=False,
-            gradient_as_bucket_view=True,
-            # This also keeps DDP from regrouping the gradients after a first step, which would
-            # make a resumed run add in another order.
-            find_unused_parameters=is_exact or has_unused,
-        )
+        with warnings.catch_warnings():
+            # Its successor, `forward_sync_buffers`, is not in the oldest supported torch.
+            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWarning)
+            replica = DistributedDataParallel(
+                network,
+                # Training never reads batch norm's averages. `broadcast` shares them for a check.
+                broadcast_buffers=False,
+                gradient_as_bucket_view=True,
+                # This also keeps DDP from regrouping the gradients after a first step, which would
+                # make a resumed run add in another order.
+                find_unused_parameters=is_exact or has_unused,
+            )
+        yield replica
 
 
 @torch.no_grad()
