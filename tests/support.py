@@ -92,7 +92,7 @@ def install(requirement, folder):
     venv.create(folder)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
     (packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))
-    options = ("--no-deps", "--no-build-isolation", "--ignore-installed", "--no-compile")
+    options = ("--no-deps", "--no-build-isolation", "--ignore-installed")
     sh(folder / "bin/python", "-m", "pip", "install", *options, requirement, cwd=folder)
     return packages
 

@@ -160,11 +160,14 @@ def test_the_predict_deployment_and_no_automation_until_it_is_turned_on(up, cham
     assert [(row["model"], row["model_version"], "caption" in row) for row in rows] == [
         ("models:/capsight/1", 1, True)
     ] * 10
-    assert [item["enabled"] for item in call(f"{up.api}/automations/filter", {})] == [False] * 5
-    deployments = call(f"{up.api}/deployments/filter", {})
-    assert [schedule["active"] for each in deployments for schedule in each["schedules"]] == [
-        False
-    ] * 2
+    # Another test gives a second workspace its deployments on this server.
+    of_our_pool = {"work_pools": {"name": {"any_": ["capsight"]}}}
+    deployments = {each["id"]: each for each in call(f"{up.api}/deployments/filter", of_our_pool)}
+    automations = call(f"{up.api}/automations/filter", {})
+    ours = [each for each in automations if each["actions"][0]["deployment_id"] in deployments]
+    assert [automation["enabled"] for automation in ours] == [False] * 5
+    schedules = [schedule for each in deployments.values() for schedule in each["schedules"]]
+    assert [schedule["active"] for schedule in schedules] == [False] * 2
 
 
 def test_a_retraining_that_failed_is_asked_for_again(up, champion):

@@ -27,10 +27,16 @@ from team_servers import free_ports
 pytestmark = [pytest.mark.pipeline, pytest.mark.xdist_group("team server")]
 
 
+def copy_database(source, target):
+    with closing(sqlite3.connect(source)) as theirs, closing(sqlite3.connect(target)) as copy:
+        theirs.backup(copy)
+
+
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder, (port,) = tmp_path_factory.mktemp("team"), free_ports(1)
     team = SimpleNamespace(refuses=None, database=folder / "team.db")
+    team.first_state = folder / "first_state.db"
 
     class Proxy(BaseHTTPRequestHandler):
         def answer(self):
@@ -66,13 +72,18 @@ def server(tmp_path_factory):
     options = ("--backend-store-uri", f"sqlite:///{team.database}")
     quiet = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     with running(*command, *options, cwd=folder, env=quiet), serving(Proxy) as team.url:
-        team.root = trained(folder / "workspace")
+        team.template = trained(folder / "workspace")
         until(lambda: is_listening(f"http://127.0.0.1:{port}"))
+        MlflowClient(team.url).create_experiment("capsight")
+        copy_database(team.database, team.first_state)
         yield team
 
 
 @pytest.fixture
-def team(server, monkeypatch):
+def team(server, monkeypatch, tmp_path):
+    """The server with one empty experiment, and a trained workspace that it has not heard of."""
+    copy_database(server.first_state, server.database)
+    server.root = shutil.copytree(server.template, tmp_path / "workspace")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", server.url)
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     monkeypatch.chdir(server.root)
@@ -128,6 +139,7 @@ def test_runs_and_sweeps_are_found_among_many_experiments(team):
 
 
 def test_another_project_and_a_changed_experiment(team, tmp_path, capsys):
+    run_stage("register")
     theirs = shutil.copytree(team.root, tmp_path / "theirs")
     edit_params(theirs, {"train.seed": 9, "registry.name": "birds", "runtime.experiment": "old"})
     team.refuses = (".", 503)  # So that the run's record waits for `register`.
