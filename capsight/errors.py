@@ -35,11 +35,39 @@ class Pruned(Paused):
     """A search stopped its trial, which is behind the others."""
 
 
+class FileError(CapsightError):
+    """A file cannot be used. A subclass says what to do about it."""
+
+    remedy: str
+
+    def __init__(self, name: str, cause: str) -> None:
+        super().__init__(name, cause)
+        self.name, self.cause = name, cause
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.cause}. {self.remedy}"
+
+
 def causes(error: BaseException | None) -> Iterator[BaseException]:
     """The error, and the chain of those that led to it."""
     while error is not None:
         yield error
         error = error.__cause__ or error.__context__
+
+
+def error_line(error: BaseException, place: int = 0) -> str:
+    """One line of a library's error, to quote in a message. Its type, if it says nothing."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[place]
+
+
+@contextmanager
+def suppress_unless_transient() -> Iterator[None]:
+    """Suppresses a `CapsightError`, but not an outage, which must never be taken for a no."""
+    try:
+        yield
+    except CapsightError as error:
+        if isinstance(error, TransientError):
+            raise
 
 
 @contextmanager

@@ -111,7 +111,7 @@ def created(workspace: Workspace) -> str:
 
 
 def captions(rows: Iterable[dict[str, Any]]) -> Iterator[str]:
-    return (f"{row['image']}\t{row['caption']}" for row in rows)
+    return (f"{printable(row['image'])}\t{printable(row['caption'])}" for row in rows)
 
 
 def embedded(result: dict[str, Any]) -> str:

@@ -23,7 +23,7 @@ from capsight.data.deep_images import (
 )
 from capsight.data.litter import is_litter
 from capsight.data.pixel_range import MISSING_GREY, PixelRange
-from capsight.errors import CapsightError
+from capsight.errors import CapsightError, FileError
 from capsight.utils.extras import install_command
 from capsight.utils.limits import MAX_PIXELS
 
@@ -52,13 +52,8 @@ _TO_UPRIGHT = {
 _PNG_METADATA = (b"tEXt", b"zTXt", b"iTXt", b"iCCP", b"eXIf", b"tIME", b"pHYs")
 
 
-class UnreadableImageError(CapsightError):
-    def __init__(self, name: str, cause: str) -> None:
-        super().__init__(name, cause)
-        self.name, self.cause = name, cause
-
-    def __str__(self) -> str:
-        return f"{self.name}: {self.cause}. Replace or remove it."
+class UnreadableImageError(FileError):
+    remedy = "Replace or remove it."
 
 
 def has_image_suffix(name: str) -> bool:
@@ -90,12 +85,13 @@ def _reads_heic() -> bool:
 
 
 def images_under(folder: Path) -> list[PurePosixPath]:
-    """Relative to the folder, and sorted."""
-    names = (
-        PurePosixPath(Path(parent, file).relative_to(folder).as_posix())
-        for parent, _, files in os.walk(folder, followlinks=True)
-        for file in files
-    )
+    """The images' paths from the folder, sorted. Links are followed, but never in a circle."""
+    names = []
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        above = {path.resolve() for path in (Path(parent), *Path(parent).parents)}
+        folders[:] = [name for name in folders if Path(parent, name).resolve() not in above]
+        prefix = PurePosixPath(Path(parent).relative_to(folder).as_posix())
+        names += [prefix / file for file in files]
     return sorted(filter(is_image_name, names))
 
 
@@ -138,7 +134,7 @@ def open_reduced(content: bytes, shorter_side: int) -> tuple[Image.Image, Size]:
 def open_to_suit(
     content: bytes, shorter_side: Callable[[int, int], int], pixel_range: PixelRange | None = None
 ) -> tuple[Image.Image, Size]:
-    """The same, where the side that is needed depends on the full size."""
+    """`open_reduced`, with a function from the full size to the side that is needed."""
     with _opened(content, None) as file:
         return _decoded(file, shorter_side, pixel_range)
 

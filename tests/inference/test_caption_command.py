@@ -107,3 +107,21 @@ def test_a_word_is_lit_where_its_pieces_looked():
     sheet = draw_attention(np.array(Image.new("RGB", (8, 8), "red")), "a ring", words)
     left, right = (sheet.getpixel((sheet.width - x, 100))[0] for x in (190, 30))
     assert left < 40 < 250 < right
+
+
+def test_links_that_lead_in_a_circle_give_each_image_once(caption, corpus, tmp_path):
+    photos, other = tmp_path / "photos", tmp_path / "other"
+    for folder, image in zip((photos, other), corpus.val_images(), strict=False):
+        folder.mkdir()
+        shutil.copy(image, folder / "a.png")
+    (photos / "more").symlink_to(other)
+    (other / "back").symlink_to(photos)
+    found = [row["image"] for row in caption(photos)]
+    assert found == [str(photos / "a.png"), str(photos / "more/a.png")]
+
+
+def test_a_files_name_adds_no_line_or_column_to_the_output(bundle, corpus, tmp_path, capsys):
+    shutil.copy(corpus.val_images()[0], tmp_path / "a\tb\n\x1b[2J.png")
+    assert main(["caption", bundle, str(tmp_path)]) == 0
+    (line,) = capsys.readouterr().out.splitlines()
+    assert line.split("\t")[0] == rf"{tmp_path}/a\tb\n\x1b[2J.png"

@@ -1,17 +1,10 @@
 """Why a file could not be read, by what can be done about it."""
 
-from capsight.errors import CapsightError, TransientError
+from capsight.errors import FileError, TransientError
 
 
-class UnreadableFileError(CapsightError):
+class UnreadableFileError(FileError):
     remedy = "Check the path, or fetch the file again."
-
-    def __init__(self, name: str, cause: str) -> None:
-        super().__init__(name, cause)
-        self.name, self.cause = name, cause
-
-    def __str__(self) -> str:
-        return f"{self.name}: {self.cause}. {self.remedy}"
 
 
 class MissingFileError(UnreadableFileError):
