@@ -62,7 +62,7 @@ def pretrain_flow(
 
 
 def run_as_flow(execution: Execution, retries: int = 3, name: str | None = None) -> dict[str, Any]:
-    """The same flow, for a run that a command or a sweep has submitted already."""
+    """Runs the pretrain flow for a run that a command or a sweep has submitted already."""
     header = execution.run.header
     # Prefect takes braces in a name for a template.
     named = name and name.translate(str.maketrans("{}/", "() "))

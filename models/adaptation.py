@@ -84,7 +84,7 @@ def has_lora(network: nn.Module) -> bool:
 
 
 def merge_lora(network: nn.Module) -> None:
-    """Afterwards it has its publisher's layers and names again."""
+    """Merges LoRA into the weights, which restores the publisher's layers and names."""
     from peft.tuners.lora import LoraLayer
 
     for name, layer in list(network.named_modules()):

@@ -130,5 +130,5 @@ class Detector(nn.Module):
         return {name.removeprefix("loss_"): loss * len(images) for name, loss in losses.items()}
 
     def detect(self, image: Tensor) -> dict[str, Tensor]:
-        """One at a time, since padding to a batch mate's size would change the result."""
+        """Detects in one image, since padding to a batch mate's size would change the result."""
         return self.rcnn([image])[0]

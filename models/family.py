@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
@@ -27,6 +28,10 @@ _MISSING: dict[Method, tuple[str, str]] = {
     ),
     "classify": ("it was not trained on classes", "Name some, as in --labels cat,dog."),
 }
+
+
+class MissingMethodError(CapsightError):
+    """The model's family lacks this method. Work that is optional passes over it."""
 
 
 class Annotation(NamedTuple):
@@ -172,7 +177,7 @@ class Family:
     def _missing(self, method: Method) -> CapsightError:
         objective, (lack, remedy) = self.network.architecture.model.objective, _MISSING[method]
         kind = f"was trained by {objective}" if self.network.has_head else "is a backbone alone"
-        return CapsightError(f"This model {kind}, so {lack}. {remedy}")
+        return MissingMethodError(f"This model {kind}, so {lack}. {remedy}")
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -216,6 +221,19 @@ class Family:
         if not (network.has_head and has_words):
             return "it has no text head, or no tokenizer"
         return "" if kind == "captions" else "the data has no captions"
+
+
+def sampling_seed(image: Tensor, decoding: DecodingConfig) -> int:
+    """A seed from the pixels, so that an image gets the same sample in any batch."""
+    return zlib.crc32(image.cpu().numpy().tobytes(), decoding.seed)
+
+
+def checked_prompt(tokens: list[int], room: int) -> list[int]:
+    if len(tokens) > room:
+        raise CapsightError(
+            f"The prompt has {len(tokens)} tokens, and a caption holds {room}. Shorten it."
+        )
+    return tokens
 
 
 def likeliest_labels(logits: Tensor, names: Sequence[str]) -> dict[str, Any]:

@@ -83,7 +83,7 @@ def gpu_precision(capability: tuple[int, int]) -> Precision:
 
 
 def place(network: _Module, device: torch.device) -> _Module:
-    """Called again, it moves nothing: the optimiser, EMA and Lookahead hold these tensors."""
+    """Moves a network to a device. A second call moves nothing: the optimiser holds its tensors."""
     network.to(device)
     # By hand, because `to(memory_format=...)` fails on models with five-dimensional tensors.
     for module in network.modules():

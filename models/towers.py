@@ -66,7 +66,7 @@ class Towers(NamedTuple):
 
     @classmethod
     def load(cls, bundle: Path, shape: Architecture, defer: bool = False) -> "Towers":
-        """With `defer`, a frozen tower is loaded only when it is needed."""
+        """Loads a bundle's towers. With `defer`, a frozen one is loaded only when needed."""
         model, size = shape.model, shape.image_size
         image: HuggingFaceBackbone | None = None
         text: TextTower | None = None

@@ -3,7 +3,6 @@
 from functools import partial
 
 from capsight.config.sections.data import CORRECTIONS
-from capsight.data.audit.neighbours import Vectors
 from capsight.data.prepare.conclusions import labelled_lines
 from capsight.data.prepare.corrections import corrections_text, read_corrections
 from capsight.data.prepare.data_report import write_data_report
@@ -20,6 +19,7 @@ from capsight.reporting.audits import AUDIT, audit_lines
 from capsight.utils.files import original_base, read_json, write_atomically, write_json
 from capsight.utils.locks import waiting_for
 from capsight.utils.terminal import report
+from capsight.utils.vectors import Vectors
 
 _SIZES = {"train_images": "training", "val_images": "validation", "test_images": "test"}
 

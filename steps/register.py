@@ -25,7 +25,6 @@ from capsight.pipeline.paths import WorkspacePaths
 from capsight.pipeline.provenance import evaluation_data_tags, git_tags
 from capsight.pipeline.run_state import all_states, retire_recorded
 from capsight.pipeline.runs.folder import header_of
-from capsight.prediction.drift import FeatureMatrix
 from capsight.release.versions import VersionScores, champion_of
 from capsight.reporting.headlines import beside_start
 from capsight.serving.version_folder import DIGEST_TAG
@@ -50,6 +49,7 @@ from capsight.tracking.training_images import TrainingImages, keep_training_imag
 from capsight.utils.files import read_json, write_json
 from capsight.utils.locks import locked
 from capsight.utils.terminal import report
+from capsight.utils.vectors import Vectors
 
 
 def run(stage: StageRun) -> None:
@@ -144,7 +144,7 @@ def run(stage: StageRun) -> None:
 
 
 def _upload_data_report(client: MlflowClient, run_id: str, folder: Path) -> None:
-    """Without the table of records: a user's other columns are not for everyone on the server."""
+    """Uploads the report without the user's columns, which are not for everyone on the server."""
     if folder.exists():
         with tempfile.TemporaryDirectory() as scratch:
             shutil.copytree(folder, copy := Path(scratch, "data"), ignore=lambda *_: [RECORDS])
@@ -182,7 +182,7 @@ def _verdicts(
     return list(filter(None, found))
 
 
-def _reference(stage: StageRun) -> FeatureMatrix:
+def _reference(stage: StageRun) -> Vectors:
     # A frozen backbone's are in the cache. No GPU is held for this stage.
     context = workspace_context(stage.paths, stage.config, report, choose_hardware("cpu"))
     return reference_features(Bundle.load(stage.paths.model), stage.paths.prepared, context)

@@ -26,8 +26,8 @@ from capsight.inference.predictor import Predictor
 from capsight.inference.sample_texts import SHORT_TEXTS
 from capsight.search.index import LOCK, IndexStore
 from capsight.search.index_reader import Index
-from capsight.search.tuning import unit
 from capsight.utils.subprocesses import stop_with_descendants, tool_environment
+from capsight.utils.vectors import unit
 
 NAME = "google/siglip2-base-patch16-224"
 _ROWS, _NOISE, _CLIENTS, _REQUESTS = 100_000, 0.2, 16, 10_000

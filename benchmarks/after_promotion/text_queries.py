@@ -15,8 +15,8 @@ from capsight.inference.model import Model
 from capsight.inference.sample_texts import SHORT_TEXTS
 from capsight.search.index import IndexStore
 from capsight.search.index_reader import Index
-from capsight.search.tuning import unit
 from capsight.training.initial_weights import starting_bundle
+from capsight.utils.vectors import unit
 
 _PHOTOGRAPHS, _SHOTS, _NOISE = 2500, 20, 0.2
 

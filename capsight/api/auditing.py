@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from capsight.config.schema import Config
-from capsight.data.audit.neighbours import Vectors
 from capsight.data.prepare.findings import Findings
 from capsight.data.prepare.packed import PackedDataset
 from capsight.data.prepare.pipeline import objection, pack_all
@@ -15,6 +14,7 @@ from capsight.data.shards import Shards
 from capsight.errors import CapsightError
 from capsight.reporting.pages import write_page
 from capsight.utils.terminal import Report
+from capsight.utils.vectors import Vectors
 
 _STORED_SIDE = 256
 

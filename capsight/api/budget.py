@@ -39,7 +39,9 @@ def best_overrides(
     given = merged(base, overrides)
     sweep = recipes(resolve(base, given), given)
 
-    def that_fit(trials: Sequence[Trial], is_finished: Callable[[Trial], bool]) -> Iterator[Trial]:
+    def within_budget(
+        trials: Sequence[Trial], is_finished: Callable[[Trial], bool]
+    ) -> Iterator[Trial]:
         yield trials[0]
         for trial in trials[1:] if is_finished(trials[0]) else ():
             if is_finished(trial):
@@ -61,7 +63,7 @@ def best_overrides(
             yield trial._replace(layers=[*trial.layers, {"runtime.time_limit_minutes": left / 60}])
 
     runner = Runner(1, run, map, lambda: nullcontext(jobs))
-    result = run_sweep(paths, sweep, runner, report, that_fit)
+    result = run_sweep(paths, sweep, runner, report, within_budget)
     if result.trials[0] in result.failed:
         raise CapsightError(result.trials[0]["error"])
     report(f"On the validation split:\n{summary(result.trials, result.metric, None)}")

@@ -95,7 +95,7 @@ def _scored(folder: str, paths: WorkspacePaths | None, report: Report) -> Entry:
             f"{folder} has no scores yet. Compare it in a workspace, whose tasks will score it."
         )
     bundle = open_bundle(folder, paths.store)
-    (config, context) = task_settings(paths, None, {}, None, report)
+    config, context = task_settings(paths, None, {}, None, report)
     scores = evaluate({folder: bundle}, config.evaluate, (), context, None)[folder]
     tags = {f"evaluate.{task}.kind": config.evaluate[task].kind for task in scores}
     tags |= {SIGNATURE_TAG + task: signature(config.evaluate[task], context) for task in scores}

@@ -11,7 +11,6 @@ from capsight.api.published_settings import (
     with_pinned_weights,
 )
 from capsight.api.source_settings import (
-    absolute,
     as_parameter,
     fitting_image_size,
     fitting_text_settings,
@@ -32,7 +31,7 @@ from capsight.errors import CapsightError
 from capsight.pipeline.checks import check_apart, check_objective
 from capsight.pipeline.overrides import unsigned_overrides
 from capsight.tracking.address import PUBLISHED, StoreAddress, is_registry_address
-from capsight.utils.files import file_digest, folder_digest
+from capsight.utils.files import absolute, file_digest, folder_digest
 from capsight.utils.signed_urls import remember_signature
 from capsight.utils.terminal import Report
 from capsight.workspace.scaffold import check_free, create_workspace

@@ -66,7 +66,7 @@ def evaluate(
         model: _suited(tasks, model, bundle, context.report) for model, bundle in bundles.items()
     }
     for name in names:
-        if not any(name in names for names in suited.values()):
+        if not any(name in of_model for of_model in suited.values()):
             raise CapsightError(f"{name} can score no model given. Choose another --task.")
     if not any(suited.values()):
         raise CapsightError("No task can score this model. Give other --tasks.")

@@ -50,7 +50,7 @@ def _for_the_hub(bundle: Bundle, card: str, out: Path) -> list[Path]:
 
 
 def _card(bundle: Bundle, model: Identified, store: StoreAddress) -> str:
-    """The registry's, if it has one."""
+    """The model card's Markdown: the registry's description, if there is one."""
     shape = bundle.network.architecture.model
     facts = {"backbone": shape.backbone.name, "objective": shape.objective}
     facts |= {

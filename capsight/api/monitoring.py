@@ -12,6 +12,7 @@ import numpy as np
 from capsight.api.predicting import BatchJob
 from capsight.api.results import Monitoring
 from capsight.data.images import open_image
+from capsight.data.io.locations import image_bytes
 from capsight.data.samples import stable_fraction
 from capsight.errors import CapsightError
 from capsight.inference.predictor import BATCH_SIZE, PredictionRequest
@@ -22,13 +23,14 @@ from capsight.reporting.pages import write_page
 from capsight.tracking.address import StoreAddress
 from capsight.tracking.model_uri import Identified
 from capsight.utils.files import write_atomically
+from capsight.utils.vectors import Vectors
 
 _SHOWN = 24
 
 
 class DriftSample(NamedTuple):
     items: list[Item]
-    features: drift.FeatureMatrix
+    features: Vectors
     total: int
 
 
@@ -63,7 +65,7 @@ def sample_of(job: BatchJob, device: str) -> DriftSample:
     )
 
 
-def reference_of(model: Identified, store: StoreAddress) -> drift.FeatureMatrix:
+def reference_of(model: Identified, store: StoreAddress) -> Vectors:
     if model.run_id:
         from capsight.tracking.monitoring import stored_reference
         from capsight.tracking.store import open_store
@@ -79,7 +81,7 @@ def reference_of(model: Identified, store: StoreAddress) -> drift.FeatureMatrix:
 
 def monitor(
     job: BatchJob,
-    reference: drift.FeatureMatrix,
+    reference: Vectors,
     device: str,
     alpha: float,
     out: Path | None,
@@ -119,7 +121,7 @@ def monitor(
 
 def _opened(item: Item, model: Identified) -> Any:
     assert item.image
-    content = item.image if isinstance(item.image, bytes) else item.image.read()
+    content = image_bytes(item.image)
     return open_image(content, item.name, model.bundle.preprocessing.pixel_range)
 
 

@@ -4,7 +4,7 @@ import json
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -23,6 +23,7 @@ from capsight.inference.feature_cache import FeatureCache
 from capsight.inference.predictor import PredictionRequest, PredictionRow, Predictor
 from capsight.inference.sample_texts import SHORT_TEXTS
 from capsight.inference.texts import text_embeddings
+from capsight.models.family import MissingMethodError
 from capsight.prediction import parquet_store
 from capsight.prediction.on_ray import rows_on_ray
 from capsight.prediction.rows import PendingImage, predicted_rows
@@ -31,6 +32,7 @@ from capsight.prediction.sources import open_images
 from capsight.prediction.updating import Counts, Predict, update
 from capsight.search import index
 from capsight.tracking.model_uri import Identified
+from capsight.utils.files import absolute
 from capsight.utils.locks import waiting_for
 from capsight.utils.process import tune_allocator
 from capsight.utils.secrets import without_secrets
@@ -38,7 +40,7 @@ from capsight.utils.terminal import Report
 
 
 def _absolute(place: str) -> str:
-    return place if is_url(place) else os.path.abspath(os.path.expanduser(place))
+    return place if is_url(place) else str(absolute(place))
 
 
 class BatchJob:
@@ -116,8 +118,9 @@ class BatchJob:
         bundle, root = self.model.bundle, str(self.images.root)
 
         def text_queries() -> NDArray[np.float32] | None:
-            has_texts = bundle.family.offers("encode_text")
-            return text_embeddings(bundle, SHORT_TEXTS, self._cache).numpy() if has_texts else None
+            with suppress(MissingMethodError):
+                return text_embeddings(bundle, SHORT_TEXTS, self._cache).numpy()
+            return None
 
         def with_thumbnails(tasks: Iterable[PendingImage]) -> Iterator[PredictionRow]:
             return rows(task._replace(wants_thumbnail=True) for task in tasks)

@@ -6,12 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from capsight.api.source_settings import absolute, as_parameter
+from capsight.api.source_settings import as_parameter
 from capsight.config.loading import resolve
 from capsight.config.schema import Config
 from capsight.config.sections.towers import backbone_family
 from capsight.data.samples import Sample, Source
 from capsight.errors import CapsightError
+from capsight.utils.files import absolute
 from capsight.utils.terminal import Report
 
 _ENOUGH_FROM_SCRATCH = 100_000

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import os
-import posixpath
-import tempfile
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -91,12 +89,10 @@ class RegistryAccess:
     def stored_verdicts(self, run_id: str) -> list[dict[str, Any]]:
         """The verdicts that a run's model got when it was registered."""
         from capsight.tracking.registry import VERDICTS
+        from capsight.tracking.runs import downloaded
 
-        with self._client() as client, tempfile.TemporaryDirectory() as scratch:
-            listed = client.list_artifacts(run_id, posixpath.dirname(VERDICTS))
-            if VERDICTS not in (file.path for file in listed):
-                return []
-            return read_json(Path(client.download_artifacts(run_id, VERDICTS, scratch)))["verdicts"]
+        with self._client() as client, downloaded(client, run_id, VERDICTS) as path:
+            return read_json(path)["verdicts"] if path else []
 
     def review_files(self) -> tuple[Path, Path | None]:
         """The corrections file, and in a workspace the audit of its last run."""

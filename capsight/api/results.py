@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from capsight.tracking.address import model_name
+
 Scores = dict[str, dict[str, float]]
 """Scores by task, then by metric."""
 
@@ -59,13 +61,13 @@ class RunResult(Result):
 
     @property
     def verdict(self) -> dict[str, Any] | None:
-        """The first of them."""
+        """The first of the verdicts."""
         return next(iter(self.verdicts), None)
 
     @property
     def name(self) -> str:
         """The name of the registered model."""
-        return self.model.split("/")[1]
+        return model_name(self.model)
 
     def as_json(self) -> dict[str, Any]:
         return super().as_json() | {

@@ -1,6 +1,5 @@
 """Lists, applies and removes a workspace's runs."""
 
-import re
 import shutil
 from contextlib import AbstractContextManager
 from datetime import UTC, datetime
@@ -17,6 +16,7 @@ from capsight.pipeline.runs.disk import disk_bytes, remove_cached
 from capsight.pipeline.runs.execution import apply_outputs
 from capsight.pipeline.runs.experiments import remove_experiment
 from capsight.pipeline.runs.folder import RunFolder, all_runs
+from capsight.tracking.address import model_name
 from capsight.tracking.event_log import EventLog
 from capsight.utils.files import read_bytes, read_json, replace_keeping_backup
 from capsight.utils.locks import locked
@@ -113,7 +113,7 @@ def _model(run: RunFolder) -> str | None:
     if not run.header.is_finished:
         return None
     receipt = read_json(run.paths.receipt)
-    name = re.split("[/@]", receipt["model"])[1]
+    name = model_name(receipt["model"])
     return ModelAddress.of(f"models:/{name}/{receipt['version']}", run.home.root)
 
 

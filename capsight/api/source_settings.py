@@ -1,7 +1,6 @@
 """What making a workspace learns from its data."""
 
 import math
-import os
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 from capsight.config.schema import Config
 from capsight.config.sections.data import DataConfig, is_url
 from capsight.data.images import open_reduced
+from capsight.data.io.locations import image_bytes
 from capsight.data.prepare.source_paths import hashable
 from capsight.data.prepare.splits import first_captions, with_expected_splits
 from capsight.data.readers import open_source
@@ -19,15 +19,11 @@ from capsight.data.text.tokenizer import largest_tokenizer
 from capsight.errors import CapsightError
 from capsight.pipeline.checks import check_apart
 from capsight.plugins import READERS
+from capsight.utils.files import absolute
 
 _IMAGES_MEASURED, _SMALLEST_STORED, _WORTH_SHRINKING = 16, 128, 1.5
 _LONGEST_CAPTION = 256
 """The limit in tokens. Attention over more would cost memory that nobody asked to spend."""
-
-
-def absolute(path: str) -> Path:
-    """An absolute path that keeps its links, since a link is the path that its user means."""
-    return Path(os.path.abspath(os.path.expanduser(path)))
 
 
 def as_parameter(path: Path, root: Path) -> str:
@@ -95,6 +91,6 @@ def fitting_image_size(source: Source, config: Config) -> int | None:
     for record in islice(source.records(), _IMAGES_MEASURED):
         if isinstance(record, Sample) and not getattr(record.image, "fs", None):
             with suppress(CapsightError):  # `prepare` lists those that cannot be read.
-                content = record.image if isinstance(record.image, bytes) else record.image.read()
+                content = image_bytes(record.image)
                 sides.append(min(open_reduced(content, 1)[1]))
     return wanted if sides and median(sides) >= _WORTH_SHRINKING * wanted else None

@@ -1,7 +1,6 @@
 """`capsight.Workspace`."""
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -23,7 +22,7 @@ from capsight.api.results import Promotion, RunInfo, RunResult, SweepResult
 from capsight.api.session import Session
 from capsight.errors import CapsightError
 from capsight.pipeline.paths import WorkspacePaths
-from capsight.tracking.address import PUBLISHED
+from capsight.tracking.address import PUBLISHED, model_name
 from capsight.utils.process import library_call
 from capsight.utils.terminal import Report, report
 
@@ -181,7 +180,7 @@ class Workspace(Session):
         # Held, so that a run that ends meanwhile does not change the gates' data.
         with outputs_locked(paths, self._report), self._client(model) as client:
             address = self._meant(model or f"models:/{config.registry.name}@candidate")
-            self._check_owner(client, re.split("[/@]", address.removeprefix("models:/"))[0])
+            self._check_owner(client, model_name(address))
             context = workspace_context(paths, config, self._report)
             gates, tasks, start = config.promotion, config.evaluate, partial(open_start, paths)
             outcome = promote(client, address, gates, tasks, context, start, dry_run, force_reason)

@@ -51,7 +51,7 @@ START_SUFFIX = "_start"
 
 
 def starting_metrics(metrics: Mapping[str, float]) -> dict[str, float]:
-    """The starting model's, under their plain names."""
+    """The starting model's metrics, under their plain names."""
     return {
         name.removesuffix(START_SUFFIX): value
         for name, value in metrics.items()
@@ -67,7 +67,7 @@ def declared(metrics: Sequence[Metric], name: str) -> Metric | None:
 
 
 def headline_metrics(metrics: Sequence[Metric], names: Collection[str]) -> dict[str, Metric]:
-    """The main one first. Of a numbered series, the last and the first."""
+    """The metrics to show, the main one first. A numbered series gives its last and first."""
     found: dict[str, Metric] = {}
     for metric in metrics:
         if metric.headline and not (metric.is_fallback and found) and metric.hidden_by not in found:

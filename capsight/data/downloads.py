@@ -8,7 +8,7 @@ import tarfile
 import time
 import zipfile
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -18,6 +18,8 @@ from tqdm import tqdm
 from capsight.errors import CapsightError, suggestion
 from capsight.utils.files import read_text
 from capsight.utils.retries import Backoff
+from capsight.utils.secrets import without_credentials
+from capsight.utils.terminal import Report
 
 _ATTEMPTS, _SECONDS_TO_ANSWER = 4, 60
 _PIECE = 2**16
@@ -93,7 +95,7 @@ def read_checksums(path: Path) -> dict[str, str]:
 def download(
     dataset: Dataset,
     folder: Path,
-    report: Callable[[str], None],
+    report: Report,
     mirror: str | None = None,
     checksums: Mapping[str, str] | None = None,
 ) -> Path:
@@ -116,8 +118,8 @@ def download(
     return folder / dataset.inner
 
 
-def _fetch(url: str, file: Path, report: Callable[[str], None]) -> None:
-    shown, backoff = re.sub(r"//[^/]*@", "//", url), Backoff(_ATTEMPTS, 0.5)
+def _fetch(url: str, file: Path, report: Report) -> None:
+    shown, backoff = without_credentials(url), Backoff(_ATTEMPTS, 0.5)
     file.touch()
     while True:
         before = file.stat().st_size

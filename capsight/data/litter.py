@@ -20,12 +20,12 @@ def is_litter(name: str) -> bool:
 
 
 def may_hold_masks(folder: str) -> bool:
-    """They are masks only beside a folder of `IMAGE_FOLDERS`: a class may be called mask too."""
+    """Whether the name suggests masks. That counts only beside one of `IMAGE_FOLDERS`."""
     return _MASK_FOLDER.fullmatch(folder) is not None
 
 
 def masks_among(images: Collection[str]) -> set[str]:
-    """Such as `a_mask.png` beside `a.jpg`."""
+    """The images that are masks of others, such as `a_mask.png` beside `a.jpg`."""
     stems = {name: os.path.splitext(name)[0] for name in images}
     named = {
         name: found[1] for name, stem in stems.items() if (found := _MASK_STEM.fullmatch(stem))

@@ -12,7 +12,6 @@ from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from capsight.config.schema import TrainConfig
 from capsight.config.sections.images import ImagesConfig
@@ -22,11 +21,10 @@ from capsight.data.streaming.order import StreamingOrder, Window
 from capsight.data.text.normalization import mirror_caption
 from capsight.data.transforms.augmentation import AugmentedImage, augment
 from capsight.data.transforms.device_decoding import EncodedView, leave_encoded
+from capsight.utils.vectors import Rows
 
 _ORDER, _EXAMPLE, _SUBSET, _CAPTION, _OBJECTIVE, _BUCKET = range(6)
 _IMAGES_OF_A_QUERY = 3
-
-Rows = NDArray[np.int64]
 
 
 class Example(NamedTuple):
@@ -124,7 +122,7 @@ class ExampleStream:
 
     @cached_property
     def short_queries(self) -> dict[int, list[str]]:
-        """By row. Empty unless `train.short_queries` is set."""
+        """The short queries by row. Empty unless `train.short_queries` is set."""
         is_wanted = self._train.short_queries and self._has_captions
         return short_queries(self.images, self.rows(), _IMAGES_OF_A_QUERY) if is_wanted else {}
 

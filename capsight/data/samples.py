@@ -69,7 +69,7 @@ class Problem(NamedTuple):
 
     @classmethod
     def of(cls, origin: str, error: Exception) -> "Problem":
-        """A fault that may pass is raised instead: it says nothing about the sample."""
+        """A transient error is raised instead: it says nothing about the sample."""
         if isinstance(error, TransientError):
             raise error
         return cls(origin, str(error).removeprefix(origin).lstrip(":, "))

@@ -128,7 +128,7 @@ class Shards:
         return (ascii(self.classes) + pixels + self._queries_digest).encode()
 
     def column_queries(self) -> list[list[str]]:
-        """By row, or empty."""
+        """The queries from the user's columns by row, if any were stored."""
         if not self._queries_digest:
             return []
         stored = read_versioned(self._folder / QUERIES, 1, "splits")["splits"]
@@ -166,7 +166,7 @@ class Shards:
 
     @contextmanager
     def naming_damage(self, row: int) -> Iterator[None]:
-        """Around decoding an image, which was whole when it was packed."""
+        """Names the shard if an image fails to decode, since it was whole when packed."""
         try:
             yield
         except UnreadableImageError as error:

@@ -64,7 +64,7 @@ def column_queries(
 
 
 def short_queries(shards: Shards, rows: Sequence[int], fewest_images: int) -> dict[int, list[str]]:
-    """By row. A query is one that so many of these images share, but not most of them."""
+    """The short queries by row: those that several of these images share, but not most."""
     stored, found = shards.column_queries(), defaultdict[int, dict[str, str]](dict)
     words = Counter[str]()
     for row in rows:

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +17,7 @@ from capsight.config.sections.data import SourceConfig, is_url
 from capsight.config.sections.runtime import RuntimeConfig
 from capsight.config.sections.tasks import IMAGES_PER_STEP, TaskConfig
 from capsight.config.stage_names import Stage
-from capsight.data.audit.neighbours import Vectors, in_unflagged_group
+from capsight.data.audit.neighbours import in_unflagged_group
 from capsight.data.fingerprints import data_fingerprint, stamps_digest
 from capsight.data.io.locations import Location
 from capsight.data.io.tars import is_tar
@@ -36,6 +36,8 @@ from capsight.training.distributed.world import World, current_world, ranks_on_t
 from capsight.training.loading.frozen_features import shard_batches
 from capsight.utils.files import folder_digest, original_base, user_features
 from capsight.utils.locks import locked
+from capsight.utils.terminal import Report
+from capsight.utils.vectors import Vectors
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class EvalContext:
     runtime: RuntimeConfig
     hardware: Hardware
     cache: Path
-    report: Callable[[str], None]
+    report: Report
     base: Path = Path()
     """Where the tasks' relative paths start."""
     world: World = field(default_factory=current_world)
@@ -199,7 +201,7 @@ def _prepared(task: TaskConfig, labelled: bool, context: EvalContext) -> Path:
 
 
 def _version(path: str, config: SourceConfig, labelled: bool) -> str:
-    """Changes with the data's files, and with the way that capsight reads them."""
+    """A digest that changes with the data's files, and with how capsight reads them."""
     place, apart = Location.of(path), list[str]()
     # Annotations may name images that lie elsewhere.
     if not place.fs and not is_tar(place):

@@ -28,7 +28,7 @@ _UNRELATED = 0.75
 
 @torch.no_grad()
 def text_cutoff(bundle: Bundle, prepared: Path, context: EvalContext) -> float | None:
-    """None for a model that reads no text, or where there are too few images to tell."""
+    """The cutoff, or None for a model that reads no text, or with too few images."""
     part = Part.of(prepared, ["val"], _STEP_LIMIT)
     if bundle.family.lacks("encode_text") or len(part.rows) < _FEWEST_IMAGES:
         return None

@@ -8,13 +8,14 @@ import torch
 from capsight.evaluation.context import EvalContext, Part
 from capsight.evaluation.features import feature_batches
 from capsight.inference.bundle import Bundle
-from capsight.prediction.drift import MOST_IMAGES, FeatureMatrix
+from capsight.prediction.drift import MOST_IMAGES
+from capsight.utils.vectors import Vectors
 
 _ENOUGH = 100
 
 
-def reference_features(bundle: Bundle, prepared: Path, context: EvalContext) -> FeatureMatrix:
-    """The backbone's, of validation images: it may see those that it was trained on differently.
+def reference_features(bundle: Bundle, prepared: Path, context: EvalContext) -> Vectors:
+    """Pooled features of validation images: the backbone may see training ones differently.
 
     Training images make up for a validation split that is too small.
     """

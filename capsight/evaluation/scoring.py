@@ -39,7 +39,7 @@ class ImageScores:
     def of(
         cls, metric: str, mean: float, config: TaskConfig, context: EvalContext, model: str = ""
     ) -> "ImageScores | None":
-        """None unless the value is a mean over the task's images."""
+        """The scores behind a metric. None unless it is a mean over the task's images."""
         data = TaskData(config, context)
         shards, rows = data.scored.shards, data.scored.rows
         if not (isinstance(mean, SampleMean) and len(mean.scores) == len(rows)):

@@ -28,7 +28,7 @@ OpenStart = Callable[[StartConfig], Bundle]
 def starting_scores(
     bundle: Bundle, task: TaskConfig, context: EvalContext, open_start: OpenStart
 ) -> TaskScores:
-    """Named `METRIC_start`. Empty for a model from scratch, or a task that its start cannot do."""
+    """The starting model's scores, as `METRIC_start`. Empty if it has none on this task."""
     if not bundle.is_adapted:
         return TaskScores({})
     start, shape = bundle.start_from, _as_published(bundle)

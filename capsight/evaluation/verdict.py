@@ -85,7 +85,7 @@ def verdict(
 
 
 def _described(gain: Difference, sign: int) -> dict[str, Any]:
-    """In the metric's own direction. An end that is unknown is null."""
+    """A difference as JSON, in the metric's direction. An unknown end is null."""
     low, high = (
         end if math.isfinite(end) else None for end in sorted([sign * gain.low, sign * gain.high])
     )
@@ -106,6 +106,6 @@ def _worst_of_each_group(gains: np.ndarray, groups: Sequence[int]) -> list[int]:
 
 
 def _rounded_up(count: float) -> int:
-    """To one digit, since it is a rough figure."""
+    """Rounds up to one significant digit, since the count is a rough figure."""
     unit = 10 ** int(math.log10(max(1, count)))
     return int(math.ceil(count / unit) * unit)

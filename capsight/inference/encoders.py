@@ -206,6 +206,6 @@ class TextTowerEncoder(TowerEncoder):
 
     @property
     def _shapes(self) -> tuple[Any, ...]:
-        """Any other tower reads a short text's few tokens, which costs little in fp32."""
+        """Empty unless texts are padded to a fixed length: a few tokens cost little in fp32."""
         is_long = self._is_frozen and self._tower.has_fixed_length
         return (self._tower.reading.max_length,) if is_long else ()

@@ -4,7 +4,6 @@ A table is a folder of chunks that are never changed, so a stopped pass keeps wh
 ranks, runs and workspaces can fill one table together.
 """
 
-import hashlib
 import os
 import threading
 import time
@@ -26,7 +25,7 @@ from capsight.errors import CapsightError
 from capsight.inference.frozen.runner import TowerRunner
 from capsight.models.deferred import DeferredTower
 from capsight.models.weights import read_safetensors, weights_digest
-from capsight.utils.files import file_checksum, write_atomically
+from capsight.utils.files import facts_digest, file_checksum, write_atomically
 from capsight.utils.locks import waiting_for
 from capsight.utils.terminal import Report, as_clock
 
@@ -154,7 +153,9 @@ class FeatureCache:
         self, identities: Sequence[Any], keys: Sequence[int], compute: Compute, what: str
     ) -> list[FeatureTable]:
         """A table for each identity, with a row for every key that `compute` can make one for."""
-        lock = self._in_turns and self._folder and self._folder / f"{_digest(identities[0])}.lock"
+        lock = (
+            self._in_turns and self._folder and self._folder / f"{facts_digest(identities[0])}.lock"
+        )
         with (
             waiting_for(lock, self.report, f"another run's features of {what}")
             if lock
@@ -211,7 +212,7 @@ class FeatureCache:
 
     def _write(self, identity: Any, keys: list[int], values: Tensor) -> Path:
         content = save({"keys": torch.tensor(keys), "values": values.contiguous()})
-        name = f"{_digest(keys)}.{zlib.crc32(content):08x}.safetensors"
+        name = f"{facts_digest(keys)}.{zlib.crc32(content):08x}.safetensors"
         write_atomically(path := self._folders[0] / _name(identity) / name, content)
         return path
 
@@ -287,8 +288,4 @@ def _size(columns: Sequence[Tensor]) -> int:
 
 
 def _name(identity: Any) -> str:
-    return _digest((FORMAT_VERSION, identity))
-
-
-def _digest(facts: Any) -> str:
-    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
+    return facts_digest((FORMAT_VERSION, identity))

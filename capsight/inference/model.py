@@ -1,7 +1,7 @@
 """What `capsight.load` returns. Imports no training code."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from capsight.inference.predictor import (
     decoding_config,
 )
 from capsight.inference.texts import checked_texts
+from capsight.utils.terminal import Report
 
 
 class Caption(NamedTuple):
@@ -37,9 +38,7 @@ class Model:
     No result depends on its batch.
     """
 
-    def __init__(
-        self, bundle: Bundle, device: str = "auto", warn: Callable[[str], None] = warnings.warn
-    ) -> None:
+    def __init__(self, bundle: Bundle, device: str = "auto", warn: Report = warnings.warn) -> None:
         self._bundle, self._predictor = bundle, Predictor(bundle, device, warn)
 
     def _rows(self, images: Images, batch_size: int, **request: Any) -> Iterator[PredictionRow]:

@@ -25,7 +25,7 @@ from capsight.inference.texts import (
 )
 from capsight.models.family import likeliest_labels
 from capsight.models.hardware import choose_hardware
-from capsight.utils.terminal import report, warn
+from capsight.utils.terminal import Report, report, warn
 
 PredictionRow = dict[str, Any]
 """An image's results by name: `embedding`, and whatever else was requested."""
@@ -73,7 +73,7 @@ class Predictor:
         self,
         bundle: Bundle,
         device: str = "auto",
-        warn: Callable[[str], None] = warn,
+        warn: Report = warn,
         in_turn: Callable[..., Any] = operator.call,
         cache: FeatureCache | None = None,
     ) -> None:

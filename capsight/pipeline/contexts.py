@@ -26,6 +26,6 @@ def workspace_context(
 
 
 def spare_context(paths: WorkspacePaths, config: Config, report: Report) -> EvalContext:
-    """For a stage that holds no GPU: it uses one only if one is visible."""
+    """The context of a stage that reserves no GPU, and uses one only if it is visible."""
     device = "cpu" if config.runtime.device == "cpu" else "auto"
     return workspace_context(paths, config, report, choose_hardware(device))

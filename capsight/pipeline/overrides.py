@@ -19,7 +19,7 @@ _LOCK = WorkspacePaths.state / "run.lock"
 
 
 def outputs_locked(paths: WorkspacePaths, report: Report) -> AbstractContextManager[None]:
-    """Held while the workspace's outputs are replaced, or are read for long."""
+    """The lock to hold while the workspace's outputs are replaced, or are read for long."""
     return waiting_for(paths.home / _LOCK, report, "the workspace's outputs to be free")
 
 

@@ -36,7 +36,7 @@ def provenance_tags(paths: WorkspacePaths, source: DataConfig) -> dict[str, str]
 
 
 def labelled_content(paths: WorkspacePaths) -> str:
-    """Unlike DVC's hash, it stays the same when images without captions or labels are added."""
+    """A digest of the prepared data. Unlike DVC's, it ignores images without annotations."""
     from capsight.data.shards import Shards
 
     return Shards(paths.prepared, ["train", "val"]).content_digest()

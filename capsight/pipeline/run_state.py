@@ -135,7 +135,7 @@ def _from_version_1(stored: Mapping[str, Any], identity: Mapping[str, Any]) -> d
 
 
 def all_states(paths: WorkspacePaths) -> list[RunState]:
-    """The latest first."""
+    """The workspace's training states, the latest first."""
     times: dict[RunState, float] = {}
     for header in paths.runs.glob(f"*/{_HEADER}"):
         with suppress(FileNotFoundError):  # Another run may be retiring it.

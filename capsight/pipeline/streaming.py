@@ -82,9 +82,9 @@ def _fetch_all_but_training_shards(paths: WorkspacePaths, catalog: Catalog, stor
     """The manifests, the vocabulary and the validation split, where this host lacks them."""
     with locked(paths.lock_file("fetching")):
         for folder, digests in catalog.digests.items():
-            for name in (
-                digest for digest in digests if not digest.startswith(("train-", "test-"))
-            ):
+            for name in digests:
+                if name.startswith(("train-", "test-")):
+                    continue
                 file, path = catalog.file(folder, name), paths.artifacts / folder / name
                 if not (path.is_file() and Digest("md5", file.md5).matches(path)):
                     path.parent.mkdir(parents=True, exist_ok=True)

@@ -10,6 +10,7 @@ from safetensors.numpy import save
 
 from capsight.errors import CapsightError
 from capsight.utils.files import write_atomically
+from capsight.utils.vectors import Vectors
 
 FORMAT_VERSION = 1
 REFERENCE_FILE = "reference.safetensors"
@@ -18,8 +19,6 @@ MOST_IMAGES, FEWEST_IMAGES = 1000, 10
 _PERMUTATIONS, _NEIGHBOURS = 1999, 5
 SMALLEST_P_VALUE = 1 / (_PERMUTATIONS + 1)
 
-FeatureMatrix = NDArray[np.float32]
-
 
 class Drift(NamedTuple):
     p_value: float
@@ -27,12 +26,12 @@ class Drift(NamedTuple):
     """The squared maximum mean discrepancy, unbiased: near 0 for one distribution."""
 
 
-def save_reference(path: Path, features: FeatureMatrix) -> None:
+def save_reference(path: Path, features: Vectors) -> None:
     header = {"format_version": str(FORMAT_VERSION)}
     write_atomically(path, save({"features": np.ascontiguousarray(features)}, header))
 
 
-def load_reference(path: Path) -> FeatureMatrix:
+def load_reference(path: Path) -> Vectors:
     try:
         with safe_open(path, "numpy") as file:
             if int((file.metadata() or {}).get("format_version", 0)) > FORMAT_VERSION:
@@ -44,7 +43,7 @@ def load_reference(path: Path) -> FeatureMatrix:
         raise CapsightError("The stored reference sample is damaged. Give --reference.") from error
 
 
-def two_sample_test(reference: FeatureMatrix, new: FeatureMatrix) -> Drift:
+def two_sample_test(reference: Vectors, new: Vectors) -> Drift:
     """A permutation test of the MMD, with a Gaussian kernel as wide as the median distance."""
     from scipy.stats import permutation_test
     from sklearn.metrics.pairwise import cosine_distances
@@ -76,7 +75,7 @@ def two_sample_test(reference: FeatureMatrix, new: FeatureMatrix) -> Drift:
     return Drift(float(found.pvalue), float(found.statistic))
 
 
-def unfamiliarity(reference: FeatureMatrix, new: FeatureMatrix) -> tuple[FeatureMatrix, float]:
+def unfamiliarity(reference: Vectors, new: Vectors) -> tuple[Vectors, float]:
     """Each new image's mean cosine distance to its nearest in the reference; and the usual one."""
     from sklearn.neighbors import NearestNeighbors
 

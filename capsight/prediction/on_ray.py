@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from capsight.config.sections.runtime import RayConfig
-from capsight.errors import CapsightError, TransientError
+from capsight.errors import CapsightError, TransientError, error_line
 from capsight.inference.bundle import Bundle
 from capsight.inference.predictor import PredictionRequest, PredictionRow, Predictor
 from capsight.prediction.rows import PendingImage, predicted_rows
@@ -79,7 +79,7 @@ def rows_on_ray(
                     row for block in done.iter_rows() for row in pickle.loads(block["rows"])
                 )
             except ray.exceptions.RayError as error:
-                cause = str(error).strip().splitlines()[-1]
+                cause = error_line(error, -1)
                 raise TransientError(
                     f"Ray failed ({cause}). Run the same command again to resume."
                 ) from error

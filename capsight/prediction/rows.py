@@ -12,7 +12,7 @@ from capsight.data.audit.thumbnails import thumbnail_of_file
 from capsight.data.digests import image_key
 from capsight.data.images import UnreadableImageError, open_image
 from capsight.data.io.file_errors import MissingFileError, UnreadableFileError
-from capsight.data.io.locations import Location
+from capsight.data.io.locations import Location, image_bytes
 from capsight.data.pixel_range import PixelRange
 from capsight.inference.feature_cache import FeatureTable
 from capsight.inference.pixels import Loaded
@@ -62,7 +62,7 @@ def _load(
         # The version is taken first, so that a change during the read is seen the next time.
         if has_version(task.known, version := item.version()):
             return {}, None
-        content = item.image if isinstance(item.image, bytes) else item.image.read()
+        content = image_bytes(item.image)
         if has_same_content(task.known, stamp := row_stamp(version, content)):
             return {} if stamp == task.known else row | {"stamp": stamp, SAME: True}, None
         key = image_key(content, stamp_digest(stamp))

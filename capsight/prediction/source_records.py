@@ -13,7 +13,7 @@ from capsight.utils.charsets import valid_text
 
 
 class SourceRecords:
-    """They wait on disk, so that memory does not grow with the source."""
+    """A source's ids and columns, spooled to disk so that memory does not grow."""
 
     def __init__(self, source: ImageListing) -> None:
         self._source, self._count = source, 0

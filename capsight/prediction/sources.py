@@ -37,7 +37,7 @@ class Item(NamedTuple):
     """The table's row that names it."""
 
     def version(self) -> str:
-        """Changes whenever the image may have, and costs no read. Empty if nothing can tell."""
+        """A stamp that changes with the image and costs no read. Empty if none can tell."""
         if isinstance(self.image, bytes):
             return _digest(self.image)
         stamp = self.image.stamp(strict=True) if self.image else ""

@@ -172,7 +172,7 @@ class _Update:
         ledger = self._ledger
         for item in items:
             is_local = not (isinstance(item.image, Location) and item.image.fs)
-            version = item.version() if is_local else ""  # A server is request by the threads.
+            version = item.version() if is_local else ""  # The threads ask a server.
             query = "SELECT version FROM seen WHERE image = ?"
             earlier = ledger.execute(query, (item.name,)).fetchone()
             if earlier and earlier[0] != version and isinstance(item.image, bytes):

@@ -99,7 +99,7 @@ class Champions:
         self._forget(entries)
 
     def _record(self, entries: dict[str, Entry]) -> None:
-        """Done twice, it changes nothing."""
+        """Writes a move to the audit trail and the history. Repeating it changes nothing."""
         if not (entries and self.current):
             return
         for number in entries.keys() & self._existing.keys():

@@ -62,7 +62,7 @@ class Entry:
 
 
 def newest_runs(client: MlflowClient, model: str | None) -> list[Run]:
-    """The finished ones; on a shared store, those of that registered model."""
+    """The newest finished runs; on a shared store, those of that registered model."""
     wanted = "attributes.status = 'FINISHED' and params.`train.steps` != ''"
     wanted += f" and tags.registered_as LIKE 'models:/{model}/%'" if model else ""
     return search_runs(client, wanted, _NEWEST_SHOWN)[::-1]

@@ -2,8 +2,6 @@
 
 import base64
 import io
-import json
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +11,10 @@ from mlflow import MlflowClient
 
 from capsight.config.metrics import headline_metrics
 from capsight.evaluation.caption_samples import SAMPLES_FILE
-from capsight.release.comparison import RunComparison
+from capsight.release.comparison import Entry, RunComparison
 from capsight.reporting.pages import write_page
+from capsight.tracking.runs import downloaded
+from capsight.utils.files import read_json
 
 _CURVES = ("train/loss", "val/loss", "val/top1", "lr/backbone")
 _PANELS_IN_A_ROW = 3
@@ -111,19 +111,16 @@ def _samples(client: MlflowClient, comparison: RunComparison) -> list[dict[str, 
     """The runs' captions by picture, since one name may be two images in two datasets."""
     samples: dict[str, dict[str, Any]] = {}
     for entry in comparison.entries:
-        for task in entry.scores:
-            if not (run_id := entry.run_id):
-                break
-            wanted = f"eval/{task}/{SAMPLES_FILE}"
-            if wanted not in [file.path for file in client.list_artifacts(run_id, f"eval/{task}")]:
-                continue
-            with tempfile.TemporaryDirectory() as scratch:
-                stored = json.loads(
-                    Path(client.download_artifacts(run_id, wanted, scratch)).read_bytes()
-                )
-            for sample in stored:
-                samples.setdefault(sample["jpeg"], sample | {"said": {}})["said"][entry.name] = (
-                    sample["caption"]
-                )
-            break
+        for sample in _stored_samples(client, entry):
+            shown = samples.setdefault(sample["jpeg"], sample | {"said": {}})
+            shown["said"][entry.name] = sample["caption"]
     return list(samples.values())
+
+
+def _stored_samples(client: MlflowClient, entry: Entry) -> list[dict[str, Any]]:
+    """The samples of the run's first task that has any."""
+    for task in entry.scores:
+        with downloaded(client, entry.run_id, f"eval/{task}/{SAMPLES_FILE}") as path:
+            if path:
+                return read_json(path)
+    return []

@@ -25,7 +25,7 @@ _COUNTS = {
 
 class _ImageHashes(NamedTuple):
     pixels: int
-    notes: int
+    annotations: int
 
 
 _Images = dict[tuple[str, str], _ImageHashes]
@@ -42,7 +42,7 @@ def data_differences(
 ) -> dict[str, list[str]]:
     """Images are compared where the workspace's DVC cache has both runs' prepared data."""
     hashes = [entry.tags.get(_HASH, "") for entry in entries]
-    if len(distinct := [fromkey for fromkey in dict.fromkeys(hashes) if fromkey]) < 2:
+    if len(distinct := list(filter(None, dict.fromkeys(hashes)))) < 2:
         return {}
     found = _read_all(distinct, paths) if paths else {}
     counts = [
@@ -73,7 +73,7 @@ def _changes(first: _Images, second: _Images) -> dict[str, list[str]]:
         "images removed": [key for key in removed if (key[1], first[key]) not in moved],
         "images changed": [key for key in both if second[key].pixels != first[key].pixels],
         "captions or labels changed": [
-            key for key in both if second[key].notes != first[key].notes
+            key for key in both if second[key].annotations != first[key].annotations
         ],
         "in another split": [key for key in added if (key[1], second[key]) in moved],
     }

@@ -110,7 +110,7 @@ def against_start(
 def against_baseline(
     task: str, key: str, metric: Metric, scores: Mapping[str, float], baseline: Baseline
 ) -> GateResult:
-    """Judged by the worse end of its interval, or a blind guess would pass half the time."""
+    """The gate against a blind guess. It judges the interval's worse end, to rule out luck."""
     end = f"{key}_low" if metric.better == "higher" else f"{key}_high"
     value, bound = scores[key], scores.get(end, scores[key])
     interval = f" ({bound:.3g} at worst)" if end in scores else ""

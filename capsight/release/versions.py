@@ -62,7 +62,7 @@ def open_checked(client: MlflowClient, version: ModelVersion) -> tuple[Bundle | 
 
 
 def as_recorded(metrics: Mapping[str, float]) -> dict[str, float]:
-    """Rounded as the tags are, or equal models would differ."""
+    """The metrics rounded as the tags are, or equal models would differ."""
     return {key: float(f"{value:.6g}") for key, value in metrics.items()}
 
 
@@ -94,7 +94,7 @@ class VersionScores:
         return samples if samples and samples.signature == self._signature(name) else None
 
     def scores(self, version: ModelVersion, name: str) -> TaskScores:
-        """Empty if the version does not open, or cannot take the task."""
+        """A version's scores on a task. Empty if it does not open, or cannot take the task."""
         if self._is_current(version, name):
             prefix, samples = f"eval/{name}/", self.recorded(version, name)
             metrics = {
@@ -148,7 +148,7 @@ class VersionScores:
         theirs: ImageScores | None,
         *versions: ModelVersion,
     ) -> Verdict | None:
-        """None unless both have the same metric for each image. `versions` are the two models."""
+        """The verdict between two `versions`. None unless both scored the same images."""
         metric = ours and declared(self.tasks[name].metrics, ours.metric)
         if not (
             ours

@@ -22,7 +22,7 @@ def headlines(declared: Sequence[Metric], metrics: Mapping[str, float]) -> dict[
 
 
 def beside_start(declared: Sequence[Metric], metrics: Mapping[str, float]) -> dict[str, str]:
-    """The same, each with the starting model's score where it has one."""
+    """The headline metrics, each with the starting model's score where it has one."""
     start = headlines(declared, starting_metrics(metrics))
     return {
         name: f"{value}; the starting model {start[name]}" if name in start else value

@@ -4,7 +4,7 @@ import numpy as np
 import simsimd
 from numpy.typing import NDArray
 
-from capsight.search.tuning import Vectors
+from capsight.utils.vectors import Vectors
 
 _LARGEST, _ROWS_AT_A_TIME = 127, 16_384
 
@@ -20,7 +20,7 @@ class CoarseScan:
             self._codes[part] = np.rint((vectors[part] - (low + high) / 2) / self._steps)
 
     def scores(self, query: Vectors) -> NDArray[np.float32]:
-        """They are in nearly the cosines' order, but on another scale."""
+        """Each row's score: in nearly the cosines' order, but on another scale."""
         weights = query * self._steps
         codes = np.rint(_LARGEST * weights / np.abs(weights).max().clip(1e-30)).astype(np.int8)
         return np.asarray(simsimd.dot(codes, self._codes), np.float32)

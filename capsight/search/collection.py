@@ -6,12 +6,10 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from capsight.search.filters import Mask, as_mask
-from capsight.search.tuning import Vectors
+from capsight.utils.vectors import Rows, Vectors
 
-Rows = NDArray[np.int64]
 Ranked = tuple[Rows, Vectors]
 """Rows and their cosines, the nearest first."""
 _LONGEST_NAME = 200

@@ -13,10 +13,10 @@ from capsight.errors import CapsightError, printable
 from capsight.inference.predictor import BATCH_SIZE, PredictionRequest, Predictor
 from capsight.prediction.rows import PendingImage, predicted_rows
 from capsight.prediction.sources import Item
-from capsight.search.collection import Collection, Rows
-from capsight.search.tuning import Vectors, unit
+from capsight.search.collection import Collection
 from capsight.utils.charsets import valid_text
 from capsight.utils.terminal import Report
+from capsight.utils.vectors import Rows, Vectors, unit
 
 
 class FolderScan(Collection):

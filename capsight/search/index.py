@@ -18,9 +18,10 @@ from capsight.config.sections.data import is_url
 from capsight.data.records import RECORDS, read_records
 from capsight.errors import CapsightError, printable
 from capsight.inference.predictor import PredictionRow
-from capsight.search.tuning import Vectors, cluster, tuned, unit
+from capsight.search.tuning import cluster, tuned
 from capsight.utils.files import file_checksum, file_digest, read_versioned, write_json
 from capsight.utils.terminal import Report
+from capsight.utils.vectors import Vectors, unit
 
 FORMAT_VERSION = 2
 """Version 1 has no checksums, thumbnails, words or `relative_root`, and was tuned on its own images
@@ -50,12 +51,12 @@ def index_for(folder: Path, digest: str) -> Path:
 
 
 def header_text(folder: Path) -> str:
-    """Changes with an index's content. Empty if it has no header."""
+    """The header's text, which changes with the index's content. Empty if it has none."""
     return (folder / HEADER).read_text(errors="replace") if (folder / HEADER).is_file() else ""
 
 
 class DamagedIndexError(CapsightError):
-    """Also raised if an update has just compacted an open index's files away."""
+    """An index cannot be read: it is damaged, or an update has just compacted its files."""
 
 
 @contextmanager
@@ -135,9 +136,8 @@ def source_of(folder: Path) -> tuple[str, dict[str, Any]]:
     with explained_damage(folder):
         names = list(_names(connect(folder).open_table(header["table"]), _NAMES_TRIED))
     below = os.path.relpath(source, header["root"])
-    return os.path.normpath(Path(images_root(folder, header, names), below)), header.get(
-        "reading", {}
-    )
+    place = os.path.normpath(Path(images_root(folder, header, names), below))
+    return place, header.get("reading", {})
 
 
 def unfinished(folder: Path) -> CapsightError:
@@ -163,7 +163,7 @@ def row_id(image: str) -> int:
 
 
 class IndexStore:
-    """Each model fills a table of its own. Searches use the earlier one until `finish`."""
+    """Writes an index. Each model has its table, and searches use the old one until `finish`."""
 
     def __init__(self, folder: Path, digest: str, width: int) -> None:
         self._folder, self._digest, self._name = folder, digest, f"images-{digest[:12]}"

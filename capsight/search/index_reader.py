@@ -13,7 +13,7 @@ from capsight.config.sections.data import is_url
 from capsight.data.records import RECORDS, read_records
 from capsight.errors import CapsightError, printable
 from capsight.search.coarse_scan import CoarseScan
-from capsight.search.collection import Collection, Ranked, Rows, best
+from capsight.search.collection import Collection, Ranked, best
 from capsight.search.filters import Mask
 from capsight.search.index import (
     connect,
@@ -23,7 +23,8 @@ from capsight.search.index import (
     unfinished,
     verify_checksums,
 )
-from capsight.search.tuning import TOP, Vectors, search
+from capsight.search.tuning import TOP, search
+from capsight.utils.vectors import Rows, Vectors
 
 _SCANNED_BELOW = 2000
 """So few rows are read and scored sooner than their clusters are searched."""
@@ -65,7 +66,7 @@ class Index(Collection):
             self.records = records.drop_columns("image").take(places)
 
     def load_vectors(self) -> None:
-        """For many queries: to a text, a scan in memory is faster than the clusters."""
+        """Loads the vectors: for texts, a scan in memory is faster than the clusters."""
         with explained_damage(self._folder):
             width = self._table.schema.field("vector").type.list_size
             if self._vectors is not None or 4 * width * len(self) > _MOST_BYTES_IN_MEMORY:

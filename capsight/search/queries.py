@@ -17,10 +17,10 @@ from capsight.errors import CapsightError, printable
 from capsight.inference.predictor import PredictionRequest, Predictor
 from capsight.inference.texts import checked_texts
 from capsight.reporting.pages import write_page
-from capsight.search.collection import Collection, Ranked, Rows
+from capsight.search.collection import Collection, Ranked
 from capsight.search.filters import Mask, Where, selected
-from capsight.search.tuning import Vectors, unit
 from capsight.utils.charsets import valid_text
+from capsight.utils.vectors import Rows, Vectors, unit
 
 _BLANK_BELOW = 8
 """A thumbnail that spans fewer levels is a copy of nothing."""
@@ -123,7 +123,7 @@ class Searcher:
         cutoff: float | None,
         query: Query,
     ) -> Ranked:
-        """Tier after tier, each by cosine. Only the last, which is all the rest, is cut off."""
+        """The rows tier after tier, each by cosine. The cutoff applies to the last tier only."""
         kind = "images" if query.text is None else "texts"
         rows, scores = np.empty(0, np.int64), np.empty(0, np.float32)
         for tier in tiers:

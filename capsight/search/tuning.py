@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
-Vectors = NDArray[np.float32]
+from capsight.utils.vectors import Vectors, unit
+
 TOP = 10
 """The number of results for which the probes are chosen."""
 _QUERIES_TRIED, _FEWEST_PROBES, _IMAGES_MIXED = 100, 16, 8
@@ -16,10 +16,6 @@ _WANTED_RECALL = 0.995
 """Real queries do worse than those tried: at 0.98 for these, they may get 0.9."""
 _REFINED = 20
 """Candidates scored exactly for each result. To a text, 8 bits cannot tell similar shots apart."""
-
-
-def unit(vectors: Vectors) -> Vectors:
-    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-12)
 
 
 def search(table: Any, query: Vectors, top: int, probes: int | None) -> pa.Table:

@@ -80,7 +80,7 @@ class PredictionParameters(Body):
 
 
 class PredictionBody(Body):
-    """Also takes MLflow's `dataframe_records`, `dataframe_split`, `instances` and `inputs`."""
+    """Images and texts. MLflow's forms, such as `dataframe_records`, are taken too."""
 
     images: list[ImageFile] = Field([], max_length=MAX_REQUEST_ROWS)
     texts: list[Words] = Field([], max_length=MAX_REQUEST_ROWS)

@@ -85,7 +85,7 @@ def _listening(host: str, port: int) -> socket.socket:
 
 @contextmanager
 def _answering(app: App, listener: socket.socket) -> Iterator[None]:
-    """In a thread, so that Ctrl-C reaches the main one, which may be indexing."""
+    """Runs uvicorn in a thread, so that Ctrl-C reaches the main one, which may be indexing."""
     import uvicorn
 
     config = uvicorn.Config(

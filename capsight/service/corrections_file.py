@@ -18,7 +18,7 @@ class CorrectionsFile:
         return read_corrections(self.path) if self.path.exists() else []
 
     def change(self, is_replaced: Callable[[Correction], bool], new: Sequence[Correction]) -> None:
-        """It is on the disk when this returns."""
+        """Replaces some corrections by new ones. They are on the disk when this returns."""
         with locked(user_cache() / "corrections.lock"):
             before = self.read()
             content = corrections_text([*(c for c in before if not is_replaced(c)), *new]).encode()

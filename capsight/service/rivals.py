@@ -6,7 +6,8 @@ from typing import Any
 
 from capsight.api.session import Session
 from capsight.errors import CapsightError
-from capsight.tracking.lookup import CANDIDATE, parsed_address
+from capsight.tracking.address import model_name
+from capsight.tracking.lookup import CANDIDATE
 from capsight.tracking.model_uri import Identified
 from capsight.tracking.published_models import starting_address
 
@@ -21,7 +22,7 @@ class Rivals:
     def of(self, served: Identified) -> tuple[str, str]:
         """The other model's role and address."""
         if served.version:
-            name = parsed_address(served.name)["name"]
+            name = model_name(served.name)
             with suppress(CapsightError):  # There may be no candidate.
                 if (address := self._session.resolve(f"models:/{name}@{CANDIDATE}")) != served.name:
                     return CANDIDATE, address

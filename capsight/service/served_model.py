@@ -14,6 +14,7 @@ from capsight.data.io.locations import Location
 from capsight.errors import CapsightError
 from capsight.inference.predictor import PredictionRequest, Predictor
 from capsight.inference.sample_texts import SHORT_TEXTS
+from capsight.models.family import MissingMethodError
 from capsight.search.index_reader import Index
 from capsight.search.queries import Searcher
 from capsight.service.text_batcher import TextBatcher
@@ -42,7 +43,7 @@ class ServedModel:
 
     def warm_up(self) -> None:
         """Runs each tower once, so that no request waits for one to load, or sees it fail."""
-        if self.model.bundle.family.offers("encode_text"):
+        with suppress(MissingMethodError):
             self.predictor.embed_texts(SHORT_TEXTS[:_TEXTS_TRIED])
         if self.index:
             rows = self.index.rows

@@ -70,7 +70,7 @@ class ModelSwitch:
         self._switch()
 
     def run(self) -> None:
-        """Until it is interrupted. An interruption loses no more than one of `index` would."""
+        """Loads and indexes models until interrupted, which loses no more than `index` would."""
         threading.Thread(target=self._poll, daemon=True).start()
         try:
             while True:

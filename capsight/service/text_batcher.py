@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from torch import Tensor
 
-from capsight.search.tuning import Vectors
+from capsight.utils.vectors import Vectors
 
 _BATCH, _REMEMBERED = 16, 4096
 

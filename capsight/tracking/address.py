@@ -19,6 +19,11 @@ def is_registry_address(model: str) -> bool:
     return model.startswith("models:/")
 
 
+def model_name(address: str) -> str:
+    """The registered model that an address names, by an alias or by a version."""
+    return re.split("[/@]", address.removeprefix("models:/"))[0]
+
+
 def sqlite_uri(database: Path, driver: str = "sqlite") -> str:
     """A database's URI. Receipts store this text, so only what SQLAlchemy decodes is escaped."""
     path = re.sub(r"%(?=[0-9A-Fa-f]{2})", "%25", str(database)).replace("?", "%3F")
@@ -32,7 +37,7 @@ class StoreAddress:
 
     @property
     def database(self) -> Path | None:
-        """The embedded one's, under MLflow's own default name."""
+        """The embedded store's file, under MLflow's default name. None for any other store."""
         embedded = self.home and self.home / "mlflow.db"
         named = os.environ.get("MLFLOW_TRACKING_URI")
         return embedded if embedded and (not named or named == sqlite_uri(embedded)) else None

@@ -83,7 +83,7 @@ def explained(store: StoreAddress, error: Exception) -> CapsightError:
 
 @contextmanager
 def uploading(what: str) -> Iterator[None]:
-    """Each artifact store's library has exceptions of its own."""
+    """Makes an MLflow error of whatever an artifact store's library raises."""
     try:
         yield
     except Exception as error:

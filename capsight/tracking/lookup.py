@@ -36,7 +36,7 @@ class StoredVersion(NamedTuple):
 
 
 def parsed_address(address: str) -> dict[str, str]:
-    """Its `name`, and its `alias` or `version`."""
+    """An address's `name`, and its `alias` or `version`."""
     if not (match := _ADDRESS.fullmatch(address)):
         raise CapsightError(f"{address}: expected models:/NAME@ALIAS or models:/NAME/VERSION.")
     return match.groupdict()
@@ -47,7 +47,7 @@ def logged_model_id(source: str | None) -> str | None:
 
 
 def embedded_version(store: StoreAddress, address: str) -> StoredVersion | None:
-    """None if the store is not embedded, or on any fault, which MLflow then explains."""
+    """The version, read from an embedded store. None on any fault, which MLflow explains."""
     wanted = parsed_address(address) | {"tag": DIGEST_TAG}
     store.check()
     row = _first_row(store, _VERSION, wanted)

@@ -32,7 +32,7 @@ class Identified:
 
     @cached_property
     def bundle(self) -> Bundle:
-        """For inference alone. `Bundle.load` gives one with all its weights."""
+        """The bundle for inference alone. `Bundle.load` gives one with all its weights."""
         return Bundle.load(self.folder, defer=True)
 
 

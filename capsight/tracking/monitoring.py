@@ -1,6 +1,6 @@
 """A version's reference sample, and the record of each comparison with it."""
 
-import tempfile
+import posixpath
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -8,26 +8,26 @@ from pathlib import Path
 from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, InputTag, LoggedModelInput, Metric, Param
 
-from capsight.prediction.drift import REFERENCE_FILE, FeatureMatrix, load_reference, save_reference
-from capsight.tracking.runs import downloaded, upload
+from capsight.prediction.drift import REFERENCE_FILE, load_reference, save_reference
+from capsight.tracking.runs import downloaded, upload, uploaded
+from capsight.utils.vectors import Vectors
 
 
-def _folder(digest: str) -> str:
-    """The sample's folder. It is named by the bundle, since a run may have several."""
-    return f"reference/{digest[:16]}"
+def _place(digest: str) -> str:
+    """The sample's path. It is named by the bundle, since a run may have several."""
+    return f"reference/{digest[:16]}/{REFERENCE_FILE}"
 
 
 def keep_reference(
-    client: MlflowClient, run_id: str, digest: str, compute: Callable[[], FeatureMatrix]
+    client: MlflowClient, run_id: str, digest: str, compute: Callable[[], Vectors]
 ) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        if not client.list_artifacts(run_id, _folder(digest)):
-            save_reference(Path(scratch, REFERENCE_FILE), compute())
-            upload(client, run_id, Path(scratch), _folder(digest))
+    if not client.list_artifacts(run_id, posixpath.dirname(_place(digest))):
+        with uploaded(client, run_id, _place(digest)) as path:
+            save_reference(path, compute())
 
 
-def stored_reference(client: MlflowClient, run_id: str, digest: str) -> FeatureMatrix | None:
-    with downloaded(client, run_id, f"{_folder(digest)}/{REFERENCE_FILE}") as path:
+def stored_reference(client: MlflowClient, run_id: str, digest: str) -> Vectors | None:
+    with downloaded(client, run_id, _place(digest)) as path:
         return load_reference(path) if path else None
 
 

@@ -1,6 +1,5 @@
 """`hf:OWNER/NAME`: a published model as a bundle, made once and kept in the user's cache."""
 
-import hashlib
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from capsight.inference.bundle import Bundle
 from capsight.inference.bundle_header import FORMAT_VERSION
 from capsight.models.published.sources import WeightsSource
 from capsight.tracking.address import PUBLISHED
-from capsight.utils.files import keep_newest, replacing, user_cache
+from capsight.utils.files import facts_digest, keep_newest, replacing, user_cache
 from capsight.utils.locks import locked
 from capsight.utils.terminal import report
 
@@ -21,8 +20,8 @@ def published_bundle(address: str) -> tuple[str, Path]:
     """The address with its revision, and the bundle's folder."""
     source = _source(address)
     tower = source.tower.model_copy(update=source.pins())
-    key = ascii((FORMAT_VERSION, tower.name, tower.revision, tower.sha256))
-    folder = user_cache() / "published" / hashlib.sha256(key.encode()).hexdigest()[:32]
+    key = (FORMAT_VERSION, tower.name, tower.revision, tower.sha256)
+    folder = user_cache() / "published" / facts_digest(key)
     with locked(folder.with_name(".lock")):
         if not folder.is_dir():
             from capsight.training.as_published import bundle_as_published

@@ -100,7 +100,7 @@ def register_version(
 def _logged_model(
     client: MlflowClient, name: str, folder: Path, digest: str, run: Run, step: int
 ) -> LoggedModel:
-    """One that an earlier attempt has begun is finished."""
+    """Logs the bundle as a model, or finishes the one that an earlier attempt began."""
     experiment, run_id = run.info.experiment_id, run.info.run_id
     begun = client.search_logged_models([experiment], f"tags.{DIGEST_TAG} = '{digest}'")
     logged = next(

@@ -27,7 +27,7 @@ def _log_points(client: MlflowClient, run: Run, points: Iterable[tuple[str, int,
 
 def search_runs(client: MlflowClient, wanted: str, most: int = 1000) -> list[Run]:
     """Finds runs in every experiment, the newest first."""
-    ids = [original.experiment_id for original in every(client.search_experiments)]
+    ids = [experiment.experiment_id for experiment in every(client.search_experiments)]
     found = list[Run]()
     for start in range(0, len(ids), _EXPERIMENTS_AT_A_TIME):
         found += client.search_runs(
@@ -42,12 +42,9 @@ def find_run(client: MlflowClient, tag: str, hexadecimal: str) -> Run | None:
 
 def find_or_replay_run(client: MlflowClient, experiment_id: str, record: TrainingRecord) -> Run:
     """The record's run. A store that lacks it, as after `dvc pull`, gets it from the record."""
-    experiment = (
-        find_run(client, EVENT_LOG_TAG, record.tags[EVENT_LOG_TAG])
-        if EVENT_LOG_TAG in record.tags
-        else None
-    )
-    if found := experiment or find_run(client, ORIGIN_TAG, record.run_id):
+    event_log = record.tags.get(EVENT_LOG_TAG)
+    live = find_run(client, EVENT_LOG_TAG, event_log) if event_log else None
+    if found := live or find_run(client, ORIGIN_TAG, record.run_id):
         return found
     tags = {key: value for key, value in record.tags.items() if key != EVENT_LOG_TAG}
     run = find_run(client, _REPLAY_TAG, record.run_id) or client.create_run(
@@ -94,6 +91,15 @@ def log_scores(
 def upload(client: MlflowClient, run_id: str, folder: Path, place: str | None = None) -> None:
     with uploading(f"The artifact {place or folder.name}"):
         client.log_artifacts(run_id, str(folder), place)
+
+
+@contextmanager
+def uploaded(client: MlflowClient, run_id: str, place: str) -> Iterator[Path]:
+    """Yields a temporary path to write, which then becomes that file of the run."""
+    folder, _, name = place.rpartition("/")
+    with tempfile.TemporaryDirectory() as scratch:
+        yield Path(scratch, name)
+        upload(client, run_id, Path(scratch), folder)
 
 
 @contextmanager

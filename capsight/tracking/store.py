@@ -92,7 +92,7 @@ def _files(home: Path, experiment: str = "") -> str:
 
 
 def create_embedded(store: StoreAddress) -> None:
-    """Killed in the middle of its migrations, MLflow would leave a store that never opens."""
+    """Creates the store under a draft name: one killed during its migrations never opens."""
     copy_from_origin(store)
     if (database := store.database) is None or database.exists():
         return

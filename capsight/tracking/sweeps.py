@@ -36,7 +36,7 @@ def _trials(parent: Run) -> list[dict[str, Any]]:
 
 
 def trial_runs(client: MlflowClient, name: str, model: str | None) -> list[Run]:
-    """The finished ones, in the order in which they ran."""
+    """The runs of a sweep's finished trials, in the order in which they ran."""
     if (parent := _find(client, name, model) or _find(client, name, None)) is None:
         raise CapsightError(f"No sweep named {name} has run here. Check the name.")
     runs = map(client.get_run, {trial["run_id"] for trial in _trials(parent) if "run_id" in trial})

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from capsight.errors import Paused
+from capsight.errors import Paused, error_line
 from capsight.tracking.address import StoreAddress
 from capsight.tracking.event_log import SYSTEM, EventLog
 from capsight.utils.interrupts import ignore_interrupts
@@ -111,7 +111,7 @@ def _keep_in_sync(event_log: EventLog, store: StoreAddress) -> None:
                 is_up = True
         except Exception as error:  # Each database and HTTP client has exceptions of its own.
             if is_up is not False:
-                cause = without_secrets(str(error)).partition("\n")[0][:300]
+                cause = without_secrets(error_line(error))[:300]
                 report(f"warning: training goes on without MLflow, and keeps its record ({cause}).")
             is_up = False
         if is_last:

@@ -1,6 +1,5 @@
 """The digests of the images that made a version, so that it is never judged on one of them."""
 
-import tempfile
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -11,10 +10,9 @@ from numpy.typing import NDArray
 
 from capsight.data.shards import Shards, read_manifest
 from capsight.serving.version_folder import DIGEST_TAG
-from capsight.tracking.runs import downloaded, upload
+from capsight.tracking.runs import downloaded, uploaded
 
 FORMAT_VERSION = 1
-_FILE = "digests.npz"
 Digests = NDArray[np.uint64]
 
 
@@ -46,20 +44,17 @@ class TrainingImages(NamedTuple):
         return set(np.intersect1d(np.array(digests, np.uint64), seen).tolist())
 
 
-def _folder(version: ModelVersion) -> str:
-    return f"training_images/{version.tags.get(DIGEST_TAG, '')[:16]}"
+def _place(version: ModelVersion) -> str:
+    return f"training_images/{version.tags.get(DIGEST_TAG, '')[:16]}/digests.npz"
 
 
 def keep_training_images(
     client: MlflowClient, version: ModelVersion, images: TrainingImages
 ) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        np.savez(
-            Path(scratch, _FILE), format_version=FORMAT_VERSION, train=images.train, val=images.val
-        )
-        upload(client, str(version.run_id), Path(scratch), _folder(version))
+    with uploaded(client, str(version.run_id), _place(version)) as path:
+        np.savez(path, format_version=FORMAT_VERSION, train=images.train, val=images.val)
 
 
 def stored_training_images(client: MlflowClient, version: ModelVersion) -> TrainingImages | None:
-    with downloaded(client, version.run_id, f"{_folder(version)}/{_FILE}") as path:
+    with downloaded(client, version.run_id, _place(version)) as path:
         return TrainingImages.load(path) if path else None

@@ -46,7 +46,7 @@ def bundle_in_place(version: StoredVersion) -> Path | None:
 
 
 def large_files(bundle: Path) -> list[Path]:
-    """Relative to the bundle."""
+    """The files that are worth sharing between versions, relative to the bundle."""
     files = (path for path in sorted(bundle.rglob("*")) if path.is_file())
     return [path.relative_to(bundle) for path in files if path.stat().st_size >= _WORTH_SHARING]
 

@@ -13,7 +13,7 @@ from capsight.utils.files import read_json
 
 
 def bundle_as_published(source: WeightsSource) -> Bundle:
-    """With the family of the first objective that adapts such models, or as a backbone alone."""
+    """The download as a bundle: of the first family that adapts it, or a backbone alone."""
     if not (file := source.file("config.json")):
         raise CapsightError(f"{source.key} has no config.json. Give a model of transformers.")
     kind = read_json(file).get("model_type", "")

@@ -57,7 +57,7 @@ class CheckpointManager:
         return time.monotonic() - self._started + (self.resumed.seconds if self.resumed else 0)
 
     def verdict(self, step: int, is_signalled: bool) -> StepDecision:
-        """Alike on all ranks, which must all ask."""
+        """Whether to save or stop after this step. All ranks must ask, and get one answer."""
         local = self._judged(step) if self._writer else StepDecision()
         votes = [local.save, local.interrupted or is_signalled, local.out_of_time]
         return StepDecision(*map(bool, all_reduce_sum(votes, self._world)))

@@ -26,6 +26,7 @@ from capsight.utils.files import (
     replacing,
     write_json,
 )
+from capsight.utils.terminal import Report
 
 FORMAT_VERSION = 1
 HEADER, _PROGRESS, _DRAFT = "checkpoint.json", "progress.json", "draft"
@@ -53,7 +54,7 @@ def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("step-"))
 
 
-def newest_sound(folder: Path, report: Callable[[str], None]) -> Path | None:
+def newest_sound(folder: Path, report: Report) -> Path | None:
     """Damaged ones are set aside, so that they are not counted among those kept."""
     for checkpoint in newest_first(folder):
         if not (damage := damage_in(checkpoint)):

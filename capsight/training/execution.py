@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from capsight.config.schema import TrainConfig
-from capsight.errors import CapsightError
+from capsight.errors import CapsightError, error_line
 from capsight.models.backbones.base import Backbone
 from capsight.models.cpu_kernels.converter import cpu_kernels
 from capsight.models.cuda_settings import cuda_kernels
@@ -84,7 +84,7 @@ def _compiled(
             if is_usual or type(error).__module__ == "builtins":
                 raise
             raise CapsightError(
-                f"torch.compile failed ({str(error).strip().splitlines()[0]}). It needs a C++ "
+                f"torch.compile failed ({error_line(error)}). It needs a C++ "
                 "compiler; install one, or set train.compile to false."
             ) from error
 

@@ -30,7 +30,7 @@ def starting_bundle(
     earlier: Bundle | None = None,
     base: Path = Path(),
 ) -> Bundle:
-    """Ready to train. `earlier` is the model of `start_from`; folders are relative to `base`."""
+    """The bundle to train. `earlier` is the model of `start_from`; folders start at `base`."""
     start, towers = config.start_from, earlier.network.towers if earlier else NO_TOWERS
     if start and start.backbone_only:
         towers = towers._replace(text=None, language=None)
@@ -77,7 +77,7 @@ def with_published_weights(bundle: Bundle, base: Path = Path()) -> Bundle:
 
 
 def differs_from_its_processor(bundle: Bundle, base: Path) -> bool:
-    """Some image processors take steps of their own, which their settings do not tell of."""
+    """Whether the publisher's image processor does more than its settings say."""
     tower, view = bundle.network.towers.image, bundle.preprocessing
     if not tower or bundle.start_from or tower.published_view != _view_of(view):
         return False

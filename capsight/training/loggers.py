@@ -1,10 +1,10 @@
 """All that the trainer knows of tracking."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Protocol
 
-from capsight.utils.terminal import as_clock
+from capsight.utils.terminal import Report, as_clock
 
 
 class Logger(Protocol):
@@ -14,7 +14,7 @@ class Logger(Protocol):
 class ProgressLogger:
     """Whole lines, which read as well in Prefect's logs as in a terminal."""
 
-    def __init__(self, total_steps: int, report: Callable[[str], None], watched: str = "") -> None:
+    def __init__(self, total_steps: int, report: Report, watched: str = "") -> None:
         self._watched = watched if watched != "val/loss" else ""
         self._total_steps, self._report = total_steps, report
         self._first: tuple[int, float] | None = None

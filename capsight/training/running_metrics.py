@@ -16,7 +16,7 @@ NORM = "gradient_norm"
 
 
 def is_timing(name: str) -> bool:
-    """Such a metric depends on the machine, so two equal runs differ in it."""
+    """Whether a metric depends on the machine, so that two equal runs differ in it."""
     return "second" in name or name.endswith(("data_wait_share", "mfu"))
 
 

@@ -66,7 +66,7 @@ class Job:
 
 
 class Callback(NamedTuple):
-    """Run every so many steps, and after the last. Takes the step, and gives metrics."""
+    """Work for every so many steps, and after the last. `run` maps the step to metrics."""
 
     every: int
     run: Callable[[int], Mapping[str, float]]
@@ -200,7 +200,7 @@ class _Loop:
         return step
 
     def _seconds_at_peak(self, micro_batches: MicroBatches) -> float:
-        """Each shape of images is counted once, with the captions that it first came with."""
+        """The step's time at peak speed. FLOPs are counted once for each shape of images."""
         if not self._peak_tflops:
             return 0.0
         flops = 0.0
@@ -231,9 +231,8 @@ class _Loop:
                     raise DivergedError("val/loss", loss, step, self._job.source.names(step - 1))
                 if callback.stops and callback.stops(step):
                     self._last_step = step
-                    due += [
-                        callback for callback in self._callbacks if callback not in due
-                    ]  # As after any last step.
+                    # As after any last step, the others run too.
+                    due += [other for other in self._callbacks if other not in due]
         self._log(metrics)
         self._running.exclude(time.perf_counter() - started)
 

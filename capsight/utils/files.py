@@ -138,6 +138,11 @@ def file_digest(path: Path) -> str:
     return digest
 
 
+def facts_digest(facts: object, length: int = 32) -> str:
+    """A name for plain values, such as a cache's key, in so many hexadecimal digits."""
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:length]
+
+
 def file_checksum(path: Path) -> int:
     """CRC-32: it finds damage, several times faster than a digest."""
     checksum = 0
@@ -179,6 +184,11 @@ def folder_digest(folder: Path, ignored: Collection[str] = ()) -> str:
             digest.update(name.as_posix().encode())
             digest.update(bytes.fromhex(file_digest(path)))
     return digest.hexdigest()
+
+
+def absolute(path: str) -> Path:
+    """An absolute path that keeps its links, since a link is the path that its user means."""
+    return Path(os.path.abspath(os.path.expanduser(path)))
 
 
 def original_base(base: Path, home: Path | None, *places: str | None) -> Path:

@@ -82,7 +82,7 @@ def scoped_environment(defaults: Mapping[str, str]) -> Iterator[None]:
 
 @contextmanager
 def library_call() -> Iterator[None]:
-    """Around each public function. It also undoes what libraries set as they are imported."""
+    """Wraps a public function, and undoes what libraries set in the environment on import."""
     with scoped_environment(_LIBRARY_DEFAULTS), explained_os_error():
         yield
 

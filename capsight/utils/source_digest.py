@@ -4,12 +4,13 @@ Comments, docstrings, layout and `__version__` are left out. Nothing is imported
 """
 
 import ast
-import hashlib
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib.machinery import PathFinder
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
+
+from capsight.utils.files import facts_digest
 
 
 def source_digest(module: str) -> str:
@@ -26,7 +27,7 @@ def source_digest(module: str) -> str:
             tree = _WithoutProse().visit(ast.parse(found[name]))
             found[name] = ast.unparse(tree).encode()
             waiting += _imported(tree, name if path.stem == "__init__" else name.rpartition(".")[0])
-    return hashlib.sha256(ascii(sorted(found.items())).encode()).hexdigest()[:16]
+    return facts_digest(sorted(found.items()), 16)
 
 
 def _file_of(module: str) -> Path | None:

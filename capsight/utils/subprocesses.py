@@ -18,6 +18,8 @@ from capsight.utils.process import NO_TELEMETRY
 from capsight.utils.secrets import without_secrets
 from capsight.utils.terminal import Report
 
+GIT_IDENTITY = ("-c", "user.name=capsight", "-c", "user.email=capsight@localhost")
+"""Git's options for a commit that capsight makes."""
 _SECONDS_TO_EXIT, _SIGKILL = 25, 9
 _KILLED = (
     "It was killed. If memory ran out, lower train.micro_batch_size or runtime.workers; "
@@ -60,7 +62,7 @@ def run_tool(
 
 @dataclass(frozen=True)
 class Command:
-    """One of capsight's own, in a process of its own. It fails with the child's typed error."""
+    """A capsight command in a child process. It fails with the child's typed error."""
 
     arguments: Sequence[str]
     folder: Path

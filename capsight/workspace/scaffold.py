@@ -11,10 +11,9 @@ from capsight.errors import CapsightError
 from capsight.pipeline.dvc.pipeline_file import render_pipeline
 from capsight.pipeline.paths import WorkspacePaths
 from capsight.utils.files import write_atomically
-from capsight.utils.subprocesses import run_tool
+from capsight.utils.subprocesses import GIT_IDENTITY, run_tool
 
 _FILES = (str(WorkspacePaths.pipeline), "prefect.yaml", str(WorkspacePaths.params))
-_STAND_IN_IDENTITY = ("-c", "user.name=capsight", "-c", "user.email=capsight@localhost")
 
 
 def template(name: str) -> bytes:
@@ -53,7 +52,7 @@ def create_workspace(
         # `dvc exp run` and the record in MLflow both need a commit.
         ours = (*_FILES, ".gitignore", ".dvc", ".dvcignore")
         run_tool("git", "add", *ours, *workflows, folder=root)
-        identity = () if _git_agrees(root, "var", "GIT_AUTHOR_IDENT") else _STAND_IN_IDENTITY
+        identity = () if _git_agrees(root, "var", "GIT_AUTHOR_IDENT") else GIT_IDENTITY
         run_tool("git", *identity, "commit", "-qm", "Start a capsight workspace", folder=root)
     return needs_git
 

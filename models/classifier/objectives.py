@@ -37,9 +37,7 @@ class _PooledClassification(Objective):
         """An annotation's loss is the mean over its distinct labels; one with none is left out."""
         images = [image for image, captions in enumerate(annotations) for _ in captions]
         given = (
-            n.labels if self.uses_labels else n.tokens
-            for annotation in annotations
-            for n in annotation
+            n.labels if self.uses_labels else n.tokens for of_image in annotations for n in of_image
         )
         distinct = [
             sorted({label for label in labels if label >= self.first_scored}) for labels in given

@@ -108,7 +108,7 @@ def _for_kernels(tile: int) -> Tensor:
 
 
 class _Axis(NamedTuple):
-    """Each (points, tiles, length). Padding and overlap are part of them."""
+    """An axis's two transforms, each (points, tiles, length), with padding and overlap."""
 
     inputs: Tensor
     outputs: Tensor

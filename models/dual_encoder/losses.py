@@ -44,7 +44,7 @@ def softmax_loss(rows: Mapping[str, Tensor]) -> Tensor:
 
 
 def sigmoid_loss(rows: Mapping[str, Tensor]) -> Tensor:
-    """Summed over all pairs, and divided by the captions."""
+    """SigLIP's loss: summed over all pairs, and divided by the number of captions."""
     biases = rows["bias"].split(_IMAGES_AT_A_TIME)
     sums = [
         logsigmoid((logits + bias[:, None]) * (2 * is_positive - 1)).sum()

@@ -134,7 +134,7 @@ class Contrastive(WholeBatchObjective):
     def targets(self, annotations: Annotations) -> PairTargets:
         queries = [[text for text in of_image if text.is_short_query] for of_image in annotations]
         annotations = [[text for text in each if not text.is_short_query] for each in annotations]
-        captions = [caption for annotation in annotations for caption in annotation]
+        captions = [caption for of_image in annotations for caption in of_image]
         ids, counts = list(map(_caption_id, captions)), list(map(len, annotations))
         return PairTargets(
             text_inputs(captions, bool(self.inputs.text_width)),

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from capsight.config.sections.model import ModelConfig
 from capsight.config.sections.towers import TowerConfig, backbone_family
-from capsight.errors import CapsightError
+from capsight.errors import CapsightError, error_line
 from capsight.utils.files import folder_digest
 from capsight.utils.process import without_logging
 
@@ -44,7 +44,7 @@ class WeightsSource(NamedTuple):
         return name.removeprefix("hf/") if family == "hf" else None
 
     def file(self, name: str) -> Path | None:
-        """Downloaded if need be. None if the model has no such file."""
+        """One of the model's files, downloaded if need be. None if it has no such file."""
         from huggingface_hub import hf_hub_download
         from huggingface_hub.errors import RemoteEntryNotFoundError
 
@@ -89,7 +89,7 @@ class WeightsSource(NamedTuple):
         except CapsightError:
             raise
         except Exception as error:  # Each hub and HTTP client has exceptions of its own.
-            cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+            cause = error_line(error)
             if self.folder:
                 raise CapsightError(
                     f"{self.key}: {self.folder} cannot be read as {self.tower.name} ({cause}). "

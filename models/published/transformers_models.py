@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from capsight.errors import CapsightError
+from capsight.errors import CapsightError, error_line
 from capsight.models.published.sources import WeightsSource
 from capsight.utils.process import without_logging
 
@@ -79,7 +79,7 @@ def stored(folder: Path) -> Iterator[Repository]:
     except CapsightError:
         raise
     except Exception as error:  # The library lets its readers' exceptions through.
-        cause = next(iter(str(error).strip().splitlines()), "")
+        cause = error_line(error)
         raise CapsightError(f"{folder}: unreadable tower ({cause}). Fetch it again.") from error
 
 

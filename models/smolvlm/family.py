@@ -1,6 +1,5 @@
 """The methods of a published captioner."""
 
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
@@ -12,7 +11,14 @@ from capsight.config.sections.tasks import DecodingConfig
 from capsight.errors import CapsightError
 from capsight.models.backbones.base import Features
 from capsight.models.cuda_settings import cuda_kernels
-from capsight.models.family import Annotations, Family, Generated, ImageTowerExport
+from capsight.models.family import (
+    Annotations,
+    Family,
+    Generated,
+    ImageTowerExport,
+    checked_prompt,
+    sampling_seed,
+)
 from capsight.models.published.transformers_models import library
 from capsight.models.smolvlm.decoder import ChatDecoder
 from capsight.models.smolvlm.export import write_for_hub
@@ -44,7 +50,7 @@ class PublishedCaptioner(Family):
     def describe(
         self, features: Features, images: Tensor, annotations: Annotations, decoding: DecodingConfig
     ) -> list[str]:
-        """As `generate`, without the pass that finds the log-probabilities."""
+        """The captions of `generate`, without the pass that finds their log-probabilities."""
         first_words = self._first_words(decoding)
         return [
             self._text(first_words + ids) for ids in self._write(features.map, images, decoding)
@@ -66,12 +72,8 @@ class PublishedCaptioner(Family):
         return "image-text-to-text", write_for_hub(self.network, folder)
 
     def _first_words(self, decoding: DecodingConfig) -> list[int]:
-        ids = self.decoder.ids(decoding.prompt)
-        if len(ids) > (room := self.decoder.settings.max_tokens - 1):
-            raise CapsightError(
-                f"The prompt has {len(ids)} tokens, and a caption holds {room}. Shorten it."
-            )
-        return ids
+        room = self.decoder.settings.max_tokens - 1
+        return checked_prompt(self.decoder.ids(decoding.prompt), room)
 
     def _text(self, ids: Sequence[int]) -> str:
         return " ".join(self.decoder.tokenizer.decode(ids, skip_special_tokens=True).split())
@@ -91,8 +93,7 @@ class PublishedCaptioner(Family):
         sampling = {"do_sample": True, "top_p": decoding.nucleus_size, "top_k": 0}
         written, device = [], prompts.device
         for prompt, image in zip(prompts, images, strict=True):
-            # Seeded by its pixels, an image gets the same sample wherever it stands in the list.
-            seed = zlib.crc32(image.cpu().numpy().tobytes(), decoding.seed)
+            seed = sampling_seed(image, decoding)
             with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
                 (torch.cuda if device.type == "cuda" else torch.default_generator).manual_seed(seed)
                 written += self._continued(prompt[None], 1, **limits, **sampling)

@@ -46,7 +46,7 @@ class ImageTower(HuggingFaceBackbone):
             return images(image, return_tensors="pt").pixel_values[:, 0]
 
     def measure(self, image_size: int) -> Features:
-        """Worked out, since a pass at this size takes seconds."""
+        """Blank features of the computed shape, since a real pass takes seconds."""
         config = self.model.config
         token_side = config.vision_config.patch_size * config.scale_factor
         if image_size % token_side:

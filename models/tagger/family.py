@@ -19,23 +19,18 @@ _IMAGES_OF_THE_PRIOR = 5
 
 
 class Tagger(Family):
-    @property
-    def head(self) -> TaggerHead:
+    def tag_head(self) -> TaggerHead:
         return self.network.tagger
 
-    def tag_head(self) -> TaggerHead:
-        return self.head
-
     def classify(self, pooled: Tensor) -> Tensor:
-        return self.head(pooled)
+        return self.tag_head()(pooled)
 
     def label_columns(self, pooled: Tensor) -> dict[str, Any]:
         """`label` joins the answers by `|`, as a cell of labels does. `score` is the least sure."""
-        probabilities = self.head.probabilities(pooled).cpu()
-        columns = [
-            (classes.tolist(), is_exclusive) for classes, is_exclusive in self.head.by_column()
-        ]
-        known = (self.head.columns != NO_CLASS).nonzero()[:, 0].tolist()
+        head = self.tag_head()
+        probabilities = head.probabilities(pooled).cpu()
+        columns = [(classes.tolist(), is_exclusive) for classes, is_exclusive in head.by_column()]
+        known = (head.columns != NO_CLASS).nonzero()[:, 0].tolist()
         found: dict[str, Any] = {"label": [], "score": [], "scores": []}
         for row in probabilities.tolist():
             answers = [self._answer(row, *column, len(columns) > 1) for column in columns]
@@ -63,7 +58,7 @@ class Tagger(Family):
     def calibrate(self, validation: Callable[[], tuple[Tensor, Sequence[Sequence[int]]]]) -> None:
         """Temperature scaling (Guo et al., 2017), for each column."""
         pooled, labels = validation()
-        head = self.head.eval()
+        head = self.tag_head().eval()
         head.temperatures.fill_(1)
         logits, has = head(pooled), multi_hot(labels, len(self.classes)).to(pooled.device)
         each = torch.stack([head.losses(logits / t, has) for t in _TEMPERATURES.tolist()])

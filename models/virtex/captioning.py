@@ -56,7 +56,7 @@ class Captioning(Objective):
         return [network.textual.transformer]
 
     def targets(self, annotations: Annotations) -> CaptionTargets:
-        captions = [caption.tokens for annotation in annotations for caption in annotation]
+        captions = [caption.tokens for of_image in annotations for caption in of_image]
         ways = [captions, [caption[::-1] for caption in captions]][: len(self.directions)]
         labels = torch.stack([joined(caption[1:] for caption in texts) for texts in ways])
         inputs = torch.stack([joined(caption[:-1] for caption in texts) for texts in ways])
@@ -180,8 +180,8 @@ def _predicted_in_parallel(annotations: Annotations, share: float) -> Tensor:
     As in CapPa (Tschannen et al., 2023), but still causal: masks have nothing to tell each other.
     """
     is_hidden: list[bool] = []
-    for annotation in annotations:
-        draws = np.random.default_rng([*annotation[0].seed, _PARALLEL]).random(len(annotation))
-        for caption, draw in zip(annotation, draws.tolist(), strict=True):
+    for captions in annotations:
+        draws = np.random.default_rng([*captions[0].seed, _PARALLEL]).random(len(captions))
+        for caption, draw in zip(captions, draws.tolist(), strict=True):
             is_hidden += [draw < share] * (len(caption.tokens) - 1)
     return torch.tensor(is_hidden)

@@ -1,6 +1,5 @@
 """The methods of a captioner."""
 
-import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,9 +7,15 @@ import torch
 from torch import Tensor
 
 from capsight.config.sections.tasks import DecodingConfig
-from capsight.errors import CapsightError
 from capsight.models.backbones.base import Features
-from capsight.models.family import Annotation, Annotations, Family, Generated
+from capsight.models.family import (
+    Annotation,
+    Annotations,
+    Family,
+    Generated,
+    checked_prompt,
+    sampling_seed,
+)
 from capsight.models.hardware import to_device
 from capsight.models.virtex.attention_maps import attention_maps, maps_by_word
 from capsight.models.virtex.decoding import beam_search, nucleus_sampling
@@ -30,8 +35,7 @@ class Captioner(Family):
         if decoding.name == "beam_search":
             found = beam_search(head, feature_map, decoding.beam_size, limit, prompt)
         else:
-            # Seeded by its pixels, an image gets the same sample wherever it stands in the list.
-            seeds = [zlib.crc32(image.cpu().numpy().tobytes(), decoding.seed) for image in images]
+            seeds = [sampling_seed(image, decoding) for image in images]
             found = nucleus_sampling(head, feature_map, decoding.nucleus_size, limit, seeds, prompt)
         return [Generated(self.tokenizer.decode(ids), log_prob, ids) for ids, log_prob in found]
 
@@ -39,12 +43,8 @@ class Captioner(Family):
         self._prompt(decoding)
 
     def _prompt(self, decoding: DecodingConfig) -> list[int]:
-        prompt = self.tokenizer.encode_prompt(decoding.prompt)
-        if len(prompt) > (room := self.network.architecture.max_length - 2):
-            raise CapsightError(
-                f"The prompt has {len(prompt)} tokens, and a caption holds {room}. Shorten it."
-            )
-        return prompt
+        room = self.network.architecture.max_length - 2
+        return checked_prompt(self.tokenizer.encode_prompt(decoding.prompt), room)
 
     def describe(
         self, features: Features, images: Tensor, annotations: Annotations, decoding: DecodingConfig

@@ -39,7 +39,7 @@ class MaskedLanguageModel(Objective):
 
     def targets(self, annotations: Annotations) -> MaskedTargets:
         masking, pieces = self.architecture.model.masking, self.architecture.vocabulary_size
-        captions = [caption for annotation in annotations for caption in annotation]
+        captions = [caption for of_image in annotations for caption in of_image]
         corruptions = [
             corrupt(annotation.tokens, masking, pieces, annotation.seed) for annotation in captions
         ]
@@ -95,11 +95,11 @@ class MaskedLanguageModel(Objective):
     ) -> list[str]:
         """Each image's first caption, masked and filled in again."""
         targets = to_device(
-            self.targets([annotation[:1] for annotation in annotations]), features.map.device
+            self.targets([of_image[:1] for of_image in annotations]), features.map.device
         )
         guesses = self.logits(network, features.map, targets).argmax(dim=1)
         filled = targets.inputs.index_copy(0, targets.scored, guesses)
-        lengths = [len(annotation[0].tokens) for annotation in annotations]
+        lengths = [len(of_image[0].tokens) for of_image in annotations]
         return [as_text(tokens.tolist()) for tokens in filled.split(lengths)]
 
 

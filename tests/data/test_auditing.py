@@ -10,8 +10,9 @@ from sklearn.metrics import roc_auc_score
 from capsight.cli.main import main
 from capsight.data.audit import neighbours
 from capsight.data.audit.doubtful_captions import score_captions
-from capsight.data.audit.neighbours import NeighbourIndex, unit
+from capsight.data.audit.neighbours import NeighbourIndex
 from capsight.data.audit.similar_shots import same_scene
+from capsight.utils.vectors import unit
 from pictures import EDITS, catalogue_row, picture, write_catalogue
 
 

@@ -9,7 +9,7 @@ from capsight.api.session import Session
 from capsight.errors import CapsightError
 from capsight.search import index
 from capsight.search.index_reader import Index
-from capsight.search.tuning import unit
+from capsight.utils.vectors import unit
 from support import write_image
 from tiny_models import config_for, started
 

@@ -27,6 +27,8 @@ from capsight.plugins import TASKS
 IMAGES_PER_STEP = 64
 """The unit of `step_limit`. It is fixed, so that the batch size cannot change a result."""
 DEFAULT_TEMPLATE = "a photo of a {}."
+_DATA = "the dataset; artifacts/prepared is the training data"
+_TRAINING_DATA = setting("artifacts/prepared", _DATA)
 Resolution = Annotated[int, Field(ge=16)]
 
 
@@ -56,7 +58,7 @@ class TaskConfig(Section):
     """A file among its details for `dvc plots` to show."""
 
     kind: str
-    data: Place = Field(description="the dataset; artifacts/prepared is the training data")
+    data: Place = Field(description=_DATA)
     reading: SourceConfig | None = setting(
         None, "how to read it, with the keys of the section data"
     )
@@ -80,9 +82,7 @@ class CaptionsTask(TaskConfig):
     picture = "samples.png"
 
     kind: Literal["captions"] = setting("captions", "loss, CIDEr-D, BLEU, ROUGE-L")
-    data: Place = setting(
-        "artifacts/prepared", "the dataset; artifacts/prepared is the training data"
-    )
+    data: Place = _TRAINING_DATA
     decoding: DecodingConfig = setting(DecodingConfig(), "how captions are written")
 
 
@@ -108,9 +108,7 @@ class RetrievalTask(TaskConfig):
     short_queries: bool = optional_setting(
         False, "also search by the captions' words, and the values of data.query_columns"
     )
-    data: Place = setting(
-        "artifacts/prepared", "the dataset; artifacts/prepared is the training data"
-    )
+    data: Place = _TRAINING_DATA
 
 
 class ZeroShotTask(TaskConfig):
@@ -140,9 +138,7 @@ class ClassificationTask(TaskConfig):
     kind: Literal["classification"] = setting(
         "classification", "accuracy of the model's own classifier"
     )
-    data: Place = setting(
-        "artifacts/prepared", "the dataset; artifacts/prepared is the training data"
-    )
+    data: Place = _TRAINING_DATA
 
 
 class TagsTask(TaskConfig):
@@ -156,9 +152,7 @@ class TagsTask(TaskConfig):
     )
 
     kind: Literal["tags"] = setting("tags", "a tagger's accuracy, calibration and confusions")
-    data: Place = setting(
-        "artifacts/prepared", "the dataset; artifacts/prepared is the training data"
-    )
+    data: Place = _TRAINING_DATA
 
 
 class TransferTask(TaskConfig):

@@ -11,8 +11,9 @@ from itertools import product
 import numpy as np
 from numpy.typing import NDArray
 
-from capsight.data.audit.neighbours import NeighbourIndex, Rows, Vectors, linked, unit
+from capsight.data.audit.neighbours import NeighbourIndex, linked
 from capsight.data.audit.thumbnails import SIDE
+from capsight.utils.vectors import Rows, Vectors, unit
 
 Thumbnails = Callable[[Rows], NDArray[np.uint8]]
 """A function from rows to their thumbnails: (rows, side, side, 3)."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from capsight.data.audit.neighbours import Rows, Vectors, unit
+from capsight.utils.vectors import Rows, Vectors, unit
 
 FEWEST_IMAGES = 100
 _FOLDS, _TEXT_WIDTH, _MOST_FITTED, _MOST_TERMS = 10, 384, 50_000, 4096

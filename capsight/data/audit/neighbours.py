@@ -9,16 +9,10 @@ from numpy.typing import NDArray
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-Vectors = NDArray[np.float32]
-Rows = NDArray[np.int64]
+from capsight.utils.vectors import Rows, Vectors, unit
 
 _ONE_CELL, _CELLS_PROBED = 4096, 6
 _SAMPLES_PER_CELL, _SCORES_AT_A_TIME = 40, 2**22
-
-
-def unit(vectors: NDArray[Any]) -> Vectors:
-    lengths = np.linalg.norm(vectors, axis=-1, keepdims=True)
-    return (vectors / np.maximum(lengths, 1e-6)).astype(np.float32)
 
 
 class NeighbourIndex:

@@ -5,15 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from capsight.data.audit.neighbours import (
-    NeighbourIndex,
-    Rows,
-    Vectors,
-    first_places,
-    linked,
-    members_by_label,
-    unit,
-)
+from capsight.data.audit.neighbours import NeighbourIndex, first_places, linked, members_by_label
+from capsight.utils.vectors import Rows, Vectors, unit
 
 _LARGEST_DISTANCE = 0.24
 """The mean cosine distance at which two clusters still merge."""

@@ -71,7 +71,7 @@ def _named_in(item: Any) -> Any:
 
 
 def image_name(cell: Any) -> str:
-    """Of one image's cell. Flickr's tables number an image's rows: `a.jpg#0`."""
+    """The file name in one image's cell, without Flickr's row number, as in `a.jpg#0`."""
     name = as_text(cell.get("path") if isinstance(cell, dict) else cell).strip().replace("\\", "/")
     bare = _NUMBERED.sub("", name)
     return bare if has_image_suffix(bare) else name
@@ -98,7 +98,7 @@ def is_blank(cell: Any) -> bool:
 
 
 def as_flag(cell: Any) -> bool | None:
-    """None unless it is a yes, a no or a blank."""
+    """The cell as true or false. None unless it is a yes, a no or a blank."""
     if isinstance(cell, list | dict | bytes):
         return None
     text = unicodedata.normalize("NFKC", as_text(cell)[:20]).strip().lower()

@@ -355,5 +355,5 @@ class ColumnChooser:
 
 
 def _first_numbered(names: list[str]) -> list[str]:
-    """Of `image_1`, `image_2` and so on, the first."""
+    """The first of a series such as `image_1`, `image_2`; other names are all kept."""
     return names[:1] if len(set(map(without_number, names))) == 1 else names

@@ -44,9 +44,7 @@ class Columns:
 
     def __str__(self) -> str:
         roles = {"images": self.images, "captions": self.captions, "labels": self.labels}
-        roles |= {
-            "boxes": self.corners,
-        }
+        roles["boxes"] = self.corners
         singles = {"splits": self.split, "ids": self.id, "groups": self.group}
         roles |= {role: (column,) for role, column in singles.items() if column}
         said = "; ".join(

@@ -139,7 +139,7 @@ class ImageFinder:
         return found[0] if found else None
 
     def _in_tree(self, name: str, whole: str) -> list[Location]:
-        """Of namesakes, those nearest the top: deeper ones are thumbnails, or earlier versions."""
+        """The matching files nearest the top: deeper ones are thumbnails or old versions."""
         paths = [] if _ABSOLUTE.match(name) else self._tree.matches(name)
         paths = [path for path in paths if not self._is_of_another_split(path, whole)]
         depth = min((path.count("/") for path in paths), default=0)

@@ -31,7 +31,7 @@ def sample_walk(root: Location) -> Iterator[tuple[str, list[str]]]:
 
 
 class ImageTree:
-    """It is listed when it is first asked, which a dataset with right paths never does."""
+    """An index of a folder's images, listed on first use. Right paths never need it."""
 
     def __init__(self, base: Location) -> None:
         self._base = base

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from capsight.data.io.json_files import JsonFile
 from capsight.data.io.lines import numbered_lines
 from capsight.data.io.locations import Location
-from capsight.errors import CapsightError, TransientError
+from capsight.errors import suppress_unless_transient
 from capsight.utils.charsets import decode
 
 FEW_KEYS = 20
@@ -53,10 +53,7 @@ def is_a_list(file: Location, encoding: str | None) -> bool:
 
 def has_a_record_on_each_line(file: Location, encoding: str | None) -> bool:
     """Whether it is JSON Lines, as Hugging Face's `to_json` writes, under the suffix .json."""
-    try:
+    with suppress_unless_transient():
         lines = (line.strip() for _, line in numbered_lines(file, encoding))
         return next(lines, "").endswith("}") and next(lines, "").startswith("{")
-    except TransientError:
-        raise
-    except CapsightError:
-        return False
+    return False

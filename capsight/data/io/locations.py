@@ -61,9 +61,7 @@ class Location:
         text = os.fspath(text)
         if not is_url(text):
             return cls(os.path.normpath(os.path.expanduser(text)), None, os.fspath(base))
-        from capsight.data.io.remote import (
-            file_system,
-        )  # Only here, since aiohttp is slow to import.
+        from capsight.data.io.remote import file_system  # Late: aiohttp is slow to import.
 
         fs, path = file_system(signed(text))
         return (
@@ -97,7 +95,7 @@ class Location:
         return path.removeprefix(top).rstrip("/") if path.startswith(top) else None
 
     def within(self, pattern: str) -> "Location":
-        """Unlike `/`, this leaves braces and stars as they are."""
+        """Joins a pattern to this path. Unlike `/`, it leaves braces and stars as they are."""
         return self._respelled(f"{self._spelling}/{pattern}")
 
     @property
@@ -157,7 +155,7 @@ class Location:
         return False
 
     def is_file(self) -> bool:
-        """A server's passing fault is an error, and never a no."""
+        """Whether it is a file. A server's transient error is raised, and is never a no."""
         if self.fs is None:
             return os.path.isfile(self.on_disk)
         # S3 refuses what it does not have, to whoever may not list the bucket.
@@ -179,7 +177,7 @@ class Location:
         return CapsightError(f"{self} does not exist. {remedy}")
 
     def stamp(self, strict: bool = False) -> str:
-        """Changes when the file does, and costs no read.
+        """A text that changes when the file does, and costs no read.
 
         A strict stamp also changes when bytes are replaced under the same size and time, as by
         `cp -p`. It changes when the file is only copied, linked or given other permissions, too.
@@ -303,7 +301,7 @@ class Location:
                 yield piece
 
     def read(self) -> bytes:
-        """One record's worth."""
+        """The file's bytes, up to the limit for one record."""
         for _ in range(_READS_OF_A_RECORD - 1):
             with suppress(CutOffError):
                 return self._read_once()
@@ -336,8 +334,13 @@ class Location:
             raise UnreadableFileError(str(self), cause) from error
 
 
+def image_bytes(image: Location | bytes) -> bytes:
+    """A sample's image file, which a reader gives either in memory or by its place."""
+    return image if isinstance(image, bytes) else image.read()
+
+
 def read_up_to(file: IO[bytes], count: int) -> bytes:
-    """Fewer bytes only at the end, whereas a network stream gives whatever has arrived."""
+    """Reads `count` bytes, or all that are left. A network stream's `read` may give fewer."""
     pieces = []
     while count and (piece := file.read(min(count, _PIECE))):
         pieces.append(piece)

@@ -1,4 +1,4 @@
-"""Opens URLs with fsspec, and tells a server's passing faults from its lasting ones."""
+"""Opens URLs with fsspec, and tells a server's transient errors from its permanent ones."""
 
 import asyncio
 import errno
@@ -34,9 +34,9 @@ _REFUSALS = {
     403: "its server forbids access to it",
     407: "the proxy wants credentials",
 }
-_LASTING_SERVER_ERRORS = (HTTPStatus.NOT_IMPLEMENTED, HTTPStatus.HTTP_VERSION_NOT_SUPPORTED)
+_PERMANENT_SERVER_ERRORS = (HTTPStatus.NOT_IMPLEMENTED, HTTPStatus.HTTP_VERSION_NOT_SUPPORTED)
 # As s3fs and its kin report throttling and outages.
-_PASSING_ERRNOS = (errno.EBUSY, errno.EAGAIN, getattr(errno, "EREMOTEIO", errno.EBUSY))
+_TRANSIENT_ERRNOS = (errno.EBUSY, errno.EAGAIN, getattr(errno, "EREMOTEIO", errno.EBUSY))
 
 
 @dataclass
@@ -77,13 +77,13 @@ async def _retrying(
         # A pause that one request was told to make holds for all.
         while (wait := host.not_before - time.monotonic()) > 0:
             await asyncio.sleep(wait)
-        asked = 0.0
+        retry_after = 0.0
         try:
             response = await send(request)
         except aiohttp.ClientSSLError as error:
             raise UnreadableFileError(name, "its server's certificate is not trusted") from error
         except aiohttp.ClientHttpProxyError as error:
-            cause = _lasting_or_cause(name, error.status, "the proxy")
+            cause = _transient_cause(name, error.status, "the proxy")
         except (aiohttp.ClientConnectionError, TimeoutError):
             cause = "its server cannot be reached"
         else:
@@ -91,36 +91,38 @@ async def _retrying(
                 host.answers += 1
                 return response
             response.close()
-            cause = _lasting_or_cause(name, response.status, "its server")
+            cause = _transient_cause(name, response.status, "its server")
             with suppress(InvalidHeader):
-                asked = Retry().parse_retry_after(response.headers.get("Retry-After", ""))
-        if asked > LONGEST_PAUSE:
-            raise UnreachableFileError(name, f"{cause}, and asks to wait {asked:,.0f} s")
+                retry_after = Retry().parse_retry_after(response.headers.get("Retry-After", ""))
+        if retry_after > LONGEST_PAUSE:
+            raise UnreachableFileError(name, f"{cause}, and asks to wait {retry_after:,.0f} s")
         # A host that answers others meanwhile is throttling, and will get to this one.
         pause, answers = backoff.after_failure(host.answers != answers), host.answers
-        host.not_before = max(host.not_before, time.monotonic() + asked)
+        host.not_before = max(host.not_before, time.monotonic() + retry_after)
         # fsspec follows a failed HEAD with a GET, which is then the one to be repeated.
         if pause is None or request.method == "HEAD":
             raise UnreachableFileError(name, cause)
         await asyncio.sleep(pause)
 
 
-def _lasting_or_cause(name: str, status: int, who: str) -> str:
-    """Raises for a status that asking again would not change."""
+def _transient_cause(name: str, status: int, who: str) -> str:
+    """Describes a transient status, and raises for a permanent one."""
     if status in _REFUSALS:
         raise RefusedFileError(name, f"{_REFUSALS[status]} (HTTP {status})")
     if status == HTTPStatus.GONE:
         raise MissingFileError(name, f"it does not exist any more (HTTP {status})")
     if status == HTTPStatus.TOO_MANY_REQUESTS:
         return f"{who} is throttling requests (HTTP {status})"
-    is_outage = status >= HTTPStatus.INTERNAL_SERVER_ERROR and status not in _LASTING_SERVER_ERRORS
+    is_outage = (
+        status >= HTTPStatus.INTERNAL_SERVER_ERROR and status not in _PERMANENT_SERVER_ERRORS
+    )
     if is_outage or status == HTTPStatus.REQUEST_TIMEOUT:
         return f"{who} is unavailable (HTTP {status})"
     raise UnreadableFileError(name, f"{who} answers HTTP {status}")
 
 
 def explained(name: str, error: Exception) -> CapsightError:
-    """Each remote file system has exceptions of its own."""
+    """Translates the exception of any remote file system into capsight's."""
     if known := _capsight_cause(error):
         return known
     if isinstance(error, aiohttp.ClientPayloadError | aiohttp.ClientConnectionError | TimeoutError):
@@ -128,7 +130,7 @@ def explained(name: str, error: Exception) -> CapsightError:
     if isinstance(error, PermissionError):
         return RefusedFileError(name, "its server forbids access to it")
     if any(
-        isinstance(cause, ConnectionError) or getattr(cause, "errno", None) in _PASSING_ERRNOS
+        isinstance(cause, ConnectionError) or getattr(cause, "errno", None) in _TRANSIENT_ERRNOS
         for cause in causes(error)
     ):
         return UnreachableFileError(name, "its server cannot be reached")

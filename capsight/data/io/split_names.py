@@ -52,7 +52,7 @@ def split_in_cell(cell: str, default: Split, origin: str) -> Split:
 
 
 def sibling_splits(names: Iterable[str]) -> dict[str, Split]:
-    """Among folders side by side, one of them for training: also `signs_train` and `signs_test`."""
+    """The splits of sibling folders, such as `signs_train` and `signs_test`. One is train."""
     alike = defaultdict[str, dict[str, Split]](dict)
     for name in names:
         if split := split_named(name):

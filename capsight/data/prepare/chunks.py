@@ -1,7 +1,6 @@
 """Cuts a source into chunks, and packs each into shards unless an earlier run has."""
 
 import contextlib
-import hashlib
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +16,7 @@ from capsight.data.prepare.rows import FACTS_SCHEMA, ROW_SCHEMA, Rules, check
 from capsight.data.samples import Problem, Record, Sample
 from capsight.data.shards import write_shard
 from capsight.errors import CapsightError, TransientError
-from capsight.utils.files import read_json, write_json
+from capsight.utils.files import facts_digest, read_json, write_json
 
 IMAGES_SHOWN = 20
 """The number shown of each split. Only these are kept when a dataset is inspected."""
@@ -74,7 +73,7 @@ def pack(chunk: Chunk, folder: Path, rules: Rules, threads: int) -> PackedChunk:
     with ThreadPoolExecutor(threads) as pool:
         each: Callable[..., Iterator[Any]] = pool.map if threads > 1 else map
         described = [_PACKING_VERSION, rules, *each(_described, chunk.records)]
-        fingerprint = hashlib.sha256(ascii(described).encode()).hexdigest()
+        fingerprint = facts_digest(described, 64)
         receipt = folder / f"{chunk.name}.json"
         if done := _earlier_work(receipt, fingerprint, chunk.split):
             return done

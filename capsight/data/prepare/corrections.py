@@ -69,7 +69,7 @@ def _fault(correction: Correction) -> str:
 
 
 def corrections_text(corrections: Iterable[Correction]) -> str:
-    """As CSV. A space before a cell, which is not read, keeps a spreadsheet from computing it."""
+    """The corrections as CSV. A space before a cell keeps a spreadsheet from computing it."""
     rows = (
         [f" {cell}" if cell.startswith(tuple("=+-@")) else cell for cell in row[:3]]
         for row in corrections

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from capsight.data.audit.neighbours import Rows, members_by_label, merged
+from capsight.data.audit.neighbours import members_by_label, merged
 from capsight.data.io.split_names import SPLITS
 from capsight.data.prepare.corrections import Correction
 from capsight.data.prepare.packed import PackedDataset
 from capsight.data.prepare.splits import NO_SPLIT, TEST, TRAIN, VAL, SplitNumbers, SplitPlan
 from capsight.data.records import write_records
 from capsight.data.samples import Problem
+from capsight.utils.vectors import Rows
 
 _SETTINGS = "splitting"
 

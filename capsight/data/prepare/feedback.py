@@ -14,7 +14,7 @@ from capsight.utils.terminal import Report
 def captions_after_feedback(
     division: Division, corrections: Sequence[Correction], report: Report
 ) -> dict[int, list[str]]:
-    """By row. `right` adds the query as a caption, and `wrong` takes away one that equals it."""
+    """Captions by row: `right` adds the query as a caption, and `wrong` removes it."""
     packed, votes = division.packed, [found for found in corrections if found.action in FEEDBACK]
     if not votes or packed.images.kind != "captions":
         return {}

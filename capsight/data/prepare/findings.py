@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from capsight.data.audit.doubtful_captions import FEWEST_IMAGES, score_captions
-from capsight.data.audit.neighbours import Rows, members_by_label
+from capsight.data.audit.neighbours import members_by_label
 from capsight.data.audit.similar_shots import same_scene
 from capsight.data.io.split_names import SPLITS
 from capsight.data.prepare.packed import PackedDataset
 from capsight.data.samples import Problem
 from capsight.reporting.pages import fitted
+from capsight.utils.vectors import Rows
 
 _BLURRED_BELOW, _TINY_BELOW = 0.7, 64
 _SHOWN, _SHOWN_OF_A_SET, _TILE_SIDE = 24, 6, 160

@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from capsight.data.audit.copies import copy_labels
-from capsight.data.audit.neighbours import Rows, Vectors
 from capsight.data.audit.similar_shots import similar_labels
 from capsight.data.audit.thumbnails import SIDE
 from capsight.data.io.split_names import SPLITS
 from capsight.data.prepare.chunks import FACTS
 from capsight.data.samples import stable_fraction
 from capsight.data.shards import Shards, read_manifest
+from capsight.utils.vectors import Rows, Vectors
 
 Embed = Callable[[Shards], Vectors]
 """A function from images to a row of features for each."""

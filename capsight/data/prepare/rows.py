@@ -14,6 +14,7 @@ from capsight.data.deep_images import UnusableError
 from capsight.data.digests import content_digest
 from capsight.data.images import UnreadableImageError, open_deep, open_image, open_reduced
 from capsight.data.io.file_errors import UnreadableFileError
+from capsight.data.io.locations import image_bytes
 from capsight.data.pixel_range import Spread, choose_range
 from capsight.data.prepare.splits import draw
 from capsight.data.prepare.suspicions import is_flat
@@ -83,7 +84,7 @@ def _row(record: Sample, rules: Rules) -> tuple[dict[str, Any] | None, list[Prob
             Problem(record.origin, f"{record.key} has {len(record.labels)} labels, not 1")
         ]
     try:
-        content = record.image if isinstance(record.image, bytes) else record.image.read()
+        content = image_bytes(record.image)
         # Boxes and masks are in the image's own pixels.
         picture = _picture(content, None if record.objects else rules.shrink_to, rules.pixels)
     except (UnreadableFileError, UnreadableImageError, UnusableError) as error:

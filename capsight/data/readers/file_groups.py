@@ -24,7 +24,7 @@ def is_shard(name: str) -> bool:
 
 
 def series(name: str) -> str:
-    """The same for a dataset's files, whatever their split and number."""
+    """A name that a dataset's files share, whatever their split and number."""
     return without_split(_PART.sub("", name)).lower()
 
 

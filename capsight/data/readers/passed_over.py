@@ -10,7 +10,7 @@ from capsight.data.io.lines import numbered_lines
 from capsight.data.io.locations import Location, matching
 from capsight.data.readers.inventory import Inventory
 from capsight.data.readers.tabular.tables import BESIDE_THE_POINT
-from capsight.errors import CapsightError, TransientError
+from capsight.errors import CapsightError, suppress_unless_transient
 from capsight.plugins import READERS
 
 _TABLES = ("csv", "xlsx", "jsonl", "keyed_json", "label_studio", "parquet")
@@ -75,16 +75,13 @@ def check_nothing_describes(inventory: Inventory, read: list[Location]) -> None:
 
 def _describes_images(file: Location, inventory: Inventory) -> bool:
     """Whether it names many of them, and says more of them than who made them and when."""
-    try:
-        lines = [
-            text
-            for _, text in islice(numbered_lines(file, inventory.config.encoding), _LINES_TRIED)
-        ]
-    except TransientError:
-        raise
-    except CapsightError:
+    lines: list[str] = []
+    with suppress_unless_transient():
+        first = islice(numbered_lines(file, inventory.config.encoding), _LINES_TRIED)
+        lines = [text for _, text in first]
+    if not lines:
         return False
-    headings = list(filter(None, _CELL_END.split(lines[0][:1000]))) if lines else []
+    headings = list(filter(None, _CELL_END.split(lines[0][:1000])))
     if len(headings) > 1 and all(
         is_bookkeeping(n) or best_named([n], IMAGE_NAMES) for n in headings
     ):

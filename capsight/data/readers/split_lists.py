@@ -11,7 +11,7 @@ from capsight.data.io.locations import Location, loose
 from capsight.data.io.split_names import Split, split_named
 from capsight.data.readers.inventory import Inventory
 from capsight.data.samples import Problem, Record, Sample, Source
-from capsight.errors import CapsightError, TransientError
+from capsight.errors import CapsightError, suppress_unless_transient
 
 _NAMES = ("*.txt", "*.lst", "*.list", "*.csv")
 _LINES_TRIED, _MOST_LISTS = 20, 40
@@ -74,12 +74,9 @@ def _lines(file: Location, encoding: str | None) -> Iterator[tuple[int, str]]:
 
 
 def _is_a_list(file: Location, inventory: Inventory) -> bool:
-    try:
+    names: list[str] = []
+    with suppress_unless_transient():
         names = [name for _, name in islice(_lines(file, inventory.config.encoding), _LINES_TRIED)]
-    except TransientError:
-        raise
-    except CapsightError:
-        return False
     images = inventory.config.images
     tree = inventory.tree_of(Location.of(images, inventory.root.base) if images else inventory.root)
     return 2 * sum(bool(tree.matches(name)) for name in names) >= len(names) > 0

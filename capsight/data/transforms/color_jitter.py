@@ -39,7 +39,7 @@ def jitter_each(images: Tensor, jitters: Sequence[Jitter]) -> Tensor:
 
 
 def jitter_together(images: Tensor, jitters: Sequence[Jitter]) -> Tensor:
-    """The same for a GPU, in a fixed number of kernels: three blends, the hue, and three more."""
+    """Colour jitter for a GPU, in a fixed number of kernels: three blends, hue, three more."""
     # For each blend, the weights of the image, of its mean grey, and of its grey.
     table = np.zeros((7, 3, len(images), 1, 1, 1), np.float32)
     table[[0, 1, 2, 4, 5, 6], 0] = 1

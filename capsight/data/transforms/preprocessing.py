@@ -48,7 +48,7 @@ class Preprocessing(Section):
     """The range of the deep images that it was trained on."""
 
     def at(self, size: int | None, resize_to: int | None) -> "Preprocessing":
-        """The same pixel values, in another view."""
+        """This preprocessing at another image size, with the same normalisation."""
         if not (size or resize_to):
             return self
         cropped = ("smallest_resize", "center_crop", *({"normalize"} & set(self.transforms)))

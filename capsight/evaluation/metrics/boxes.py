@@ -25,7 +25,7 @@ class Detection(TypedDict):
 
 
 class Scored(NamedTuple):
-    """One image."""
+    """One image's size, true objects and detections."""
 
     width: int
     height: int
@@ -33,17 +33,17 @@ class Scored(NamedTuple):
     detections: list[Detection]
 
 
-Scores = tuple[dict[str, float], dict[int, float]]
+AveragePrecisions = tuple[dict[str, float], dict[int, float]]
 """The metrics, and the first of them for each class."""
 
 
-def coco_scores(images: Sequence[Scored], with_masks: bool) -> Scores:
+def coco_scores(images: Sequence[Scored], with_masks: bool) -> AveragePrecisions:
     return _summary(_evaluated(COCOeval, images, with_masks, COCO_MOST_DETECTIONS))
 
 
 def lvis_scores(
     images: Sequence[Scored], with_masks: bool, frequencies: Mapping[int, str]
-) -> Scores:
+) -> AveragePrecisions:
     """LVIS is federated: a class is judged only on images where it is known to be, or not to be."""
 
     class Federated(COCOeval):  # type: ignore[misc]
@@ -98,7 +98,7 @@ def _evaluated(rules: Any, images: Sequence[Scored], with_masks: bool, most: int
     return evaluation
 
 
-def _summary(evaluation: Any) -> Scores:
+def _summary(evaluation: Any) -> AveragePrecisions:
     # (overlaps, recalls, classes, sizes); -1 where there is nothing to find.
     precision = evaluation.eval["precision"][..., 0]
     views = {"ap": precision[..., 0], "ap50": precision[0, :, :, 0], "ap75": precision[5, :, :, 0]}
@@ -110,7 +110,7 @@ def _summary(evaluation: Any) -> Scores:
     return {"ap": 0.0} | metrics, {int(label): float(ap) for label, ap in by_class if ap >= 0}
 
 
-def voc_scores(images: Sequence[Scored]) -> Scores:
+def voc_scores(images: Sequence[Scored]) -> AveragePrecisions:
     """Average precision at IoU 0.5: VOC07's 11-point mean, and the area under the curve."""
     labels = {i["label"] for image in images for i in image.truth["instances"] if not i["ignored"]}
     eleven_points, areas = {}, []

@@ -15,7 +15,7 @@ _ROUGE_BETA = 1.2
 
 
 def cider_d(candidates: Sequence[Words], references: Sequence[Sequence[Words]]) -> list[float]:
-    """Each image's, from 0 to 10. Word rarity is measured on these references."""
+    """Each image's CIDEr-D, from 0 to 10. Word rarity is measured on these references."""
     images_with = Counter(
         gram
         for texts in references

@@ -105,7 +105,7 @@ class Detecting(Task[Scored]):
             draw_detections(pictures, shards.classes).save(folder / "predictions.png")
         return metrics
 
-    def _scores(self, images: list[Scored], with_masks: bool) -> boxes.Scores:
+    def _scores(self, images: list[Scored], with_masks: bool) -> boxes.AveragePrecisions:
         shards = self._scored.shards
         if shards.format == "voc":
             return boxes.voc_scores(images)

@@ -57,8 +57,8 @@ class Loss(Task[Any]):
             annotations = [row_annotations(model, part.shards, row) for row in rows]
             if texts:
                 annotations = [
-                    [n._replace(text_features=texts.of([n.text])[0]) for n in annotation]
-                    for annotation in annotations
+                    [one._replace(text_features=texts.of([one.text])[0]) for one in of_image]
+                    for of_image in annotations
                 ]
             targets = to_device(objective.targets(annotations), device)
             embeddings = objective.embeddings(network, batch.features, targets)

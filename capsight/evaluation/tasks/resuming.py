@@ -1,6 +1,5 @@
 """Checkpoints of a task that trains, so that it goes on as pretraining does."""
 
-import hashlib
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -24,11 +23,10 @@ from capsight.models.weights import (
     write_safetensors,
 )
 from capsight.plugins import BACKBONES
-from capsight.utils.files import read_json, write_json
+from capsight.utils.files import facts_digest, read_json, write_json
 from capsight.utils.locks import waiting_for
 
 _WEIGHTS, _OPTIMIZER, _HISTORY = "weights.safetensors", "optimizer.safetensors", "history.json"
-Rows = list[dict[str, float]]
 
 
 @contextmanager
@@ -49,7 +47,7 @@ def task_folder(task: TaskConfig, bundle: Bundle, context: EvalContext) -> Itera
         fingerprint(bundle.preprocessing),
         BACKBONES.code_of(backbone_family(shape.model.backbone.name)),
     )
-    folder = cache / "tasks" / hashlib.sha256(ascii(facts).encode()).hexdigest()[:20]
+    folder = cache / "tasks" / facts_digest(facts, 20)
     with waiting_for(folder.with_suffix(".lock"), context.report, "another run of this very task"):
         yield folder
         shutil.rmtree(folder, ignore_errors=True)
@@ -58,7 +56,7 @@ def task_folder(task: TaskConfig, bundle: Bundle, context: EvalContext) -> Itera
 @dataclass(frozen=True)
 class TaskProgress:
     network: nn.Module
-    history: Rows
+    history: list[dict[str, float]]
     optimizer_state: dict[str, Tensor] | None = None
 
     def progress(self) -> dict[str, Tensor]:

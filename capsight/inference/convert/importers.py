@@ -1,6 +1,5 @@
 """Makes a bundle from original VirTex, torchvision or timm weights."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +20,7 @@ from capsight.inference.convert.weight_shapes import (
 from capsight.models.backbones.base import State
 from capsight.models.backbones.catalog import backbone_class, check_backbone
 from capsight.models.weights import check_fit, distinct_weights, load_strictly
+from capsight.utils.terminal import Report
 
 _BACKBONE, _NAME = "visual.cnn.", "model.backbone.name"
 _COUNTER = "num_batches_tracked"
@@ -31,14 +31,14 @@ def import_checkpoint(
     config: dict[str, Any] | None,
     overrides: dict[str, Any],
     tokenizer: Path | None,
-    note: Callable[[str], None],
+    report: Report,
 ) -> Bundle:
     """`config` holds a config file's settings; without one, the weights' shapes stand in."""
     state = read_checkpoint(path)
     if any(name.startswith("textual.") for name in state):
-        return _import_whole(path, state, config, overrides, tokenizer, note)
+        return _import_whole(path, state, config, overrides, tokenizer, report)
     if tokenizer:
-        note(f"{path} is a backbone alone, so {tokenizer} is not used.")
+        report(f"{path} is a backbone alone, so {tokenizer} is not used.")
     state = {name.removeprefix(_BACKBONE): tensor for name, tensor in state.items()}
     return _import_backbone(path, state, (config or {}) | overrides)
 
@@ -49,10 +49,10 @@ def _import_whole(
     settings: dict[str, Any] | None,
     overrides: dict[str, Any],
     tokenizer: Path | None,
-    note: Callable[[str], None],
+    report: Report,
 ) -> Bundle:
     if settings is None:
-        settings = recognize_head(state, overrides, note) | {"vocabulary.strip_accents": "all"}
+        settings = recognize_head(state, overrides, report) | {"vocabulary.strip_accents": "all"}
         if _NAME not in overrides:
             body = {
                 k.removeprefix(_BACKBONE): v for k, v in state.items() if k.startswith(_BACKBONE)
@@ -68,19 +68,17 @@ def _import_whole(
     check_shared(network, state, path)
     load_strictly(network, {name: state[name] for name in distinct_weights(network)}, path)
     return (
-        _with_tokenizer(bundle, config, tokenizer, note)
+        _with_tokenizer(bundle, config, tokenizer, report)
         if config.model.needs_vocabulary
         else bundle
     )
 
 
-def _with_tokenizer(
-    bundle: Bundle, config: Config, path: Path | None, note: Callable[[str], None]
-) -> Bundle:
+def _with_tokenizer(bundle: Bundle, config: Config, path: Path | None, report: Report) -> Bundle:
     if path is None and config.vocabulary.reuse and Path(config.vocabulary.reuse.path).exists():
         path = Path(config.vocabulary.reuse.path)
     if path is None:
-        note("With no --tokenizer, this bundle can embed and be exported, but not caption.")
+        report("With no --tokenizer, this bundle can embed and be exported, but not caption.")
         return bundle
     tokenizer = Tokenizer.from_model_file(path, config.vocabulary.strip_accents)
     check_tokenizer_fits(tokenizer, bundle.network.architecture, path)

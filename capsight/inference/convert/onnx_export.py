@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from capsight.errors import CapsightError
+from capsight.errors import CapsightError, error_line
 from capsight.inference.bundle import Bundle
 from capsight.models.family import Family
 from capsight.utils.extras import install_command
@@ -109,7 +109,7 @@ def _traced(
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
-        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        cause = error_line(error.__cause__ or error)
         name = (
             bundle.network.architecture.model.backbone.name
             if inputs == ["images"]

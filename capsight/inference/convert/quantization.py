@@ -23,6 +23,7 @@ from capsight.inference.sample_texts import SHORT_TEXTS
 from capsight.utils.batching import batched
 from capsight.utils.extras import install_command
 from capsight.utils.process import without_logging
+from capsight.utils.vectors import unit
 
 Feed = dict[str, NDArray[Any]]
 _FEWEST_IMAGES, _MOST_IMAGES, _BATCH_SIZE = 16, 128, 8
@@ -162,4 +163,4 @@ def _embeddings(file: Path, feeds: list[Feed]) -> tuple[NDArray[np.float32], flo
     started = time.perf_counter()
     rows = np.concatenate([session.run(None, feed)[0] for feed in feeds])
     seconds = time.perf_counter() - started
-    return rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-12), seconds
+    return unit(rows), seconds

@@ -1,7 +1,7 @@
 """Reads what a model is from the names and shapes of its weights."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from capsight.models.backbones.catalog import build_backbone
 from capsight.models.backbones.timm_models import TIMM_PREFIX
 from capsight.models.backbones.torchvision_models import torchvision_names
 from capsight.utils.files import read_json
+from capsight.utils.terminal import Report
 
 _ORIGINAL_HEAD_WIDTH = 64
 _LAYER = re.compile(r"textual\.transformer\.layers\.(\d+)\.")
@@ -71,9 +72,7 @@ def _candidates(state: State) -> Iterator[tuple[str, set[tuple[str, torch.Size]]
         yield name, _shapes(backbone.state_dict())
 
 
-def recognize_head(
-    state: State, given: dict[str, Any], note: Callable[[str], None]
-) -> dict[str, Any]:
+def recognize_head(state: State, given: dict[str, Any], report: Report) -> dict[str, Any]:
     """The settings that the shapes reveal. What they cannot reveal is noted, unless it is given."""
 
     def size(name: str, axis: int) -> int | None:
@@ -81,7 +80,7 @@ def recognize_head(
 
     def assume(key: str, value: Any, reason: str) -> Any:
         if key not in given:
-            note(f"Assuming {key}={value}: {reason}. If not, give --config or --set.")
+            report(f"Assuming {key}={value}: {reason}. If not, give --config or --set.")
         return value
 
     layers = {int(match[1]) for name in state if (match := _LAYER.match(name))}

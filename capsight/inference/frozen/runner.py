@@ -4,7 +4,6 @@ Each tower has a folder in the user's cache for each kind of device. It holds wh
 measured, and on a CPU the converted tower.
 """
 
-import hashlib
 import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -16,11 +15,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity
 
-from capsight.errors import CapsightError
+from capsight.errors import CapsightError, error_line
 from capsight.inference.frozen.openvino_graph import OpenVinoGraph
 from capsight.inference.frozen.precisions import EXACT, device_kind
 from capsight.models.hardware import Hardware
 from capsight.utils.files import (
+    facts_digest,
     keep_newest,
     read_if_sound,
     user_cache,
@@ -49,8 +49,8 @@ class TowerRunner:
         self.name, self._device, self._report = name, device, report
         self._precisions, self._kind = precisions, device_kind(device)
         library = version("openvino" if device.type == "cpu" else "torch")
-        key = ascii((FORMAT_VERSION, identity, self._kind, library))
-        self._folder = user_cache() / "towers" / hashlib.sha256(key.encode()).hexdigest()[:32]
+        key = (FORMAT_VERSION, identity, self._kind, library)
+        self._folder = user_cache() / "towers" / facts_digest(key)
         stored = read_if_sound(self._folder / CHECKS, FORMAT_VERSION, "precisions")
         self._checks: dict[str, dict[str, Any]] = stored["precisions"] if stored else {}
         self._converted: dict[str, OpenVinoGraph] = {}
@@ -101,8 +101,7 @@ class TowerRunner:
             except (CapsightError, torch.OutOfMemoryError):
                 raise
             except Exception as error:  # Each exporter and runtime has exceptions of its own.
-                cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
-                found = {"failed": cause[:200]}
+                found = {"failed": error_line(error)[:200]}
             self._checks[precision] = found
             with suppress(OSError):  # Without a cache, the next process checks again.
                 content = {"format_version": FORMAT_VERSION, "precisions": self._checks}

@@ -4,7 +4,6 @@ DVC hashes a stage's parameters and dependencies after the stage has ended. What
 meanwhile would be recorded against outputs that were made from the old values.
 """
 
-import hashlib
 import re
 import shutil
 from collections.abc import Callable, Iterator
@@ -21,7 +20,7 @@ from capsight.errors import CapsightError
 from capsight.pipeline.overrides import unsigned_params
 from capsight.pipeline.paths import WorkspacePaths
 from capsight.pipeline.stages import STAGES, code_of_stage
-from capsight.utils.files import file_digest, replacing
+from capsight.utils.files import facts_digest, file_digest, replacing
 from capsight.utils.terminal import report
 
 
@@ -86,7 +85,7 @@ class StageRun:
     def run(self, work: Callable[["StageRun"], None]) -> None:
         """Outputs that may not be recorded are put aside, until the same inputs come again."""
         aside = self.paths.unrecorded / f"{self.name}@{self.task}"
-        kept = aside / hashlib.sha256(ascii(self._read | self.code).encode()).hexdigest()[:20]
+        kept = aside / facts_digest(self._read | self.code, 20)
         if kept.is_dir():
             report(f"{self.name} has finished with these inputs before. Its outputs are restored.")
             # Renamed first, so that a kill cannot leave half of them to be taken for all.

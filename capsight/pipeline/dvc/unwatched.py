@@ -21,7 +21,14 @@ from capsight.errors import CapsightError, TransientError
 from capsight.pipeline.checks import corrections_file
 from capsight.pipeline.paths import WorkspacePaths
 from capsight.pipeline.stages import IMAGES
-from capsight.utils.files import file_digest, original_base, read_if_sound, read_text, write_json
+from capsight.utils.files import (
+    facts_digest,
+    file_digest,
+    original_base,
+    read_if_sound,
+    read_text,
+    write_json,
+)
 
 FORMAT_VERSION = 1
 
@@ -80,8 +87,8 @@ def _digest(
     if is_url(place):
         return "" if is_dep else data_fingerprint(place, reading, paths.home)
     base = original_base(paths.root, paths.home, place, reading.images)
-    name = ascii((str(base), place, fingerprint(reading), labelled, is_dep)).encode()
-    memo = paths.shared_cache / "digests" / f"{hashlib.sha256(name).hexdigest()[:32]}.json"
+    name = facts_digest((str(base), place, fingerprint(reading), labelled, is_dep))
+    memo = paths.shared_cache / "digests" / f"{name}.json"
     known = read_if_sound(memo, FORMAT_VERSION, "source", "files", "stamps", "digest") or {}
     try:
         source = data_fingerprint(place, reading, base, strict=True)

@@ -13,9 +13,7 @@ from pathlib import Path
 from capsight.errors import CapsightError
 from capsight.pipeline.paths import WorkspacePaths
 from capsight.pipeline.runs.folder import RunFolder
-from capsight.utils.subprocesses import run_tool
-
-_IDENTITY = ("-c", "user.name=capsight", "-c", "user.email=capsight@localhost")
+from capsight.utils.subprocesses import GIT_IDENTITY, run_tool
 
 
 @contextmanager
@@ -48,7 +46,7 @@ def save_experiment(run: RunFolder) -> None:
             blob = git("hash-object", "-w", "--no-filters", str(copy.root / name))
             git("update-index", "--add", "--cacheinfo", f"100644,{blob},{prefix}{name}")
         message = ("-m", f"capsight: {run.name}", "--no-gpg-sign")
-        commit = git(*_IDENTITY, "commit-tree", git("write-tree"), "-p", baseline, *message)
+        commit = git(*GIT_IDENTITY, "commit-tree", git("write-tree"), "-p", baseline, *message)
         remove_experiment(run)
         git("update-ref", f"refs/exps/{baseline[:2]}/{baseline[2:]}/{run.name}", commit)
 

@@ -89,7 +89,7 @@ class RunFolder:
 
 
 def all_runs(paths: WorkspacePaths) -> list[RunFolder]:
-    """The oldest first. One whose header is damaged gets a new one when it is submitted again."""
+    """The runs, oldest first. One with a damaged header is left out until submitted again."""
     headers = (paths.home / WorkspacePaths.work).glob(f"*/{_HEADER}")
     sound = [
         RunFolder(header.parent)

@@ -1,6 +1,5 @@
 """Fixes a run: its parameters, its pipeline, and the state of its data and of git."""
 
-import hashlib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -26,7 +25,7 @@ from capsight.pipeline.runs.experiments import tracked_tree
 from capsight.pipeline.runs.folder import RunFolder, RunHeader
 from capsight.pipeline.runs.links import levels_above
 from capsight.pipeline.stages import code_by_stage
-from capsight.utils.files import read_text, write_atomically
+from capsight.utils.files import facts_digest, read_text, write_atomically
 from capsight.utils.terminal import report
 
 
@@ -85,7 +84,6 @@ def submit(snapshot: Snapshot, overrides: Mapping[str, Any], **options: Any) -> 
     inputs = {place: input_fingerprint(paths, place) for place in data_places(config)}
     facts = (fingerprint(config, "runtime", "promotion"), snapshot.pipeline, inputs)
     stamps = (code_by_stage(config), prepare_stamp(paths, config))
-    digest = hashlib.sha256(ascii((*facts, *stamps)).encode()).hexdigest()
     header = RunHeader(
         submitted=datetime.now(UTC).isoformat(timespec="milliseconds"),
         # So deep that a path such as ../photos stays inside the run's folder.
@@ -97,7 +95,7 @@ def submit(snapshot: Snapshot, overrides: Mapping[str, Any], **options: Any) -> 
         tree=snapshot.tree,
         **options,
     )
-    run = RunFolder(paths.work / f"run-{digest[:8]}")
+    run = RunFolder(paths.work / f"run-{facts_digest((*facts, *stamps), 8)}")
     return Submission(run, config, header, params, with_survey(snapshot.pipeline, config.data))
 
 

@@ -34,7 +34,7 @@ def search(
     attempt: Attempt,
     curve_of: Callable[[str, str], Curve],
 ) -> list[Outcome]:
-    """Seeded, and in rounds of `jobs` settings, so a restart is asked for the same trials.
+    """Runs a seeded search in rounds of `jobs`, so that a restart asks for the same trials.
 
     `curve_of` takes a run's id and a metric.
     """

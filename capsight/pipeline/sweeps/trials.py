@@ -1,6 +1,5 @@
 """A sweep's trials in a workspace: checked first, known again, and summed up."""
 
-import hashlib
 import math
 import re
 from collections.abc import Sequence
@@ -21,6 +20,7 @@ from capsight.pipeline.dvc.unwatched import unwatched_data
 from capsight.pipeline.paths import WorkspacePaths
 from capsight.pipeline.stages import code_by_stage
 from capsight.reporting.markdown import table
+from capsight.utils.files import facts_digest
 
 
 def checked_trials(base: Config, sweep: Sweep) -> list[Trial]:
@@ -57,7 +57,7 @@ def direction(sweep: Sweep, config: Config) -> Direction:
 
 
 def trial_key(root: Path, config: Config) -> str:
-    """Changes with the trial's settings, its data and its code."""
+    """A digest of the trial's settings, its data and its code."""
     facts = [fingerprint(config, "runtime", "promotion")]
     facts += [ascii(code) for code in code_by_stage(config).values() if code]
     facts += [ascii(data) for data in unwatched_data(WorkspacePaths(root), config).values() if data]
@@ -68,7 +68,7 @@ def trial_key(root: Path, config: Config) -> str:
     for path, options in places:
         if not any(map(Path(path).is_relative_to, made)):
             facts.append(data_fingerprint(path, options, root))
-    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:24]
+    return facts_digest(facts, 24)
 
 
 def by_setting(trials: list[dict[str, Any]]) -> dict[str, list[float]]:

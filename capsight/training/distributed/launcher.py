@@ -128,9 +128,8 @@ def _root_cause(errors: list[BaseException], failures: dict[int, Any]) -> BaseEx
         if failure.exitcode < 0
     ]
     stopped = sorted(errors, key=lambda e: isinstance(e, KeyboardInterrupt))
-    return [*causes, *killed, *stopped, CapsightError("A rank failed. Its own message is above.")][
-        0
-    ]
+    unknown = CapsightError("A rank failed. Its own message is above.")
+    return [*causes, *killed, *stopped, unknown][0]
 
 
 def _run_as_rank(scratch: Path, parent: int) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from capsight.config.sections.runtime import RuntimeConfig
-from capsight.errors import CapsightError, TransientError
+from capsight.errors import CapsightError, TransientError, error_line
 from capsight.ray_cluster import become_worker, connected, named_cluster
 from capsight.training.distributed.launcher import (
     ON_LOOPBACK,
@@ -45,13 +45,13 @@ def run_on_ray(work: Work, runtime: RuntimeConfig, scratch: Path) -> None:
             for line in log.readlines():
                 report(line.rstrip("\n"))
 
-        loop = partial(_be_a_worker, work, runtime, scratch)
+        loop = partial(_run_as_rank, work, runtime, scratch)
         try:
             until_done(
                 _trainer(loop, runtime, ray.cluster_resources(), scratch).fit, scratch, show_log
             )
         except (TrainingFailedError, ray.exceptions.RayError) as error:
-            cause = str(error).strip().splitlines()[-1]
+            cause = error_line(error, -1)
             raise _final_error(scratch) or TransientError(
                 f"Ray gave up after {runtime.ray.restarts} restarts ({cause}). Run the same "
                 "command again to go on, or raise runtime.ray.restarts."
@@ -89,7 +89,7 @@ def _trainer(loop: Any, runtime: RuntimeConfig, resources: dict[str, float], scr
     )
 
 
-def _be_a_worker(work: Work, runtime: RuntimeConfig, scratch: Path) -> None:
+def _run_as_rank(work: Work, runtime: RuntimeConfig, scratch: Path) -> None:
     from ray.train import get_context
     from ray.train.collective import broadcast_from_rank_zero
 

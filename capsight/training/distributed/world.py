@@ -57,7 +57,7 @@ def from_first_rank(value: Value, world: World) -> Value:
 
 
 def wait_for_all(world: World) -> None:
-    """However long they take, as `from_first_rank`."""
+    """A barrier without a time limit. Only a rank that dies ends the wait."""
     if world.world_size > 1:
         distributed.all_reduce(torch.zeros(1), group=_patient_group)
 

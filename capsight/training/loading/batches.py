@@ -118,7 +118,7 @@ class TrainingBatches:
         ] or [Annotation([], example.labels, example.seed)]
 
     def _short_queries(self, example: Example) -> list[str]:
-        """Some are in the template that `classify` puts a label in."""
+        """An example's short queries, some of them in the template that `classify` uses."""
         if not self._queries:
             return []
         if not (queries := self._queries[example.row]):

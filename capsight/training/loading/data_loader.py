@@ -110,7 +110,7 @@ def _when_a_child_ends(act: Callable[[], None] | None) -> Iterator[None]:
 
 @contextmanager
 def _watching(workers: Collection[BaseProcess]) -> Iterator[None]:
-    """Around a wait, which half a message from a dead worker would make endless."""
+    """Raises if a worker dies during a wait, which half a message would make endless."""
     if not workers:
         yield
         return

@@ -34,7 +34,7 @@ class Lookahead:
 
 
 def _shared_out(parameters: Mapping[str, Tensor], ranks: int) -> list[dict[str, Tensor]]:
-    """The largest first, each to the rank that has least."""
+    """Divides parameters among ranks: the largest first, each to the rank that has least."""
     shares, sizes = [dict[str, Tensor]() for _ in range(ranks)], [0] * ranks
     for name, parameter in sorted(parameters.items(), key=lambda item: -item[1].numel()):
         least = sizes.index(min(sizes))
@@ -76,7 +76,7 @@ def _inner_optimizer(
 
 
 class Optimizer:
-    """Each of the `sharers` updates, and holds the state of, a part of the parameters.
+    """The optimiser. Each rank of `zero_group` updates a share, and holds that share's state.
 
     torch's ZeroRedundancyOptimizer would leave Lookahead's slow weights whole on every rank.
     """

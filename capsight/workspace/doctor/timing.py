@@ -18,6 +18,7 @@ from capsight.config.schema import Config
 from capsight.config.sections.towers import backbone_family
 from capsight.config.tokens import END, SPECIAL_PIECES, START
 from capsight.data.images import encode_pixels, open_image
+from capsight.data.io.locations import image_bytes
 from capsight.data.prepare.splits import with_expected_splits
 from capsight.data.readers import open_source
 from capsight.data.samples import Sample
@@ -149,8 +150,8 @@ def _measure(paths: WorkspacePaths, config: Config, pass_size: int) -> Measureme
         encoder(some[:1])
         passes.append(_timed(lambda: encoder(some)).times(each / len(some)))
         annotations = [
-            [n._replace(text_features=torch.randn(tower.width)) for n in annotation]
-            for annotation in annotations
+            [n._replace(text_features=torch.randn(tower.width)) for n in of_image]
+            for of_image in annotations
         ]
         cache_bytes += round(4 * tower.width * each)
     frozen = Timing(*map(sum, zip(*passes, strict=True)))
@@ -206,9 +207,9 @@ def _stand_in(paths: WorkspacePaths, config: Config, outputs: int) -> Bundle:
 
 def _timed(work: Callable[[], torch.Tensor]) -> Timing:
     times: list[float] = []
-    while (sum(times) < _SECONDS_OF_TIMING or len(times) < _FEWEST_ROUNDS) and len(
-        times
-    ) < _MOST_ROUNDS:
+    for done in range(_MOST_ROUNDS):
+        if done >= _FEWEST_ROUNDS and sum(times) >= _SECONDS_OF_TIMING:
+            break
         started = time.perf_counter()
         work().sum().item()
         if torch.cuda.is_initialized():
@@ -270,7 +271,7 @@ def _texts_per_image(captions: Sequence[Sequence[str]]) -> float:
 def _readable(samples: Iterator[Sample]) -> Iterator[tuple[bytes, list[str]]]:
     for sample in samples:
         try:
-            content = sample.image if isinstance(sample.image, bytes) else sample.image.read()
+            content = image_bytes(sample.image)
             open_image(content)
         except CapsightError:
             continue

@@ -87,4 +87,4 @@ def _claim_pool(paths: WorkspacePaths, is_embedded_server: bool, jobs: int) -> s
 
 if __name__ == "__main__":
     # A process, because Prefect reads its settings when it is imported.
-    print(_claim_pool(WorkspacePaths(Path.cwd()), sys.argv[1] == "own", int(os.environ[JOBS])))
+    print(_claim_pool(WorkspacePaths(Path.cwd()), sys.argv[1] == "embedded", int(os.environ[JOBS])))

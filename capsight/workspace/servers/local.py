@@ -165,7 +165,7 @@ class Servers:
         if is_embedded := "prefect" in self._children:
             self._await(f"{api}/health")
         self._environment[deployments.JOBS] = str(jobs)
-        claim = ("-P", "-m", deployments.__name__, "own" if is_embedded else "shared")
+        claim = ("-P", "-m", deployments.__name__, "embedded" if is_embedded else "shared")
         names = deployments.Names(run(sys.executable, *claim).splitlines()[-1])
         file = deployments.write_deployments(self._paths, names)
         self._environment["CAPSIGHT_WORK_POOL"] = names.pool

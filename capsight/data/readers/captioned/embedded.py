@@ -60,7 +60,7 @@ def read(request: Request) -> Source:
 
 
 def _captions(image: Location, config: SourceConfig) -> tuple[str, ...]:
-    """Only the header is read. Whatever is wrong with the file, packing it will say."""
+    """The captions in an image's header. A damaged file is reported when it is packed."""
     try:
         with image.open(seekable=True) as file, suppress(Exception), Image.open(file) as opened:
             record = xmp_record(opened.info["xmp"].decode())

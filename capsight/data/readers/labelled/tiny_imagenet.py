@@ -51,7 +51,7 @@ def read(request: Request) -> Source:
 
 
 def _in_words(wnids: list[str], root: Location, encoding: str | None) -> list[str]:
-    """Each one's first synonym, so that they serve as prompts."""
+    """Each class's first synonym, so that the names serve as prompts."""
     lines = (line for file in root.files("words.txt") for _, line in numbered_lines(file, encoding))
     words = {wnid: text.split(",")[0] for wnid, _, text in (line.partition("\t") for line in lines)}
     names = [words.get(wnid) or wnid for wnid in wnids]
