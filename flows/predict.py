@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from capsight.api.parameters import ImageSource
+from capsight.api.parameters import ImageSource, Page
 from capsight.api.workspace import Workspace
 from capsight.config.loading import load_config
 from capsight.config.schema import Config
@@ -62,10 +62,14 @@ def index_flow(
 
 @described_flow("monitor", Workspace.monitor)
 def monitor_flow(
-    source: ImageSource, model: Champion = None, retries: Retries = 3, **options: Any
+    source: ImageSource,
+    model: Champion = None,
+    out: Page = "drift.html",
+    retries: Retries = 3,
+    **options: Any,
 ) -> dict[str, Any]:
     """Emits capsight.drift.detected if images have drifted from a model's data."""
-    options |= {"model": _or_champion(model), "source": source}
+    options |= {"model": _or_champion(model), "source": source, "out": out}
     found = run_action(Workspace.monitor, retries, **options)
     verdict = "have drifted" if found["drifted"] else "show no drift"
     subject = f"{found['tested']:,} new images {verdict} from the data of {found['model']}"

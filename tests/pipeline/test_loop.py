@@ -8,6 +8,7 @@ import sys
 import time
 from collections import Counter
 from http.server import BaseHTTPRequestHandler
+from pathlib import Path
 
 import pytest
 
@@ -44,14 +45,14 @@ def write_captions(path, rows):
 
 
 def photographs(shared_data, folder):
-    source, rows = shared_data / "flickr8k", []
-    first = {}
-    for line in next(source.rglob("*token*.txt")).read_text().splitlines():
-        name, caption = line.split("\t")
-        first.setdefault(name.partition("#")[0], caption)
-    for number, image in enumerate(sorted((source / "images").iterdir())[:160]):
-        shutil.copy(image, folder)
-        rows.append((image.name, first[image.name], "val" if number % 4 == 0 else "train"))
+    """Eight products: few enough for a text tower that starts at random to learn their names."""
+    source, rows = shared_data / "grocery", []
+    with (source / "products.csv").open() as file:
+        table = list(csv.DictReader(file))
+    for product in sorted({row["caption"] for row in table})[::10][:8]:
+        for number, row in enumerate([row for row in table if row["caption"] == product][:32]):
+            name = Path(shutil.copy(source / row["image"], folder)).name
+            rows.append((name, product, "val" if number % 4 == 0 else "train"))
     return rows
 
 

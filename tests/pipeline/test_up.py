@@ -151,6 +151,7 @@ def test_the_index_and_monitor_deployments(up, champion, shared_data):
     assert run_flow(up, "monitor")["type"] == "COMPLETED"
     (event,) = until(lambda: events_of(up, "capsight.drift.detected"))
     assert "drifted from the data of models:/capsight/1" in event["payload"]["message"]
+    assert "have drifted" in (up.root / "drift.html").read_text()
 
 
 def test_the_predict_deployment_and_no_automation_until_it_is_turned_on(up, champion):
