@@ -61,7 +61,6 @@ def test_the_default_run_visibly_learns_beside_a_users_own_models(wheel, tmp_pat
 
 @pytest.mark.slow
 def test_make_run_works_in_a_fresh_clone(tmp_path):
-    first = shell_blocks(CHECKOUT / "README.md").splitlines()[0]
-    assert (
-        "Registered" in sh("bash", "-ec", first, cwd=copy_checkout(tmp_path), timeout=1800).output
-    )
+    command = re.search(r"(?m)^make run.*", shell_blocks(CHECKOUT / "README.md"))[0]
+    said = sh("bash", "-ec", command, cwd=copy_checkout(tmp_path), timeout=1800).stdout
+    assert "models:/capsight@candidate is version 1." in said

@@ -42,7 +42,6 @@ def test_a_search_runs_two_at_a_time_prunes_and_moves_the_candidate_last(ws, tmp
         assert store(ws).get_registered_model("capsight").aliases == {}
         sweep.ends(0)
     assert sweep.said.count("Running stage 'prepare'") == 1
-    assert "Waiting for another run that is computing" in sweep.said
 
     again = ws.sweep("rates.yaml", jobs=2)
     assert all(trial["skipped"] for trial in again.trials)

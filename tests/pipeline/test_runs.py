@@ -87,6 +87,8 @@ def test_two_runs_at_once_compute_what_they_share_once(lab):
         **{"prepare": 1, "vocabulary": 1, "tokenize": 1},
         **{"pretrain": 2, "evaluate@captions": 2, "register": 2, "count": 2},
     }
+    restored = [line.split("'")[1] for line in lab.said if "' is cached" in line]
+    assert sorted(restored) == ["prepare", "tokenize", "vocabulary"]
     steps = [lab.store.get_run(result.run_id).data.params["train.steps"] for result in lab.results]
     assert (steps, {result.version for result in lab.results}) == (["3", "4"], {1, 2})
     assert sum(is_in_the_workspace(lab, result) for result in lab.results) == 1

@@ -108,7 +108,6 @@ class Driver:
             lock = self._paths.lock_file(f"stage-{_known_by(stage)}")
             with waiting_for(lock, report, f"another run that is computing the same {name}"):
                 if not is_forced and self._restored(stage):
-                    report(f"Stage '{name}' is cached - skipping run, checking out outputs")
                     self._record(stage)
                 else:
                     self._compute(stage)
