@@ -58,7 +58,7 @@ def create(
     data = data and remember_signature(data)
     is_chosen = bool(presets or config_file)
     presets = presets or ([] if is_chosen or data else ["scenes"])
-    implied = file_overrides(Path(config_file)) if config_file else {}
+    implied = file_overrides(Path(config_file), not presets) if config_file else {}
     if data:
         implied |= {"generate": {}, "data.path": data}
         data_settings = {key: value for key, value in given.items() if key.startswith("data.")}

@@ -6,7 +6,7 @@ from typing import Any
 
 from capsight.config.documents import apply_overrides, flatten, read_document
 from capsight.config.exclusive_keys import displaced
-from capsight.config.migration import migrated, with_current_keys
+from capsight.config.migration import FORMAT_VERSION, VERSION_KEY, migrated, with_current_keys
 from capsight.config.original import from_original_file, is_original
 from capsight.config.preset_files import PUBLISHED_RECIPE, preset_overrides
 from capsight.config.schema import Config
@@ -60,15 +60,21 @@ def config_from_presets(presets: Iterable[str], *overrides: Mapping[str, Any]) -
     return resolve(Config(), *layers, *overrides, source="--set")
 
 
-def file_overrides(path: Path) -> dict[str, Any]:
-    """What a params.yaml, or an original VirTex config, sets: checked, and as dotted keys."""
+def file_overrides(path: Path, is_first: bool = True) -> dict[str, Any]:
+    """What a params.yaml, or an original VirTex config, sets: checked, and as dotted keys.
+
+    A params.yaml that follows a preset changes only the keys that it has.
+    """
     document = read_document(path, keep_comments=True)
-    if not is_original(document):
-        validate_as(Config, migrated(document, path), path)
-        return flatten(migrated(read_document(path), path))
-    overrides = preset_overrides(PUBLISHED_RECIPE) | from_original_file(path)
-    resolve(Config(), overrides, source=path)
-    return overrides
+    if is_original(document):
+        overrides = preset_overrides(PUBLISHED_RECIPE) | from_original_file(path)
+        resolve(Config(), overrides, source=path)
+        return overrides
+    tasks = validate_as(Config, migrated(document, path), path).evaluate
+    if not is_first:
+        return flatten(migrated(read_document(path) | {VERSION_KEY: FORMAT_VERSION}, path))
+    absent = {f"evaluate.{name}": None for name in Config().evaluate if name not in tasks}
+    return absent | flatten(migrated(read_document(path), path))
 
 
 def load_config(

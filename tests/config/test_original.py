@@ -108,7 +108,7 @@ def test_a_chain_of_bases_makes_a_workspace_whose_config_reads_back_equal(tmp_pa
         str(tokenizer),
         64,
     )
-    assert config_from_presets(["virtex"], file_overrides(tmp_path / "ws/params.yaml")) == config
+    assert config_from_presets([], file_overrides(tmp_path / "ws/params.yaml")) == config
     with pytest.raises(CapsightError, match="capsight init DIR --config"):
         load_config(tmp_path / "base.yaml")
 

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from capsight.config.documents import read_document
-from capsight.config.loading import config_from_presets, load_config
+from capsight.config.loading import config_from_presets, file_overrides, load_config
 from capsight.config.params_writer import render_params
 from capsight.config.preset_files import preset_names, preset_overrides
 from capsight.config.schema import Config
@@ -25,6 +25,7 @@ def test_a_written_file_gives_its_config_and_every_section_that_dvc_tracks(tmp_p
     config = config_from_presets([preset])
     path = written(tmp_path, render_params(config, preset_overrides(preset)))
     assert load_config(path) == config
+    assert config_from_presets([], file_overrides(path)) == config  # As `init --config` reads it.
     assert read_document(path).keys() == {"format_version", *Config.model_fields}
 
 

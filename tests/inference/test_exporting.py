@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 
 import numpy as np
 import onnxruntime
@@ -13,6 +14,9 @@ import torchvision
 import capsight
 import reference_cases
 from capsight.cli.main import main
+from capsight.config.params_writer import render_params
+from capsight.config.schema import Config
+from capsight.inference.bundle_header import read_header
 from reference_cases import CASES
 from support import tiny_config
 
@@ -141,3 +145,15 @@ def test_a_backbone_that_the_consumer_lacks_is_refused(corpus, tmp_path, capsys,
     )
     assert "cannot build narrow_resnet8. Use --format onnx" in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+def test_a_key_that_a_params_file_leaves_out_is_imported_with_its_default(corpus, tmp_path):
+    head = {"width": 96, "heads": Config().model.head.heads}  # No shape tells the heads.
+    config = tiny_config({"model.backbone.name": "resnet18", "model.head": head})
+    corpus.bundle(config).save(tmp_path / "first")
+    path = export(tmp_path / "first", "virtex", tmp_path / "out.pth")
+    (params := tmp_path / "params.yaml").write_text(
+        re.sub(r" *heads:.*\n", "", render_params(config))
+    )
+    assert main(["import", str(path), "--config", str(params), "--out", str(tmp_path / "to")]) == 0
+    assert read_header(tmp_path / "to").architecture.model == config.model

@@ -162,3 +162,12 @@ def test_images_much_larger_than_the_models_are_stored_smaller(
         str(tmp_path / "ws"), [], given, print, str(tmp_path / "data"), None, None, None
     )
     assert made[0].data.shrink_to == stored
+
+
+@pytest.mark.parametrize("version", ["", "format_version: 2\n"])
+def test_a_short_config_file_changes_only_its_keys_in_a_preset(tmp_path, version):
+    (file := tmp_path / "seed.yaml").write_text(f"{version}train: {{seed: 3}}")
+    assert main(["init", str(tmp_path / "ws"), "--preset", "scenes", "--config", str(file)]) == 0
+    config = load_config(tmp_path / "ws/params.yaml")
+    changes = {"train.seed": 3, "registry.project": config.registry.project}
+    assert config == config_from_presets(["scenes"], changes)

@@ -51,6 +51,7 @@ def _import_whole(
     tokenizer: Path | None,
     report: Report,
 ) -> Bundle:
+    presets = [PUBLISHED_RECIPE] if settings is None else []
     if settings is None:
         settings = recognize_head(state, overrides, report) | {"vocabulary.strip_accents": "all"}
         if _NAME not in overrides:
@@ -58,7 +59,7 @@ def _import_whole(
                 k.removeprefix(_BACKBONE): v for k, v in state.items() if k.startswith(_BACKBONE)
             }
             settings[_NAME] = recognize_backbone(body, path)
-    config = config_from_presets([PUBLISHED_RECIPE], settings, overrides)
+    config = config_from_presets(presets, settings, overrides)
     sized = [state[name] for name in (WORDS, "textual.output.weight") if name in state]
     outputs = len(sized[0]) if sized and sized[0].ndim else config.vocabulary.pieces
     bundle = Bundle.blank(config, outputs)
