@@ -64,7 +64,7 @@ def verdict(
         | {
             "score": score,
             "other_score": other,
-            "images_to_settle": _rounded_up(growth * len(rows)) if growth else None,
+            "images_to_settle": _images_to_settle(len(rows), growth) if growth else None,
             "slices_tested": len(parts),
             "worst_slices": [
                 {"column": part.column, "value": part.value, "images": len(part.rows)}
@@ -105,7 +105,9 @@ def _worst_of_each_group(gains: np.ndarray, groups: Sequence[int]) -> list[int]:
     return list(worst.values())
 
 
-def _rounded_up(count: float) -> int:
-    """Rounds up to one significant digit, since the count is a rough figure."""
-    unit = 10 ** int(math.log10(max(1, count)))
-    return int(math.ceil(count / unit) * unit)
+def _images_to_settle(images: int, growth: float) -> int:
+    """The images at hand if they are enough, or else a rough count: one digit, rounded up."""
+    if growth <= 1:
+        return images
+    unit = 10 ** int(math.log10(growth * images))
+    return int(math.ceil(growth * images / unit) * unit)

@@ -35,7 +35,9 @@ def headline(verdict: _Verdict, metric: Metric) -> str:
     )
     if verdict["trained_on"]:
         text += f" {verdict['trained_on']:,} more are left out, since one of the two has seen them."
-    if verdict["images_to_settle"]:
+    if verdict["images_to_settle"] == verdict["images"]:
+        text += " These are enough images: any difference is small."
+    elif verdict["images_to_settle"]:
         text += f" About {verdict['images_to_settle']:,} would settle it."
     return text
 

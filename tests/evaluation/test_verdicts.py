@@ -73,6 +73,20 @@ def test_a_gain_that_cannot_be_told_says_how_many_images_would_tell():
     assert [gate.passed for gate in no_worse(judged(old, old), TOP1, 0.02)] == [True]
 
 
+@pytest.mark.parametrize(
+    ("spread", "needed", "advice"),
+    [
+        (0.01, 210, "These are enough images: any difference is small."),
+        (0.06, 300, "About 300 would settle it."),  # (2.8 * 0.06 / 0.01) ** 2 is 282.
+    ],
+)
+def test_a_verdict_never_asks_for_fewer_images_than_it_had(spread, needed, advice):
+    old = np.full(210, 0.5)
+    found = judged(old + spread * np.resize([1, -1], 210), old)
+    assert (found["outcome"], found["images_to_settle"]) == ("cannot tell", needed)
+    assert next(verdict_lines(found, [TOP1])).endswith(f"on 210 test images. {advice}")
+
+
 def test_a_loss_on_one_slice_is_found_beside_a_gain_overall():
     rows = np.arange(400)
     records = {
