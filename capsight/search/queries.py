@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
+from threadpoolctl import ThreadpoolController
 
 from capsight.data.audit.copies import copy_labels
 from capsight.data.audit.thumbnails import SIDE
@@ -92,8 +94,10 @@ class Searcher:
         end = query.offset + query.top
         count = end if query.copies else end + end // 2
         while True:
-            rows, scores = self._ranked(vector, count, among, tiers, cutoff, query)
-            is_first = self._is_first_copy(np.concatenate([hidden, rows]), query)[len(hidden) :]
+            # BLAS's threads would spin afterwards, on the cores that the next query's tower needs.
+            with _blas().limit(limits=1):
+                rows, scores = self._ranked(vector, count, among, tiers, cutoff, query)
+                is_first = self._is_first_copy(np.concatenate([hidden, rows]), query)[len(hidden) :]
             if is_first.sum() >= end or len(rows) < count:
                 page = slice(query.offset, end)
                 return self._matches(rows[is_first][page], scores[is_first][page])
@@ -163,6 +167,12 @@ class Searcher:
                 images.names.take(rows).to_pylist(), scores.tolist(), records, strict=True
             )
         ]
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    """The process's BLAS libraries, which take milliseconds to find."""
+    return ThreadpoolController().select(user_api="blas")
 
 
 def write_matches(page: Path, query: Query, matches: list[Match], view: Preprocessing) -> None:
