@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
@@ -10,7 +11,7 @@ from urllib.request import url2pathname
 from capsight.config.documents import flatten, read_document
 from capsight.errors import CapsightError
 from capsight.tracking.lookup import StoredVersion
-from capsight.utils.files import file_digest, folder_digest, link_file, replacing
+from capsight.utils.files import file_digest, folder_digest, link_file, read_text, replacing
 
 _WORTH_SHARING = 2**19
 
@@ -24,10 +25,16 @@ def local_folder(location: str) -> Path | None:
 
 def bundle_path(version: StoredVersion, mlmodel: Path) -> str:
     """Where the bundle lies among the version's files, by its file MLmodel."""
-    path = flatten(read_document(mlmodel)).get("flavors.python_function.data")
+    path = _data_path(mlmodel, read_text(mlmodel))
     if not (version.digest and isinstance(path, str)):
         raise CapsightError(f"{version.address} was not registered by capsight. Check the name.")
     return path
+
+
+@lru_cache
+def _data_path(mlmodel: Path, text: str) -> object:
+    """The result is kept, since each search asks again and YAML is slow to parse."""
+    return flatten(read_document(mlmodel, text=text)).get("flavors.python_function.data")
 
 
 def as_registered(version: StoredVersion, bundle: Path) -> Path:
